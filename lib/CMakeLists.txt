@@ -1,0 +1,8 @@
+tensorferry_layer(base LINKS spdlog::spdlog yaml-cpp PkgConfig::xxhash)
+target_link_libraries(tensorferry_base PUBLIC fmt::fmt Threads::Threads)
+add_subdirectory(metrics)
+tensorferry_layer(memory USES base)
+add_subdirectory(device)
+tensorferry_layer(protocol USES base wire)
+tensorferry_layer(link USES memory protocol LINKS PkgConfig::zmq)
+tensorferry_layer(endpoint USES metrics device link LINKS PkgConfig::xxhash)

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+// What a forked child inherits from the library is dead there: descriptors are closed, mappings
+// fault, and destructors do nothing. Otherwise a child would keep a dead parent's locks and sockets
+// alive, or release memory that the parent is still reading.
+namespace tensorferry::base {
+
+// Differs between a process and each of its ancestors.
+std::uint32_t ForkGeneration();
+
+// Remembers the process that made it.
+class Birthplace {
+ public:
+  bool inherited() const { return generation_ != ForkGeneration(); }
+
+ private:
+  std::uint32_t generation_ = ForkGeneration();
+};
+
+// Keeps fork() out, so that opening or closing something and recording it are one step. It nests.
+// Never block, or take another lock, while holding one.
+class ForkGuard {
+ public:
+  ForkGuard();
+  ~ForkGuard();
+  ForkGuard(const ForkGuard&) = delete;
+  ForkGuard& operator=(const ForkGuard&) = delete;
+
+  void AddDescriptor(int fd) const;
+  void RemoveDescriptor(int fd) const;
+  void AddMapping(void* address, std::size_t size) const;
+  void RemoveMapping(void* address) const;
+};
+
+// Like std::make_shared, but a forked child never destroys its copy, whose locks may be held by
+// threads that the child does not have.
+template <typename T, typename... Args>
+std::shared_ptr<T> MakeProcessBound(Args&&... args) {
+  return {new T(std::forward<Args>(args)...), [birthplace = Birthplace()](T* object) {
+            if (!birthplace.inherited()) delete object;
+          }};
+}
+
+// The process's one T, never destroyed. A forked child gets a fresh one. Threads that race to be
+// first may each construct one, and all but one are discarded.
+template <typename T>
+T& PerProcess() {
+  struct Holder {
+    Holder* parents = nullptr;  // Keeps the inherited one reachable, for leak checkers.
+    Birthplace birthplace;
+    T value;
+  };
+  static std::atomic<Holder*> current{nullptr};
+  Holder* seen = current.load();
+  if (seen != nullptr && !seen->birthplace.inherited()) return seen->value;
+  auto fresh = std::make_unique<Holder>();
+  fresh->parents = seen;
+  return current.compare_exchange_strong(seen, fresh.get()) ? fresh.release()->value : seen->value;
+}
+
+}  // namespace tensorferry::base

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <string_view>
+#include <utility>
+
+#include "base/clock.h"
+#include "tensorferry/log.h"
+
+namespace tensorferry::base {
+
+bool LogEnabled(LogLevel level);
+
+// Writes one line, whatever `message` holds. Pass outside text through Quote all the same, to
+// show where it ends.
+void LogLine(LogLevel level, std::string_view message);
+
+template <typename... Args>
+void Log(LogLevel level, fmt::format_string<Args...> format, Args&&... args) {
+  if (LogEnabled(level)) LogLine(level, fmt::format(format, std::forward<Args>(args)...));
+}
+
+// Lets an event through at most once per interval. Thread-safe.
+class RateLimit {
+ public:
+  explicit RateLimit(Duration interval) : interval_(interval) {}
+
+  bool Allow(Time now = Clock::now()) {
+    Time next = next_.load();
+    return now >= next && next_.compare_exchange_strong(next, now + interval_);
+  }
+
+ private:
+  Duration interval_;
+  std::atomic<Time> next_{Time::min()};
+};
+
+}  // namespace tensorferry::base

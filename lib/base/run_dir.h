@@ -1,0 +1,72 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/fd.h"
+#include "tensorferry/config.h"
+
+namespace tensorferry::base {
+
+// The directory where a node's endpoints meet. It holds only sockets and empty files, which a full
+// tmpfs still takes.
+//
+// A file is named `<stem>.<anything>` and belongs to whoever holds the kernel's lock on
+// `<stem>.lock`. That lock is seen across PID namespaces and ends with its process, however it
+// dies.
+class RunDir {
+ public:
+  // Every stem starts with this.
+  static constexpr std::string_view kStemPrefix = "tf-";
+
+  // Ownership of a stem. Destroying it removes the stem's files. The RunDir must outlive it.
+  class Lease {
+   public:
+    Lease(Lease&&) noexcept = default;
+    Lease& operator=(Lease&&) = delete;
+    ~Lease();
+
+    const std::string& stem() const { return stem_; }
+
+   private:
+    friend class RunDir;
+    Lease(const RunDir& dir, std::string stem, Fd lock);
+
+    const RunDir* dir_;
+    std::string stem_;
+    Fd lock_;
+    Birthplace birthplace_;
+  };
+
+  // Opens `run_dir`, making it if needed. Throws ConfigError unless it is this user's alone.
+  explicit RunDir(const Config& config);
+
+  int fd() const { return fd_.get(); }
+  const std::string& path() const { return path_; }
+
+  // A path to `file` that fits a Unix socket address.
+  std::string SocketPath(const std::string& file) const;
+
+  // Takes a stem, clearing what a dead owner left. std::nullopt if its owner is alive.
+  std::optional<Lease> Acquire(const std::string& stem) const;
+
+  // Whether a live process, this one included, owns `stem`.
+  bool IsLive(const std::string& stem) const;
+
+  // Removes the files of every owner that has died.
+  void Sweep() const;
+
+  std::vector<std::string> List() const;
+
+ private:
+  Fd OpenLock(const std::string& stem, int flags) const;
+  bool IsCurrent(const std::string& stem, const Fd& lock) const;
+  void RemoveFiles(const std::string& stem, bool lock_too) const;
+
+  std::string path_;
+  Fd fd_;
+};
+
+}  // namespace tensorferry::base

@@ -1,0 +1,9 @@
+#pragma once
+
+namespace tensorferry::device {
+
+// Starts registering the process's pinned memory, present and future, with the CUDA driver, in the
+// primary context of device `ordinal`. Without a driver or that device it warns once and returns.
+void StartRegistration(int ordinal);
+
+}  // namespace tensorferry::device

@@ -1,0 +1,200 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tensorferry/config.h"
+#include "tensorferry/error.h"
+#include "tensorferry/export.h"
+#include "tensorferry/message.h"
+#include "tensorferry/tensor.h"
+
+namespace tensorferry {
+
+namespace internal {
+class Core;
+struct DeliveryState;
+}  // namespace internal
+
+// How long a call may wait. Zero never blocks. Unset is the `send_timeout` setting, except that
+// Recv then waits until Close.
+using Patience = std::optional<Duration>;
+
+// A peer to talk to: a name on this node, an address, or a message's sender. A name or address
+// means whoever is there now; a sender means that very instance.
+class Target {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor): each is a way to write a target.
+  Target(std::string name_or_address) { peer_.address = std::move(name_or_address); }
+  Target(const char* name_or_address) { peer_.address = name_or_address; }
+  Target(Peer peer) : peer_(std::move(peer)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  // Unless made from a Peer, only `address` is set, to the text given.
+  const Peer& peer() const { return peer_; }
+
+ private:
+  Peer peer_;
+};
+
+// The tensors of one message: a braced list, a vector or a span. It does not own them.
+class TensorList : public std::span<const TensorRef> {
+ public:
+  using std::span<const TensorRef>::span;
+  TensorList(std::initializer_list<TensorRef> list) : span(list.begin(), list.size()) {}
+};
+
+struct SendOptions {
+  std::string request_id;
+  std::string key;
+  std::string meta;             // Any bytes, up to 16 MiB.
+  std::optional<Duration> ttl;  // How long it may wait in the inbox. Unset: the `ttl` setting.
+  Patience timeout;
+  // False: return at once. The sources are read until Delivery::staged(), and their owners held.
+  bool blocking = true;
+};
+
+// Filters that are unset match everything.
+struct RecvOptions {
+  std::optional<std::string> request_id;
+  std::optional<std::string> key;
+  std::optional<Target> sender;
+  Patience timeout;
+};
+
+struct PutOptions {
+  std::string request_id;
+  std::optional<std::string> key;  // Lets a reader ask by key, without the ticket.
+  std::string meta;
+  std::optional<std::uint32_t> readers = 1;  // Distinct endpoints. std::nullopt: any number.
+  std::optional<Duration> ttl;
+  Patience timeout;
+};
+
+// Rows [begin, end) of one tensor's first dimension. With neither bound, the whole tensor.
+struct Selection {
+  std::string name;
+  std::optional<std::int64_t> begin;
+  std::optional<std::int64_t> end;
+};
+
+struct GetOptions {
+  std::vector<Selection> select;  // Empty: every tensor.
+  Patience timeout;
+};
+
+struct PeerStatus {
+  Peer peer;
+  bool up = false;
+  std::optional<Path> path;      // The best path to it. Unset if the two allow none in common.
+  std::string reason;            // Why that is not shm.
+  std::uint64_t held_bytes = 0;  // Of ours, that it has yet to release.
+};
+
+// The outcome of one send. Dropping it loses nothing: Flush and Close report what nobody saw.
+class TENSORFERRY_API Delivery {
+ public:
+  // Whether the sources may be overwritten. True from the start for a blocking send.
+  bool staged() const;
+  void WaitStaged(Patience timeout = {}) const;
+
+  // Whether the message is in every receiver's inbox, or has failed.
+  bool done() const;
+
+  // Returns once the message is in every inbox. Otherwise throws the failure, naming the receivers
+  // that it concerns. A Timeout from this wait leaves the send under way.
+  void Wait(Patience timeout = {}) const;
+
+  // Calls `callback` once, with the failure if there is one: at once if done, and otherwise on a
+  // thread that the endpoint keeps for callbacks.
+  void OnDone(std::function<void(const std::optional<Error>&)> callback) const;
+
+ private:
+  friend struct internal::Access;
+  Delivery() = default;
+
+  std::shared_ptr<internal::Core> core_;
+  std::shared_ptr<internal::DeliveryState> state_;
+};
+
+// A named place that sends and receives messages of tensors. Every call is thread-safe.
+// docs/guarantees.md says what is promised.
+class TENSORFERRY_API Endpoint {
+ public:
+  // An empty name asks for a unique one. Throws ConfigError when the name is taken in its group,
+  // or the settings do not fit this machine.
+  explicit Endpoint(std::string name = {}, const Config& config = Config::FromEnvironment());
+  Endpoint(Endpoint&& other) noexcept;
+  Endpoint& operator=(Endpoint&& other) noexcept;
+  // Closes, and logs what Close would have thrown.
+  ~Endpoint();
+
+  const std::string& name() const;
+  // What peers pass as a Target: tcp://HOST:PORT when listening, else local://GROUP/NAME.
+  const std::string& address() const;
+
+  // Waits for the receiver, for credit and for room, copies the tensors, and returns once their
+  // memory may be overwritten. When it throws, nothing was sent.
+  Delivery Send(const Target& to, TensorList tensors, const SendOptions& options = {});
+  // The same to several receivers, staged once.
+  Delivery SendToAll(const std::vector<Target>& to, TensorList tensors,
+                     const SendOptions& options = {});
+
+  // The oldest message that matches. Where one was lost or has expired, throws once in its place.
+  Message Recv(const RecvOptions& options = {});
+  // As Recv, but std::nullopt instead of Timeout, and it waits only if given a timeout.
+  std::optional<Message> TryRecv(const RecvOptions& options = {});
+
+  // An uninitialised tensor in the arena, to be sent with no copy.
+  Buffer Empty(std::vector<std::int64_t> shape, DType dtype, Patience timeout = {});
+
+  // Stages tensors for others to fetch, and returns their ticket: a short string of bytes.
+  std::string Put(TensorList tensors, const PutOptions& options = {});
+  // Fetches from the ticket's owner. Throws Expired once the ticket has ended.
+  Message Get(std::string_view ticket, const GetOptions& options = {});
+  // Fetches by key, waiting for the owner to put it.
+  Message Get(const Target& owner, std::string_view key, const GetOptions& options = {});
+  // Restarts a ticket's TTL, or gives it a new one. Throws Expired once it has ended.
+  void Renew(std::string_view ticket, std::optional<Duration> ttl = {}, Patience timeout = {});
+  // Ends a ticket, if it has not ended.
+  void Drop(std::string_view ticket, Patience timeout = {});
+
+  // Drops a request's waiting messages and tickets, here and at every peer that it has touched.
+  // For `ttl` from now, calls that name the request throw Cancelled.
+  void Cancel(const std::string& request_id);
+  // Empties this inbox of a request, and nothing more. Returns how many messages went.
+  std::size_t Discard(const std::string& request_id);
+
+  // Waits until every send so far is done, then throws any failure or expiry that nobody has seen.
+  void Flush(Patience timeout = {});
+  // Flushes, wakes every waiting call with Closed, and frees everything that no view still holds.
+  // The endpoint is closed even when this throws.
+  void Close(Patience timeout = {});
+
+  std::vector<PeerStatus> peers() const;
+  // A descriptor for poll or epoll, readable while an unfiltered Recv would not wait.
+  int fileno() const;
+
+  // The metrics of docs/metrics.md without their prefix, each summed over its labels.
+  std::map<std::string, double> stats() const;
+  // The same metrics in Prometheus's text format.
+  std::string metrics_text() const;
+  // HOST:PORT of the metrics server. Empty when `metrics.listen` is off.
+  std::string metrics_address() const;
+
+ private:
+  internal::Core& core() const;
+
+  std::shared_ptr<internal::Core> core_;
+};
+
+}  // namespace tensorferry

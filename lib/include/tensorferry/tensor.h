@@ -1,0 +1,111 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorferry/export.h"
+
+namespace tensorferry {
+
+// An element type, as DLPack describes it. Any code is carried; none is interpreted.
+struct DType {
+  std::uint8_t code = 1;
+  std::uint8_t bits = 8;
+  std::uint16_t lanes = 1;
+
+  friend bool operator==(DType, DType) = default;
+};
+
+inline constexpr DType kInt8{0, 8}, kInt16{0, 16}, kInt32{0, 32}, kInt64{0, 64};
+inline constexpr DType kUInt8{1, 8}, kUInt16{1, 16}, kUInt32{1, 32}, kUInt64{1, 64};
+inline constexpr DType kFloat16{2, 16}, kFloat32{2, 32}, kFloat64{2, 64}, kBFloat16{4, 16};
+inline constexpr DType kComplex64{5, 64}, kComplex128{5, 128}, kBool{6, 8};
+inline constexpr DType kFloat8E4M3FN{10, 8}, kFloat8E5M2{12, 8}, kFloat4E2M1FNx2{17, 4, 2};
+
+// "bfloat16", "float8_e4m3fn" and so on.
+TENSORFERRY_API std::string ToString(DType dtype);
+
+// The size of a dense tensor. Throws InvalidArgument for a negative extent, a dtype of no bits,
+// or a size that overflows.
+TENSORFERRY_API std::uint64_t ByteSize(DType dtype, std::span<const std::int64_t> shape);
+
+namespace internal {
+struct BufferState;
+struct MessageBody;
+struct Access;
+}  // namespace internal
+
+// A tensor to send, in the caller's memory.
+struct TensorRef {
+  std::string name;
+  const void* data = nullptr;
+  DType dtype;
+  std::vector<std::int64_t> shape;    // Empty: a 0-d tensor.
+  std::vector<std::int64_t> strides;  // In elements, of any sign. Empty: dense, row-major.
+  std::shared_ptr<const void> owner;  // Held for as long as `data` is being read.
+  std::shared_ptr<internal::BufferState> buffer;  // Set by Buffer::Ref.
+};
+
+// A received tensor: dense, row-major and read in place. It keeps its message's bytes alive, even
+// after the endpoint has closed and the sender has gone.
+class TENSORFERRY_API Tensor {
+ public:
+  std::string_view name() const { return name_; }
+  DType dtype() const { return dtype_; }
+  std::span<const std::int64_t> shape() const {
+    return sliced_shape_.empty() ? shape_ : std::span<const std::int64_t>(sliced_shape_);
+  }
+  std::uint64_t nbytes() const { return bytes_.size(); }
+  std::span<const std::byte> bytes() const { return bytes_; }
+  const void* data() const { return bytes_.data(); }
+
+  // Whether nobody else can read these bytes. If not, mutable_bytes throws InvalidArgument.
+  bool writable() const;
+  std::span<std::byte> mutable_bytes() const;
+
+  // Rows [begin, end) of the first dimension, with no copy.
+  Tensor Slice(std::int64_t begin, std::int64_t end) const;
+
+  // Copies to `out`, which must be exactly nbytes() long.
+  void CopyTo(std::span<std::byte> out) const;
+
+  // This tensor as a source, to send it on.
+  TensorRef Ref() const;
+
+ private:
+  friend struct internal::Access;
+  Tensor() = default;
+
+  std::shared_ptr<const internal::MessageBody> body_;
+  std::string_view name_;
+  DType dtype_;
+  std::span<const std::int64_t> shape_;
+  std::vector<std::int64_t> sliced_shape_;
+  std::span<std::byte> bytes_;
+};
+
+// A tensor born in the arena, from Endpoint::Empty. Fill it, send it once, then leave it alone:
+// as the only tensor of a message it is not copied, so the receiver reads this very memory.
+class TENSORFERRY_API Buffer {
+ public:
+  DType dtype() const;
+  std::span<const std::int64_t> shape() const;
+  std::span<std::byte> bytes() const;
+  void* data() const { return bytes().data(); }
+
+  // This buffer as a source for Send or Put.
+  TensorRef Ref(std::string name) const;
+
+ private:
+  friend struct internal::Access;
+  Buffer() = default;
+
+  std::shared_ptr<internal::BufferState> state_;
+};
+
+}  // namespace tensorferry

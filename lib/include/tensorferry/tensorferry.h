@@ -1,0 +1,8 @@
+#pragma once
+
+#include "tensorferry/config.h"
+#include "tensorferry/endpoint.h"
+#include "tensorferry/error.h"
+#include "tensorferry/log.h"
+#include "tensorferry/message.h"
+#include "tensorferry/tensor.h"

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "base/clock.h"
+#include "base/run_dir.h"
+#include "memory/segment.h"
+#include "tensorferry/config.h"
+
+namespace tensorferry::memory {
+
+inline constexpr std::uint64_t kSlotAlignment = 256;
+
+// Reserved room, which goes back with the last reference. That may be dropped on any thread, under
+// any of the caller's locks, and after the Staging has gone; dropping it calls nothing back.
+struct Slot {
+  std::byte* data = nullptr;  // Aligned to kSlotAlignment.
+  std::uint64_t size = 0;     // As asked for.
+  Tier tier = Tier::kHeap;
+  std::shared_ptr<Segment> segment;  // Null on the heap.
+  std::uint64_t offset = 0;          // Within the segment.
+};
+
+struct Tiers {
+  bool arena = true;
+  bool spill = true;
+  bool heap = true;
+};
+
+struct Request {
+  std::uint64_t bytes = 0;  // More than 0.
+  Tiers tiers;
+  base::Time deadline = base::kNever;
+  // While waiting, called about every 50 ms with no lock held. It may throw, to end the wait.
+  std::function<void()> on_wait;
+};
+
+struct Stats {
+  std::uint64_t arena_limit_bytes = 0;
+  std::uint64_t arena_mapped_bytes = 0;
+  std::uint64_t arena_used_bytes = 0;
+  std::uint64_t arena_largest_free_block_bytes = 0;
+  double arena_fragmentation_ratio = 0;
+  std::uint64_t arena_segments = 0;
+  std::uint64_t live_slots = 0;  // Of every tier.
+  Duration oldest_slot_age{0};
+
+  std::map<std::string, std::uint64_t> spills_by_reason;  // Every reason, from 0.
+  std::uint64_t spilled_bytes_total = 0;
+  std::uint64_t spill_bytes = 0;  // In live slots of the spill arena.
+  std::uint64_t heap_bytes = 0;
+  Duration waited{0};  // By Reserve, for room to be released.
+
+  // For the whole process.
+  std::map<std::string, std::uint64_t> pinned_bytes_by_owner;  // "own", "peer" and "user".
+  std::uint64_t pinned_limit_bytes = 0;
+  std::uint64_t mlocked_bytes = 0;
+  std::uint64_t cuda_registered_bytes = 0;
+  std::map<std::string, std::uint64_t> pin_failures_by_reason;  // Every reason, from 0.
+};
+
+// One endpoint's memory: the ladder of arena, spill arena and heap, and the thread that grows, pins
+// and retires segments. Thread-safe.
+class Staging {
+ public:
+  // Called, with no lock held, when one of our segments will never be used again.
+  using OnRetire = std::function<void(std::uint64_t segment_id)>;
+
+  // Makes the sizing check, and throws ConfigError if it fails. `name` is for the log. The claim is
+  // recorded under `stem`, whose lease the caller holds; it and `run_dir` must last until Close.
+  Staging(const Config& config, std::string name, const base::RunDir& run_dir, std::string stem,
+          OnRetire on_retire);
+  ~Staging();
+
+  // Room on the best tier that has it. Waits for growth and, when every tier is full, for
+  // releases. Throws Exhausted with the figures when full at the deadline, or at once if the
+  // request can never fit; Timeout if only growth was missing; Closed after Close.
+  std::shared_ptr<Slot> Reserve(const Request& request);
+
+  // Starts preparing the first segment, if there is none. Returns at once.
+  void Warm();
+
+  // Faults in and pins a peer's segment in the background, if it still lives by then.
+  void PinPeerSegment(const std::shared_ptr<Segment>& segment);
+
+  Stats stats() const;
+
+  // Stops the thread, wakes Reserve, and frees every segment that no slot holds; the others go with
+  // their last slot. Peers may still be reading, so the contents are left as they are. OnRetire is
+  // not called once this has returned.
+  void Close();
+};
+
+}  // namespace tensorferry::memory

@@ -1,0 +1,1 @@
+tensorferry_layer(metrics USES base)
