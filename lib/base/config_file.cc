@@ -1,0 +1,139 @@
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+#include <yaml-cpp/emitfromevents.h>
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <sstream>
+#include <utility>
+
+#include "base/fd.h"
+#include "base/settings.h"
+#include "base/text.h"
+#include "tensorferry/config.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry {
+namespace {
+
+std::string ReadText(const std::string& path) {
+  const auto unreadable = [&](const std::string& why) {
+    return ConfigError(fmt::format("cannot read the settings file {}: {}", base::Quote(path), why));
+  };
+  // Without O_NONBLOCK, opening a pipe could wait while Fd::Open keeps forks out.
+  const auto file =
+      base::Fd::Open([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); });
+  if (!file || ::fcntl(file.get(), F_SETFL, 0) != 0) throw unreadable(base::FormatErrno(errno));
+  std::string text;
+  std::array<char, 4096> block{};
+  while (text.size() <= kMiB) {
+    const ssize_t got = ::read(file.get(), block.data(), block.size());
+    if (got == 0) return text;
+    if (got < 0 && errno != EINTR) throw unreadable(base::FormatErrno(errno));
+    if (got > 0) text.append(block.data(), static_cast<std::size_t>(got));
+  }
+  throw unreadable("it is larger than 1 MiB");
+}
+
+// YAML::LoadAll would tell, but a stray comma makes it loop for ever.
+bool HasLaterDocument(const std::string& text) {
+  constexpr int kMostEmptyDocuments = 8;
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  for (int index = 0; index < kMostEmptyDocuments; ++index) {
+    YAML::Emitter document;
+    YAML::EmitFromEvents events(document);
+    if (!parser.HandleNextDocument(events)) return false;
+    if (index > 0 && std::string_view(document.c_str()) != "~") return true;
+  }
+  return true;
+}
+
+bool IsSection(const std::string& key) {
+  const auto settings = base::Settings();
+  return std::any_of(settings.begin(), settings.end(), [&](const base::Setting& setting) {
+    return setting.key.starts_with(key + ".");
+  });
+}
+
+class FileReader {
+ public:
+  FileReader(std::string path, Config& config) : path_(std::move(path)), config_(config) {}
+
+  void Read() {
+    const std::string text = ReadText(path_);
+    try {
+      const YAML::Node root = YAML::Load(text);
+      if (!root.IsNull() && !root.IsMap()) {
+        Fail(root.Mark(), "expected lines of 'key: value', with a space after the colon");
+      }
+      if (HasLaterDocument(text)) Fail(YAML::Mark::null_mark(), "expected one YAML document");
+      ReadSection("", root);
+    } catch (const YAML::Exception& error) {
+      Fail(error.mark, "not valid YAML: " + base::Printable(error.msg));
+    }
+  }
+
+ private:
+  [[noreturn]] void Fail(const YAML::Mark& at, const std::string& problem) const {
+    const std::string line = at.is_null() ? "" : fmt::format(", line {}", at.line + 1);
+    throw ConfigError(fmt::format("{}{}: {}", base::Quote(path_), line, problem));
+  }
+
+  void ReadSection(const std::string& prefix, const YAML::Node& section) {
+    for (const auto& entry : section) {
+      const YAML::Mark at = entry.first.Mark();
+      if (!entry.first.IsScalar()) Fail(at, "expected the name of a setting before the colon");
+      const std::string key = prefix + entry.first.Scalar();
+      const YAML::Node& value = entry.second;
+      if (IsSection(key) && (value.IsMap() || value.IsNull())) {
+        ReadSection(key + ".", value);
+      } else if (base::FindSetting(key) != nullptr) {
+        Set(at, key, Text(at, key, value));
+      } else {
+        // Under a mistyped section, the first key says which setting was meant.
+        const bool nested = value.IsMap() && value.size() > 0;
+        Set(at, nested ? key + "." + value.begin()->first.Scalar() : key, "");
+      }
+    }
+  }
+
+  std::string Text(const YAML::Mark& at, const std::string& key, const YAML::Node& value) const {
+    if (value.IsNull()) return "";
+    if (value.IsScalar()) return value.Scalar();
+    if (base::FindSetting(key)->value_name != "LIST") Fail(at, key + ": expected a single value");
+    std::string list;
+    for (const auto& item : value) {
+      if (value.IsMap() || !item.IsScalar()) Fail(at, key + ": expected a list of names");
+      list += item.Scalar() + ",";
+    }
+    return list;
+  }
+
+  void Set(const YAML::Mark& at, const std::string& key, const std::string& value) {
+    const auto [first, fresh] = lines_.emplace(key, at.line + 1);
+    if (!fresh) Fail(at, fmt::format("{} is already set on line {}", key, first->second));
+    try {
+      config_.Set(key, value);
+    } catch (const ConfigError& error) {
+      Fail(at, error.what());
+    }
+  }
+
+  std::string path_;
+  Config& config_;
+  std::map<std::string, int> lines_;
+};
+
+}  // namespace
+
+void Config::ApplyFile(const std::string& yaml_path) {
+  Config changed = *this;
+  FileReader(yaml_path, changed).Read();
+  *this = std::move(changed);
+}
+
+}  // namespace tensorferry
