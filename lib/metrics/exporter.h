@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 
 #include "metrics/snapshot.h"
@@ -22,9 +23,15 @@ class Exporter {
   Exporter(const std::string& listen, Probes probes);
   // No probe is running, or will run, once this returns.
   ~Exporter();
+  Exporter(const Exporter&) = delete;
+  Exporter& operator=(const Exporter&) = delete;
 
   // HOST:PORT, as bound.
   const std::string& address() const;
+
+ private:
+  class Membership;
+  std::shared_ptr<Membership> membership_;
 };
 
 }  // namespace tensorferry::metrics

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 
 #include "tensorferry/config.h"
@@ -66,6 +67,8 @@ struct Snapshot {
 
 // Prometheus's text format.
 std::string Render(const Snapshot& snapshot);
+// Several endpoints as one valid scrape. Of those with the same name and group, the first counts.
+std::string RenderAll(std::span<const Snapshot> snapshots);
 
 // Each metric by its name without the prefix, summed over its labels. A histogram gives its sum
 // under its own name, and NAME_sum and NAME_count.

@@ -1,0 +1,81 @@
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
+
+#include <limits>
+#include <set>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "base/text.h"
+#include "metrics/catalog.h"
+#include "metrics/snapshot.h"
+
+namespace tensorferry::metrics {
+namespace {
+
+using Series = prometheus::ClientMetric;
+
+prometheus::MetricFamily EmptyFamily(const Metric& metric) {
+  constexpr std::array kTypes = {prometheus::MetricType::Gauge, prometheus::MetricType::Counter,
+                                 prometheus::MetricType::Histogram};
+  return {.name = std::string(kPrefix).append(metric.name),
+          .help = std::string(metric.help),
+          .type = kTypes[static_cast<std::size_t>(TypeOf(metric))]};
+}
+
+// The serializer reads whichever of the two the family's type calls for.
+void Fill(Series& series, double value) { series.gauge.value = series.counter.value = value; }
+
+void Fill(Series& series, std::uint64_t value) { Fill(series, static_cast<double>(value)); }
+
+void Fill(Series& series, const Histogram& histogram) {
+  constexpr auto& kBounds = Histogram::kBoundsSeconds;
+  auto& out = series.histogram;
+  out.sample_sum = histogram.sum_seconds;
+  for (std::size_t i = 0; i < histogram.counts.size(); ++i) {
+    out.sample_count += histogram.counts[i];
+    out.bucket.push_back(
+        {.cumulative_count = out.sample_count,
+         .upper_bound = i < kBounds.size() ? kBounds[i] : std::numeric_limits<double>::infinity()});
+  }
+}
+
+template <typename Value>
+void Append(prometheus::MetricFamily& family, const Metric& metric, const Series& labels,
+            const Value& value) {
+  if constexpr (std::is_arithmetic_v<Value>) {
+    Fill(family.metric.emplace_back(labels), value);
+  } else {
+    for (const auto& [key, part] : value) {
+      Series& series = family.metric.emplace_back(labels);
+      series.label.push_back({.name = std::string(metric.label), .value = base::Escape(key)});
+      Fill(series, part);
+    }
+  }
+}
+
+}  // namespace
+
+std::string Render(const Snapshot& snapshot) { return RenderAll({&snapshot, 1}); }
+
+std::string RenderAll(std::span<const Snapshot> snapshots) {
+  std::vector<prometheus::MetricFamily> families;
+  for (const Metric& metric : Catalog()) families.push_back(EmptyFamily(metric));
+
+  std::set<std::pair<std::string, std::string>> seen;
+  for (const Snapshot& snapshot : snapshots) {
+    if (!seen.emplace(snapshot.endpoint, snapshot.group).second) continue;
+    Series labels;
+    labels.label = {{.name = "endpoint", .value = base::Escape(snapshot.endpoint)},
+                    {.name = "group", .value = base::Escape(snapshot.group)}};
+    for (std::size_t i = 0; i < families.size(); ++i) {
+      const Metric& metric = Catalog()[i];
+      std::visit([&](auto field) { Append(families[i], metric, labels, snapshot.*field); },
+                 metric.field);
+    }
+  }
+  return prometheus::TextSerializer().Serialize(families);
+}
+
+}  // namespace tensorferry::metrics
