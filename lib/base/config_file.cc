@@ -1,12 +1,13 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <unistd.h>
-#include <yaml-cpp/emitfromevents.h>
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 #include <sstream>
 #include <utility>
 
@@ -38,18 +39,39 @@ std::string ReadText(const std::string& path) {
   throw unreadable("it is larger than 1 MiB");
 }
 
-// YAML::LoadAll would tell, but a stray comma makes it loop for ever.
-bool HasLaterDocument(const std::string& text) {
-  constexpr int kMostEmptyDocuments = 8;
+// Notes where the first scalar is.
+struct FirstScalar final : YAML::EventHandler {
+  using Mark = YAML::Mark;
+  using Anchor = YAML::anchor_t;
+  using Style = YAML::EmitterStyle::value;
+
+  void OnScalar(const Mark& mark, const std::string&, Anchor, const std::string&) override {
+    if (!at) at = mark;
+  }
+  void OnDocumentStart(const Mark&) override {}
+  void OnDocumentEnd() override {}
+  void OnNull(const Mark&, Anchor) override {}
+  void OnAlias(const Mark&, Anchor) override {}
+  void OnSequenceStart(const Mark&, const std::string&, Anchor, Style) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(const Mark&, const std::string&, Anchor, Style) override {}
+  void OnMapEnd() override {}
+
+  std::optional<Mark> at;
+};
+
+// Where there is something after the first document, which YAML::Load would pass over.
+// YAML::LoadAll is of no use here: a stray comma makes it loop for ever.
+std::optional<YAML::Mark> FindLaterDocument(const std::string& text) {
+  constexpr int kMostDocuments = 64;
   std::istringstream stream(text);
   YAML::Parser parser(stream);
-  for (int index = 0; index < kMostEmptyDocuments; ++index) {
-    YAML::Emitter document;
-    YAML::EmitFromEvents events(document);
-    if (!parser.HandleNextDocument(events)) return false;
-    if (index > 0 && std::string_view(document.c_str()) != "~") return true;
+  for (int index = 0; index < kMostDocuments; ++index) {
+    FirstScalar scalar;
+    if (!parser.HandleNextDocument(scalar)) return std::nullopt;
+    if (index > 0 && scalar.at) return scalar.at;
   }
-  return true;
+  return YAML::Mark::null_mark();
 }
 
 bool IsSection(const std::string& key) {
@@ -64,16 +86,20 @@ class FileReader {
   FileReader(std::string path, Config& config) : path_(std::move(path)), config_(config) {}
 
   void Read() {
-    const std::string text = ReadText(path_);
+    std::string text = ReadText(path_);
+    // yaml-cpp misses an unclosed quote if a line end comes last. A NUL means UTF-16.
+    if (text.find('\0') == std::string::npos) text.erase(text.find_last_not_of(" \t\r\n") + 1);
     try {
       const YAML::Node root = YAML::Load(text);
       if (!root.IsNull() && !root.IsMap()) {
         Fail(root.Mark(), "expected lines of 'key: value', with a space after the colon");
       }
-      if (HasLaterDocument(text)) Fail(YAML::Mark::null_mark(), "expected one YAML document");
+      if (const auto later = FindLaterDocument(text)) Fail(*later, "expected one YAML document");
       ReadSection("", root);
     } catch (const YAML::Exception& error) {
-      Fail(error.mark, "not valid YAML: " + base::Printable(error.msg));
+      const bool unclosed = error.msg == YAML::ErrorMsg::EOF_IN_SCALAR;
+      Fail(error.mark, "not valid YAML: " +
+                           (unclosed ? "the file ends inside quotes" : base::Printable(error.msg)));
     }
   }
 

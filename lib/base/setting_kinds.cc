@@ -42,7 +42,7 @@ bool IsOneOf(std::string_view text, std::initializer_list<std::string_view> word
 
 bool IsNone(std::string_view text) { return IsOneOf(text, {"", "none", "off", "false"}); }
 
-// An unclosed quote in a file swallows the lines after it, and a NUL would cut a path short.
+// A NUL would cut a path short, and other control characters are never meant.
 std::string OneLine(std::string_view text) {
   if (base::Printable(text) != text) base::Expected("one line of printable UTF-8", text);
   return std::string(text);
