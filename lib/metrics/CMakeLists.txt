@@ -1,1 +1,1 @@
-tensorferry_layer(metrics USES base LINKS PkgConfig::prometheus civetweb::civetweb)
+tensorferry_layer(metrics USES base LINKS PkgConfig::prometheus PkgConfig::microhttpd)

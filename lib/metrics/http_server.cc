@@ -1,19 +1,15 @@
 #include "metrics/http_server.h"
 
-#include <civetweb.h>
-#include <dirent.h>
-#include <fmt/core.h>
-#include <netdb.h>
+#include <microhttpd.h>
+#include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include <array>
-#include <charconv>
-#include <csignal>
 #include <exception>
 #include <memory>
 #include <utility>
 
-#include "base/fork.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "tensorferry/error.h"
@@ -21,154 +17,80 @@
 namespace tensorferry::metrics {
 namespace {
 
-// Each CivetWeb thread begins by ignoring SIGPIPE for the whole process. This puts back what the
-// application had. The threads do not need it: they run with the signal blocked.
-class SigpipeKept {
- public:
-  SigpipeKept() { ::sigaction(SIGPIPE, nullptr, &before_); }
-  ~SigpipeKept() { ::sigaction(SIGPIPE, &before_, nullptr); }
-  SigpipeKept(const SigpipeKept&) = delete;
-  SigpipeKept& operator=(const SigpipeKept&) = delete;
+constexpr unsigned kMostConnections = 64;
+constexpr unsigned kIdleSeconds = 10;
 
- private:
-  struct sigaction before_ {};
-};
-
-// Why CivetWeb would not start. It says so on the thread that starts it.
-thread_local std::array<char, 256> first_complaint;
-
-bool ListensAt(int fd, const ListenAddress& address) {
-  int listening = 0;
-  socklen_t size = sizeof listening;
-  if (::getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) != 0 || listening == 0) {
-    return false;
-  }
-  sockaddr_storage storage{};
-  auto* bound = reinterpret_cast<sockaddr*>(&storage);
-  size = sizeof storage;
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
-  if (::getsockname(fd, bound, &size) != 0 || bound->sa_family == AF_UNIX ||
-      ::getnameinfo(bound, size, host.data(), host.size(), port.data(), port.size(),
-                    NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
-    return false;
-  }
-  return port.data() == std::to_string(address.port) &&
-         (host.data() == address.host || fmt::format("[{}]", host.data()) == address.host);
-}
-
-// CivetWeb neither takes a socket nor shows its own. -1 if there is no /proc.
-int FindListener(const ListenAddress& address) {
-  const std::unique_ptr<DIR, int (*)(DIR*)> listing(::opendir("/proc/self/fd"), ::closedir);
-  if (!listing) return -1;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the stream is this thread's own.
-  while (const dirent* entry = ::readdir(listing.get())) {
-    const std::string_view name = entry->d_name;
-    int fd = -1;
-    std::from_chars(name.data(), name.data() + name.size(), fd);
-    if (ListensAt(fd, address)) return fd;
-  }
-  return -1;
-}
-
-}  // namespace
-
-HttpServer::HttpServer(ListenAddress address, Handler handler)
-    : address_(std::move(address)), handler_(std::move(handler)) {
-  std::string complaint;
-  // CivetWeb's threads inherit the signal mask of the one that starts them.
-  base::StartThread("tf-metrics", [&] {
-    Start();
-    complaint = first_complaint.data();
-  }).join();
-  if (context_ == nullptr) {
-    throw ConfigError(
-        fmt::format("metrics.listen: cannot serve at {} ({}). Choose another address, or port 0 "
-                    "for any free one",
-                    address_.ToString(), base::Printable(complaint)));
-  }
-}
-
-void HttpServer::Start() {
-  // CivetWeb reads "+PORT" as every address of both families, and "[::]" as IPv6 alone.
-  const std::string ports =
-      address_.host == "[::]" ? fmt::format("+{}", address_.port) : address_.ToString();
-  const std::string workers = std::to_string(kWorkers);
-  std::array<const char*, 7> options = {
-      "listening_ports", ports.c_str(),  //
-      "num_threads",     workers.c_str(), "request_timeout_ms", "2000", nullptr};
-  mg_callbacks callbacks{};
-  callbacks.init_thread = OnThreadStart;
-  callbacks.log_message = OnComplaint;
-  callbacks.begin_request = OnRequest;
-
-  // No child may inherit the socket before it is recorded, or the ignored SIGPIPE.
-  const base::ForkGuard guard;
-  const SigpipeKept sigpipe;
-  context_ = mg_start(&callbacks, this, options.data());
-  if (context_ == nullptr) return;
-  // Short of threads, CivetWeb complains and runs with fewer, so some would never report.
-  if (first_complaint[0] != '\0') {
-    mg_stop(std::exchange(context_, nullptr));
-    return;
-  }
-  threads_started_.wait();
-
-  mg_server_port bound{};
-  mg_get_server_ports(context_, 1, &bound);
-  address_.port = static_cast<std::uint16_t>(bound.port);
-  listener_ = FindListener(address_);
-  if (listener_ >= 0) guard.AddDescriptor(listener_);
-}
-
-HttpServer::~HttpServer() {
-  if (listener_ >= 0) {
-    const base::ForkGuard guard;
-    ::shutdown(listener_, SHUT_RDWR);  // Ends a poll that mg_stop would wait out, for up to 2 s.
-    guard.RemoveDescriptor(listener_);
-  }
-  mg_stop(context_);
-}
-
-Response HttpServer::Answer(std::string_view method, std::string_view path) const {
+Response Answer(const HttpServer::Handler& handler, std::string_view method, const char* path) {
   if (method != "GET" && method != "HEAD") return {.status = 405, .body = "use GET\n"};
   try {
-    return handler_(path);
+    return handler(path);
   } catch (const std::exception& error) {
     return {.status = 500, .body = base::Printable(error.what()) + "\n"};
   }
 }
 
-HttpServer& HttpServer::Of(const mg_context* context) {
-  return *static_cast<HttpServer*>(mg_get_user_data(context));
+// Answering before any body is read also closes the connection, so no client keeps one idle.
+MHD_Result OnRequest(void* handler, MHD_Connection* connection, const char* path,
+                     const char* method, const char* /*version*/, const char* /*upload*/,
+                     std::size_t* /*upload_size*/, void** /*state*/) {
+  Response answer = Answer(*static_cast<HttpServer::Handler*>(handler), method, path);
+  const std::unique_ptr<MHD_Response, void (*)(MHD_Response*)> response(
+      MHD_create_response_from_buffer(answer.body.size(), answer.body.data(),
+                                      MHD_RESPMEM_MUST_COPY),
+      MHD_destroy_response);
+  if (!response) return MHD_NO;
+  MHD_add_response_header(response.get(), MHD_HTTP_HEADER_CONTENT_TYPE, answer.content_type);
+  MHD_add_response_header(response.get(), MHD_HTTP_HEADER_ALLOW, "GET, HEAD");
+  return MHD_queue_response(connection, answer.status, response.get());
 }
 
-void* HttpServer::OnThreadStart(const mg_context* context, int /*kind*/) {
-  Of(context).threads_started_.count_down();
-  return nullptr;
-}
+}  // namespace
 
-int HttpServer::OnComplaint(const mg_connection* /*connection*/, const char* message) {
-  if (first_complaint[0] == '\0') {
-    std::string_view(message).copy(first_complaint.data(), first_complaint.size() - 1);
+// The socket and the thread are ours, not libmicrohttpd's, so that they behave like the library's
+// others at a fork or a signal.
+HttpServer::HttpServer(const ListenAddress& address, Handler handler)
+    : listener_(Listener::Bind(address)),
+      handler_(std::move(handler)),
+      stop_(base::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC); })),
+      daemon_(MHD_start_daemon(MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET, 0, nullptr, nullptr,
+                               OnRequest, &handler_, MHD_OPTION_CONNECTION_LIMIT, kMostConnections,
+                               MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, MHD_OPTION_END),
+              MHD_stop_daemon) {
+  if (!stop_ || !daemon_) {
+    throw Exhausted("cannot start the metrics server: " + base::FormatErrno(errno));
   }
-  return 1;
+  thread_ = base::StartThread("tf-metrics", [this] { Serve(); });
 }
 
-int HttpServer::OnRequest(mg_connection* connection) {
-  const mg_request_info& request = *mg_get_request_info(connection);
-  const std::string_view method = request.request_method;
-  const Response response =
-      Of(mg_get_context(connection))
-          .Answer(method, request.local_uri != nullptr ? request.local_uri : "");
-  std::string text = fmt::format(
-      "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\n"
-      "Connection: close\r\n\r\n",
-      response.status, mg_get_response_code_text(connection, response.status),
-      response.content_type, response.body.size());
-  if (method != "HEAD") text += response.body;
-  mg_write(connection, text.data(), text.size());
-  return response.status;
+HttpServer::~HttpServer() {
+  ::eventfd_write(stop_.get(), 1);
+  thread_.join();
+}
+
+void HttpServer::Serve() {
+  const int connections = MHD_get_daemon_info(daemon_.get(), MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
+  std::array<pollfd, 3> watched = {
+      {{stop_.get(), POLLIN}, {listener_.socket.get(), POLLIN}, {connections, POLLIN}}};
+  while (watched[0].revents == 0) {
+    if (watched[1].revents != 0) Accept();
+    MHD_run(daemon_.get());
+    MHD_UNSIGNED_LONG_LONG milliseconds = 0;
+    const bool timed = MHD_get_timeout(daemon_.get(), &milliseconds) == MHD_YES;
+    ::poll(watched.data(), watched.size(), timed ? static_cast<int>(milliseconds) : -1);
+  }
+}
+
+void HttpServer::Accept() {
+  sockaddr_storage storage{};
+  auto* client = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  const int socket = ::accept4(listener_.socket.get(), client, &size, SOCK_CLOEXEC | SOCK_NONBLOCK);
+  if (socket >= 0) {
+    MHD_add_connection(daemon_.get(), socket, client, size);  // Takes it, even when it refuses.
+  } else if (errno != EAGAIN && errno != ECONNABORTED) {
+    // Out of descriptors or memory. The client is still queued, so trying again at once would spin.
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
 }
 
 }  // namespace tensorferry::metrics

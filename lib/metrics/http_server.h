@@ -1,60 +1,52 @@
 #pragma once
 
-#include <cstddef>
 #include <functional>
-#include <latch>
+#include <memory>
 #include <string>
 #include <string_view>
+#include <thread>
 
-#include "metrics/listen_address.h"
+#include "metrics/listener.h"
 
-struct mg_connection;
-struct mg_context;
+struct MHD_Daemon;
 
 namespace tensorferry::metrics {
 
 struct Response {
-  int status = 200;
+  unsigned status = 200;
   std::string body;
-  std::string_view content_type = "text/plain; charset=utf-8";
+  const char* content_type = "text/plain; charset=utf-8";
 };
 
-// Answers GET and HEAD through CivetWeb, which prometheus-cpp's Exposer also runs on. The Exposer
-// itself has no way to add a health check.
+// Answers GET and HEAD on one thread, which sleeps until a client calls. A forked child must not
+// destroy its copy.
 //
-// Construct one at a time. A forked child must not destroy its copy.
+// This is libmicrohttpd. prometheus-cpp's Exposer has no health checks, and CivetWeb, which it runs
+// on, ignores SIGPIPE for the whole process, hides its socket and on Debian has no IPv6.
 class HttpServer {
  public:
-  // Called on the server's threads. An exception becomes status 500.
+  // An exception becomes status 500.
   using Handler = std::function<Response(std::string_view path)>;
 
   // Throws ConfigError if `address` cannot be bound.
-  HttpServer(ListenAddress address, Handler handler);
-  // Waits for the requests under way.
+  HttpServer(const ListenAddress& address, Handler handler);
+  // Waits for the handler, if it is running.
   ~HttpServer();
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
 
   // With the port that was bound.
-  const ListenAddress& address() const { return address_; }
+  const ListenAddress& address() const { return listener_.address; }
 
  private:
-  // A slow scrape or a silent client occupies one, and health checks must still get through.
-  static constexpr std::ptrdiff_t kWorkers = 3;
+  void Serve();
+  void Accept();
 
-  void Start();
-  Response Answer(std::string_view method, std::string_view path) const;
-
-  static HttpServer& Of(const mg_context* context);
-  static void* OnThreadStart(const mg_context* context, int kind);
-  static int OnComplaint(const mg_connection* connection, const char* message);
-  static int OnRequest(mg_connection* connection);
-
-  ListenAddress address_;
+  Listener listener_;
   Handler handler_;
-  std::latch threads_started_{kWorkers + 1};  // One more accepts connections.
-  mg_context* context_ = nullptr;
-  int listener_ = -1;  // CivetWeb owns it.
+  base::Fd stop_;
+  std::unique_ptr<MHD_Daemon, void (*)(MHD_Daemon*)> daemon_;
+  std::thread thread_;
 };
 
 }  // namespace tensorferry::metrics
