@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/clock.h"
+#include "base/fork.h"
 #include "base/run_dir.h"
 #include "memory/segment.h"
 #include "tensorferry/config.h"
@@ -64,8 +65,10 @@ struct Stats {
   std::map<std::string, std::uint64_t> pin_failures_by_reason;  // Every reason, from 0.
 };
 
-// One endpoint's memory: the ladder of arena, spill arena and heap, and the thread that grows, pins
-// and retires segments. Thread-safe.
+class Ladder;
+
+// One endpoint's memory: the ladder of arena, spill arena and heap, and the threads that grow, pin
+// and retire segments. Thread-safe.
 class Staging {
  public:
   // Called, with no lock held, when one of our segments will never be used again.
@@ -76,6 +79,8 @@ class Staging {
   Staging(const Config& config, std::string name, const base::RunDir& run_dir, std::string stem,
           OnRetire on_retire);
   ~Staging();
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
 
   // Room on the best tier that has it. Waits for growth and, when every tier is full, for
   // releases. Throws Exhausted with the figures when full at the deadline, or at once if the
@@ -90,10 +95,17 @@ class Staging {
 
   Stats stats() const;
 
-  // Stops the thread, wakes Reserve, and frees every segment that no slot holds; the others go with
-  // their last slot. Peers may still be reading, so the contents are left as they are. OnRetire is
-  // not called once this has returned.
+  // Stops the threads, wakes Reserve, and frees every segment that no slot holds; the others go
+  // with their last slot. Peers may still be reading, so the contents are left as they are.
+  // OnRetire is not called once this has returned.
   void Close();
+
+ private:
+  Ladder& ladder() const;
+
+  std::uint64_t pin_max_;
+  std::shared_ptr<Ladder> ladder_;  // Shared with the slots.
+  base::Birthplace birthplace_;
 };
 
 }  // namespace tensorferry::memory

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <mutex>
+
+namespace tensorferry::memory {
+
+// Runs jobs in order on a thread that exists only while there are some. The thread is detached, so
+// an object of this class must never be destroyed: keep it in base::PerProcess.
+class Chores {
+ public:
+  explicit Chores(const char* thread_name) : thread_name_(thread_name) {}
+
+  // The job is also destroyed on that thread. If the system refuses a thread, it all happens here.
+  void Post(std::function<void()> job);
+
+  // Waits for the jobs posted so far.
+  void Await();
+
+ private:
+  void Run();
+
+  const char* thread_name_;
+  std::mutex mutex_;
+  std::condition_variable progressed_;
+  std::deque<std::function<void()>> jobs_;
+  std::uint64_t posted_ = 0;
+  std::uint64_t done_ = 0;
+};
+
+}  // namespace tensorferry::memory
