@@ -4,6 +4,7 @@ project(tensorferry VERSION 0.1.0 LANGUAGES CXX
 
 option(TENSORFERRY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 
+include(GNUInstallDirs)
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Layer.cmake)
@@ -15,3 +16,7 @@ if(TENSORFERRY_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+include(cmake/Install.cmake)
+include(cmake/Targets.cmake)
+include(cmake/Precompiled.cmake)

@@ -63,9 +63,10 @@ std::string Quote(std::string_view text) {
 std::string FormatBytes(std::uint64_t bytes) {
   constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   std::size_t unit = 0;
-  auto value = static_cast<double>(bytes);
-  for (; value >= 1024; value /= 1024) ++unit;
-  return fmt::format("{:.4g} {}", value, kUnits[unit]);
+  std::uint64_t scale = 1;
+  for (; bytes / scale >= 1024; scale *= 1024) ++unit;
+  return fmt::format("{:.4g} {}", static_cast<double>(bytes) / static_cast<double>(scale),
+                     kUnits[unit]);
 }
 
 std::string FormatDuration(Duration duration) {

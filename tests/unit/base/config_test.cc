@@ -17,6 +17,7 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using testing::Refusal;
 
+// NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment.
 class ConfigSources : public ::testing::Test {
  protected:
   ~ConfigSources() override {
@@ -40,6 +41,7 @@ class ConfigSources : public ::testing::Test {
  private:
   std::vector<std::string> variables_;
 };
+// NOLINTEND(concurrency-mt-unsafe)
 
 TEST_F(ConfigSources, AFileReadsTheSameHoweverItWasSaved) {
   const std::string clean = "arena:\n  max: 1GiB\npaths: [file, inline]\nttl: 5m\n";

@@ -136,7 +136,7 @@ TEST(Exporter, DestructionWaitsForARunningProbe) {
                                  return finished = true;
                                }});
   const Exporter keeper(kAnyPort, Named("keeper"));
-  const auto request = std::async(std::launch::async, Get, keeper.address(), "/readyz", "");
+  auto request = std::async(std::launch::async, Get, keeper.address(), "/readyz", "");
   EXPECT_TRUE(testing::Eventually([&] { return entered.load(); }));
   auto destroyed = std::async(std::launch::async, [&] {
     slow.reset();
@@ -145,6 +145,7 @@ TEST(Exporter, DestructionWaitsForARunningProbe) {
   EXPECT_EQ(destroyed.wait_for(std::chrono::milliseconds(20)), std::future_status::timeout);
   release.set_value();
   EXPECT_TRUE(destroyed.get());
+  EXPECT_EQ(request.get(), "ok\n200");
 }
 
 TEST(Exporter, LeavesSigpipeAsItWas) {

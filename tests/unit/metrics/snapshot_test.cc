@@ -68,7 +68,7 @@ TEST(Flatten, SumsOverLabels) {
 TEST(Catalog, CoversEachFieldOfASnapshotOnce) {
   const Snapshot snapshot;
   std::set<const void*> fields;
-  std::size_t bytes = sizeof snapshot.endpoint + sizeof snapshot.group;
+  std::size_t bytes = 2 * sizeof(std::string);  // The endpoint and the group.
   for (const Metric& metric : Catalog()) {
     std::visit(
         [&](auto field) {

@@ -1,0 +1,35 @@
+# tensorferry_targets(<variable> <directory>)
+#
+# Lists the libraries and programs that are compiled in <directory> and below it.
+function(tensorferry_targets variable directory)
+  set(found "")
+  get_directory_property(targets DIRECTORY ${directory} BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    get_target_property(type ${target} TYPE)
+    if(NOT type MATCHES "UTILITY|INTERFACE_LIBRARY")
+      list(APPEND found ${target})
+    endif()
+  endforeach()
+  get_directory_property(children DIRECTORY ${directory} SUBDIRECTORIES)
+  foreach(child IN LISTS children)
+    tensorferry_targets(below ${child})
+    list(APPEND found ${below})
+  endforeach()
+  set(${variable} ${found} PARENT_SCOPE)
+endfunction()
+
+# What clang-tidy needs on disk before it can read the sources.
+add_custom_target(lint_inputs)
+add_dependencies(lint_inputs tensorferry_wire)
+
+# What the sanitizer presets build: the suites of the library, and the programs beside them.
+if(TENSORFERRY_TESTS)
+  add_custom_target(library_suites)
+  tensorferry_targets(test_targets ${PROJECT_SOURCE_DIR}/tests)
+  foreach(target IN LISTS test_targets)
+    get_target_property(directory ${target} SOURCE_DIR)
+    if(NOT directory MATCHES "/(cli|install)$")
+      add_dependencies(library_suites ${target})
+    endif()
+  endforeach()
+endif()

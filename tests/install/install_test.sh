@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Installs the build directory $1, then uses what was installed as another project would.
+set -euo pipefail
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+fail() {
+  echo "$*" >&2
+  exit 1
+}
+
+# Moving the prefix shows that the package holds no absolute path.
+cmake --install "$1" --prefix "$work/first"
+mv "$work/first" "$work/prefix"
+
+"$work/prefix/bin/tensorferry" --help >/dev/null
+
+symbols=$(find "$work/prefix" -name libtensorferry.so -exec nm -D -C --defined-only -j {} +)
+grep -q '^tensorferry::Endpoint::Send' <<<"$symbols" || fail "Endpoint::Send is not exported"
+if grep -vE '^((typeinfo|typeinfo name|vtable) for )?tensorferry::[A-Z]' <<<"$symbols"; then
+  fail "the symbols above are exported, but are not public"
+fi
+
+cmake -S "$(dirname "$0")/consumer" -B "$work/build" -DCMAKE_PREFIX_PATH="$work/prefix"
+cmake --build "$work/build"
+output=$(TENSORFERRY_RUN_DIR=$work/run "$work/build/quickstart")
+[[ $output == "2097152 bytes from prefill by shm, starting with 0.5" ]] ||
+  fail "the example printed: $output"
