@@ -39,6 +39,30 @@ std::string ReadText(const std::string& path) {
   throw unreadable("it is larger than 1 MiB");
 }
 
+// yaml-cpp takes neither a lone CR for a line end nor a no-break space for a space, and it misses
+// an unclosed quote if a line end comes last.
+std::string Normalize(std::string_view text) {
+  if (text.find('\0') != std::string_view::npos) return std::string(text);  // UTF-16 or UTF-32.
+  std::string plain;
+  while (!text.empty()) {
+    const bool no_break = text.starts_with("\u00a0");
+    plain += no_break ? ' ' : (text[0] == '\r' ? '\n' : text[0]);
+    text.remove_prefix(no_break || text.starts_with("\r\n") ? 2 : 1);
+  }
+  plain.erase(plain.find_last_not_of(" \t\n") + 1);
+  return plain;
+}
+
+// yaml-cpp's own words, such as "illegal map value", seldom show the cause.
+std::string Explain(const YAML::Exception& error, const std::string& text) {
+  if (error.msg == YAML::ErrorMsg::EOF_IN_SCALAR) return "the file ends inside quotes";
+  std::istringstream lines(text);
+  std::string line;
+  for (int index = 0; index <= error.mark.line; ++index) std::getline(lines, line);
+  if (line.find('\t') < line.find_first_not_of(" \t")) return "indent with spaces, not tabs";
+  return fmt::format("{} in {}", base::Printable(error.msg), base::Quote(line));
+}
+
 // Notes where the first scalar is.
 struct FirstScalar final : YAML::EventHandler {
   using Mark = YAML::Mark;
@@ -86,9 +110,7 @@ class FileReader {
   FileReader(std::string path, Config& config) : path_(std::move(path)), config_(config) {}
 
   void Read() {
-    std::string text = ReadText(path_);
-    // yaml-cpp misses an unclosed quote if a line end comes last. A NUL means UTF-16.
-    if (text.find('\0') == std::string::npos) text.erase(text.find_last_not_of(" \t\r\n") + 1);
+    const std::string text = Normalize(ReadText(path_));
     try {
       const YAML::Node root = YAML::Load(text);
       if (!root.IsNull() && !root.IsMap()) {
@@ -97,9 +119,7 @@ class FileReader {
       if (const auto later = FindLaterDocument(text)) Fail(*later, "expected one YAML document");
       ReadSection("", root);
     } catch (const YAML::Exception& error) {
-      const bool unclosed = error.msg == YAML::ErrorMsg::EOF_IN_SCALAR;
-      Fail(error.mark, "not valid YAML: " +
-                           (unclosed ? "the file ends inside quotes" : base::Printable(error.msg)));
+      Fail(error.mark, "not valid YAML: " + Explain(error, text));
     }
   }
 

@@ -49,6 +49,7 @@ TEST_F(ConfigSources, AFileReadsTheSameHoweverItWasSaved) {
   for (const char c : clean) utf16.append({c, '\0'});
   for (const std::string& text : std::vector<std::string>{
            clean, utf16, "\xef\xbb\xbf" + clean, "---\n" + clean + "---\n", clean + "spill:\n",
+           "# Old.\rarena:\r\u00a0\u00a0max:\u00a01GiB\rpaths: file inline\rttl: 5m\r",
            "# Big.\r\narena.max: 1GiB # Yes.\r\n\r\npaths:\r\n- file\r\n- inline\r\nttl: 300\r\n",
            R"({"arena": {"max": 1073741824}, "paths": "file,inline", "ttl": "5m"})"}) {
     Config config;
@@ -83,6 +84,8 @@ TEST_F(ConfigSources, AMistakeInAFileGivesItsLineAndChangesNothing) {
       {"listen: \"tcp://a\nttl: 5s\n", "line 3: not valid YAML: the file ends inside quotes"},
       {"paths: [shm\n", "not valid YAML"},
       {"arena: &self {max: *self}\n", "arena.max: expected a single value"},
+      {"pin:\n\tmax: 1\n", "line 3: not valid YAML: indent with spaces, not tabs"},
+      {"```\n", "line 2: not valid YAML: unknown token in '```'"},
       {"[a]: b\n", "line 2: expected the name of a setting"},
       {"---\nttl: 5s\n", "line 3: expected one YAML document"},
   };
