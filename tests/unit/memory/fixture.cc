@@ -1,0 +1,154 @@
+#include "unit/memory/fixture.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+
+#include "base/random.h"
+#include "memory/directory.h"
+#include "memory/kernel_files.h"
+#include "memory/sizes.h"
+
+namespace tensorferry::memory {
+namespace {
+
+base::RunDir::Lease NewLease(const base::RunDir& dir) {
+  return dir.Acquire(std::string(base::RunDir::kStemPrefix) + std::to_string(base::RandomId()))
+      .value();
+}
+
+// Differs between neighbours, and is never what fresh memory holds.
+int Pattern(const Slot& slot) {
+  return static_cast<int>(reinterpret_cast<std::uintptr_t>(slot.data) % 251) + 1;
+}
+
+}  // namespace
+
+Stager::Stager(const Config& config)
+    : run_dir_(config),
+      lease_(NewLease(run_dir_)),
+      staging_(config, "test", run_dir_, lease_.stem(), [this](std::uint64_t id) {
+        const std::lock_guard lock(mutex_);
+        retired_.push_back(id);
+      }) {}
+
+std::shared_ptr<Slot> Stager::Put(std::uint64_t bytes, Tiers tiers) {
+  auto slot = Within(std::chrono::seconds(60), bytes, tiers);
+  std::memset(slot->data, Pattern(*slot), bytes);
+  return slot;
+}
+
+Slots Stager::PutMany(int count, std::uint64_t bytes) {
+  Slots slots(count);
+  for (auto& slot : slots) slot = Put(bytes);
+  return slots;
+}
+
+std::shared_ptr<Slot> Stager::Within(Duration wait, std::uint64_t bytes, Tiers tiers) {
+  return staging_.Reserve({.bytes = bytes, .tiers = tiers, .deadline = base::Clock::now() + wait});
+}
+
+std::shared_ptr<Slot> Stager::Poll(std::uint64_t bytes) {
+  std::shared_ptr<Slot> slot;
+  EXPECT_TRUE(Eventually([&] {
+    Thrown<Timeout>([&] { slot = Within(Duration(0), bytes); });
+    return slot != nullptr;
+  }));
+  return slot;
+}
+
+std::uint64_t Stager::Spills(const std::string& reason) {
+  return staging_.stats().spills_by_reason.at(reason);
+}
+
+std::vector<std::uint64_t> Stager::retired() const {
+  const std::lock_guard lock(mutex_);
+  return retired_;
+}
+
+bool Intact(const Slot& slot) {
+  return std::to_integer<int>(slot.data[0]) == Pattern(slot) &&
+         std::memcmp(slot.data, slot.data + 1, slot.size - 1) == 0;
+}
+
+std::shared_ptr<Segment> AsPeer(const Slot& slot) {
+  return Segment::Adopt(base::Fd::Open([&] { return ::dup(slot.segment->fd()); }),
+                        slot.segment->id(), slot.tier);
+}
+
+Warnings::Warnings() {
+  SetLogSink([this](LogLevel level, std::string_view line) {
+    const std::lock_guard lock(mutex_);
+    if (level == LogLevel::kWarning) lines_.emplace_back(line);
+  });
+}
+
+Warnings::~Warnings() {
+  SetLogSink(nullptr);
+  if (!::testing::Test::HasFailure()) return;
+  for (const std::string& line : lines_) std::printf("warning: %s\n", line.c_str());
+}
+
+int Warnings::Count(std::initializer_list<std::string_view> parts) const {
+  const std::lock_guard lock(mutex_);
+  return static_cast<int>(std::count_if(lines_.begin(), lines_.end(), [&](const std::string& line) {
+    return static_cast<bool>(Mentions(line, parts));
+  }));
+}
+
+::testing::AssertionResult Mentions(const std::string& text,
+                                    std::initializer_list<std::string_view> parts) {
+  for (const std::string_view part : parts) {
+    if (text.find(part) == std::string::npos) {
+      return ::testing::AssertionFailure() << "no \"" << part << "\" in: " << text;
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+Child::Child(const std::function<void()>& body) {
+  std::fflush(nullptr);
+  pid_ = ::fork();
+  if (pid_ != 0) return;
+  EXPECT_NO_THROW(body());
+  std::fflush(nullptr);
+  ::_exit(::testing::Test::HasFailure() ? 1 : 0);
+}
+
+Child::~Child() {
+  if (pid_ <= 0) return;
+  ::kill(pid_, SIGKILL);
+  ::waitpid(pid_, nullptr, 0);
+}
+
+int Child::Wait() {
+  int status = -1;
+  if (pid_ > 0 && ::waitpid(pid_, &status, WUNTRACED) == pid_ && !WIFSTOPPED(status)) pid_ = 0;
+  return status;
+}
+
+void InChild(const std::function<void()>& body) { EXPECT_EQ(Child(body).Wait(), 0); }
+
+Hog::Hog(const std::string& dir) {
+  const Directory directory("dir", dir);
+  file_ = directory.MakeFile();
+  for (std::uint64_t size = 0, step = kMiB; step >= PageSize(); step /= 2) {
+    while (ReserveBlocks(file_.get(), size, step) == 0) size += step;
+  }
+}
+
+std::uint64_t LockedBytes() { return Field(ReadText("/proc/self/status"), "VmLck:").value(); }
+
+void SmallNode::SetUp() {
+  REQUIRE_PRIVILEGE(testing::CanMount(), "mount a tmpfs");
+  shm.MountTmpfs(64 * kMiB);
+  spill.MountTmpfs(64 * kMiB);
+  config.shm_dir = shm.path();
+  config.spill_dir = spill.path();
+}
+
+}  // namespace tensorferry::memory

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <gtest/gtest.h>
+#include <sys/types.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/run_dir.h"
+#include "memory/staging.h"
+#include "support/sandbox.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry::memory {
+
+using testing::Eventually;
+using Slots = std::vector<std::shared_ptr<Slot>>;
+
+// A Staging with what an endpoint would give it.
+class Stager {
+ public:
+  explicit Stager(const Config& config);
+
+  Staging* operator->() { return &staging_; }
+
+  // Reserves, and writes every byte.
+  std::shared_ptr<Slot> Put(std::uint64_t bytes, Tiers tiers = {});
+  Slots PutMany(int count, std::uint64_t bytes);
+
+  // Reserves with a deadline `wait` from now.
+  std::shared_ptr<Slot> Within(Duration wait, std::uint64_t bytes, Tiers tiers = {});
+
+  // Retries without blocking for as long as only growth is missing.
+  std::shared_ptr<Slot> Poll(std::uint64_t bytes);
+
+  std::uint64_t Spills(const std::string& reason);
+  std::vector<std::uint64_t> retired() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::uint64_t> retired_;
+  base::RunDir run_dir_;
+  base::RunDir::Lease lease_;
+  Staging staging_;
+};
+
+// Whether the slot holds what Put wrote.
+bool Intact(const Slot& slot);
+
+// The slot's segment, as a peer would map it.
+std::shared_ptr<Segment> AsPeer(const Slot& slot);
+
+// Collects the library's warnings.
+class Warnings {
+ public:
+  Warnings();
+  ~Warnings();
+  Warnings(const Warnings&) = delete;
+  Warnings& operator=(const Warnings&) = delete;
+
+  // The lines that contain every one of `parts`.
+  int Count(std::initializer_list<std::string_view> parts = {}) const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::string> lines_;
+};
+
+::testing::AssertionResult Mentions(const std::string& text,
+                                    std::initializer_list<std::string_view> parts);
+
+// The message of the E that `call` throws.
+template <typename E>
+std::string Thrown(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const E& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
+// A forked process, killed if it is still there at the end of the scope.
+class Child {
+ public:
+  explicit Child(const std::function<void()>& body);
+  ~Child();
+  Child(const Child&) = delete;
+  Child& operator=(const Child&) = delete;
+
+  // Waits until it ends or stops, and returns the status. 0: it ended with every expectation met.
+  int Wait();
+
+ private:
+  pid_t pid_;
+};
+
+// Gives `body` fresh process-wide state, and contains what it changes.
+void InChild(const std::function<void()>& body);
+
+// Takes all the free space of a file system.
+class Hog {
+ public:
+  explicit Hog(const std::string& dir);
+
+ private:
+  base::Fd file_;
+};
+
+std::uint64_t LockedBytes();  // VmLck
+
+// A node whose shm_dir and spill_dir are each a tmpfs of 64 MiB.
+class SmallNode : public ::testing::Test {
+ protected:
+  void SetUp() override;
+
+  testing::TempDir shm;
+  testing::TempDir spill;
+  Config config;
+};
+
+}  // namespace tensorferry::memory
