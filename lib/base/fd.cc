@@ -13,6 +13,11 @@ Fd& Fd::operator=(Fd&& other) noexcept {
   return *this;
 }
 
+int Fd::Release() {
+  if (fd_ >= 0 && !birthplace_.inherited()) ForkGuard().RemoveDescriptor(fd_);
+  return std::exchange(fd_, -1);
+}
+
 void Fd::Reset() {
   const int fd = std::exchange(fd_, -1);
   if (fd < 0 || birthplace_.inherited()) return;

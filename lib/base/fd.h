@@ -28,6 +28,8 @@ class Fd {
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
   void Reset();
+  // Gives up the descriptor without closing it.
+  int Release();
 
  private:
   int fd_ = -1;

@@ -1,1 +1,35 @@
 #pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tensorferry/config.h"
+
+namespace tensorferry::protocol {
+
+// Two endpoints talk when their ranges of versions overlap.
+inline constexpr std::uint32_t kVersion = 1;
+inline constexpr std::uint32_t kOldestVersion = 1;
+
+// Of one message. Both sides enforce them.
+inline constexpr std::size_t kMaxTensors = 65536;
+inline constexpr std::size_t kMaxRank = 32;
+inline constexpr std::size_t kMaxNameBytes = kKiB;
+inline constexpr std::uint64_t kMaxMetaBytes = 16 * kMiB;
+inline constexpr std::uint64_t kMaxPayloadBytes = 64 * kGiB;
+
+// Holds a descriptor that is at all of those limits.
+inline constexpr std::uint64_t kMaxFrameBytes = 104 * kMiB;
+inline constexpr std::size_t kMaxAddressBytes = 8 * kKiB;
+
+// From one sender, at one receiver.
+inline constexpr std::uint64_t kMaxWaitingMessages = 65536;
+
+inline constexpr std::uint64_t kTensorAlignment = 256;
+
+// A payload up to this size rides in its descriptor.
+inline constexpr std::uint64_t kMaxEmbeddedBytes = 16 * kKiB;
+
+inline constexpr std::uint64_t kChunkBytes = kMiB;
+
+}  // namespace tensorferry::protocol

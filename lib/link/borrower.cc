@@ -1,0 +1,119 @@
+#include "link/borrower.h"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "base/log.h"
+#include "tensorferry/wire/v1/wire.pb.h"
+
+namespace tensorferry::link {
+namespace {
+
+constexpr std::size_t kMaxSegments = 65536;
+
+// Holds one loan open.
+class Lease {
+ public:
+  Lease(std::shared_ptr<HandoffSocket> socket, std::shared_ptr<memory::Segment> segment,
+        std::uint64_t id)
+      : socket_(std::move(socket)), segment_(std::move(segment)), id_(id) {}
+  ~Lease() {
+    if (!birthplace_.inherited()) socket_->Release({id_, id_}, false);
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+
+ private:
+  std::shared_ptr<HandoffSocket> socket_;
+  std::shared_ptr<memory::Segment> segment_;
+  std::uint64_t id_;
+  base::Birthplace birthplace_;
+};
+
+}  // namespace
+
+Borrower::Borrower(base::Fd socket, memory::Staging& staging, Poller& poller,
+                   std::function<void()> on_ready)
+    : socket_(
+          base::MakeProcessBound<HandoffSocket>(std::move(socket), poller, std::move(on_ready))),
+      staging_(staging) {}
+
+Borrower::~Borrower() { socket_->Detach(); }
+
+void Borrower::Pump(const OnMalformed& on_malformed) {
+  socket_->Flush();
+  while (!hung_up_) {
+    pb::Handoff packet;
+    base::Fd fd;
+    const auto received = socket_->Receive(packet, fd);
+    if (received == HandoffSocket::Received::kNothing) return;
+    hung_up_ = received == HandoffSocket::Received::kHangUp;
+    if (!hung_up_ &&
+        (received != HandoffSocket::Received::kPacket || !Handle(packet, std::move(fd)))) {
+      on_malformed("a packet on its handoff socket is malformed");
+    }
+  }
+}
+
+bool Borrower::Handle(const pb::Handoff& packet, base::Fd fd) {
+  if (lender_ == 0) {
+    lender_ = packet.lender_instance();
+    return lender_ != 0;
+  }
+  switch (packet.body_case()) {
+    case pb::Handoff::kSegment: {
+      const std::uint64_t id = packet.segment().id();
+      if (HasSegment(id) || segments_.size() >= kMaxSegments) return false;
+      Take(id, packet.segment().spill() ? memory::Tier::kSpill : memory::Tier::kArena,
+           std::move(fd));
+      return true;
+    }
+    case pb::Handoff::kRetireSegment:
+      return segments_.erase(packet.retire_segment()) != 0;
+    case pb::Handoff::kRecallThroughLoan:
+      if (const auto skipped = cursor_.Skip(packet.recall_through_loan()))
+        socket_->Release(*skipped, true);
+      return true;
+    default:
+      return false;
+  }
+}
+
+void Borrower::Take(std::uint64_t id, memory::Tier tier, base::Fd fd) {
+  std::shared_ptr<memory::Segment>& segment = segments_[id];
+  try {
+    if (!fd) throw Exhausted("this process is out of file descriptors (RLIMIT_NOFILE)");
+    segment = memory::Segment::Adopt(std::move(fd), id, tier);
+    if (tier == memory::Tier::kArena) staging_.PinPeerSegment(segment);
+  } catch (const Error& error) {
+    static base::RateLimit limit(std::chrono::seconds(10));
+    if (limit.Allow()) {
+      base::Log(LogLevel::kWarning,
+                "cannot map a peer's segment, so what it holds will come inline: {}", error.what());
+    }
+  }
+  pb::Handoff answer;
+  answer.set_segment_taken(id);
+  socket_->Send(answer);
+}
+
+protocol::Borrowed Borrower::Open(const protocol::Loan& loan, std::uint64_t size) {
+  if (!cursor_.CanOpen(loan.id)) throw Expired("its sender had given up on it (peer_timeout)");
+  if (const auto skipped = cursor_.Open(loan.id)) socket_->Release(*skipped, true);
+
+  const auto found = segments_.find(loan.segment);
+  const auto segment = found == segments_.end() ? nullptr : found->second;
+  auto lease = std::make_shared<Lease>(socket_, segment, loan.id);
+  if (found == segments_.end())
+    throw Corrupt(fmt::format("it names segment {}, which is unknown", loan.segment));
+  if (!segment) return {{std::move(lease)}, Path::kInline};
+  if (loan.offset > segment->size() || size > segment->size() - loan.offset) {
+    throw Corrupt(fmt::format("its {} bytes at offset {} lie outside a segment of {}", size,
+                              loan.offset, segment->size()));
+  }
+  return {{std::move(lease), segment->data() + loan.offset, size},
+          segment->tier() == memory::Tier::kSpill ? Path::kFile : Path::kShm};
+}
+
+}  // namespace tensorferry::link

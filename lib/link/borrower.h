@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <unordered_map>
+
+#include "link/handoff_socket.h"
+#include "link/lender.h"
+#include "memory/staging.h"
+#include "protocol/host.h"
+#include "protocol/loans.h"
+
+namespace tensorferry::link {
+
+// Our end of the handoff socket over which one same-node peer lends us memory.
+class Borrower {
+ public:
+  Borrower(base::Fd socket, memory::Staging& staging, Poller& poller,
+           std::function<void()> on_ready);
+  // The peer sees a hang-up only when the last payload from Open has gone too.
+  ~Borrower();
+
+  // Takes in segments, retirements and recalls.
+  void Pump(const OnMalformed& on_malformed);
+
+  bool HasSegment(std::uint64_t id) const { return segments_.contains(id); }
+  // As protocol::Host::Borrow.
+  protocol::Borrowed Open(const protocol::Loan& loan, std::uint64_t size);
+
+  protocol::PeerId lender() const { return lender_; }  // 0 until it has said.
+  bool hung_up() const { return hung_up_; }
+
+ private:
+  bool Handle(const pb::Handoff& packet, base::Fd fd);
+  void Take(std::uint64_t id, memory::Tier tier, base::Fd fd);
+
+  std::shared_ptr<HandoffSocket> socket_;
+  memory::Staging& staging_;
+  protocol::PeerId lender_ = 0;
+  bool hung_up_ = false;
+  protocol::LoanCursor cursor_;
+  // Null for one that could not be mapped.
+  std::unordered_map<std::uint64_t, std::shared_ptr<memory::Segment>> segments_;
+};
+
+}  // namespace tensorferry::link

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "base/fd.h"
+#include "link/poller.h"
+#include "protocol/loans.h"
+#include "protocol/wire_fwd.h"
+
+namespace tensorferry::link {
+
+// One end of a handoff socket. Closing it tells the lender that nothing will be read again, so the
+// borrower's end is shared with every view, and can outlive its endpoint.
+//
+// Send and Release are for any thread and never block: what the socket does not take waits here.
+class HandoffSocket {
+ public:
+  enum class Received : std::uint8_t { kNothing, kPacket, kMalformed, kHangUp };
+  enum class Passed : std::uint8_t { kYes, kWhenWritable, kLater };
+
+  HandoffSocket(base::Fd socket, Poller& poller, std::function<void()> on_ready);
+
+  void Send(const pb::Handoff& packet);
+  void Release(protocol::LoanRange loans, bool skipped);
+  // Passes a descriptor, or says when to try again. Nothing is kept.
+  Passed Pass(const pb::Handoff& packet, int fd);
+  // Sends what has been waiting.
+  void Flush();
+
+  // `fd` stays empty if this process had no room for the descriptor passed.
+  Received Receive(pb::Handoff& packet, base::Fd& fd);
+  void MarkReady() { watch_->MarkReady(); }
+
+  // Stops reading and leaves the poller. Releases still go out.
+  void Detach();
+
+ private:
+  struct Waiting {
+    std::string packet;  // Empty for a release, which can grow while it waits.
+    protocol::LoanRange released;
+  };
+
+  int Write(const std::string& packet, int fd = -1) const;
+  void Queue(Waiting waiting);
+  void FlushLocked();
+  void WantWrite(bool wanted);
+
+  const base::Fd socket_;
+  std::mutex mutex_;
+  std::optional<Poller::Watch> watch_;
+  std::deque<Waiting> backlog_;
+  bool wants_write_ = false;
+};
+
+}  // namespace tensorferry::link

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string_view>
+#include <unordered_map>
+
+#include "base/fd.h"
+#include "base/run_dir.h"
+#include "link/borrower.h"
+#include "link/lender.h"
+#include "link/poller.h"
+#include "link/presence.h"
+#include "protocol/node.h"
+
+namespace tensorferry::link {
+
+// `from` is 0 when the sender is not known.
+using OnPeerMalformed = std::function<void(protocol::PeerId from, std::string_view why)>;
+
+// The handoff sockets of one endpoint: one to each same-node peer, and one from each. A hang-up on
+// either is how a peer's death is seen.
+class Handoffs {
+ public:
+  Handoffs(Presence& presence, Poller& poller, protocol::Node& node, memory::Staging& staging,
+           OnPeerMalformed on_malformed);
+
+  // Connects to `peer`, unless connected. Returns 0 or errno: ENOENT means that it is on another
+  // node.
+  int Connect(protocol::PeerId peer);
+  Lender* LenderTo(protocol::PeerId peer) const;
+  const std::map<protocol::PeerId, std::unique_ptr<Lender>>& lenders() const { return lenders_; }
+
+  protocol::Borrowed Borrow(protocol::PeerId from, const protocol::Loan& loan, std::uint64_t size);
+
+  // Whether `peer` has hung up. Its session ends once its last frames have had time to arrive.
+  bool HasHungUp(protocol::PeerId peer) const { return hung_up_.contains(peer); }
+
+  // Returns when it is next needed.
+  base::Time Tick();
+  bool TakeTickRequest() { return std::exchange(wants_tick_, false); }
+  void RequestTick() { wants_tick_ = true; }
+
+ private:
+  void Accept();
+  void PumpLender(protocol::PeerId peer);
+  void PumpBorrower(std::uint64_t number);
+  void OnHangUp(protocol::PeerId peer);
+
+  const base::RunDir& run_dir_;
+  Poller& poller_;
+  protocol::Node& node_;
+  memory::Staging& staging_;
+  OnPeerMalformed on_malformed_;
+  base::Fd listener_;
+  Poller::Watch listener_watch_;
+
+  std::map<protocol::PeerId, std::unique_ptr<Lender>> lenders_;
+  std::uint64_t accepted_ = 0;
+  std::map<std::uint64_t, std::unique_ptr<Borrower>> borrowers_;  // By the order accepted.
+  std::unordered_map<protocol::PeerId, std::uint64_t> borrower_of_;
+  std::map<protocol::PeerId, base::Time> hung_up_;
+  bool accept_failed_ = false;
+  bool wants_tick_ = false;
+};
+
+}  // namespace tensorferry::link

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string_view>
+
+#include "link/handoff_socket.h"
+#include "memory/staging.h"
+#include "protocol/loans.h"
+#include "protocol/parcel.h"
+
+namespace tensorferry::link {
+
+using OnMalformed = std::function<void(std::string_view why)>;
+
+// Our end of the handoff socket over which one same-node peer borrows our memory. Destroy it only
+// once that peer has hung up, or once none of our memory will be reused.
+class Lender {
+ public:
+  Lender(base::Fd socket, protocol::PeerId self, Poller& poller, std::function<void()> on_ready);
+
+  // `payload` lies in `slot`, which it keeps.
+  protocol::Loan Lend(const memory::Slot& slot, protocol::Payload payload, bool exclusive);
+  bool HasPassed(std::uint64_t segment) const { return !to_pass_.contains(segment); }
+  void Retire(std::uint64_t segment);
+  void Recall();
+
+  // Reads releases and passes waiting segments. False once the peer has hung up.
+  bool Pump(const OnMalformed& on_malformed);
+  // Whether Pump must be called again soon, since no event will come.
+  bool needs_retry() const { return needs_retry_; }
+
+  const protocol::Loans& loans() const { return loans_; }
+
+ private:
+  void PassSegments();
+
+  HandoffSocket socket_;
+  protocol::Loans loans_;
+  std::map<std::uint64_t, std::shared_ptr<memory::Segment>> to_pass_;
+  std::set<std::uint64_t> passed_;
+  std::size_t unacknowledged_ = 0;
+  bool needs_retry_ = false;
+};
+
+}  // namespace tensorferry::link

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/fd.h"
+#include "base/run_dir.h"
+#include "link/address.h"
+#include "tensorferry/config.h"
+
+// Plain sockets, all non-blocking.
+namespace tensorferry::link {
+
+// Binds `file` in run_dir. `type` is SOCK_STREAM or SOCK_SEQPACKET. Throws ConfigError.
+base::Fd ListenUnix(const base::RunDir& run_dir, const std::string& file, int type);
+
+// A SOCK_SEQPACKET connection to `file`. On failure it is empty, and errno says why.
+base::Fd ConnectUnix(const base::RunDir& run_dir, const std::string& file);
+
+// Whether the other end of a Unix socket belongs to this user.
+bool IsOwnUser(const base::Fd& socket);
+
+struct TcpListener {
+  base::Fd socket;  // Empty when `listen` is not set.
+  Address advertised;
+};
+
+// Binds `listen`, refusing anything beyond loopback unless CURVE or `insecure` is set. Throws
+// ConfigError.
+TcpListener ListenTcp(const Config& config);
+
+// The numeric addresses of `host`, IPv4 first. It may block on DNS, unless `numeric_only`.
+std::vector<std::string> Resolve(const std::string& host, bool numeric_only);
+
+}  // namespace tensorferry::link

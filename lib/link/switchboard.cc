@@ -1,0 +1,240 @@
+#include "link/switchboard.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "protocol/codec.h"
+#include "tensorferry/wire/v1/wire.pb.h"
+
+namespace tensorferry::link {
+namespace {
+
+using protocol::PeerId;
+using protocol::PeerState;
+
+constexpr int kFramesPerTurn = 256;
+constexpr std::size_t kMaxStrangers = 1024;
+constexpr std::size_t kMaxSessions = 4096;
+
+// How long an address is dialled after the last call for it, and after its peer was last up.
+constexpr Duration kWantedFor = std::chrono::seconds(5);
+constexpr Duration kMissedFor = std::chrono::seconds(60);
+
+// After this many pings missed, a new connection is tried: TCP's own retries back off too far.
+constexpr int kSuspiciousPings = 3;
+
+}  // namespace
+
+Switchboard::Switchboard(Presence& presence, Poller& poller, protocol::Node& node,
+                         OnPeerMalformed on_malformed)
+    : run_dir_(presence.run_dir()),
+      node_(node),
+      on_malformed_(std::move(on_malformed)),
+      context_(poller, presence.keys(), node.self().peer_timeout,
+               [this](std::string_view why) { on_malformed_(0, why); }) {
+  const auto listen = [&](std::optional<ZmqSocket>& router, base::Fd listener, bool tcp) {
+    if (!listener) return;
+    router.emplace(context_, std::move(listener), tcp,
+                   [this, &router] { Pump(*router, nullptr, nullptr); });
+  };
+  listen(local_router_, presence.TakeLocalListener(), false);
+  listen(tcp_router_, presence.TakeTcpListener(), true);
+}
+
+Switchboard::Progress Switchboard::Reach(const Address& address) {
+  std::string text = address.ToString();
+  auto found = dials_.find(text);
+  if (found == dials_.end()) {
+    auto dial = std::make_unique<Dial>(
+        address, context_, run_dir_, node_.self().peer_timeout,
+        [this](Dial& own, Dial::Lane& lane) { Pump(*lane.socket, &own, &lane); });
+    dial->Restart(node_.now());
+    found = dials_.emplace(std::move(text), std::move(dial)).first;
+    wants_tick_ = true;
+  }
+  Dial& dial = *found->second;
+  dial.WantUntil(node_.now() + kWantedFor);
+  return {PeerAt(dial), dial.last_peer(), dial.trouble()};
+}
+
+PeerId Switchboard::LastPeerAt(const Address& address) const {
+  const auto found = dials_.find(address.ToString());
+  return found == dials_.end() ? 0 : found->second->last_peer();
+}
+
+PeerId Switchboard::PeerAt(Dial& dial) const {
+  std::optional<ZmqSocket>& control = dial.lanes()[0].socket;
+  return control ? connections_.PeerAt({&*control}) : 0;
+}
+
+void Switchboard::Transmit(PeerId to, const pb::Frame& frame, const protocol::Payload* chunk) {
+  const Connection* connection = chunk != nullptr ? connections_.Newest(to, true) : nullptr;
+  if (connection == nullptr) connection = connections_.Newest(to, false);
+  if (connection == nullptr || connection->socket->Send(connection->route, frame, chunk)) return;
+  Resume(connections_.Unbind(Connection(*connection)));
+}
+
+// Has the session go on over whatever other connection there is. Not at once, since the Node may
+// be in the middle of a call.
+void Switchboard::Resume(PeerId peer) {
+  if (peer == 0) return;
+  to_resume_.insert(peer);
+  wants_tick_ = true;
+}
+
+void Switchboard::Pump(ZmqSocket& socket, Dial* dial, Dial::Lane* lane) {
+  for (int count = 0; count < kFramesPerTurn; ++count) {
+    if (dial != nullptr && dial->retired()) return;
+    const ZmqSocket::State state = socket.Poll();
+    if (state.readable) {
+      ReceiveOne(socket, dial, lane);
+    } else if (dial == nullptr || state.connected == lane->greeted) {
+      return;
+    } else if (state.connected) {
+      lane->greeted = true;
+      SayHello({&socket}, lane->bulk);
+    } else {
+      OnBroken(*dial, *lane);
+    }
+  }
+  socket.MarkReady();
+}
+
+void Switchboard::OnBroken(Dial& dial, Dial::Lane& lane) {
+  lane.greeted = false;
+  const PeerId peer = connections_.Unbind({&*lane.socket});
+  if (!lane.bulk) dial.OnBroken(node_.now());
+  wants_tick_ = true;
+  Resume(peer);
+}
+
+void Switchboard::ReceiveOne(ZmqSocket& socket, Dial* dial, Dial::Lane* lane) {
+  pb::Frame frame;
+  ZmqSocket::Incoming incoming = socket.Receive(frame);
+  const Connection connection{&socket, std::move(incoming.route)};
+  const PeerId peer = connections_.PeerAt(connection);
+  if (incoming.malformed != nullptr) {
+    on_malformed_(peer, incoming.malformed);
+  } else if (frame.has_hello()) {
+    OnHello(connection, frame.hello(), dial, dial != nullptr ? lane->bulk : frame.hello().bulk());
+  } else if (frame.has_stranger()) {
+    // ZeroMQ has reconnected unseen, or the peer has forgotten us.
+    if (dial != nullptr && peer != 0) OnBroken(*dial, *lane);
+  } else if (peer != 0) {
+    if (frame.epoch() == 0) return on_malformed_(peer, "a frame belongs to no session");
+    node_.Receive(peer, frame, incoming.chunk);
+  } else if (dial == nullptr) {
+    SayStranger(connection);
+  }
+}
+
+void Switchboard::SayHello(const Connection& connection, bool bulk) {
+  if (!greeting_) return;
+  pb::Frame frame;
+  protocol::Encode(node_.self(), *frame.mutable_hello());
+  frame.mutable_hello()->set_bulk(bulk);
+  connection.socket->Send(connection.route, frame);
+}
+
+// Once only, so that a sender that never reads cannot grow our queue.
+void Switchboard::SayStranger(const Connection& connection) {
+  if (told_stranger_.size() >= kMaxStrangers) told_stranger_.clear();
+  if (!told_stranger_.insert(connection).second) return;
+  pb::Frame frame;
+  frame.mutable_stranger();
+  connection.socket->Send(connection.route, frame);
+}
+
+void Switchboard::OnHello(const Connection& connection, const pb::Hello& hello, Dial* dial,
+                          bool bulk) {
+  if (!greeting_) return;
+  if (dial == nullptr)
+    SayHello(connection, bulk);  // Even to another version, so that it can say so.
+  protocol::Profile profile;
+  try {
+    profile = protocol::Decode(hello);
+    if (node_.sessions().size() >= kMaxSessions && node_.Find(profile.peer.instance) == nullptr) {
+      throw Exhausted(fmt::format("this endpoint has {} peers, which is the limit", kMaxSessions));
+    }
+  } catch (const Error& error) {
+    if (dial != nullptr) dial->set_trouble(error.what());
+    return on_malformed_(0, error.what());
+  }
+  const PeerId peer = profile.peer.instance;
+  told_stranger_.erase(connection);
+  connections_.Bind(connection, peer, bulk);
+  wants_tick_ = true;
+  if (dial != nullptr && !bulk) {
+    const PeerId before = dial->last_peer();
+    dial->OnAnswered(peer, node_.now());
+    if (before != 0 && before != peer)
+      node_.End(before, PeerState::kGone, "has been restarted or replaced");
+  }
+  node_.Connect(profile);
+}
+
+void Switchboard::Disconnect(Dial& dial) {
+  for (Dial::Lane& lane : dial.lanes()) {
+    if (lane.socket) Resume(connections_.Unbind({&*lane.socket}));
+  }
+}
+
+void Switchboard::Forget(PeerId peer) {
+  connections_.UnbindPeer(peer);
+  for (auto it = dials_.begin(); it != dials_.end();) {
+    if (it->second->last_peer() != peer) {
+      ++it;
+      continue;
+    }
+    Disconnect(*it->second);
+    it->second->Retire();
+    retired_.push_back(std::move(it->second));
+    it = dials_.erase(it);
+    wants_tick_ = true;
+  }
+}
+
+base::Time Switchboard::Tend(Dial& dial) {
+  const base::Time now = node_.now();
+  const protocol::Session* session = node_.Find(dial.last_peer());
+  if (session != nullptr && session->state() == PeerState::kUp) dial.WantUntil(now + kMissedFor);
+  bool restart = dial.AttemptIsOver(now);
+  if (PeerAt(dial) != 0 && session != nullptr) {
+    // No network lies under a local connection: a silent peer is stopped, and may wake.
+    if (dial.address().is_local()) return base::kNever;
+    const base::Time suspect = std::max(session->last_heard(), dial.answered_at()) +
+                               kSuspiciousPings * session->ping_interval();
+    if (now < suspect) return suspect;
+    restart = true;
+  }
+  if (restart) {
+    Disconnect(dial);
+    dial.Restart(now);
+  }
+  return dial.Advance(now);
+}
+
+base::Time Switchboard::Tick() {
+  retired_.clear();
+  base::Time next = base::kNever;
+  for (auto it = dials_.begin(); it != dials_.end();) {
+    Dial& dial = *it->second;
+    next = std::min(next, Tend(dial));
+    if (PeerAt(dial) != 0 || node_.now() < dial.wanted_until()) {
+      ++it;
+      continue;
+    }
+    Disconnect(dial);
+    it = dials_.erase(it);
+  }
+  wants_tick_ = false;
+  for (const PeerId peer : std::exchange(to_resume_, {})) {
+    protocol::Session* session = node_.Find(peer);
+    if (session != nullptr && connections_.Newest(peer, false) != nullptr) session->Reconnected();
+  }
+  return next;
+}
+
+}  // namespace tensorferry::link

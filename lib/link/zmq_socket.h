@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/fd.h"
+#include "link/keys.h"
+#include "link/poller.h"
+#include "protocol/parcel.h"
+#include "protocol/wire_fwd.h"
+
+namespace zmq {
+class context_t;  // NOLINT(readability-identifier-naming)
+class socket_t;   // NOLINT(readability-identifier-naming)
+}  // namespace zmq
+
+// All that we ask of ZeroMQ. A failure to make a socket is Exhausted.
+namespace tensorferry::link {
+
+// One endpoint's ZeroMQ threads, and the check of CURVE clients against the allow-list. Destroy it
+// after its sockets.
+class ZmqContext {
+ public:
+  ZmqContext(Poller& poller, const std::optional<Keys>& keys, Duration peer_timeout,
+             std::function<void(std::string_view why)> on_refused);
+  ~ZmqContext();
+
+  const std::optional<Keys>& keys() const { return keys_; }
+
+ private:
+  friend class ZmqSocket;
+  void Authenticate();
+
+  Poller& poller_;
+  const std::optional<Keys> keys_;
+  const Duration peer_timeout_;
+  std::function<void(std::string_view)> on_refused_;
+  std::unique_ptr<zmq::context_t> context_;
+  std::unique_ptr<zmq::socket_t> zap_;
+  std::optional<Poller::Watch> zap_watch_;
+};
+
+// A ROUTER or a DEALER that carries Frames, and never blocks.
+class ZmqSocket {
+ public:
+  struct State {
+    bool readable = false;
+    bool connected = false;  // Of a DEALER.
+  };
+
+  struct Incoming {
+    std::string route;        // Of a ROUTER: which connection.
+    protocol::Payload chunk;  // Of a Chunk.
+    const char* malformed = nullptr;
+  };
+
+  // A ROUTER on a socket that is already listening.
+  ZmqSocket(ZmqContext& context, base::Fd listener, bool tcp, std::function<void()> on_ready);
+  // A DEALER. `server_key` is for CURVE.
+  ZmqSocket(ZmqContext& context, const std::string& endpoint, const std::optional<Key>& server_key,
+            std::function<void()> on_ready);
+  ~ZmqSocket();
+
+  // `on_ready` must call this until nothing is readable, or else call MarkReady.
+  State Poll();
+  void MarkReady() { watch_->MarkReady(); }
+
+  // Call it when readable.
+  Incoming Receive(pb::Frame& frame);
+  // False if the connection has gone. True says nothing of arrival.
+  bool Send(std::string_view route, const pb::Frame& frame,
+            const protocol::Payload* chunk = nullptr);
+
+ private:
+  void Open(ZmqContext& context, bool tcp, const std::function<void()>& attach,
+            std::function<void()> on_ready);
+
+  const bool is_router_;
+  base::Fd listener_;
+  std::unique_ptr<zmq::socket_t> socket_;
+  std::optional<Poller::Watch> watch_;
+};
+
+}  // namespace tensorferry::link

@@ -1,0 +1,228 @@
+#include "protocol/codec.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "base/text.h"
+#include "protocol/limits.h"
+#include "tensorferry/wire/v1/wire.pb.h"
+
+namespace tensorferry::protocol {
+namespace {
+
+constexpr std::int64_t kNoBound = std::numeric_limits<std::int64_t>::min();
+
+void Require(bool condition, const char* complaint) {
+  if (!condition) throw Corrupt(complaint);
+}
+
+void AddName(std::string_view name, pb::Names& names) {
+  names.mutable_text()->append(name);
+  names.add_sizes(static_cast<std::uint32_t>(name.size()));
+}
+
+// Takes the next `size` elements off `rest`.
+template <typename T>
+std::span<const T> Cut(std::span<const T>& rest, std::size_t size) {
+  Require(size <= rest.size(), "a column of its table is too short");
+  const auto taken = rest.first(size);
+  rest = rest.subspan(size);
+  return taken;
+}
+
+std::string_view CutName(std::span<const char>& rest, std::size_t size) {
+  return {Cut(rest, size).data(), size};
+}
+
+void Encode(const Layout& layout, pb::Tensors& out) {
+  const auto count = static_cast<int>(layout.size());
+  pb::Names& names = *out.mutable_names();
+  names.mutable_sizes()->Reserve(count);
+  out.mutable_dtypes()->Reserve(count);
+  out.mutable_offsets()->Reserve(count);
+  for (std::size_t i = 0; i < layout.size(); ++i) {
+    const Layout::Item item = layout[i];
+    AddName(item.name, names);
+    out.add_dtypes(item.dtype.code | std::uint32_t{item.dtype.bits} << 8U |
+                   std::uint32_t{item.dtype.lanes} << 16U);
+    out.mutable_ranks()->push_back(static_cast<char>(item.shape.size()));
+    for (const std::int64_t extent : item.shape) out.add_extents(extent);
+    out.add_offsets(item.offset);
+  }
+}
+
+Layout Decode(const pb::Tensors& tensors) {
+  const int count = tensors.dtypes_size();
+  Layout layout(count);
+  Require(tensors.names().sizes_size() == count && tensors.offsets_size() == count &&
+              std::cmp_equal(tensors.ranks().size(), count),
+          "the columns of its table differ in length");
+  std::span<const char> names(tensors.names().text());
+  std::span<const std::int64_t> extents(tensors.extents().data(), tensors.extents_size());
+  for (int i = 0; i < count; ++i) {
+    const std::uint32_t packed = tensors.dtypes(i);
+    const DType dtype{static_cast<std::uint8_t>(packed), static_cast<std::uint8_t>(packed >> 8U),
+                      static_cast<std::uint16_t>(packed >> 16U)};
+    layout.Add(CutName(names, tensors.names().sizes(i)), dtype,
+               Cut(extents, static_cast<std::uint8_t>(tensors.ranks()[i])), tensors.offsets(i));
+  }
+  Require(names.empty() && extents.empty(), "a column of its table is too long");
+  return layout;
+}
+
+}  // namespace
+
+Duration DecodeDuration(std::uint64_t nanoseconds) {
+  return Duration(std::min<std::uint64_t>(nanoseconds, Duration::max().count()));
+}
+
+void Encode(const Profile& profile, pb::Hello& out) {
+  out.set_version(kVersion);
+  out.set_oldest_version(kOldestVersion);
+  out.set_instance(profile.peer.instance);
+  out.set_name(profile.peer.name);
+  out.set_group(profile.peer.group);
+  out.set_address(profile.peer.address);
+  out.set_inbox_max(profile.inbox_max);
+  out.set_paths(profile.paths.bits());
+  out.set_checksum(profile.checksum);
+  out.set_peer_timeout_ns(profile.peer_timeout.count());
+}
+
+Profile Decode(const pb::Hello& hello) {
+  if (hello.version() < kOldestVersion || hello.oldest_version() > kVersion) {
+    throw ConfigError(fmt::format("{} speaks protocol versions {} to {}, and this release {} to {}",
+                                  base::Quote(hello.name()), hello.oldest_version(),
+                                  hello.version(), kOldestVersion, kVersion));
+  }
+  Require(hello.instance() != 0 && !hello.name().empty() && hello.peer_timeout_ns() != 0,
+          "its hello is incomplete");
+  Require(hello.name().size() <= kMaxNameBytes && hello.group().size() <= kMaxNameBytes &&
+              hello.address().size() <= kMaxAddressBytes,
+          "a name in its hello is too long");
+  return {.peer = {hello.name(), hello.group(), hello.address(), hello.instance()},
+          .inbox_max = hello.inbox_max(),
+          .paths = PathSet(hello.paths()),
+          .checksum = hello.checksum(),
+          .peer_timeout = DecodeDuration(hello.peer_timeout_ns())};
+}
+
+void Encode(const Post& post, pb::Post& out) {
+  const Contents& contents = *post.parcel.contents;
+  if (!contents.request_id.empty()) out.set_request_id(contents.request_id);
+  if (!contents.key.empty()) out.set_key(contents.key);
+  if (!contents.meta.empty()) out.set_meta(contents.meta);
+  if (contents.checksum) out.set_checksum(*contents.checksum);
+  Encode(contents.layout, *out.mutable_tensors());
+  const std::uint64_t size = contents.layout.end();
+  out.set_size(size);
+  out.set_cost(contents.Cost());
+  out.set_ttl_ns(post.ttl.count());
+  out.set_call(post.call);
+  if (post.loan) {
+    pb::Loan& loan = *out.mutable_loan();
+    loan.set_id(post.loan->id);
+    loan.set_segment(post.loan->segment);
+    loan.set_offset(post.loan->offset);
+    loan.set_exclusive(post.loan->exclusive);
+  } else if (size != 0 && size <= kMaxEmbeddedBytes) {
+    out.set_embedded(post.parcel.payload.data, size);
+  }
+}
+
+std::shared_ptr<const Contents> DecodeContents(pb::Post& post) {
+  auto contents = std::make_shared<Contents>();
+  try {
+    CheckName("request_id", post.request_id());
+    CheckName("key", post.key());
+    contents->layout = Decode(post.tensors());
+  } catch (const InvalidArgument& error) {
+    throw Corrupt(error.what());
+  }
+  Require(post.meta().size() <= kMaxMetaBytes, "its meta is past the limit");
+  Require(post.size() == contents->layout.end(), "its size is not that of its tensors");
+  Require(post.embedded().empty() || (post.embedded().size() == post.size() &&
+                                      post.size() <= kMaxEmbeddedBytes && !post.has_loan()),
+          "its embedded payload has the wrong size");
+  Require(post.cost() >= post.size() + post.meta().size() && post.cost() <= 2 * kMaxPayloadBytes,
+          "it took the wrong credit");
+  contents->request_id = post.request_id();
+  contents->key = post.key();
+  if (!post.meta().empty()) contents->meta = std::move(*post.mutable_meta());
+  if (post.has_checksum()) contents->checksum = post.checksum();
+  return contents;
+}
+
+void Encode(const Ask& ask, pb::Ask& out) {
+  out.set_verb(static_cast<pb::Ask::Verb>(ask.verb));
+  out.set_call(ask.call);
+  out.set_ticket(ask.ticket);
+  out.set_key(ask.key);
+  if (ask.ttl) out.set_ttl_ns(ask.ttl->count());
+  for (const Selection& selection : ask.select) {
+    AddName(selection.name, *out.mutable_select());
+    for (const auto& bound : {selection.begin, selection.end}) {
+      out.add_bounds(bound ? std::max(*bound, kNoBound + 1) : kNoBound);
+    }
+  }
+}
+
+Ask Decode(const pb::Ask& ask) {
+  const int count = ask.select().sizes_size();
+  Require(ask.verb() >= pb::Ask::VERB_GET && ask.verb() <= pb::Ask::VERB_FORGET,
+          "its verb is unknown");
+  Require(ask.key().size() <= kMaxNameBytes, "its key is too long");
+  Require(std::cmp_less_equal(count, kMaxTensors) && ask.bounds_size() == 2 * count,
+          "its selection is malformed");
+  Ask out{.verb = static_cast<Ask::Verb>(ask.verb()),
+          .call = ask.call(),
+          .ticket = ask.ticket(),
+          .key = ask.key()};
+  if (ask.has_ttl_ns()) out.ttl = DecodeDuration(ask.ttl_ns());
+  const auto bound = [&](int index) {
+    return ask.bounds(index) == kNoBound ? std::nullopt : std::optional(ask.bounds(index));
+  };
+  std::span<const char> names(ask.select().text());
+  for (int i = 0; i < count; ++i) {
+    Require(ask.select().sizes(i) <= kMaxNameBytes, "a selected name is too long");
+    out.select.push_back(
+        {std::string(CutName(names, ask.select().sizes(i))), bound(2 * i), bound(2 * i + 1)});
+  }
+  return out;
+}
+
+void Encode(const Error& error, pb::Failure& out) {
+  out.set_code(static_cast<std::uint32_t>(error.code()));
+  out.set_text(error.what());
+}
+
+Error Decode(const pb::Failure& failure) {
+  const bool known = failure.code() >= static_cast<std::uint32_t>(ErrorCode::kConfig) &&
+                     failure.code() <= static_cast<std::uint32_t>(ErrorCode::kClosed);
+  return {known ? static_cast<ErrorCode>(failure.code()) : ErrorCode::kCorrupt,
+          base::Printable(std::string_view(failure.text()).substr(0, 2 * kKiB))};
+}
+
+std::string EncodeTicket(const TicketId& ticket) {
+  pb::Ticket out;
+  out.set_instance(ticket.owner);
+  out.set_id(ticket.id);
+  out.set_address(ticket.address);
+  return out.SerializeAsString();
+}
+
+TicketId DecodeTicket(std::string_view bytes) {
+  pb::Ticket ticket;
+  if (bytes.size() > 2 * kMaxAddressBytes ||
+      !ticket.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) ||
+      ticket.instance() == 0 || ticket.id() == 0 || ticket.address().empty()) {
+    throw InvalidArgument(
+        fmt::format("these {} bytes are not a ticket: {}", bytes.size(), base::Quote(bytes)));
+  }
+  return {ticket.instance(), ticket.id(), ticket.address()};
+}
+
+}  // namespace tensorferry::protocol

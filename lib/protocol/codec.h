@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "protocol/parcel.h"
+#include "protocol/wire_fwd.h"
+
+// Between our values and the wire's. Every Decode checks all that it reads, and throws Corrupt.
+namespace tensorferry::protocol {
+
+void Encode(const Profile& profile, pb::Hello& out);
+// Throws ConfigError when the two sides share no protocol version.
+Profile Decode(const pb::Hello& hello);
+
+void Encode(const Post& post, pb::Post& out);
+// Takes the meta out of `post`.
+std::shared_ptr<const Contents> DecodeContents(pb::Post& post);
+
+void Encode(const Ask& ask, pb::Ask& out);
+Ask Decode(const pb::Ask& ask);
+
+void Encode(const Error& error, pb::Failure& out);
+// Never throws: an unknown code is read as kCorrupt, and the text is made printable.
+Error Decode(const pb::Failure& failure);
+
+Duration DecodeDuration(std::uint64_t nanoseconds);
+
+struct TicketId {
+  PeerId owner = 0;
+  std::uint64_t id = 0;
+  std::string address;
+};
+
+std::string EncodeTicket(const TicketId& ticket);
+// Throws InvalidArgument, since tickets come from the caller.
+TicketId DecodeTicket(std::string_view bytes);
+
+}  // namespace tensorferry::protocol

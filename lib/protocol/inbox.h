@@ -1,0 +1,85 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "protocol/parcel.h"
+
+namespace tensorferry::protocol {
+
+// What is unset matches everything.
+struct Filter {
+  std::optional<std::string_view> request_id;
+  std::optional<std::string_view> key;
+  std::optional<std::string_view> sender_name;
+  std::function<bool(const Peer&)> sender;
+};
+
+// The letters that wait for Recv, oldest first, with each gap in its message's place.
+class Inbox {
+ public:
+  // Nobody may ever come for a gap, so past this many the oldest of each sender merge into one.
+  static constexpr std::size_t kMaxGaps = 65536;
+
+  void Add(Letter letter, Time now);
+
+  // Removes the oldest match. Its cost does not depend on how many other requests are waiting.
+  std::optional<Letter> Take(const Filter& filter);
+
+  // Removes a request's messages and gaps.
+  std::vector<Letter> TakeRequest(std::string_view request_id);
+
+  // Calls `expire` on each message whose TTL has passed. It must turn the letter into a gap.
+  void Expire(Time now, const std::function<void(Letter&)>& expire);
+  Time next_expiry() const { return by_expiry_.empty() ? base::kNever : by_expiry_.begin()->first; }
+
+  // "3 messages are waiting, of requests 'a', 'b'", for a timeout's error.
+  std::string Describe() const;
+
+  bool empty() const { return entries_.empty(); }
+  std::size_t messages() const { return by_expiry_.size(); }
+  std::uint64_t bytes() const { return bytes_; }
+
+ private:
+  struct Entry;
+  using Place = std::list<Entry>::iterator;
+  using Queue = std::list<Place>;
+
+  struct TextHash : std::hash<std::string_view> {
+    using is_transparent = void;  // NOLINT(readability-identifier-naming)
+  };
+  using Index = std::unordered_map<std::string, Queue, TextHash, std::equal_to<>>;
+  static constexpr std::size_t kIndexes = 3;  // Request, key and sender's name.
+
+  struct Entry {
+    Letter letter;
+    std::array<Queue::iterator, kIndexes> in_index;
+    std::multimap<Time, Place>::iterator in_expiry;  // Of a message.
+    Queue::iterator in_gaps;                         // Of a gap that has not been merged.
+    std::uint64_t merged = 0;                        // How many gaps this one stands for.
+  };
+
+  static std::array<std::string_view, kIndexes> Terms(const Letter& letter);
+  Place Insert(Place before, Letter letter);
+  Letter Remove(Place place);
+  void AddGap(Place place);
+  std::optional<Place> Find(const Filter& filter);
+
+  std::list<Entry> entries_;
+  std::array<Index, kIndexes> indexes_;
+  std::multimap<Time, Place> by_expiry_;
+  Queue gaps_;
+  std::map<std::string, Place, std::less<>> merged_by_sender_;
+  std::uint64_t bytes_ = 0;
+};
+
+}  // namespace tensorferry::protocol

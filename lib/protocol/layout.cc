@@ -1,0 +1,144 @@
+#include "protocol/layout.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "base/check.h"
+#include "base/text.h"
+#include "protocol/limits.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry::protocol {
+namespace {
+
+[[noreturn]] void Refuse(std::string_view name, std::string_view why) {
+  throw InvalidArgument(fmt::format("tensor {}: {}", base::Quote(name), why));
+}
+
+}  // namespace
+
+void CheckName(std::string_view what, std::string_view text) {
+  if (text.size() <= kMaxNameBytes) return;
+  throw InvalidArgument(fmt::format("the {} {} has {} bytes, and the limit is {}", what,
+                                    base::Quote(text), text.size(), kMaxNameBytes));
+}
+
+Layout::Layout(std::size_t count) {
+  if (count > kMaxTensors) {
+    throw InvalidArgument(
+        fmt::format("the message has {} tensors, and the limit is {}", count, kMaxTensors));
+  }
+  rows_.reserve(count);
+  extents_.reserve(2 * count);
+  if (count > 0) by_name_.resize(std::bit_ceil(2 * count));
+}
+
+void Layout::Add(std::string_view name, DType dtype, std::span<const std::int64_t> shape,
+                 std::optional<std::uint64_t> offset) {
+  TF_CHECK(2 * rows_.size() < by_name_.size());
+  CheckName("tensor name", name);
+  if (shape.size() > kMaxRank) {
+    Refuse(name, fmt::format("its rank is {}, and the limit is {}", shape.size(), kMaxRank));
+  }
+  std::uint64_t nbytes = 0;
+  try {
+    nbytes = ByteSize(dtype, shape);
+  } catch (const InvalidArgument& error) {
+    Refuse(name, error.what());
+  }
+  const std::uint64_t begin =
+      offset.value_or((end_ + kTensorAlignment - 1) / kTensorAlignment * kTensorAlignment);
+  if (begin < end_) Refuse(name, "it overlaps the tensor before it");
+  if (begin > kMaxPayloadBytes || nbytes > kMaxPayloadBytes - begin) {
+    Refuse(name, fmt::format("its {} take the message past the limit of {}",
+                             base::FormatBytes(nbytes), base::FormatBytes(kMaxPayloadBytes)));
+  }
+  std::uint32_t& bucket = by_name_[Bucket(name)];
+  if (bucket != 0) Refuse(name, "two tensors have this name");
+
+  rows_.push_back({.offset = begin,
+                   .nbytes = nbytes,
+                   .name_begin = static_cast<std::uint32_t>(names_.size()),
+                   .shape_begin = static_cast<std::uint32_t>(extents_.size()),
+                   .dtype = dtype,
+                   .name_size = static_cast<std::uint16_t>(name.size()),
+                   .rank = static_cast<std::uint8_t>(shape.size())});
+  bucket = static_cast<std::uint32_t>(rows_.size());
+  names_ += name;
+  extents_.insert(extents_.end(), shape.begin(), shape.end());
+  end_ = begin + nbytes;
+  nbytes_ += nbytes;
+}
+
+Layout::Item Layout::operator[](std::size_t index) const {
+  const Row& row = rows_[index];
+  return {.name = {names_.data() + row.name_begin, row.name_size},
+          .dtype = row.dtype,
+          .shape = {extents_.data() + row.shape_begin, row.rank},
+          .offset = row.offset,
+          .nbytes = row.nbytes};
+}
+
+// The bucket that holds `name`, or the empty one where it belongs.
+std::size_t Layout::Bucket(std::string_view name) const {
+  const std::size_t mask = by_name_.size() - 1;
+  std::size_t bucket = std::hash<std::string_view>()(name) & mask;
+  while (by_name_[bucket] != 0 && (*this)[by_name_[bucket] - 1].name != name) {
+    bucket = (bucket + 1) & mask;
+  }
+  return bucket;
+}
+
+std::optional<std::size_t> Layout::Find(std::string_view name) const {
+  const std::uint32_t found = rows_.empty() ? 0 : by_name_[Bucket(name)];
+  if (found == 0) return std::nullopt;
+  return found - 1;
+}
+
+std::uint64_t Layout::footprint() const {
+  return rows_.size() * sizeof(Row) + names_.size() + extents_.size() * sizeof(std::int64_t);
+}
+
+Layout Layout::Select(std::span<const Selection> select) const {
+  Layout selected(select.size());
+  std::vector<std::pair<std::size_t, const Selection*>> in_order;
+  for (const Selection& selection : select) {
+    const auto index = Find(selection.name);
+    if (!index) Refuse(selection.name, "the ticket has no such tensor");
+    in_order.emplace_back(*index, &selection);
+  }
+  std::sort(in_order.begin(), in_order.end());
+  for (const auto& [index, selection] : in_order) {
+    const Item item = (*this)[index];
+    if (selected.Find(item.name)) Refuse(item.name, "it is selected twice");
+    if (!selection->begin && !selection->end) {
+      selected.Add(item.name, item.dtype, item.shape, item.offset);
+      continue;
+    }
+    const std::int64_t count = item.shape.empty() ? 0 : item.shape[0];
+    const RowRange rows = Rows(item, selection->begin.value_or(0), selection->end.value_or(count));
+    selected.Add(item.name, item.dtype, rows.shape, item.offset + rows.offset);
+  }
+  return selected;
+}
+
+RowRange Rows(const Layout::Item& tensor, std::int64_t begin, std::int64_t end) {
+  if (tensor.shape.empty()) Refuse(tensor.name, "a 0-d tensor has no rows");
+  if (begin < 0 || begin > end || end > tensor.shape[0]) {
+    Refuse(tensor.name,
+           fmt::format("rows [{}, {}) are not among its {}", begin, end, tensor.shape[0]));
+  }
+  RowRange rows{.shape = {tensor.shape.begin(), tensor.shape.end()}};
+  auto skipped_bits = static_cast<std::uint64_t>(begin) * tensor.dtype.bits * tensor.dtype.lanes;
+  for (const std::int64_t extent : tensor.shape.subspan(1)) skipped_bits *= extent;
+  if (skipped_bits % 8 != 0) Refuse(tensor.name, fmt::format("row {} starts inside a byte", begin));
+  rows.shape[0] = end - begin;
+  rows.offset = skipped_bits / 8;
+  rows.nbytes = ByteSize(tensor.dtype, rows.shape);
+  return rows;
+}
+
+}  // namespace tensorferry::protocol

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorferry/endpoint.h"
+#include "tensorferry/tensor.h"
+
+namespace tensorferry::protocol {
+
+// Throws InvalidArgument if `text` is longer than a name may be. `what` is "request_id" or the
+// like.
+void CheckName(std::string_view what, std::string_view text);
+
+// Where each tensor of a message lies in its payload. It is valid by construction: names are
+// unique, everything is within the limits, and tensors are in order and do not overlap.
+class Layout {
+ public:
+  struct Item {
+    std::string_view name;
+    DType dtype;
+    std::span<const std::int64_t> shape;
+    std::uint64_t offset = 0;
+    std::uint64_t nbytes = 0;
+  };
+
+  Layout() = default;
+  // For at most `count` tensors. This and Add throw InvalidArgument.
+  explicit Layout(std::size_t count);
+
+  // Places a tensor at `offset`, or else at the next aligned place.
+  void Add(std::string_view name, DType dtype, std::span<const std::int64_t> shape,
+           std::optional<std::uint64_t> offset = {});
+
+  std::size_t size() const { return rows_.size(); }
+  Item operator[](std::size_t index) const;
+  std::optional<std::size_t> Find(std::string_view name) const;
+
+  std::uint64_t end() const { return end_; }        // Of the last tensor.
+  std::uint64_t nbytes() const { return nbytes_; }  // Without the padding.
+  std::uint64_t footprint() const;                  // Of this table itself.
+
+  // The selected parts, where they lie in the same payload. Throws InvalidArgument.
+  Layout Select(std::span<const Selection> select) const;
+
+ private:
+  struct Row {
+    std::uint64_t offset;
+    std::uint64_t nbytes;
+    std::uint32_t name_begin;
+    std::uint32_t shape_begin;
+    DType dtype;
+    std::uint16_t name_size;
+    std::uint8_t rank;
+  };
+
+  std::size_t Bucket(std::string_view name) const;
+
+  std::vector<Row> rows_;
+  std::string names_;
+  std::vector<std::int64_t> extents_;
+  std::vector<std::uint32_t> by_name_;  // Open addressing. Each is a row's index + 1, or 0.
+  std::uint64_t end_ = 0;
+  std::uint64_t nbytes_ = 0;
+};
+
+// Rows [begin, end) of a dense tensor's first dimension.
+struct RowRange {
+  std::vector<std::int64_t> shape;
+  std::uint64_t offset = 0;  // From the tensor's start.
+  std::uint64_t nbytes = 0;
+};
+
+// Throws InvalidArgument, naming the tensor, unless the rows exist and start on a byte.
+RowRange Rows(const Layout::Item& tensor, std::int64_t begin, std::int64_t end);
+
+}  // namespace tensorferry::protocol

@@ -1,0 +1,248 @@
+#include "protocol/node.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/check.h"
+#include "base/text.h"
+#include "protocol/limits.h"
+#include "tensorferry/wire/v1/wire.pb.h"
+
+namespace tensorferry::protocol {
+namespace {
+
+constexpr std::size_t kMaxTrackedRequests = 131072;
+
+// A lost peer's session is kept so that, should it return, it learns exactly what it missed.
+constexpr std::size_t kMaxLostSessions = 256;
+
+}  // namespace
+
+Node::Node(Profile self, Duration ttl, Host& host, Time now)
+    : self_(std::move(self)),
+      host_(host),
+      now_(now),
+      tickets_(self_.peer.name, ttl),
+      cancelled_(kMaxTrackedRequests, ttl),
+      touched_(kMaxTrackedRequests, ttl) {}
+
+Node::~Node() = default;
+
+void Node::Arm(Time when) { next_tick_ = std::min(next_tick_, when); }
+
+void Node::Tick() {
+  const Duration late = now_ > next_tick_ ? now_ - next_tick_ : Duration::zero();
+  next_tick_ = base::kNever;
+  inbox_.Expire(now_, [&](Letter& letter) { Expire(letter); });
+  counts_.expired += tickets_.Expire(now_);
+  cancelled_.Expire(now_);
+  touched_.Expire(now_);
+  for (const auto& [id, session] : sessions_) {
+    if (late > session->ping_interval() && session->state() != PeerState::kLost)
+      session->Excuse(late);
+    Arm(session->Tick());
+  }
+  Arm(std::min({inbox_.next_expiry(), tickets_.next_expiry(), cancelled_.next_expiry(),
+                touched_.next_expiry()}));
+  ForgetOldestLost();
+}
+
+bool Node::Drain() {
+  const bool any = any_gone_ || tickets_.has_decisions();
+  for (const Tickets::Answer& answer : tickets_.TakeAnswers()) {
+    SendAnswer(answer.caller.peer, answer.caller.epoch, answer.caller.ask.call, answer.failure);
+  }
+  for (Grant& grant : tickets_.TakeGrants()) host_.Serve(std::move(grant));
+  if (std::exchange(any_gone_, false)) {
+    std::erase_if(sessions_,
+                  [](const auto& entry) { return entry.second->state() == PeerState::kGone; });
+  }
+  Arm(tickets_.next_expiry());
+  return any;
+}
+
+Session* Node::Find(PeerId peer) const {
+  const auto found = sessions_.find(peer);
+  return found == sessions_.end() || found->second->state() == PeerState::kGone
+             ? nullptr
+             : found->second.get();
+}
+
+Session* Node::Find(PeerId peer, std::uint64_t epoch) const {
+  Session* session = Find(peer);
+  return session != nullptr && session->epoch() == epoch ? session : nullptr;
+}
+
+Session& Node::Open(const Profile& peer) {
+  auto fresh =
+      std::make_unique<Session>(self_, peer, ++last_epoch_, static_cast<Owner&>(*this), host_);
+  Session& session = *fresh;
+  sessions_[session.id()] = std::move(fresh);
+  host_.OnPeer(session.profile(), PeerState::kOpening, {});
+  return session;
+}
+
+void Node::Connect(const Profile& peer) {
+  Session* session = Find(peer.peer.instance);
+  (session != nullptr ? *session : Open(peer)).Reconnected();
+}
+
+void Node::Receive(PeerId from, pb::Frame& frame, const Payload& chunk) {
+  Session* session = Find(from);
+  if (session == nullptr) return;
+  if (session->IsSupersededBy(frame)) {
+    // Lost rather than gone: the connection that brought this frame stays in use.
+    session->End(PeerState::kLost, "has forgotten this endpoint");
+    session->ReportUnknownLoss("had forgotten this endpoint");
+    session = &Open(session->profile());
+  }
+  session->Receive(frame, chunk);
+}
+
+void Node::End(PeerId peer, PeerState state, std::string why) {
+  if (Session* session = Find(peer)) session->End(state, std::move(why));
+}
+
+void Node::OnState(Session& session) {
+  if (session.state() != PeerState::kUp) {
+    any_gone_ = any_gone_ || session.state() == PeerState::kGone;
+    tickets_.Forget(session.id());
+    for (auto& [id, call] : calls_) {
+      if (call.owner != session.id() || call.answer) continue;
+      call.answer.emplace().gap = PeerLost(
+          fmt::format("the ticket's owner {} {}", base::Quote(session.peer().name), session.why()));
+    }
+  }
+  host_.OnPeer(session.profile(), session.state(), session.why());
+}
+
+void Node::ForgetOldestLost() {
+  if (sessions_.size() <= kMaxLostSessions) return;
+  std::vector<Session*> lost;
+  for (const auto& [id, session] : sessions_) {
+    if (session->state() == PeerState::kLost) lost.push_back(session.get());
+  }
+  std::sort(lost.begin(), lost.end(),
+            [](Session* a, Session* b) { return a->last_heard() > b->last_heard(); });
+  for (std::size_t i = kMaxLostSessions; i < lost.size(); ++i)
+    lost[i]->End(PeerState::kGone, lost[i]->why());
+}
+
+void Node::Send(Session& session, Post post) {
+  TF_CHECK(session.state() == PeerState::kUp && post.on_outcome);
+  Touch(post.parcel.contents->request_id, session.id());
+  session.Send(std::move(post));
+}
+
+std::optional<Error> Node::Screen(const Letter& letter) {
+  if (letter.call != 0 && FindCall(letter.call, letter.sender->instance) == nullptr) {
+    return Cancelled("the reader has stopped waiting");
+  }
+  return Cancellation(letter.parcel.contents->request_id);
+}
+
+void Node::Deliver(Letter letter) {
+  const std::string_view request_id = letter.parcel.contents->request_id;
+  const PeerId sender = letter.sender->instance;
+  if (!letter.gap) {
+    Touch(request_id, sender);
+    host_.OnReceived(letter);
+  }
+  if (letter.call != 0) {
+    if (PendingCall* call = FindCall(letter.call, sender)) call->answer = std::move(letter);
+  } else if (letter.gap &&
+             (letter.gap->code() == ErrorCode::kCancelled || Cancellation(request_id))) {
+    ++counts_.cancelled;
+  } else {
+    inbox_.Add(std::move(letter), now_);
+    Arm(inbox_.next_expiry());
+  }
+}
+
+void Node::ReturnCredit(Letter& letter) {
+  const auto cost = std::exchange(letter.credit, std::nullopt);
+  Session* session = cost ? Find(letter.sender->instance, letter.epoch) : nullptr;
+  if (session != nullptr) session->ReturnCredit(*cost);
+}
+
+std::optional<Letter> Node::Take(const Filter& filter) {
+  if (inbox_.next_expiry() <= now_) inbox_.Expire(now_, [&](Letter& letter) { Expire(letter); });
+  auto letter = inbox_.Take(filter);
+  if (letter) ReturnCredit(*letter);
+  return letter;
+}
+
+void Node::Expire(Letter& letter) {
+  ++counts_.expired;
+  const Expired error(fmt::format("{} from {} expired unread at {} after {} (ttl)",
+                                  letter.parcel.contents->Describe(),
+                                  base::Quote(letter.sender->name), base::Quote(self_.peer.name),
+                                  base::FormatDuration(letter.ttl)));
+  letter.BecomeGap(error);
+  if (Session* session = Find(letter.sender->instance, letter.epoch))
+    session->ReportExpiry(letter.seq, error);
+  ReturnCredit(letter);
+}
+
+std::size_t Node::Discard(std::string_view request_id) {
+  std::size_t messages = 0;
+  for (Letter& letter : inbox_.TakeRequest(request_id)) {
+    messages += letter.gap ? 0 : 1;
+    ReturnCredit(letter);
+  }
+  return messages;
+}
+
+void Node::Touch(std::string_view request_id, PeerId peer) {
+  if (request_id.empty()) return;
+  std::vector<PeerId>& peers = touched_.Touch(request_id, now_);
+  Arm(touched_.next_expiry());
+  if (std::find(peers.begin(), peers.end(), peer) != peers.end()) return;
+  std::erase_if(peers, [&](PeerId old) { return Find(old) == nullptr; });
+  peers.push_back(peer);
+}
+
+std::optional<Error> Node::Cancellation(std::string_view request_id) const {
+  if (cancelled_.size() == 0 || cancelled_.Find(request_id) == nullptr) return std::nullopt;
+  return Cancelled(fmt::format("request {} has been cancelled", base::Quote(request_id)));
+}
+
+void Node::Cancel(const std::string& request_id, PeerId told_by) {
+  if (request_id.empty() || cancelled_.Find(request_id) != nullptr) return;
+  cancelled_.Touch(request_id, now_);
+  Arm(cancelled_.next_expiry());
+  counts_.cancelled += Discard(request_id) + tickets_.DropRequest(request_id, now_);
+  for (const auto& [id, session] : sessions_) session->Rescreen();
+
+  const std::vector<PeerId>* peers = touched_.Find(request_id);
+  if (peers == nullptr) return;
+  for (const PeerId peer : *peers) {
+    Session* session = peer == told_by ? nullptr : Find(peer);
+    if (session == nullptr) continue;
+    pb::Entry entry;
+    entry.mutable_cancel()->set_request_id(request_id);
+    session->Send(std::move(entry));
+  }
+  touched_.Erase(request_id);
+}
+
+void Node::SayBye() {
+  for (const auto& [id, session] : sessions_) {
+    if (session->state() == PeerState::kGone) continue;
+    session->SayBye();
+    if (session->state() != PeerState::kUp)
+      session->End(PeerState::kGone, "was not there at close");
+  }
+}
+
+void Node::Close() {
+  for (const auto& [id, session] : sessions_)
+    session->End(PeerState::kGone, "had not answered by close");
+  Drain();
+  inbox_ = Inbox();
+  tickets_ = Tickets(self_.peer.name, Duration::zero());
+}
+
+}  // namespace tensorferry::protocol

@@ -1,0 +1,98 @@
+// The Node's calls between a ticket's reader and its owner.
+
+#include <utility>
+
+#include "protocol/codec.h"
+#include "protocol/limits.h"
+#include "protocol/node.h"
+#include "tensorferry/wire/v1/wire.pb.h"
+
+namespace tensorferry::protocol {
+namespace {
+
+void SendAsk(Session& session, const Ask& ask) {
+  pb::Entry entry;
+  Encode(ask, *entry.mutable_ask());
+  session.Send(std::move(entry));
+}
+
+}  // namespace
+
+std::uint64_t Node::Call(Session& session, Ask ask) {
+  ask.call = ++last_call_;
+  calls_[ask.call].owner = session.id();
+  SendAsk(session, ask);
+  return ask.call;
+}
+
+// The call, if it is still waiting for `owner`.
+Node::PendingCall* Node::FindCall(std::uint64_t call, PeerId owner) {
+  const auto found = calls_.find(call);
+  if (found == calls_.end() || found->second.owner != owner || found->second.answer) return nullptr;
+  return &found->second;
+}
+
+std::optional<Letter> Node::TakeAnswer(std::uint64_t call) {
+  const auto found = calls_.find(call);
+  if (found == calls_.end() || !found->second.answer) return std::nullopt;
+  return std::move(calls_.extract(found).mapped().answer);
+}
+
+void Node::Abandon(std::uint64_t call) {
+  const auto abandoned = calls_.extract(call);
+  if (abandoned.empty() || abandoned.mapped().answer) return;
+  if (Session* session = Find(abandoned.mapped().owner)) {
+    SendAsk(*session, {.verb = Ask::Verb::kForget, .call = call});
+    session->Rescreen();
+  }
+}
+
+void Node::Control(Session& session, const pb::Entry& entry) {
+  if (entry.has_cancel() && entry.cancel().request_id().size() <= kMaxNameBytes) {
+    Cancel(entry.cancel().request_id(), session.id());
+  } else if (entry.has_answer()) {
+    PendingCall* call = FindCall(entry.answer().call(), session.id());
+    if (call == nullptr) return;
+    Letter& answer = call->answer.emplace();
+    if (entry.answer().has_failure()) answer.gap = Decode(entry.answer().failure());
+  } else if (entry.has_ask()) {
+    try {
+      tickets_.Handle({session.id(), session.epoch(), Decode(entry.ask())}, now_);
+    } catch (const Corrupt& error) {
+      host_.OnMalformed(session.peer(), error.what());
+      SendAnswer(session.id(), session.epoch(), entry.ask().call(), error);
+    }
+  } else {
+    host_.OnMalformed(session.peer(), "an entry is of no known kind");
+  }
+}
+
+void Node::SendAnswer(PeerId to, std::uint64_t epoch, std::uint64_t call,
+                      const std::optional<Error>& failure) {
+  Session* session = Find(to, epoch);
+  if (session == nullptr) return;
+  pb::Entry entry;
+  entry.mutable_answer()->set_call(call);
+  if (failure) Encode(*failure, *entry.mutable_answer()->mutable_failure());
+  session->Send(std::move(entry));
+}
+
+void Node::Reply(Session& session, const Grant& grant, Post post) {
+  post.call = grant.call;
+  post.on_outcome = [this, ticket = grant.ticket, reader = grant.reader,
+                     exclusive = grant.exclusive,
+                     then = std::move(post.on_outcome)](const std::optional<Error>& failure) {
+    // A lost reader may have the tensors. If they were its alone, it may have written to them.
+    const bool has_it = !failure || (exclusive && failure->code() == ErrorCode::kPeerLost);
+    tickets_.Settle(ticket, reader, has_it, now_);
+    if (then) then(failure);
+  };
+  Send(session, std::move(post));
+}
+
+void Node::Deny(const Grant& grant, const Error& error) {
+  tickets_.Settle(grant.ticket, grant.reader, false, now_);
+  SendAnswer(grant.reader, grant.epoch, grant.call, error);
+}
+
+}  // namespace tensorferry::protocol
