@@ -41,7 +41,6 @@ class Handoffs {
   // Returns when it is next needed.
   base::Time Tick();
   bool TakeTickRequest() { return std::exchange(wants_tick_, false); }
-  void RequestTick() { wants_tick_ = true; }
 
  private:
   void Accept();

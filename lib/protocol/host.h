@@ -40,6 +40,9 @@ enum class PeerState : std::uint8_t {
   kGone,  // Dead, closed or forgotten.
 };
 
+// Why a peer is gone, when that is no fault.
+inline constexpr std::string_view kHasClosed = "has closed";
+
 // All that the protocol needs from the world. No method may block, or call back into the Node.
 class Host {
  public:

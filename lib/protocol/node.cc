@@ -86,12 +86,14 @@ Session& Node::Open(const Profile& peer) {
 
 void Node::Connect(const Profile& peer) {
   Session* session = Find(peer.peer.instance);
+  ++activity_;
   (session != nullptr ? *session : Open(peer)).Reconnected();
 }
 
 void Node::Receive(PeerId from, pb::Frame& frame, const Payload& chunk) {
   Session* session = Find(from);
   if (session == nullptr) return;
+  ++activity_;
   if (session->IsSupersededBy(frame)) {
     // Lost rather than gone: the connection that brought this frame stays in use.
     session->End(PeerState::kLost, "has forgotten this endpoint");
@@ -106,6 +108,7 @@ void Node::End(PeerId peer, PeerState state, std::string why) {
 }
 
 void Node::OnState(Session& session) {
+  ++activity_;
   if (session.state() != PeerState::kUp) {
     any_gone_ = any_gone_ || session.state() == PeerState::kGone;
     tickets_.Forget(session.id());
@@ -144,6 +147,7 @@ std::optional<Error> Node::Screen(const Letter& letter) {
 }
 
 void Node::Deliver(Letter letter) {
+  ++activity_;
   const std::string_view request_id = letter.parcel.contents->request_id;
   const PeerId sender = letter.sender->instance;
   if (!letter.gap) {
@@ -211,6 +215,7 @@ std::optional<Error> Node::Cancellation(std::string_view request_id) const {
 
 void Node::Cancel(const std::string& request_id, PeerId told_by) {
   if (request_id.empty() || cancelled_.Find(request_id) != nullptr) return;
+  ++activity_;
   cancelled_.Touch(request_id, now_);
   Arm(cancelled_.next_expiry());
   counts_.cancelled += Discard(request_id) + tickets_.DropRequest(request_id, now_);

@@ -81,6 +81,8 @@ class Node : private Session::Owner {
   void Close();
 
   const Profile& self() const { return self_; }
+  // Changes whenever something may have happened that a caller is waiting for.
+  std::uint64_t activity() const { return activity_; }
   const Counts& counts() const { return counts_; }
   std::size_t tracked_requests() const { return cancelled_.size() + touched_.size(); }
 
@@ -112,6 +114,7 @@ class Node : private Session::Owner {
   Time next_tick_ = base::kNever;
   std::uint64_t last_epoch_ = 0;
   std::uint64_t last_call_ = 0;
+  std::uint64_t activity_ = 0;
   bool any_gone_ = false;
   Counts counts_;
 

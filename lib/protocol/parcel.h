@@ -105,7 +105,8 @@ struct Ask {
 
 class PathSet {
  public:
-  explicit PathSet(std::uint32_t bits = 0) : bits_(bits) {}
+  PathSet() = default;
+  explicit PathSet(std::uint32_t bits) : bits_(bits) {}
 
   std::uint32_t bits() const { return bits_; }
   bool Has(Path path) const { return (bits_ & Bit(path)) != 0; }
@@ -115,7 +116,7 @@ class PathSet {
  private:
   static std::uint32_t Bit(Path path) { return 1U << static_cast<unsigned>(path); }
 
-  std::uint32_t bits_;
+  std::uint32_t bits_ = 0;
 };
 
 // Who an endpoint is, and the terms on which it talks.

@@ -52,6 +52,7 @@ class Session {
   void Send(pb::Entry control);
   // Asks the peer not to delay its next status, since someone here is waiting for it.
   void Hurry();
+  bool has_unsettled() const { return outbox_.size() != 0; }
   // Sends whatever is queued and can go.
   void Flush();
 

@@ -76,7 +76,7 @@ void Session::Receive(pb::Frame& frame, const Payload& chunk) {
   if (frame.has_bye()) {
     const bool missed = !said_bye_ && frame.status().sent() > received_;
     if (!said_bye_) SayBye();
-    End(PeerState::kGone, "has closed");
+    End(PeerState::kGone, std::string(kHasClosed));
     if (missed) ReportUnknownLoss("closed while its connection was broken");
   }
 }

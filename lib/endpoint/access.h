@@ -1,0 +1,42 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "memory/staging.h"
+#include "protocol/parcel.h"
+#include "tensorferry/endpoint.h"
+
+// What lies behind the public handles.
+namespace tensorferry::internal {
+
+struct MessageBody {
+  std::shared_ptr<const Peer> sender;
+  protocol::Parcel parcel;
+  Path path = Path::kInline;
+  bool writable = false;
+};
+
+struct BufferState {
+  protocol::PeerId owner = 0;
+  DType dtype;
+  std::vector<std::int64_t> shape;
+  std::shared_ptr<memory::Slot> slot;  // Null if there are no elements.
+  std::atomic<bool> sent{false};
+};
+
+struct Access {
+  static Message MakeMessage(MessageBody body);
+  static Tensor MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index);
+  static Buffer MakeBuffer(std::shared_ptr<BufferState> state);
+  static Delivery MakeDelivery(std::shared_ptr<Core> core, std::shared_ptr<DeliveryState> state);
+};
+
+inline protocol::Payload PayloadOf(const std::shared_ptr<memory::Slot>& slot) {
+  return slot ? protocol::Payload{slot, slot->data, slot->size} : protocol::Payload();
+}
+
+}  // namespace tensorferry::internal

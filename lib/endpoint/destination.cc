@@ -1,0 +1,104 @@
+#include "endpoint/destination.h"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "base/text.h"
+
+namespace tensorferry::internal {
+
+using protocol::PeerId;
+using protocol::Session;
+
+Destination::Destination(const Target& target, const std::string& own_group)
+    : peer_(target.peer()) {
+  if (instance() == 0) address_ = link::Address::Parse(peer_.address, own_group);
+}
+
+PeerId Destination::Known(Engine& engine) const {
+  if (instance() != 0) return instance();
+  if (!address_.is_local()) return engine.switchboard().LastPeerAt(address_);
+  return engine.directory().FindLocal(address_.group, address_.name);
+}
+
+Session* Destination::Reach(Engine& engine) const {
+  if (instance() != 0) return ReachInstance(engine);
+  Session* neighbour = address_.is_local() ? engine.Usable(Known(engine)) : nullptr;
+  return neighbour != nullptr ? neighbour
+                              : engine.Usable(engine.switchboard().Reach(address_).peer);
+}
+
+Session* Destination::ReachInstance(Engine& engine) const {
+  if (Session* session = engine.Usable(instance())) return session;
+  const auto lost = [&](std::string_view why) {
+    return PeerLost(fmt::format("{} {}", Quoted(), why));
+  };
+  if (engine.handoffs().HasHungUp(instance())) throw lost("has died");
+  const bool has_session = engine.node().Find(instance()) != nullptr;
+  const auto* departure = engine.directory().FindDeparture(
+      [&](const Peer& peer) { return peer.instance == instance(); });
+  if (!has_session && departure != nullptr) throw lost(departure->why);
+
+  const link::Address address = link::Address::Parse(peer_.address, engine.self().group);
+  if (address.is_local() && !engine.run_dir().IsLive(link::InstanceStem(instance()))) {
+    if (has_session) return nullptr;  // It is on another node, and may dial us again.
+    throw lost("has exited, or is on another node and has no `listen` address");
+  }
+  const PeerId there = engine.switchboard().Reach(address).peer;
+  if (there != 0 && there != instance() && !has_session)
+    throw lost("has been restarted or replaced");
+  return nullptr;
+}
+
+Error Destination::Unreached(Engine& engine) const {
+  const std::string trouble = instance() == 0 ? engine.switchboard().Reach(address_).trouble : "";
+  const auto* departure =
+      engine.directory().FindDeparture([&](const Peer& peer) { return Matches(engine, peer); });
+  if (departure != nullptr && trouble.empty()) {
+    return PeerLost(fmt::format("{} {} and has not come back, so nothing was sent to it", Quoted(),
+                                departure->why));
+  }
+  if (!trouble.empty()) return Timeout(fmt::format("cannot reach {}: {}", Quoted(), trouble));
+  if (instance() != 0 || Known(engine) != 0)
+    return Timeout(fmt::format("{} has not answered in time", Quoted()));
+  if (!address_.is_local()) {
+    return Timeout(
+        fmt::format("no endpoint has answered at {}. Check that it listens there, and that both "
+                    "sides agree on curve.key and curve.allow",
+                    Quoted()));
+  }
+  const bool live = engine.run_dir().IsLive(link::NameStem(address_.group, address_.name));
+  return Timeout(fmt::format("{} {} in group {} (run_dir {})",
+                             live ? "there has been no answer yet from" : "there is no endpoint",
+                             base::Quote(address_.name), base::Quote(address_.group),
+                             base::Quote(engine.run_dir().path())));
+}
+
+bool Destination::Matches(Engine& engine, const Peer& peer) const {
+  if (instance() != 0) return peer.instance == instance();
+  if (address_.is_local()) {
+    const bool bare_name = peer_.address == address_.name;
+    return peer.name == address_.name && (bare_name || peer.group == address_.group);
+  }
+  const auto without_key = [](std::string_view address) {
+    return address.substr(0, address.find('?'));
+  };
+  return without_key(peer.address) == without_key(peer_.address) || peer.instance == Known(engine);
+}
+
+std::optional<std::string_view> Destination::name() const {
+  if (instance() != 0)
+    return peer_.name.empty() ? std::nullopt : std::optional<std::string_view>(peer_.name);
+  return address_.is_local() ? std::optional<std::string_view>(address_.name) : std::nullopt;
+}
+
+std::string Destination::Key() const {
+  return instance() != 0 ? std::to_string(instance()) : address_.ToString();
+}
+
+std::string Destination::Quoted() const {
+  return base::Quote(peer_.name.empty() ? peer_.address : peer_.name);
+}
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,165 @@
+#include "tensorferry/endpoint.h"
+
+#include <utility>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "endpoint/core.h"
+#include "endpoint/receiving.h"
+#include "endpoint/reporting.h"
+#include "endpoint/sending.h"
+#include "endpoint/source.h"
+#include "endpoint/ticketing.h"
+
+namespace tensorferry {
+namespace {
+
+using internal::Engine;
+using Section = internal::Reactor::Section;
+
+// Runs a call, and counts what it throws in errors_total.
+template <typename Call>
+auto Counted(internal::Core& core, const Call& call) {
+  Engine& engine = core.engine();
+  try {
+    return call(engine);
+  } catch (const Error& error) {
+    engine.counters().Count(error);
+    throw;
+  }
+}
+
+void CloseAndLog(const std::shared_ptr<internal::Core>& core) {
+  if (const auto failure = core ? core->Close({}) : std::nullopt) {
+    base::Log(LogLevel::kError, "{} closed with a failure that nobody has seen: {}",
+              base::Quote(core->self().name), failure->what());
+  }
+}
+
+}  // namespace
+
+Endpoint::Endpoint(std::string name, const Config& config)
+    : core_(base::MakeProcessBound<internal::Core>(std::move(name), config)) {}
+
+Endpoint::Endpoint(Endpoint&& other) noexcept = default;
+
+Endpoint& Endpoint::operator=(Endpoint&& other) noexcept {
+  if (this != &other) CloseAndLog(std::exchange(core_, std::move(other.core_)));
+  return *this;
+}
+
+Endpoint::~Endpoint() { CloseAndLog(core_); }
+
+internal::Core& Endpoint::core() const {
+  if (!core_) throw Closed("this endpoint has been moved from");
+  return *core_;
+}
+
+const std::string& Endpoint::name() const { return core().self().name; }
+
+const std::string& Endpoint::address() const { return core().self().address; }
+
+Delivery Endpoint::Send(const Target& to, TensorList tensors, const SendOptions& options) {
+  return Counted(core(), [&](Engine& engine) {
+    return internal::Access::MakeDelivery(
+        core_, internal::Send(engine, core_->turns(), {&to, 1}, tensors, options));
+  });
+}
+
+Delivery Endpoint::SendToAll(const std::vector<Target>& to, TensorList tensors,
+                             const SendOptions& options) {
+  return Counted(core(), [&](Engine& engine) {
+    return internal::Access::MakeDelivery(
+        core_, internal::Send(engine, core_->turns(), to, tensors, options));
+  });
+}
+
+Message Endpoint::Recv(const RecvOptions& options) {
+  return Counted(core(), [&](Engine& engine) {
+    const base::Time deadline = options.timeout ? engine.Deadline(options.timeout) : base::kNever;
+    return internal::Receive(engine, options, deadline, true).value();
+  });
+}
+
+std::optional<Message> Endpoint::TryRecv(const RecvOptions& options) {
+  return Counted(core(), [&](Engine& engine) {
+    return internal::Receive(engine, options,
+                             engine.Deadline(options.timeout.value_or(Duration::zero())), false);
+  });
+}
+
+Buffer Endpoint::Empty(std::vector<std::int64_t> shape, DType dtype, Patience timeout) {
+  return Counted(core(), [&](Engine& engine) {
+    return internal::MakeEmpty(engine, std::move(shape), dtype, engine.Deadline(timeout));
+  });
+}
+
+std::string Endpoint::Put(TensorList tensors, const PutOptions& options) {
+  return Counted(core(), [&](Engine& engine) { return internal::Put(engine, tensors, options); });
+}
+
+Message Endpoint::Get(std::string_view ticket, const GetOptions& options) {
+  return Counted(core(), [&](Engine& engine) { return internal::Get(engine, ticket, options); });
+}
+
+Message Endpoint::Get(const Target& owner, std::string_view key, const GetOptions& options) {
+  return Counted(core(),
+                 [&](Engine& engine) { return internal::Get(engine, owner, key, options); });
+}
+
+void Endpoint::Renew(std::string_view ticket, std::optional<Duration> ttl, Patience timeout) {
+  Counted(core(), [&](Engine& engine) { internal::Renew(engine, ticket, ttl, timeout); });
+}
+
+void Endpoint::Drop(std::string_view ticket, Patience timeout) {
+  Counted(core(), [&](Engine& engine) { internal::Drop(engine, ticket, timeout); });
+}
+
+void Endpoint::Cancel(const std::string& request_id) {
+  Counted(core(), [&](Engine& engine) {
+    if (request_id.empty()) throw InvalidArgument("a cancel needs a request_id");
+    protocol::CheckName("request_id", request_id);
+    const Section section(engine.reactor());
+    engine.RequirePhase();
+    engine.node().Cancel(request_id);
+  });
+}
+
+std::size_t Endpoint::Discard(const std::string& request_id) {
+  return Counted(core(), [&](Engine& engine) {
+    const Section section(engine.reactor());
+    engine.RequirePhase();
+    return engine.node().Discard(request_id);
+  });
+}
+
+void Endpoint::Flush(Patience timeout) {
+  Engine& engine = core().engine();
+  Section section(engine.reactor());
+  engine.RequirePhase();
+  if (const auto failure = engine.Flush(section, engine.Deadline(timeout))) failure->Raise();
+}
+
+void Endpoint::Close(Patience timeout) {
+  if (const auto failure = core_ ? core_->Close(timeout) : std::nullopt) failure->Raise();
+}
+
+std::vector<PeerStatus> Endpoint::peers() const { return internal::ListPeers(core().engine()); }
+
+int Endpoint::fileno() const {
+  Engine& engine = core().engine();
+  const Section section(engine.reactor());
+  return engine.InboxDescriptor();
+}
+
+std::map<std::string, double> Endpoint::stats() const {
+  return metrics::Flatten(internal::TakeSnapshot(core().engine()));
+}
+
+std::string Endpoint::metrics_text() const {
+  return metrics::Render(internal::TakeSnapshot(core().engine()));
+}
+
+std::string Endpoint::metrics_address() const { return core().metrics_address(); }
+
+}  // namespace tensorferry

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/log.h"
+#include "endpoint/counters.h"
+#include "endpoint/deliveries.h"
+#include "endpoint/directory.h"
+#include "endpoint/reactor.h"
+#include "endpoint/strands.h"
+#include "link/handoffs.h"
+#include "link/presence.h"
+#include "link/switchboard.h"
+#include "memory/staging.h"
+#include "protocol/node.h"
+#include "tensorferry/endpoint.h"
+
+namespace tensorferry::internal {
+
+// The running parts of an endpoint, wired together. The calls are built on it (sending.h,
+// receiving.h, ticketing.h); its side of protocol::Host is in engine_host.cc.
+//
+// Unless marked otherwise, a member needs a Reactor::Section.
+class Engine : private protocol::Host, private Reactor::Driver {
+ public:
+  enum class Phase : std::uint8_t {
+    kOpen,
+    kFlushing,  // No new calls, but sends that were accepted go on.
+    kStopping,
+    kClosed,
+  };
+
+  // These need no section.
+  Engine(std::string name, const Config& config);
+  ~Engine() override;
+  // Returns the failure that Close must throw.
+  std::optional<Error> Close(base::Time deadline);
+  const Config& config() const { return config_; }
+  const Peer& self() const { return node_.self().peer; }
+  protocol::PathSet own_paths() const { return node_.self().paths; }
+  Reactor& reactor() { return reactor_; }
+  Strands& strands() { return strands_; }
+  memory::Staging& staging() { return staging_; }
+  Phase phase() const { return phase_; }
+  // Throws Closed if the endpoint is past `latest`.
+  void RequirePhase(Phase latest = Phase::kOpen) const;
+  base::Time Deadline(const Patience& timeout) const;
+
+  protocol::Node& node() { return node_; }
+  Directory& directory() { return directory_; }
+  Deliveries& deliveries() { return deliveries_; }
+  Counters& counters() { return counters_; }
+  // These three last until kClosed.
+  const base::RunDir& run_dir() const { return presence_->run_dir(); }
+  link::Switchboard& switchboard() { return *switchboard_; }
+  link::Handoffs& handoffs() { return *handoffs_; }
+
+  // The session with `peer`, if it can take a message now.
+  protocol::Session* Usable(protocol::PeerId peer);
+
+  // Readies a staged parcel for one receiver, lending it `slot` if its route allows. With no slot
+  // the bytes go inline. The post must then be sent. `started` is for transfer_seconds.
+  protocol::Post Address(protocol::PeerId to, protocol::Parcel parcel, const memory::Slot* slot,
+                         bool exclusive, base::Time started, protocol::OnOutcome on_outcome);
+
+  // Waits for the sends so far, and returns what Flush must throw.
+  std::optional<Error> Flush(Reactor::Section& section, base::Time deadline);
+  int InboxDescriptor();
+
+ private:
+  void SetTime(base::Time now) override { node_.SetTime(now); }
+  Reactor::Step Advance() override;
+  void Retire(std::uint64_t segment);
+  void Refuse(std::string_view from, std::string_view why);
+
+  void Transmit(protocol::PeerId to, const pb::Frame& frame) override;
+  void TransmitChunk(protocol::PeerId to, const pb::Frame& frame, protocol::Payload bytes) override;
+  bool HasPassed(protocol::PeerId to, const protocol::Loan& loan) override;
+  std::optional<protocol::Payload> FindLent(protocol::PeerId to,
+                                            const protocol::Loan& loan) override;
+  void Recall(protocol::PeerId to) override;
+  protocol::Borrowed Borrow(protocol::PeerId from, const protocol::Loan& loan,
+                            std::uint64_t size) override;
+  void FindRoom(protocol::LandingId landing, std::uint64_t size) override;
+  void Copy(protocol::LandingId landing, protocol::Payload from, protocol::Payload to) override;
+  void Serve(protocol::Grant grant) override;
+  void OnPeer(const protocol::Profile& peer, protocol::PeerState state,
+              std::string_view why) override;
+  void OnReceived(const protocol::Letter& letter) override;
+  void OnLateFailure(const Error& error) override;
+  void OnMalformed(const Peer& from, std::string_view why) override;
+
+  // Takes a section, and calls `step` if the message is still being pulled.
+  bool WithLanding(protocol::LandingId landing,
+                   const std::function<void(protocol::Session&)>& step);
+  void LogRoute(const Directory::Entry& entry);
+
+  const Config config_;
+  std::atomic<Phase> phase_{Phase::kOpen};
+  Reactor reactor_;
+  Strands strands_;
+  Counters counters_;
+  Directory directory_;
+  Deliveries deliveries_{strands_};
+  base::RateLimit refusal_log_{std::chrono::seconds(1)};
+
+  std::optional<link::Presence> presence_;
+  protocol::Node node_;
+  memory::Staging staging_;
+  std::optional<link::Handoffs> handoffs_;
+  std::optional<link::Switchboard> switchboard_;
+
+  base::Time links_due_ = base::kNever;
+  std::uint64_t seen_activity_ = 0;
+  base::Fd inbox_event_;
+  bool inbox_event_set_ = false;
+};
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,130 @@
+#include "endpoint/reactor.h"
+
+#include <algorithm>
+#include <exception>
+#include <utility>
+
+#include "base/log.h"
+#include "base/thread.h"
+
+namespace tensorferry::internal {
+namespace {
+
+using Role = link::Poller::Role;
+
+// Past this, the progress thread takes over, so that a flood cannot keep a caller.
+constexpr int kRoundsPerSection = 4;
+
+// A waiter looks again this often, which keeps up its interest in an address being dialled.
+constexpr Duration kLongestPause = std::chrono::seconds(1);
+
+}  // namespace
+
+void Reactor::Start(Driver& driver) {
+  const std::lock_guard lock(mutex_);
+  driver_ = &driver;
+  thread_ = base::StartThread("tf-progress", [this] { Run(); });
+}
+
+void Reactor::Stop() {
+  {
+    Section section(*this);
+    driver_ = nullptr;
+    section.Changed();
+  }
+  poller_.Wake(Role::kProgress);
+  if (thread_.joinable()) thread_.join();
+}
+
+void Reactor::Run() {
+  link::Poller::Events events;
+  while (true) {
+    {
+      const Section section(*this);
+      if (driver_ == nullptr) return;
+      if (timer_ <= now_) timer_ = base::kNever;
+      poller_.MarkReady(events);
+    }
+    ++turns_;
+    events = poller_.Wait(Role::kProgress, base::kNever);
+  }
+}
+
+bool Reactor::IsAlive() {
+  const std::uint64_t before = turns_;
+  const base::Time deadline = base::Clock::now() + std::chrono::seconds(2);
+  poller_.Wake(Role::kProgress);
+  while (turns_ == before && base::Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return turns_ != before;
+}
+
+void Reactor::ReadClock() {
+  now_ = base::Clock::now();
+  if (driver_ != nullptr) driver_->SetTime(now_);
+}
+
+// Returns whether anything changed.
+bool Reactor::Settle() {
+  for (int round = 1; driver_ != nullptr; ++round) {
+    Step step;
+    try {
+      poller_.Dispatch();
+      step = driver_->Advance();
+    } catch (const std::exception& error) {
+      // Out of memory or descriptors. Peers send again what was dropped here.
+      static base::RateLimit limit(std::chrono::seconds(1));
+      if (limit.Allow()) base::Log(LogLevel::kError, "cannot handle an event: {}", error.what());
+      poller_.MarkReady({.overflowed = true});
+      step = {.changed = true, .next = now_ + std::chrono::milliseconds(50)};
+      round = 0;
+    }
+    changed_ = changed_ || step.changed;
+    if (step.next < timer_) poller_.SetTimer(timer_ = step.next);
+    if (round == 0 || (!step.more && !poller_.has_ready())) break;
+    if (round == kRoundsPerSection) {
+      poller_.Wake(Role::kProgress);
+      break;
+    }
+  }
+  if (!std::exchange(changed_, false)) return false;
+  if (sleepers_ > 0) changes_.notify_all();
+  if (caller_is_polling_) poller_.Wake(Role::kCaller);
+  return true;
+}
+
+Reactor::Section::Section(Reactor& reactor) : reactor_(reactor), lock_(reactor.mutex_) {
+  reactor.ReadClock();
+}
+
+Reactor::Section::~Section() { reactor_.Settle(); }
+
+// False once the deadline has passed.
+bool Reactor::Section::Pause(base::Time deadline) {
+  Reactor& reactor = reactor_;
+  if (reactor.Settle()) {
+    reactor.ReadClock();
+    return reactor.now_ < deadline;
+  }
+  if (reactor.now_ >= deadline) return false;
+  const base::Time until = std::min(deadline, reactor.now_ + kLongestPause);
+  if (reactor.caller_is_polling_ || reactor.driver_ == nullptr) {
+    ++reactor.sleepers_;
+    reactor.changes_.wait_until(lock_, until);
+    --reactor.sleepers_;
+    reactor.ReadClock();
+    return true;
+  }
+  reactor.caller_is_polling_ = true;
+  lock_.unlock();
+  const link::Poller::Events events = reactor.poller_.Wait(Role::kCaller, until);
+  lock_.lock();
+  reactor.caller_is_polling_ = false;
+  reactor.ReadClock();
+  if (reactor.driver_ != nullptr) reactor.poller_.MarkReady(events);
+  reactor.Settle();
+  return true;
+}
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "base/clock.h"
+#include "link/poller.h"
+
+namespace tensorferry::internal {
+
+// An endpoint's one lock, and its progress thread. Whoever holds the lock drives the sockets and
+// the protocol: the progress thread when nobody else is there, else a caller that sends or waits.
+class Reactor {
+ public:
+  struct Step {
+    bool changed = false;  // Something that a caller may be waiting for.
+    bool more = false;     // Call again at once.
+    base::Time next = base::kNever;
+  };
+
+  class Driver {
+   public:
+    virtual ~Driver() = default;
+    virtual void SetTime(base::Time now) = 0;
+    // Does whatever is due, apart from the poller's handlers.
+    virtual Step Advance() = 0;
+  };
+
+  // Holds the lock. What a section leaves to be done is done before the lock is let go.
+  class Section {
+   public:
+    explicit Section(Reactor& reactor);
+    ~Section();
+    Section(const Section&) = delete;
+    Section& operator=(const Section&) = delete;
+
+    // Waits, without the lock, until `done` holds. False at the deadline. `done` may throw.
+    template <typename Done>
+    bool WaitUntil(base::Time deadline, Done&& done) {
+      while (!done()) {
+        if (!Pause(deadline)) return done();
+      }
+      return true;
+    }
+
+    // Has the waiting callers look again.
+    void Changed() { reactor_.changed_ = true; }
+    base::Time now() const { return reactor_.now_; }
+
+   private:
+    friend class Reactor;
+    bool Pause(base::Time deadline);
+
+    Reactor& reactor_;
+    std::unique_lock<std::mutex> lock_;
+  };
+
+  void Start(Driver& driver);
+  // Ends the progress thread. After this, sections still lock and wait, but drive nothing.
+  void Stop();
+
+  link::Poller& poller() { return poller_; }
+  // Whether the progress thread answers within two seconds.
+  bool IsAlive();
+
+ private:
+  void Run();
+  void ReadClock();
+  bool Settle();
+
+  std::mutex mutex_;
+  std::condition_variable changes_;
+  link::Poller poller_;
+  Driver* driver_ = nullptr;
+  base::Time now_;
+  base::Time timer_ = base::kNever;
+  bool changed_ = false;
+  bool caller_is_polling_ = false;
+  int sleepers_ = 0;
+  std::atomic<std::uint64_t> turns_{0};
+  std::thread thread_;
+};
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,375 @@
+#include "endpoint/sending.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <exception>
+#include <utility>
+#include <vector>
+
+#include "base/text.h"
+#include "endpoint/destination.h"
+#include "endpoint/packing.h"
+#include "endpoint/source.h"
+#include "protocol/limits.h"
+
+namespace tensorferry::internal {
+namespace {
+
+using protocol::Session;
+using Section = Reactor::Section;
+
+constexpr std::size_t kMaxReceivers = 1024;
+constexpr std::size_t kMaxDeferredSends = 65536;
+
+// One message, from the call to its posts: wait for the receivers and their credit, stage, post.
+class Sending {
+ public:
+  Sending(Engine& engine, Turns& turns, std::span<const Target> to, TensorList tensors,
+          const SendOptions& options);
+
+  // Does it all on this thread.
+  std::shared_ptr<DeliveryState> Run(TensorList tensors);
+  // Leaves it to a strand.
+  static std::shared_ptr<DeliveryState> Defer(std::shared_ptr<Sending> self, TensorList tensors);
+
+ private:
+  struct Receiver {
+    Destination destination;
+    protocol::PeerId peer = 0;
+    std::uint64_t epoch = 0;
+    bool has_credit = false;
+    std::optional<Error> failure;
+  };
+
+  void RequireWanted();
+  void TakeTurn();
+  Session* Reach(Receiver& receiver);
+  bool CanAdmit();
+  [[noreturn]] void ExplainRefusal();
+  void Admit(Section& section);
+  void Plan();
+  void StagePayload(TensorList tensors);
+  void Post();
+  void Refund();
+  void RunDeferred(std::vector<TensorRef> tensors);
+
+  Engine& engine_;
+  Turns& turns_;
+  const base::Time started_ = base::Clock::now();
+  const base::Time deadline_;
+  const Duration ttl_;
+  const std::shared_ptr<protocol::Contents> contents_;
+  const std::uint64_t cost_;
+  std::vector<Receiver> receivers_;
+  BufferClaim buffers_;
+
+  Turns::Turn turn_;
+  bool deferred_ = false;
+  bool lacked_credit_ = false;
+  std::shared_ptr<DeliveryState> delivery_;
+
+  memory::Tiers tiers_;
+  bool embeds_ = true;
+  bool checksum_ = false;
+  std::shared_ptr<memory::Slot> slot_;
+  protocol::Payload payload_;
+};
+
+Sending::Sending(Engine& engine, Turns& turns, std::span<const Target> to, TensorList tensors,
+                 const SendOptions& options)
+    : engine_(engine),
+      turns_(turns),
+      deadline_(base::After(started_, options.timeout.value_or(engine.config().send_timeout))),
+      ttl_(CheckedTtl(options.ttl.value_or(engine.config().ttl))),
+      contents_(Describe(tensors, options.request_id, options.key, options.meta)),
+      cost_(contents_->Cost()),
+      buffers_(tensors) {
+  if (to.empty() || to.size() > kMaxReceivers) {
+    throw InvalidArgument(
+        fmt::format("a send needs 1 to {} receivers, and this has {}", kMaxReceivers, to.size()));
+  }
+  receivers_.reserve(to.size());
+  for (const Target& target : to) receivers_.push_back({Destination(target, engine.self().group)});
+}
+
+void Sending::RequireWanted() {
+  engine_.RequirePhase(deferred_ ? Engine::Phase::kFlushing : Engine::Phase::kOpen);
+  if (const auto cancelled = engine_.node().Cancellation(contents_->request_id)) cancelled->Raise();
+}
+
+void Sending::TakeTurn() {
+  std::vector<std::string> keys;
+  for (const Receiver& receiver : receivers_) {
+    keys.push_back(receiver.destination.Key());
+    if (const protocol::PeerId peer = receiver.destination.Known(engine_))
+      keys.push_back(std::to_string(peer));
+  }
+  turn_ = turns_.Next(std::move(keys));
+}
+
+// One of several receivers that is known to be lost fails alone, and does not hold up the rest.
+Session* Sending::Reach(Receiver& receiver) {
+  if (receivers_.size() == 1) return receiver.destination.Reach(engine_);
+  receiver.failure.reset();
+  try {
+    if (Session* session = receiver.destination.Reach(engine_)) return session;
+    const Session* known = engine_.node().Find(receiver.destination.Known(engine_));
+    if (known != nullptr && known->state() == protocol::PeerState::kLost) {
+      receiver.failure = receiver.destination.Unreached(engine_);
+    }
+  } catch (const PeerLost& error) {
+    receiver.failure = error;
+  }
+  return nullptr;
+}
+
+bool Sending::CanAdmit() {
+  RequireWanted();
+  bool ready = turns_.HasCome(turn_);
+  for (Receiver& receiver : receivers_) {
+    Session* session = Reach(receiver);
+    receiver.peer = session != nullptr ? session->id() : 0;
+    if (session == nullptr) {
+      ready = ready && receiver.failure;
+    } else if (!session->credit().Admits(cost_, session->profile().inbox_max)) {
+      session->Hurry();
+      lacked_credit_ = true;
+      ready = false;
+    }
+  }
+  return ready;
+}
+
+void Sending::ExplainRefusal() {
+  std::optional<ErrorCode> code;
+  std::string why;
+  const auto add = [&](const Error& error) {
+    if (why.size() < 4 * kKiB) why += fmt::format("{}{}", code ? "; " : "", error.what());
+    code = code.value_or(error.code());
+  };
+  for (const Receiver& receiver : receivers_) {
+    const Session* session = engine_.node().Find(receiver.peer);
+    if (session == nullptr) {
+      if (!receiver.failure) add(receiver.destination.Unreached(engine_));
+    } else if (!session->credit().Admits(cost_, session->profile().inbox_max)) {
+      const auto waiting = session->credit().waiting();
+      add(Timeout(fmt::format(
+          "{} has {} unread messages of ours, of {}, and takes at most {} and {} (inbox.max)",
+          base::Quote(session->peer().name), waiting.messages, base::FormatBytes(waiting.bytes),
+          protocol::kMaxWaitingMessages, base::FormatBytes(session->profile().inbox_max))));
+    }
+  }
+  if (!code) why = "earlier non-blocking sends to the same receiver have not finished";
+  Error(code.value_or(ErrorCode::kTimeout),
+        fmt::format("cannot send {} within {}: {}", contents_->Describe(),
+                    base::FormatDuration(deadline_ - started_), why))
+      .Raise();
+}
+
+// Credit comes before staging, so that a stalled peer holds no more memory than its inbox allows.
+void Sending::Admit(Section& section) {
+  RequireWanted();
+  if (!deferred_ && turns_.held() != 0) TakeTurn();
+  const bool admitted = section.WaitUntil(deadline_, [&] { return CanAdmit(); });
+  if (lacked_credit_) engine_.counters().waited_for_credit += section.now() - started_;
+  if (!admitted) ExplainRefusal();
+  Plan();
+  for (Receiver& receiver : receivers_) {
+    if (receiver.failure) continue;
+    Session& session = *engine_.node().Find(receiver.peer);
+    session.credit().Take(cost_);
+    receiver.epoch = session.epoch();
+    receiver.has_credit = true;
+  }
+}
+
+// Finds what suits every receiver.
+void Sending::Plan() {
+  for (auto receiver = receivers_.begin(); receiver != receivers_.end(); ++receiver) {
+    if (receiver->failure) continue;
+    const auto same = [&](const Receiver& other) { return other.peer == receiver->peer; };
+    if (std::any_of(receivers_.begin(), receiver, same)) {
+      throw InvalidArgument(
+          fmt::format("{} is among the receivers twice", receiver->destination.Quoted()));
+    }
+    const Route& route = engine_.directory().Find(receiver->peer)->route;
+    const memory::Tiers tiers = route.Tiers(engine_.own_paths());
+    tiers_ = {tiers_.arena && tiers.arena, tiers_.spill && tiers.spill, tiers_.heap && tiers.heap};
+    embeds_ = embeds_ && route.Embeds(contents_->layout.end());
+    checksum_ = checksum_ || route.checksum;
+    if (slot_ && !route.PathFrom(slot_->tier)) slot_ = nullptr;
+    if (!embeds_ && !tiers_.arena && !tiers_.spill && !tiers_.heap) {
+      throw ConfigError(fmt::format(
+          "no path to {} is allowed by the `paths` settings of all concerned{}{}",
+          receiver->destination.Quoted(), route.detail.empty() ? "" : ": ", route.detail));
+    }
+  }
+  if (std::all_of(receivers_.begin(), receivers_.end(),
+                  [](const Receiver& one) { return one.failure; })) {
+    receivers_.front().failure->Raise();
+  }
+}
+
+void Sending::StagePayload(TensorList tensors) {
+  const std::uint64_t size = contents_->layout.end();
+  if (!slot_ && embeds_) {
+    payload_ = protocol::Payload::OnHeap(size);
+    Pack(tensors, contents_->layout, payload_.data);
+  } else {
+    const auto on_wait = [this] {
+      const Section section(engine_.reactor());
+      RequireWanted();
+      const auto alive = [&](const Receiver& receiver) {
+        return engine_.Usable(receiver.peer) != nullptr;
+      };
+      if (std::none_of(receivers_.begin(), receivers_.end(), alive)) {
+        throw PeerLost(fmt::format("{} was lost while {} waited for room",
+                                   receivers_.front().destination.Quoted(), contents_->Describe()));
+      }
+    };
+    if (!slot_)
+      slot_ = Stage(engine_, tensors, *contents_,
+                    {.tiers = tiers_, .deadline = deadline_, .on_wait = on_wait});
+    payload_ = PayloadOf(slot_).Part(0, size);
+  }
+  if (checksum_) contents_->checksum = Checksum(*contents_, payload_.data);
+}
+
+void Sending::Post() {
+  RequireWanted();
+  std::size_t reachable = 0;
+  for (Receiver& receiver : receivers_) {
+    const Session* session = engine_.Usable(receiver.peer);
+    if (session != nullptr && session->epoch() == receiver.epoch) {
+      ++reachable;
+    } else if (!receiver.failure) {
+      receiver.failure =
+          PeerLost(fmt::format("{} was lost before {} could be sent", receiver.destination.Quoted(),
+                               contents_->Describe()));
+    }
+  }
+  if (reachable == 0) receivers_.front().failure->Raise();
+
+  buffers_.Keep();
+  Deliveries& deliveries = engine_.deliveries();
+  if (!delivery_) delivery_ = deliveries.Begin(receivers_.size());
+  delivery_->staged = !deferred_;
+  for (Receiver& receiver : receivers_) {
+    if (receiver.failure) {
+      engine_.counters().Count(*receiver.failure);
+      deliveries.Decide(*delivery_, receiver.failure);
+      continue;
+    }
+    protocol::Post post =
+        engine_.Address(receiver.peer, {contents_, payload_}, slot_.get(), reachable == 1, started_,
+                        [&deliveries, state = delivery_.get()](const auto& failure) {
+                          deliveries.Decide(*state, failure);
+                        });
+    post.ttl = ttl_;
+    receiver.has_credit = false;
+    delivery_->receivers.push_back(receiver.peer);
+    Session& session = *engine_.node().Find(receiver.peer);
+    engine_.node().Send(session, std::move(post));
+    if (!delivery_->callbacks.empty()) session.Hurry();
+  }
+  slot_ = nullptr;
+  payload_ = {};
+  Refund();
+}
+
+void Sending::Refund() {
+  for (Receiver& receiver : receivers_) {
+    if (!std::exchange(receiver.has_credit, false)) continue;
+    if (Session* session = engine_.node().Find(receiver.peer, receiver.epoch))
+      session->credit().Refund(cost_);
+  }
+}
+
+std::shared_ptr<DeliveryState> Sending::Run(TensorList tensors) {
+  slot_ = SlotInPlace(engine_, tensors, contents_->layout);
+  try {
+    {
+      Section section(engine_.reactor());
+      Admit(section);
+      // With next to nothing to copy, letting go of the lock would cost more than it saves.
+      if (!deferred_ && (slot_ ? !checksum_ : embeds_)) {
+        StagePayload(tensors);
+        Post();
+        return delivery_;
+      }
+    }
+    StagePayload(tensors);
+    if (deferred_) return delivery_;
+    const Section section(engine_.reactor());
+    Post();
+    return delivery_;
+  } catch (...) {
+    Section section(engine_.reactor());
+    Refund();
+    section.Changed();
+    throw;
+  }
+}
+
+std::shared_ptr<DeliveryState> Sending::Defer(std::shared_ptr<Sending> self, TensorList tensors) {
+  Engine& engine = self->engine_;
+  std::vector<TensorRef> held(tensors.begin(), tensors.end());
+  Section section(engine.reactor());
+  if (!section.WaitUntil(self->deadline_, [&] {
+        self->RequireWanted();
+        return self->turns_.held() < kMaxDeferredSends;
+      })) {
+    throw Timeout(
+        fmt::format("cannot send {}: {} non-blocking sends are waiting, which is the limit",
+                    self->contents_->Describe(), kMaxDeferredSends));
+  }
+  self->TakeTurn();
+  // The task takes a section before it looks at what follows.
+  engine.strands().Post(
+      "send " + self->turn_.keys.front(),
+      [self, held = std::move(held)]() mutable { self->RunDeferred(std::move(held)); });
+  self->deferred_ = true;
+  self->turns_.Hold(self->turn_);
+  return self->delivery_ = engine.deliveries().Begin(self->receivers_.size());
+}
+
+void Sending::RunDeferred(std::vector<TensorRef> tensors) {
+  const auto attempt = [](const auto& step) -> std::optional<Error> {
+    try {
+      step();
+      return std::nullopt;
+    } catch (const Error& error) {
+      return error;
+    } catch (const std::exception& error) {
+      return Exhausted(error.what());
+    }
+  };
+  auto failure = attempt([&] { Run(tensors); });
+  tensors.clear();  // Their owners' destructors are the user's code, so not under the lock.
+
+  Section section(engine_.reactor());
+  if (!failure) failure = attempt([&] { Post(); });
+  if (failure) {
+    Refund();
+    slot_ = nullptr;
+    payload_ = {};
+    buffers_.Undo();
+    engine_.counters().Count(*failure);
+    engine_.deliveries().Fail(*delivery_, *failure);
+  }
+  delivery_->staged = true;
+  turns_.Release(turn_);
+  section.Changed();
+}
+
+}  // namespace
+
+std::shared_ptr<DeliveryState> Send(Engine& engine, Turns& turns, std::span<const Target> to,
+                                    TensorList tensors, const SendOptions& options) {
+  engine.RequirePhase();
+  if (options.blocking) return Sending(engine, turns, to, tensors, options).Run(tensors);
+  return Sending::Defer(std::make_shared<Sending>(engine, turns, to, tensors, options), tensors);
+}
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "endpoint/engine.h"
+#include "endpoint/turns.h"
+
+namespace tensorferry::internal {
+
+// Endpoint::Send. The engine's lock guards `turns`.
+std::shared_ptr<DeliveryState> Send(Engine& engine, Turns& turns, std::span<const Target> to,
+                                    TensorList tensors, const SendOptions& options);
+
+}  // namespace tensorferry::internal

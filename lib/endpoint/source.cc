@@ -1,0 +1,86 @@
+#include "endpoint/source.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.h"
+#include "endpoint/packing.h"
+
+namespace tensorferry::internal {
+
+BufferClaim::BufferClaim(TensorList tensors) {
+  for (const TensorRef& tensor : tensors) {
+    if (!tensor.buffer) continue;
+    if (!tensor.buffer->sent.exchange(true)) {
+      buffers_.push_back(tensor.buffer);
+    } else if (std::find(buffers_.begin(), buffers_.end(), tensor.buffer) == buffers_.end()) {
+      Undo();
+      throw InvalidArgument(fmt::format(
+          "tensor {}: its buffer has been sent already, and now belongs to its receiver",
+          base::Quote(tensor.name)));
+    }
+  }
+}
+
+void BufferClaim::Undo() {
+  for (const auto& buffer : buffers_) buffer->sent = false;
+  buffers_.clear();
+}
+
+std::shared_ptr<memory::Slot> SlotInPlace(const Engine& engine, TensorList tensors,
+                                          const protocol::Layout& layout) {
+  if (tensors.size() != 1 || !tensors[0].buffer) return nullptr;
+  const BufferState& buffer = *tensors[0].buffer;
+  const bool in_place = buffer.owner == engine.self().instance && buffer.slot &&
+                        tensors[0].data == buffer.slot->data && layout.end() != 0 &&
+                        layout.end() <= buffer.slot->size && IsDense(tensors[0]);
+  return in_place ? buffer.slot : nullptr;
+}
+
+std::shared_ptr<memory::Slot> Stage(Engine& engine, TensorList tensors,
+                                    const protocol::Contents& contents, memory::Request request) {
+  request.bytes = contents.layout.end();
+  if (request.bytes == 0) return nullptr;
+  std::shared_ptr<memory::Slot> slot;
+  try {
+    slot = engine.staging().Reserve(request);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kExhausted && error.code() != ErrorCode::kTimeout) throw;
+    Error(error.code(), fmt::format("cannot stage {}: {}", contents.Describe(), error.what()))
+        .Raise();
+  }
+  Pack(tensors, contents.layout, slot->data);
+  return slot;
+}
+
+memory::Tiers OwnTiers(const Engine& engine) {
+  return Route{.paths = engine.own_paths()}.Tiers(engine.own_paths());
+}
+
+Buffer MakeEmpty(Engine& engine, std::vector<std::int64_t> shape, DType dtype,
+                 base::Time deadline) {
+  engine.RequirePhase();
+  protocol::Layout layout(1);
+  layout.Add("empty", dtype, shape);
+  auto state = std::make_shared<BufferState>();
+  state->owner = engine.self().instance;
+  state->dtype = dtype;
+  state->shape = std::move(shape);
+  if (layout.end() != 0) {
+    state->slot = engine.staging().Reserve(
+        {layout.end(), OwnTiers(engine), deadline, [&] { engine.RequirePhase(); }});
+  }
+  return Access::MakeBuffer(std::move(state));
+}
+
+Duration CheckedTtl(Duration ttl) {
+  if (ttl <= Duration::zero()) {
+    throw InvalidArgument(
+        fmt::format("a ttl must be more than 0, and this is {}", base::FormatDuration(ttl)));
+  }
+  return ttl;
+}
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "endpoint/engine.h"
+
+// Endpoint's calls on tickets.
+namespace tensorferry::internal {
+
+std::string Put(Engine& engine, TensorList tensors, const PutOptions& options);
+
+Message Get(Engine& engine, std::string_view ticket, const GetOptions& options);
+Message Get(Engine& engine, const Target& owner, std::string_view key, const GetOptions& options);
+void Renew(Engine& engine, std::string_view ticket, std::optional<Duration> ttl,
+           const Patience& timeout);
+void Drop(Engine& engine, std::string_view ticket, const Patience& timeout);
+
+// The owner's side of a get. It needs a section.
+void ServeGrant(Engine& engine, protocol::Grant grant);
+
+}  // namespace tensorferry::internal
