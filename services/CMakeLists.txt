@@ -1,0 +1,20 @@
+include(GNUInstallDirs)
+
+# The parsers take bytes and do no I/O, so that tests and fuzzers can link them alone.
+file(GLOB format_sources CONFIGURE_DEPENDS formats/*.cc formats/*.h)
+add_library(tensorferry_formats STATIC ${format_sources})
+# Of the protocol layer they need only the limits, which are constants.
+target_include_directories(tensorferry_formats PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
+                           PRIVATE $<TARGET_PROPERTY:tensorferry_protocol,INCLUDE_DIRECTORIES>)
+target_link_libraries(tensorferry_formats PUBLIC tensorferry_base
+                      PRIVATE nlohmann_json::nlohmann_json)
+
+# Commands register themselves, so their objects must not pass through a static library.
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.cc *.h)
+list(REMOVE_ITEM cli_sources ${format_sources})
+add_executable(tensorferry_cli ${cli_sources})
+set_target_properties(tensorferry_cli PROPERTIES OUTPUT_NAME tensorferry)
+target_compile_definitions(tensorferry_cli PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(tensorferry_cli PRIVATE tensorferry_endpoint tensorferry_formats CLI11::CLI11
+                      nlohmann_json::nlohmann_json PkgConfig::zmq)
+install(TARGETS tensorferry_cli)

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
-#include <tuple>
+#include <utility>
 
 #include "base/check.h"
 #include "base/text.h"
@@ -21,8 +21,9 @@ template <typename Key>
 std::vector<std::size_t> OrderBy(std::size_t count, const Key& key) {
   std::vector<std::size_t> order(count);
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(),
-                   [&](std::size_t a, std::size_t b) { return key(a) < key(b); });
+  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
+    return std::pair(key(a), a) < std::pair(key(b), b);
+  });
   return order;
 }
 
@@ -30,7 +31,7 @@ std::vector<std::size_t> OrderBy(std::size_t count, const Key& key) {
 std::vector<TensorRef> Locate(const std::vector<HeaderEntry>& entries, Bytes data) {
   std::vector<TensorRef> tensors(entries.size());
   std::uint64_t offset = 0;
-  const auto place = [&](std::size_t i) { return std::tie(entries[i].begin, entries[i].end); };
+  const auto place = [&](std::size_t i) { return std::pair(entries[i].begin, entries[i].end); };
   for (const std::size_t i : OrderBy(entries.size(), place)) {
     const HeaderEntry& entry = entries[i];
     const std::string what = "tensor " + base::Quote(entry.name);

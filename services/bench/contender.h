@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/clock.h"
+#include "bench/workload.h"
+#include "cli/worker.h"
+
+namespace tensorferry::bench {
+
+// One of the two processes.
+struct Side {
+  bool leads;  // The one that sends first, and keeps the times.
+  const cli::Channel& other;
+  const Config& config;
+  std::string scratch;  // A directory in `shm_dir`, which the two share.
+};
+
+// A way to move tensors. Both processes make one for each workload, at the same step. Only Send and
+// Receive are timed.
+class Contender {
+ public:
+  virtual ~Contender() = default;
+
+  // Why it cannot run this workload here, or nothing. Only the leader is asked.
+  virtual std::string Obstacle() const { return {}; }
+
+  // Returns a time if the sample ends then, rather than at the receipt.
+  virtual std::optional<base::Time> Send(const Payload& payload) = 0;
+  virtual void Receive() = 0;
+
+  // What Receive got, which is held until Release.
+  virtual std::vector<formats::Bytes> Received() const = 0;
+  // The path that it took, where there is a choice.
+  virtual std::string_view ReceivedPath() const { return {}; }
+  virtual void Release() {}
+
+  // Waits for the other process's Release to take effect.
+  virtual void Settle() {}
+};
+
+// Each is in a file of its own.
+std::unique_ptr<Contender> MakeTensorferry(const Side& side, const Workload& workload);
+std::unique_ptr<Contender> MakeMemcpy(const Side& side, const Workload& workload);
+std::unique_ptr<Contender> MakeFiles(const Side& side, const Workload& workload);
+std::unique_ptr<Contender> MakeZeromq(const Side& side, const Workload& workload);
+
+struct Entrant {
+  std::string_view name;
+  std::unique_ptr<Contender> (*make)(const Side&, const Workload&);
+};
+
+// The first is the baseline of the ratios.
+inline std::vector<Entrant> Entrants(Pattern pattern) {
+  const Entrant tensorferry{"tensorferry", MakeTensorferry};
+  const Entrant files{"file_per_tensor", MakeFiles};
+  const Entrant zeromq{"zeromq", MakeZeromq};
+  if (pattern == Pattern::kRoundTrip) return {zeromq, tensorferry, files};
+  return {{"memcpy", MakeMemcpy}, tensorferry, files, zeromq};
+}
+
+// How long a contender waits for the other process, which may have died.
+inline constexpr std::chrono::milliseconds kPatience{30'000};
+
+}  // namespace tensorferry::bench

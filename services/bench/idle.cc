@@ -1,0 +1,64 @@
+#include "bench/idle.h"
+
+#include <cstdlib>
+#include <fstream>
+#include <thread>
+
+#include "cli/command.h"
+#include "cli/worker.h"
+#include "tensorferry/endpoint.h"
+
+namespace tensorferry::bench {
+namespace {
+
+constexpr const char* kIdler = "bench-idle";
+constexpr int kSamples = 5;
+// For the endpoint's threads to do what they do unasked.
+constexpr Duration kSettleTime = std::chrono::milliseconds(100);
+
+std::uint64_t ResidentBytesBesidesSegments() {
+  std::ifstream status("/proc/self/status");
+  std::uint64_t total = 0;
+  std::uint64_t shared = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmRSS:") status >> total;
+    if (word == "RssShmem:") status >> shared;
+  }
+  return (total - shared) * kKiB;
+}
+
+int Idle(const cli::Invocation& invocation) {
+  const cli::Channel parent = cli::Channel::ToParent();
+  const base::Time start = base::Clock::now();
+  const Endpoint endpoint({}, invocation.config);
+  const Duration took = base::Clock::now() - start;
+  std::this_thread::sleep_for(kSettleTime);
+  parent.Write(took.count(), ResidentBytesBesidesSegments());
+  return EXIT_SUCCESS;
+}
+
+cli::Command Describe() {
+  return {.name = kIdler,
+          .summary = "The benchmark's idle endpoint",
+          .examples = {"tensorferry bench"},
+          .kind = cli::Kind::kWorker,
+          .run = Idle};
+}
+
+const cli::Registration kRegistration(Describe);
+
+}  // namespace
+
+IdleCost MeasureIdle(const Config& config) {
+  IdleCost cost;
+  for (int i = 0; i < kSamples; ++i) {
+    cli::Worker worker(kIdler, config);
+    std::int64_t nanoseconds = 0;
+    worker.Read(nanoseconds, cost.resident_bytes.emplace_back());
+    cost.start.emplace_back(nanoseconds);
+    worker.Finish();
+  }
+  return cost;
+}
+
+}  // namespace tensorferry::bench

@@ -1,0 +1,117 @@
+#include "bench/results.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "cli/terminal.h"
+
+namespace tensorferry::bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+#ifdef __OPTIMIZE__
+constexpr bool kOptimized = true;
+#else
+constexpr bool kOptimized = false;
+#endif
+
+// By nearest rank.
+template <typename T>
+T Percentile(std::vector<T> samples, std::size_t percent) {
+  std::sort(samples.begin(), samples.end());
+  return samples.at((samples.size() * percent + 99) / 100 - 1);
+}
+
+template <typename T>
+T Median(const std::vector<T>& samples) {
+  return Percentile(samples, 50);
+}
+
+double Ratio(const Series& series, const Race& race) {
+  return base::Seconds(Median(series.samples)) / base::Seconds(Median(race.series.front().samples));
+}
+
+double Microseconds(Duration time) { return static_cast<double>(time.count()) / 1000; }
+
+cli::Row ToRow(const Series& series, const Race& race) {
+  const std::string name(&series == &race.series.front() ? race.workload.name : "");
+  if (series.samples.empty()) return {name, series.contender, "", "-", "-", "-"};
+  return {name,
+          series.contender,
+          fmt::format("{}", fmt::join(series.paths, "+")),
+          cli::FormatTime(Median(series.samples)),
+          cli::FormatTime(Percentile(series.samples, 99)),
+          fmt::format("{:.2f} x", Ratio(series, race))};
+}
+
+Json ToJson(const Series& series, const Race& race) {
+  if (series.samples.empty()) return {{"skipped", series.obstacle}};
+  Json json = {{"samples", series.samples.size()},
+               {"median_us", Microseconds(Median(series.samples))},
+               {"p99_us", Microseconds(Percentile(series.samples, 99))},
+               {"ratio", Ratio(series, race)}};
+  if (!series.paths.empty()) json["paths"] = series.paths;
+  return json;
+}
+
+}  // namespace
+
+void PrintTables(const Results& results) {
+  std::vector<cli::Row> rows;
+  std::vector<std::string> notes;
+  const Race* previous = nullptr;
+  for (const Race& race : results.races) {
+    if (previous == nullptr || previous->workload.pattern != race.workload.pattern) {
+      if (previous != nullptr) rows.emplace_back();
+      rows.push_back({race.workload.pattern == Pattern::kOneWay ? "SEND TO RECEIPT" : "ROUND TRIP",
+                      "CONTENDER", "PATH", "MEDIAN", "P99", "RATIO"});
+    }
+    previous = &race;
+    for (const Series& series : race.series) {
+      rows.push_back(ToRow(series, race));
+      if (series.obstacle.empty()) continue;
+      notes.push_back(fmt::format("{} did not run {}: {}.", series.contender, race.workload.name,
+                                  series.obstacle));
+    }
+  }
+  cli::PrintTable(rows, 3);
+  cli::Print("\nAn idle endpoint starts in {}, and its process holds {} besides segments.",
+             cli::FormatTime(Median(results.idle.start)),
+             base::FormatBytes(Median(results.idle.resident_bytes)));
+  cli::Print("{} on {}, interleaved, with every message verified.",
+             cli::FormatCount(results.rounds, "round"),
+             cli::FormatCount(std::thread::hardware_concurrency(), "CPU"));
+  if (!kOptimized) notes.emplace_back("This build is not optimized, so its times mean little.");
+  for (const std::string& note : notes) cli::PrintLine(note);
+}
+
+void PrintJson(const Results& results) {
+  Json json = {{"version", TENSORFERRY_VERSION},
+               {"optimized", kOptimized},
+               {"cpus", std::thread::hardware_concurrency()},
+               {"rounds", results.rounds}};
+  for (const Race& race : results.races) {
+    const Workload& workload = race.workload;
+    Json entry = {
+        {"name", workload.name},
+        {"measures", workload.pattern == Pattern::kOneWay ? "send_to_receipt" : "round_trip"},
+        {"tensors", workload.tensors},
+        {"bytes", workload.bytes()},
+        {"baseline", race.series.front().contender}};
+    for (const Series& series : race.series) {
+      entry["contenders"][series.contender] = ToJson(series, race);
+    }
+    json["workloads"].push_back(std::move(entry));
+  }
+  json["idle"] = {{"start_us", Microseconds(Median(results.idle.start))},
+                  {"rss_bytes", Median(results.idle.resident_bytes)}};
+  cli::PrintLine(json.dump(2));
+}
+
+}  // namespace tensorferry::bench

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace tensorferry::cli {
+
+// A signal ended the command before its work was done.
+class Stopped : public std::runtime_error {
+ public:
+  Stopped();
+
+  // The exit status, as a shell would give it: 128 plus the signal's number.
+  int status() const { return status_; }
+
+ private:
+  int status_;
+};
+
+// From now on, SIGINT or SIGTERM asks the command to stop. The same signal again ends the process.
+void CatchStopSignals();
+
+bool StopRequested();
+void ThrowIfStopRequested();
+
+// Waits until `fd` is readable or closed. False if a stop has been requested instead.
+bool AwaitReadable(int fd);
+
+}  // namespace tensorferry::cli

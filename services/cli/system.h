@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cerrno>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/fd.h"
+
+// System calls whose failure ends the work at hand.
+namespace tensorferry::cli {
+
+// Throws "cannot <action> '<path>': <errno>" unless `succeeded`: as Exhausted where the cause is a
+// lack of room, and otherwise as InvalidArgument.
+void Require(bool succeeded, std::string_view action, std::string_view path = {});
+
+base::Fd OpenFile(const std::string& path, int flags);
+
+void WriteAll(const base::Fd& fd, std::span<const std::byte> bytes, std::string_view path);
+
+// A shared mapping of the start of a file.
+class Mapping {
+ public:
+  Mapping(const base::Fd& fd, std::size_t size, int protection, std::string_view path);
+  ~Mapping();
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+
+  std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
+}  // namespace tensorferry::cli

@@ -1,0 +1,43 @@
+#include "cli/trial.h"
+
+#include <algorithm>
+#include <memory>
+#include <random>
+#include <thread>
+
+#include "base/clock.h"
+#include "cli/stop.h"
+
+namespace tensorferry::cli {
+
+std::vector<TensorRef> RandomTensors(std::size_t count, const std::vector<std::int64_t>& shape,
+                                     std::uint64_t seed) {
+  // With the exponent's top bit clear, each of four values is below 2 in magnitude.
+  constexpr std::uint64_t kFinite = 0xbfff'bfff'bfff'bfff;
+  std::mt19937_64 random(seed);
+  std::vector<TensorRef> tensors;
+  for (std::size_t i = 0; i < count; ++i) {
+    auto words = std::make_shared<std::vector<std::uint64_t>>((ByteSize(kBFloat16, shape) + 7) / 8);
+    for (std::uint64_t& word : *words) word = random() & kFinite;
+    tensors.push_back({.name = "t" + std::to_string(i),
+                       .data = words->data(),
+                       .dtype = kBFloat16,
+                       .shape = shape,
+                       .owner = words});
+  }
+  return tensors;
+}
+
+void AwaitReleases(const Endpoint& endpoint) {
+  const auto holds = [](const PeerStatus& status) { return status.held_bytes > 0; };
+  const base::Time deadline = base::Clock::now() + std::chrono::seconds(60);
+  for (;;) {
+    const std::vector<PeerStatus> peers = endpoint.peers();
+    if (std::none_of(peers.begin(), peers.end(), holds)) return;
+    ThrowIfStopRequested();
+    if (base::Clock::now() > deadline) throw Timeout("the receiver released nothing in 60s");
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+}
+
+}  // namespace tensorferry::cli

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "tensorferry/endpoint.h"
+
+// For commands that try the library out.
+namespace tensorferry::cli {
+
+// `count` bf16 tensors of finite random values, which depend only on the arguments. Each owns its
+// memory, which is writable.
+std::vector<TensorRef> RandomTensors(std::size_t count, const std::vector<std::int64_t>& shape,
+                                     std::uint64_t seed);
+
+// Returns once no peer holds any of this endpoint's memory. Throws Timeout or Stopped.
+void AwaitReleases(const Endpoint& endpoint);
+
+}  // namespace tensorferry::cli

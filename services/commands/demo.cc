@@ -1,0 +1,101 @@
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/text.h"
+#include "cli/command.h"
+#include "cli/terminal.h"
+#include "cli/worker.h"
+#include "demo/cargo.h"
+#include "demo/workers.h"
+
+namespace tensorferry::demo {
+namespace {
+
+constexpr std::uint64_t kSmallCap = 4 * kMiB;
+
+struct Scene {
+  std::string title;
+  Config sender;
+  Config receiver;
+  bool fill_arena = false;
+};
+
+std::vector<Scene> Scenes(const Config& config) {
+  Scene capped{"past the cap", config, config, true};
+  capped.sender.arena_max = kSmallCap;
+  capped.sender.on_full = OnFull::kSpill;
+
+  // Two processes of one node would use shared memory even when they meet over TCP.
+  Scene tcp{"over TCP", config, config};
+  tcp.sender.paths = tcp.receiver.paths = {Path::kInline};
+  tcp.receiver.listen = "tcp://127.0.0.1:0";
+  return {{"same node", config, config}, capped, tcp};
+}
+
+struct Report {
+  std::vector<cli::Row> transfers = {{"SCENE", "MESSAGE", "PATH", "SIZE", "TIME", "RATE"}};
+  std::vector<cli::Row> memory = {
+      {"SENDER'S MEMORY", "ARENA CAP", "FRAGMENTATION", "PINNED", "SPILLS", "SPILLED"}};
+  std::uint64_t verified_bytes = 0;
+};
+
+void Play(const Scene& scene, const std::vector<std::string>& files, Report& report) {
+  const std::vector<std::string> labels = Cargo::Labels(files);
+  Crew crew(scene.sender, scene.receiver, files, scene.fill_arena);
+  Transfer last;
+  double fragmentation = 0;
+  for (std::size_t i = 0; i < labels.size(); ++i) {
+    crew.Move(i);  // The first time includes connecting, and growing the arena.
+    last = crew.Move(i);
+    const double rate = static_cast<double>(last.bytes) / base::Seconds(last.time) / 1e9;
+    report.transfers.push_back({i == 0 ? scene.title : "", labels[i], last.path,
+                                base::FormatBytes(last.bytes), cli::FormatTime(last.time),
+                                fmt::format("{:.2f} GB/s", rate)});
+    report.verified_bytes += 2 * last.bytes;
+    fragmentation = std::max(fragmentation, last.fragmentation);
+  }
+  crew.Finish();
+  report.memory.push_back({scene.title, base::FormatBytes(last.arena_limit_bytes),
+                           fmt::format("{:.2f}", fragmentation),
+                           base::FormatBytes(last.pinned_bytes), std::to_string(last.spills),
+                           base::FormatBytes(last.spilled_bytes)});
+}
+
+int Run(const cli::Invocation& invocation) {
+  const std::vector<std::string>& files = invocation.All("FILE");
+  for (const std::string& path : files) const cli::InputFile readable(path);
+
+  Report report;
+  {
+    const cli::ProgressBar bar;
+    const std::vector<Scene> scenes = Scenes(cli::PrivateConfig(invocation.config, "demo"));
+    for (std::size_t i = 0; i < scenes.size(); ++i) {
+      bar.Draw(static_cast<double>(i) / static_cast<double>(scenes.size()), scenes[i].title);
+      Play(scenes[i], files, report);
+    }
+  }
+  cli::PrintTable(report.transfers, 3);
+  cli::PrintLine("");
+  cli::PrintTable(report.memory, 1);
+  cli::Print(
+      "\nEach message went twice between two processes. TIME is the second, from send to receipt.\n"
+      "Up to 16 KiB rides inline with its descriptor; what the arena cannot hold goes by file.\n"
+      "Every byte verified: {}.",
+      base::FormatBytes(report.verified_bytes));
+  return EXIT_SUCCESS;
+}
+
+cli::Command Describe() {
+  return {
+      .name = "demo",
+      .summary = "Move tensors between processes by shm, file and TCP, and verify them",
+      .examples = {"tensorferry demo", "tensorferry demo model.safetensors"},
+      .parameters = {{"FILE", "", ".safetensors or .npy files. Default: generated bf16 tensors.",
+                      cli::Arity::kAny}},
+      .run = Run};
+}
+
+const cli::Registration kRegistration(Describe);
+
+}  // namespace
+}  // namespace tensorferry::demo

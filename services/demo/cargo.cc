@@ -1,0 +1,63 @@
+#include "demo/cargo.h"
+
+#include <filesystem>
+
+#include "base/text.h"
+#include "cli/trial.h"
+
+namespace tensorferry::demo {
+namespace {
+
+struct Recipe {
+  std::string label;
+  std::size_t count;
+  std::vector<std::int64_t> shape;
+};
+
+// What the stages of an 8B model and an image decoder pass on.
+std::vector<Recipe> Recipes() {
+  return {{"decode step", 1, {1, 4096}},
+          {"hidden states", 1, {256, 4096}},
+          {"KV cache", 72, {8, 64, 128}},
+          {"latents", 1, {16, 32, 256, 256}}};
+}
+
+}  // namespace
+
+std::vector<std::string> Cargo::Labels(const std::vector<std::string>& files) {
+  std::vector<std::string> labels;
+  if (files.empty()) {
+    for (const Recipe& recipe : Recipes()) labels.push_back(recipe.label);
+  }
+  for (const std::string& path : files) {
+    labels.push_back(base::Printable(std::filesystem::path(path).filename().native()));
+  }
+  return labels;
+}
+
+Cargo::Cargo(const std::vector<std::string>& files, std::size_t index) {
+  if (files.empty()) {
+    const Recipe recipe = Recipes().at(index);
+    generated_ = {cli::RandomTensors(recipe.count, recipe.shape, index), recipe.label};
+  } else {
+    file_.emplace(files.at(index));
+  }
+}
+
+void Cargo::Verify(const Message& message) const {
+  if (file_) file_->CheckUnchanged();
+  const std::vector<TensorRef>& sent = contents().tensors;
+  if (message.size() != sent.size() || message.meta() != contents().meta) {
+    throw Corrupt("a message arrived with other meta, or another number of tensors");
+  }
+  for (std::size_t i = 0; i < sent.size(); ++i) {
+    const TensorRef got = message.at(i).Ref();
+    if (got.name != sent[i].name || got.dtype != sent[i].dtype || got.shape != sent[i].shape ||
+        formats::TextOf(formats::BytesOf(got)) != formats::TextOf(formats::BytesOf(sent[i]))) {
+      throw Corrupt(fmt::format("tensor {} arrived changed via {}", base::Quote(sent[i].name),
+                                ToString(message.path())));
+    }
+  }
+}
+
+}  // namespace tensorferry::demo

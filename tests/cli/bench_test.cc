@@ -1,0 +1,36 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/program.h"
+
+namespace tensorferry::testing {
+namespace {
+
+using Bench = ProgramTest;
+
+TEST_F(Bench, ReportsEveryContenderOfEveryWorkloadAsJson) {
+  const Running bench = Start({"bench", "--json", "--rounds", "2"});
+  ASSERT_TRUE(bench->Exits(0));
+  const auto report = nlohmann::json::parse(bench->out());
+
+  Strings workloads;
+  for (const auto& workload : report.at("workloads")) {
+    workloads.push_back(workload.at("name"));
+    const bool one_way = workload.at("measures") == "send_to_receipt";
+    const auto& contenders = workload.at("contenders");
+    EXPECT_EQ(contenders.size(), one_way ? 4 : 3);
+    EXPECT_EQ(contenders.at(one_way ? "memcpy" : "zeromq").at("ratio"), 1.0);
+    EXPECT_FALSE(contenders.at("tensorferry").at("paths").empty());
+    for (const auto& figures : contenders) {
+      if (figures.contains("skipped")) continue;
+      EXPECT_GE(figures.at("samples"), 2);
+      EXPECT_GE(figures.at("p99_us"), figures.at("median_us"));
+    }
+  }
+  EXPECT_EQ(workloads, (Strings{"32 x 64 KiB", "4 x 2 MiB", "1 x 64 MiB", "128 B", "8 KiB"}));
+  EXPECT_TRUE(report.at("idle").at("start_us").is_number());
+  EXPECT_GT(report.at("idle").at("rss_bytes"), 0);
+  EXPECT_EQ(ListDirectory(node_.shm.path()).size(), 1) << "only run_dir may stay";
+}
+
+}  // namespace
+}  // namespace tensorferry::testing
