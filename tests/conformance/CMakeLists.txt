@@ -1,0 +1,1 @@
+tensorferry_suite(conformance . LINKS tensorferry_endpoint)
