@@ -25,29 +25,6 @@ constexpr std::size_t kKeyHexDigits = 64;
   throw InvalidArgument(fmt::format("{} is not an address: {}", base::Quote(text), why));
 }
 
-// A slash ends the group, so one inside it is written %2F, and a percent sign %25.
-std::string EncodeGroup(std::string_view group) {
-  std::string out;
-  for (const char c : group) {
-    if (c == '/' || c == '%') {
-      out += c == '/' ? "%2F" : "%25";
-    } else {
-      out += c;
-    }
-  }
-  return out;
-}
-
-std::string DecodeGroup(std::string_view text) {
-  std::string out;
-  while (!text.empty()) {
-    const bool slash = text.starts_with("%2F");
-    out += slash ? '/' : text[0];
-    text.remove_prefix(slash || text.starts_with("%25") ? 3 : 1);
-  }
-  return out;
-}
-
 bool IsHostCharacter(char c) {
   return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
          std::string_view(".-_:%*").find(c) != std::string_view::npos;
@@ -109,7 +86,7 @@ Address Address::Parse(std::string_view text, std::string_view own_group) {
   if (text.starts_with(kLocal)) {
     const std::size_t slash = text.find('/', kLocal.size());
     if (slash == std::string_view::npos) Refuse(text, "expected local://GROUP/NAME");
-    address.group = DecodeGroup(text.substr(kLocal.size(), slash - kLocal.size()));
+    address.group = text.substr(kLocal.size(), slash - kLocal.size());
     address.name = text.substr(slash + 1);
     protocol::CheckName("group", address.group);
   }
@@ -118,7 +95,7 @@ Address Address::Parse(std::string_view text, std::string_view own_group) {
 }
 
 std::string Address::ToString() const {
-  if (is_local()) return std::string(kLocal) + EncodeGroup(group) + '/' + name;
+  if (is_local()) return std::string(kLocal) + group + '/' + name;
   std::string text(kTcp);
   text += host.find(':') == std::string::npos ? host : '[' + host + ']';
   if (port) text += ':' + std::to_string(*port);

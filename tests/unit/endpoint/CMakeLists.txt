@@ -1,0 +1,1 @@
+tensorferry_suite(endpoint . LINKS tensorferry_endpoint)
