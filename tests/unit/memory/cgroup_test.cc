@@ -1,12 +1,9 @@
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <filesystem>
 #include <fstream>
 
-#include "base/random.h"
 #include "memory/kernel_files.h"
 #include "memory/memory_limits.h"
+#include "support/sanitizers.h"
 #include "unit/memory/fixture.h"
 
 namespace tensorferry::memory {
@@ -84,24 +81,11 @@ TEST_F(CgroupFiles, WithoutCgroupsOnlyTheMachineBounds) {
 // A real memory cgroup of 256 MiB, below our own.
 class RealCgroup : public ::testing::Test {
  protected:
-  void SetUp() override {
-    const std::string memberships = ReadText("/proc/self/cgroup");
-    const bool v1 = memberships.find(":memory:") != std::string::npos;
-    const std::string key = v1 ? ":memory:" : "0::";
-    const std::size_t start = memberships.find(key) + key.size();
-    dir_ = std::string(v1 ? "/sys/fs/cgroup/memory" : "/sys/fs/cgroup") +
-           memberships.substr(start, memberships.find('\n', start) - start) + "/tensorferry-test-" +
-           std::to_string(base::RandomId());
-    const bool made = ::mkdir(dir_.c_str(), S_IRWXU) == 0 &&
-                      Write(v1 ? "/memory.limit_in_bytes" : "/memory.max", Mib(256));
-    REQUIRE_PRIVILEGE(made, "make a memory cgroup");
-  }
-
-  void TearDown() override { ::rmdir(dir_.c_str()); }
+  void SetUp() override { REQUIRE_PRIVILEGE(cgroup_.made(), "make a memory cgroup"); }
 
   void Inside(const std::function<void()>& body) const {
     InChild([&] {
-      ASSERT_TRUE(Write("/cgroup.procs", "0"));
+      cgroup_.Join();
       body();
     });
   }
@@ -110,11 +94,7 @@ class RealCgroup : public ::testing::Test {
   Config config = sandbox.config();
 
  private:
-  bool Write(const std::string& file, const std::string& text) const {
-    return static_cast<bool>(std::ofstream(dir_ + file) << text << std::flush);
-  }
-
-  std::string dir_;
+  testing::MemoryCgroup cgroup_{256 * kMiB};
 };
 
 TEST_F(RealCgroup, AClaimAboveTheLimitIsRefused) {
@@ -126,10 +106,7 @@ TEST_F(RealCgroup, AClaimAboveTheLimitIsRefused) {
 }
 
 // ThreadSanitizer's shadow of the bytes written is several times the limit.
-#ifndef __has_feature
-#define __has_feature(feature) 0  // NOLINT: the name is Clang's.
-#endif
-#if !defined(__SANITIZE_THREAD__) && !__has_feature(thread_sanitizer)
+#ifndef UNDER_THREAD_SANITIZER
 TEST_F(RealCgroup, AGibibyteIsHeldWithoutAnOomKill) {
   for (const int count : {64, 1}) {
     Inside([&] {

@@ -1,17 +1,13 @@
 #include "unit/memory/fixture.h"
 
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
 #include <cstdio>
 #include <cstring>
 
 #include "base/random.h"
-#include "memory/directory.h"
 #include "memory/kernel_files.h"
-#include "memory/sizes.h"
 
 namespace tensorferry::memory {
 namespace {
@@ -108,37 +104,6 @@ int Warnings::Count(std::initializer_list<std::string_view> parts) const {
     }
   }
   return ::testing::AssertionSuccess();
-}
-
-Child::Child(const std::function<void()>& body) {
-  std::fflush(nullptr);
-  pid_ = ::fork();
-  if (pid_ != 0) return;
-  EXPECT_NO_THROW(body());
-  std::fflush(nullptr);
-  ::_exit(::testing::Test::HasFailure() ? 1 : 0);
-}
-
-Child::~Child() {
-  if (pid_ <= 0) return;
-  ::kill(pid_, SIGKILL);
-  ::waitpid(pid_, nullptr, 0);
-}
-
-int Child::Wait() {
-  int status = -1;
-  if (pid_ > 0 && ::waitpid(pid_, &status, WUNTRACED) == pid_ && !WIFSTOPPED(status)) pid_ = 0;
-  return status;
-}
-
-void InChild(const std::function<void()>& body) { EXPECT_EQ(Child(body).Wait(), 0); }
-
-Hog::Hog(const std::string& dir) {
-  const Directory directory("dir", dir);
-  file_ = directory.MakeFile();
-  for (std::uint64_t size = 0, step = kMiB; step >= PageSize(); step /= 2) {
-    while (ReserveBlocks(file_.get(), size, step) == 0) size += step;
-  }
 }
 
 std::uint64_t LockedBytes() { return Field(ReadText("/proc/self/status"), "VmLck:").value(); }

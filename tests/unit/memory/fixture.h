@@ -1,7 +1,6 @@
 #pragma once
 
 #include <gtest/gtest.h>
-#include <sys/types.h>
 
 #include <cstdint>
 #include <functional>
@@ -14,12 +13,17 @@
 
 #include "base/run_dir.h"
 #include "memory/staging.h"
+#include "support/child.h"
 #include "support/sandbox.h"
+#include "support/scarcity.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::memory {
 
+using testing::Child;
 using testing::Eventually;
+using testing::Hog;
+using testing::InChild;
 using Slots = std::vector<std::shared_ptr<Slot>>;
 
 // A Staging with what an endpoint would give it.
@@ -85,33 +89,6 @@ std::string Thrown(const std::function<void()>& call) {
   }
   return "nothing was thrown";
 }
-
-// A forked process, killed if it is still there at the end of the scope.
-class Child {
- public:
-  explicit Child(const std::function<void()>& body);
-  ~Child();
-  Child(const Child&) = delete;
-  Child& operator=(const Child&) = delete;
-
-  // Waits until it ends or stops, and returns the status. 0: it ended with every expectation met.
-  int Wait();
-
- private:
-  pid_t pid_;
-};
-
-// Gives `body` fresh process-wide state, and contains what it changes.
-void InChild(const std::function<void()>& body);
-
-// Takes all the free space of a file system.
-class Hog {
- public:
-  explicit Hog(const std::string& dir);
-
- private:
-  base::Fd file_;
-};
 
 std::uint64_t LockedBytes();  // VmLck
 

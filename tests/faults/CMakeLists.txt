@@ -1,0 +1,1 @@
+tensorferry_suite(faults . LINKS tensorferry_endpoint PkgConfig::zmq)
