@@ -1,18 +1,15 @@
 #include "memory/staging.h"
 
-#include <utility>
-
 #include "memory/ladder.h"
 #include "memory/pinner.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::memory {
 
-Staging::Staging(const Config& config, std::string name, const base::RunDir& run_dir,
-                 std::string stem, OnRetire on_retire)
+Staging::Staging(const Config& config, const std::string& name, const base::RunDir& run_dir,
+                 const std::string& stem, const OnRetire& on_retire)
     : pin_max_(config.pin_max),
-      ladder_(base::MakeProcessBound<Ladder>(config, std::move(name), run_dir, std::move(stem),
-                                             std::move(on_retire))) {}
+      ladder_(base::MakeProcessBound<Ladder>(config, name, run_dir, stem, on_retire)) {}
 
 Staging::~Staging() { Close(); }
 

@@ -76,8 +76,8 @@ class Staging {
 
   // Makes the sizing check, and throws ConfigError if it fails. `name` is for the log. The claim is
   // recorded under `stem`, whose lease the caller holds; it and `run_dir` must last until Close.
-  Staging(const Config& config, std::string name, const base::RunDir& run_dir, std::string stem,
-          OnRetire on_retire);
+  Staging(const Config& config, const std::string& name, const base::RunDir& run_dir,
+          const std::string& stem, const OnRetire& on_retire);
   ~Staging();
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;

@@ -13,9 +13,12 @@ template <typename Function>
 void Find(PFN_cuGetProcAddress_v11030 get_proc_address, const char* name, int version,
           Function& function) {
   void* address = nullptr;
+  const CUresult result = get_proc_address(name, &address, version, CU_GET_PROC_ADDRESS_DEFAULT);
+  if (result == CUDA_ERROR_STUB_LIBRARY) {
+    throw ConfigError("libcuda.so.1 is the Toolkit's stub, not a driver (check LD_LIBRARY_PATH)");
+  }
   // It can succeed and still find nothing.
-  if (get_proc_address(name, &address, version, CU_GET_PROC_ADDRESS_DEFAULT) != CUDA_SUCCESS ||
-      address == nullptr) {
+  if (result != CUDA_SUCCESS || address == nullptr) {
     throw ConfigError(fmt::format("the CUDA driver lacks {} at version {}", name, version));
   }
   function = reinterpret_cast<Function>(address);
