@@ -24,6 +24,12 @@ Post* Outbox::Find(std::uint64_t seq) {
   return item.control || !item.post.on_outcome ? nullptr : &item.post;
 }
 
+const pb::Entry* Outbox::FindWithdrawn(std::uint64_t seq) const {
+  if (seq <= settled_ || seq > last()) return nullptr;
+  const pb::Entry* control = items_[seq - settled_ - 1].control.get();
+  return control != nullptr && control->has_withdrawn() ? control : nullptr;
+}
+
 void Outbox::Decide(Post& post, const std::optional<Error>& failure) {
   if (const OnOutcome on_outcome = std::exchange(post.on_outcome, nullptr)) on_outcome(failure);
 }

@@ -31,11 +31,14 @@ class Outbox {
   // The message `seq`, if it is still undecided.
   Post* Find(std::uint64_t seq);
 
+  // The marker that Withdraw has left in place of the message `seq`, if it is still unsettled.
+  const pb::Entry* FindWithdrawn(std::uint64_t seq) const;
+
   // The peer has dealt with all up to `seq`: what it has not refused is delivered.
   void Settle(std::uint64_t seq);
 
   // Fails every undecided message with PeerLost, and leaves a marker in its place. Should the peer
-  // come back, it ignores the markers of what it did receive, and reports the others as gaps.
+  // come back, it ignores the markers of what it has in whole, and reports the others as gaps.
   void Withdraw(const Peer& peer, std::string_view why);
 
   static void Decide(Post& post, const std::optional<Error>& failure);

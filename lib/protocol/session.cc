@@ -111,6 +111,13 @@ void Session::ScheduleStatus() {
 }
 
 void Session::ServePull(Arrivals::Range range) {
+  // The peer has the descriptor, so it will never ask for the entry again.
+  if (const pb::Entry* marker = outbox_.FindWithdrawn(range.seq)) {
+    pb::Frame frame;
+    *frame.mutable_entry() = *marker;
+    frame.mutable_entry()->set_seq(range.seq);
+    return Transmit(frame);
+  }
   Post* post = outbox_.Find(range.seq);
   if (post == nullptr) return;
   const Payload payload =

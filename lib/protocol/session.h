@@ -101,6 +101,7 @@ class Session {
   Letter NewLetter(std::uint64_t seq, std::uint64_t call, std::uint64_t cost);
   bool OpenPayload(pb::Post& post, Letter& letter);
   Error Unreceived(const Letter& letter, ErrorCode code, std::string_view why) const;
+  void AbortPull(std::uint64_t seq, ErrorCode code, std::string_view why);
   void Advance();
 
   const Profile& self_;

@@ -12,6 +12,8 @@
 namespace tensorferry::protocol {
 namespace {
 
+constexpr std::string_view kLostTouch = "the two lost touch for peer_timeout";
+
 // What a gap keeps of a message that could not be read.
 std::shared_ptr<const Contents> BareContents(const std::string& request_id,
                                              const std::string& key) {
@@ -107,6 +109,9 @@ void Session::ReceiveStatus(const pb::Status& status) {
 }
 
 void Session::ReceiveEntry(pb::Entry& entry) {
+  if (entry.has_withdrawn() && arrivals_.IsPulling(entry.seq())) {
+    return AbortPull(entry.seq(), ErrorCode::kPeerLost, kLostTouch);
+  }
   // Anything but the next entry is a repeat, or follows a loss and will come again.
   if (entry.seq() != received_ + 1) return;
   if (said_bye_ && !entry.has_verdict()) return;
@@ -189,7 +194,7 @@ void Session::ReceiveWithdrawn(const pb::Entry& entry) {
   const pb::Withdrawn& marker = entry.withdrawn();
   Letter letter = NewLetter(entry.seq(), marker.call(), marker.cost());
   letter.parcel.contents = BareContents(marker.request_id(), marker.key());
-  letter.gap = Unreceived(letter, ErrorCode::kPeerLost, "the two lost touch for peer_timeout");
+  letter.gap = Unreceived(letter, ErrorCode::kPeerLost, kLostTouch);
   arrivals_.Add(std::move(letter), false);
   Advance();
 }
@@ -219,10 +224,14 @@ void Session::OnRoom(std::uint64_t seq, Payload room) {
 }
 
 void Session::OnNoRoom(std::uint64_t seq, const Error& error) {
+  // A Timeout would tell the sender that nothing was sent, and Recv's caller to try again.
+  AbortPull(seq, ErrorCode::kExhausted, error.what());
+}
+
+void Session::AbortPull(std::uint64_t seq, ErrorCode code, std::string_view why) {
   arrivals_.Abort([&](const Letter& letter) -> std::optional<Error> {
     if (letter.seq != seq) return std::nullopt;
-    // A Timeout would tell the sender that nothing was sent, and Recv's caller to try again.
-    return Unreceived(letter, ErrorCode::kExhausted, error.what());
+    return Unreceived(letter, code, why);
   });
   Advance();
 }
