@@ -112,11 +112,7 @@ void Node::OnState(Session& session) {
   if (session.state() != PeerState::kUp) {
     any_gone_ = any_gone_ || session.state() == PeerState::kGone;
     tickets_.Forget(session.id());
-    for (auto& [id, call] : calls_) {
-      if (call.owner != session.id() || call.answer) continue;
-      call.answer.emplace().gap = PeerLost(
-          fmt::format("the ticket's owner {} {}", base::Quote(session.peer().name), session.why()));
-    }
+    FailCalls(session);
   }
   host_.OnPeer(session.profile(), session.state(), session.why());
 }

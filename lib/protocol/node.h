@@ -105,6 +105,7 @@ class Node : private Session::Owner {
   void ReturnCredit(Letter& letter);
   void Expire(Letter& letter);
   PendingCall* FindCall(std::uint64_t call, PeerId owner);
+  void FailCalls(Session& session);
   void SendAnswer(PeerId to, std::uint64_t epoch, std::uint64_t call,
                   const std::optional<Error>& failure);
 

@@ -1,7 +1,10 @@
 // The Node's calls between a ticket's reader and its owner.
 
+#include <fmt/core.h>
+
 #include <utility>
 
+#include "base/text.h"
 #include "protocol/codec.h"
 #include "protocol/limits.h"
 #include "protocol/node.h"
@@ -44,6 +47,16 @@ void Node::Abandon(std::uint64_t call) {
   if (Session* session = Find(abandoned.mapped().owner)) {
     SendAsk(*session, {.verb = Ask::Verb::kForget, .call = call});
     session->Rescreen();
+  }
+}
+
+void Node::FailCalls(Session& session) {
+  for (auto& [id, call] : calls_) {
+    if (call.owner != session.id() || call.answer) continue;
+    call.answer.emplace().gap = PeerLost(
+        fmt::format("the ticket's owner {} {}", base::Quote(session.peer().name), session.why()));
+    // The owner may not have lost us, or may yet get the Ask.
+    SendAsk(session, {.verb = Ask::Verb::kForget, .call = id});
   }
 }
 

@@ -181,7 +181,14 @@ void Tickets::Settle(std::uint64_t id, PeerId reader, bool has_it, Time now) {
 }
 
 void Tickets::Forget(PeerId peer) {
-  waiting_.remove_if([&](const Caller& caller) { return caller.peer == peer; });
+  waiting_.remove_if([&](const Caller& caller) {
+    if (caller.peer != peer) return false;
+    answers_.push_back(
+        {caller, PeerLost(fmt::format("the ticket's owner {} lost touch with this endpoint while "
+                                      "the get was waiting (peer_timeout)",
+                                      base::Quote(owner_)))});
+    return true;
+  });
 }
 
 }  // namespace tensorferry::protocol

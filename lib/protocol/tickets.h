@@ -55,7 +55,7 @@ class Tickets {
   void Handle(Caller caller, Time now);
   // A Grant has ended. `has_it`: the reader got the tensors, or may have.
   void Settle(std::uint64_t id, PeerId reader, bool has_it, Time now);
-  // Stops waiting on behalf of a peer that has been lost.
+  // Fails the waiting gets of a peer that has been lost, which may not know that it was.
   void Forget(PeerId peer);
 
   // What the calls above have decided, for the Node to send.
