@@ -17,6 +17,8 @@ constexpr std::size_t kMaxTrackedRequests = 131072;
 
 // A lost peer's session is kept so that, should it return, it learns exactly what it missed.
 constexpr std::size_t kMaxLostSessions = 256;
+// Of a forgotten one, just enough is kept to know that something may have been missed.
+constexpr std::size_t kMaxForgottenPeers = 16384;
 
 }  // namespace
 
@@ -26,7 +28,8 @@ Node::Node(Profile self, Duration ttl, Host& host, Time now)
       now_(now),
       tickets_(self_.peer.name, ttl),
       cancelled_(kMaxTrackedRequests, ttl),
-      touched_(kMaxTrackedRequests, ttl) {}
+      touched_(kMaxTrackedRequests, ttl),
+      forgotten_(kMaxForgottenPeers, Duration::max()) {}
 
 Node::~Node() = default;
 
@@ -80,6 +83,7 @@ Session& Node::Open(const Profile& peer) {
       std::make_unique<Session>(self_, peer, ++last_epoch_, static_cast<Owner&>(*this), host_);
   Session& session = *fresh;
   sessions_[session.id()] = std::move(fresh);
+  if (forgotten_.Find(std::to_string(session.id())) != nullptr) session.SuspectLoss(kWasForgotten);
   host_.OnPeer(session.profile(), PeerState::kOpening, {});
   return session;
 }
@@ -97,8 +101,8 @@ void Node::Receive(PeerId from, pb::Frame& frame, const Payload& chunk) {
   if (session->IsSupersededBy(frame)) {
     // Lost rather than gone: the connection that brought this frame stays in use.
     session->End(PeerState::kLost, "has forgotten this endpoint");
-    session->ReportUnknownLoss("had forgotten this endpoint");
     session = &Open(session->profile());
+    session->SuspectLoss(kForgotUs);
   }
   session->Receive(frame, chunk);
 }
@@ -109,8 +113,11 @@ void Node::End(PeerId peer, PeerState state, std::string why) {
 
 void Node::OnState(Session& session) {
   ++activity_;
+  if (session.state() == PeerState::kGone) {
+    any_gone_ = true;
+    if (session.MayMissMessages()) forgotten_.Touch(std::to_string(session.id()), now_);
+  }
   if (session.state() != PeerState::kUp) {
-    any_gone_ = any_gone_ || session.state() == PeerState::kGone;
     tickets_.Forget(session.id());
     FailCalls(session);
   }

@@ -125,6 +125,7 @@ class Node : private Session::Owner {
   std::map<std::uint64_t, PendingCall> calls_;
   Recent<bool> cancelled_;
   Recent<std::vector<PeerId>> touched_;  // The peers that each request has come from or gone to.
+  Recent<bool> forgotten_;               // By instance.
 };
 
 }  // namespace tensorferry::protocol

@@ -14,6 +14,10 @@
 
 namespace tensorferry::protocol {
 
+// Why messages may have been lost.
+inline constexpr std::string_view kForgotUs = "had forgotten this endpoint";
+inline constexpr std::string_view kWasForgotten = "was away for so long that it had been forgotten";
+
 // The conversation with one peer: an ordered stream of entries each way, over connections that
 // may break and be replaced. The sending half is in session.cc, the receiving half in
 // session_receive.cc.
@@ -72,8 +76,10 @@ class Session {
   // A message has left the inbox.
   void ReturnCredit(std::uint64_t cost);
   void ReportExpiry(std::uint64_t seq, const Error& error);
-  // Puts a gap in the inbox that stands for any number of messages, of unknown requests.
-  void ReportUnknownLoss(std::string_view why);
+  // Messages of an earlier session may be missing. A gap says so before this one delivers any.
+  void SuspectLoss(std::string_view why) { suspicion_ = why; }
+  // Whether a later session with this peer has to suspect that.
+  bool MayMissMessages() const { return peer_epoch_ != 0 || !suspicion_.empty(); }
 
   // Pings, sends a delayed status and notices silence. Returns when it is next needed.
   Time Tick();
@@ -101,6 +107,8 @@ class Session {
   Letter NewLetter(std::uint64_t seq, std::uint64_t call, std::uint64_t cost);
   bool OpenPayload(pb::Post& post, Letter& letter);
   Error Unreceived(const Letter& letter, ErrorCode code, std::string_view why) const;
+  // Puts a gap in the inbox that stands for any number of messages, of unknown requests.
+  void ReportUnknownLoss(std::string_view why);
   void AbortPull(std::uint64_t seq, ErrorCode code, std::string_view why);
   void Advance();
 
@@ -117,7 +125,7 @@ class Session {
   std::uint64_t peer_epoch_ = 0;
   bool agreed_ = false;
   bool said_bye_ = false;
-  bool reported_forgetting_ = false;
+  std::string suspicion_;  // Counts only until the session is agreed.
   Time last_heard_;
   Time last_ping_;
 

@@ -42,9 +42,11 @@ bool Session::Agree(const pb::Frame& frame) {
   if (frame.epoch() == 0 || frame.epoch() < peer_epoch_) return false;
   const bool of_forgotten_session = frame.peer_epoch() != 0 && frame.peer_epoch() != epoch_;
   if (!of_forgotten_session) {
+    // Its earlier side may have been up and sending, though nothing of that got here.
+    if (peer_epoch_ != 0 && peer_epoch_ != frame.epoch()) SuspectLoss(kForgotUs);
     peer_epoch_ = frame.epoch();
-  } else if (!agreed_ && frame.status().sent() != 0 && !std::exchange(reported_forgetting_, true)) {
-    ReportUnknownLoss("was away for so long that it had been forgotten");
+  } else if (frame.status().sent() != 0) {
+    SuspectLoss(kWasForgotten);
   }
   if (frame.peer_epoch() == epoch_) return true;
   SendStatus();
@@ -55,7 +57,7 @@ void Session::Receive(pb::Frame& frame, const Payload& chunk) {
   if (state_ == PeerState::kGone || !Agree(frame)) return;
   last_heard_ = owner_.now();
   if (state_ != PeerState::kUp) {
-    agreed_ = true;
+    if (!std::exchange(agreed_, true) && !suspicion_.empty()) ReportUnknownLoss(suspicion_);
     state_ = PeerState::kUp;
     owner_.Arm(last_heard_);
     owner_.OnState(*this);
