@@ -1,0 +1,136 @@
+#include "simulation/model/ledger.h"
+
+#include <algorithm>
+
+namespace tensorferry::simulation {
+
+protocol::OnOutcome Ledger::OnSent(PeerId sender, PeerId receiver, const protocol::Post& post) {
+  Stream& stream = streams_[{sender, receiver}];
+  const protocol::Contents& contents = *post.parcel.contents;
+  stream.push_back({contents.request_id, contents.key, post.ttl, ++clock_});
+  return [this, &stream, index = stream.size() - 1](const std::optional<Error>& failure) {
+    Decide(stream[index], failure);
+  };
+}
+
+void Ledger::Decide(Record& record, const std::optional<Error>& failure) {
+  world_.Trace("message {} ends: {}", record.key, failure ? failure->what() : "delivered");
+  world_.Count(failure ? ToString(failure->code()) : "delivered");
+  world_.Require(record.outcome == Outcome::kPending, "promise 2: message {} has two outcomes",
+                 record.key);
+  if (!failure) {
+    record.outcome = Outcome::kDelivered;
+    world_.Require(record.arrived_at != 0,
+                   "promise 2: message {} is said to be delivered, and is not", record.key);
+  } else if (failure->code() == ErrorCode::kPeerLost) {
+    record.outcome = Outcome::kUnknown;
+  } else {
+    record.outcome = Outcome::kRefused;
+    world_.Require(record.arrived_at == 0, "promise 2: message {} was delivered, and failed: {}",
+                   record.key, failure->what());
+  }
+}
+
+const Ledger::Stream& Ledger::StreamOf(PeerId sender, PeerId receiver) const {
+  static const Stream kEmpty;
+  const auto found = streams_.find({sender, receiver});
+  return found == streams_.end() ? kEmpty : found->second;
+}
+
+Ledger::Record* Ledger::Find(PeerId receiver, const protocol::Letter& letter) {
+  const protocol::Contents& contents = *letter.parcel.contents;
+  for (Record& record : streams_[{letter.sender->instance, receiver}]) {
+    if (record.key == contents.key && record.request_id == contents.request_id) return &record;
+  }
+  world_.Require(false, "promise 2: {} got {}, which was not sent to it", receiver,
+                 contents.Describe());
+  return nullptr;
+}
+
+void Ledger::OnArrived(PeerId receiver, const protocol::Letter& letter) {
+  Record* record = Find(receiver, letter);
+  if (record == nullptr) return;
+  world_.Require(record->arrived_at == 0 && !record->taken,
+                 "promise 2: message {} reached {} twice", record->key, receiver);
+  world_.Require(record->outcome != Outcome::kRefused,
+                 "promise 2: message {} failed, and was then delivered", record->key);
+  for (const Record& other : StreamOf(letter.sender->instance, receiver)) {
+    world_.Require(other.sent_at <= record->sent_at || other.arrived_at == 0,
+                   "promise 2: message {} reached {} after {}", record->key, receiver, other.key);
+  }
+  record->arrived_at = ++clock_;
+  record->expires = world_.now() + record->ttl;
+}
+
+void Ledger::OnTaken(PeerId receiver, const protocol::Letter& letter) {
+  const PeerId sender = letter.sender->instance;
+  if (letter.gap && letter.parcel.contents->key.empty()) {
+    world_.Count("gap of unknown size");
+    for (Record& record : streams_[{sender, receiver}]) record.maybe_lost = record.arrived_at == 0;
+    return;
+  }
+  Record* record = Find(receiver, letter);
+  if (record == nullptr) return;
+  world_.Require(!record->taken, "promise 2: {} took message {} twice", receiver, record->key);
+  if (record->arrived_at == 0) {
+    world_.Count("gap of a lost message");
+    world_.Require(letter.gap.has_value(), "promise 2: message {} never arrived", record->key);
+  } else {
+    const bool expired = world_.now() >= record->expires;
+    if (expired) world_.Count("gap of an expired message");
+    world_.Require(expired ? letter.gap && letter.gap->code() == ErrorCode::kExpired : !letter.gap,
+                   "promise 2: message {} and its TTL disagree", record->key);
+    world_.Require(record->arrived_at > UnwantedAt(receiver, *record),
+                   "promise 2: message {} outlived a cancel or a discard", record->key);
+  }
+  CheckPlace(sender, receiver, *record);
+  record->taken = true;
+}
+
+void Ledger::CheckPlace(PeerId sender, PeerId receiver, const Record& record) {
+  for (const Record& other : StreamOf(sender, receiver)) {
+    if (other.request_id != record.request_id) continue;
+    world_.Require(other.sent_at >= record.sent_at || IsAccountedFor(receiver, other),
+                   "promise 2: a silent gap: {} took message {}, and has heard nothing of {}",
+                   receiver, record.key, other.key);
+    world_.Require(other.sent_at <= record.sent_at || !other.taken,
+                   "promise 2: {} took message {} after {}", receiver, record.key, other.key);
+  }
+}
+
+void Ledger::OnUnwanted(PeerId receiver, const std::string& request_id) {
+  unwanted_at_[{receiver, request_id}] = ++clock_;
+}
+
+std::uint64_t Ledger::UnwantedAt(PeerId receiver, const Record& record) const {
+  const auto found = unwanted_at_.find({receiver, record.request_id});
+  return found == unwanted_at_.end() ? 0 : found->second;
+}
+
+bool Ledger::IsAccountedFor(PeerId receiver, const Record& record) const {
+  if (record.taken || (record.maybe_lost && record.arrived_at == 0)) return true;
+  return std::max(record.sent_at, record.arrived_at) < UnwantedAt(receiver, record);
+}
+
+bool Ledger::AllDecided(PeerId sender) const {
+  for (const auto& [ends, stream] : streams_) {
+    if (ends.first != sender) continue;
+    for (const Record& record : stream) {
+      if (record.outcome == Outcome::kPending) return false;
+    }
+  }
+  return true;
+}
+
+bool Ledger::AllAccountedFor(PeerId sender, PeerId receiver) const {
+  const Stream& stream = StreamOf(sender, receiver);
+  return std::all_of(stream.begin(), stream.end(),
+                     [&](const Record& record) { return IsAccountedFor(receiver, record); });
+}
+
+bool Ledger::LastWasDelivered(PeerId sender, PeerId receiver) const {
+  const Stream& stream = StreamOf(sender, receiver);
+  return !stream.empty() && stream.back().outcome == Outcome::kDelivered;
+}
+
+}  // namespace tensorferry::simulation

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "simulation/model/process.h"
+
+namespace tensorferry::simulation {
+
+inline const std::array<std::string, 2> kKeys = {"x", "y"};
+
+// The control plane, by which workers learn of each other's tickets.
+struct Board {
+  struct Ticket {
+    PeerId owner = 0;
+    std::uint64_t id = 0;
+    std::uint64_t tag = 0;
+    bool single_reader = false;
+    std::set<PeerId> readers;
+  };
+
+  std::uint64_t last_tag = 0;
+  std::vector<Ticket> tickets;
+};
+
+// The application in one process. Each call needs the process to be open and awake, but for
+// ReleaseView, Tidy and Crash.
+class Worker {
+ public:
+  Worker(const Setting& setting, Board& board, PeerId id, std::string name, std::uint64_t machine);
+
+  Process& process() { return process_; }
+
+  // Takes credit from those of `to` that have it, and posts after a while.
+  void Send(const std::vector<PeerId>& to, const std::string& request_id, Duration ttl);
+  void Receive();
+  void ReleaseView();
+  void Cancel();
+  void Discard();
+
+  void Put(const std::optional<std::string>& key);
+  // Gets, renews or drops a ticket, or gets a key of `owner`.
+  void Call(PeerId owner);
+  void EndCall();
+
+  void Crash();
+
+  // Takes all that has come, and lets go of it.
+  void Tidy();
+  // The keys that calls are waiting for, with their owners.
+  std::set<std::pair<PeerId, std::string>> WantedKeys() const;
+  bool has_calls() const { return !calls_.empty(); }
+
+ private:
+  struct View {
+    Payload payload;
+    std::uint64_t tag = 0;
+  };
+  struct PendingCall {
+    PeerId owner = 0;
+    protocol::Ask ask;
+  };
+
+  protocol::Node& node() { return process_.node(); }
+  std::shared_ptr<protocol::Contents> NewContents(const std::string& request_id);
+  Payload Stage(const protocol::Contents& contents);
+  void Post(const std::map<PeerId, std::uint64_t>& epochs, const protocol::Parcel& parcel,
+            Duration ttl);
+  bool Take(const protocol::Filter& filter);
+  bool TakeAnswer(std::uint64_t call);
+  void CheckAnswer(const PendingCall& call, const protocol::Contents& contents);
+  void Hold(const protocol::Letter& letter);
+
+  World& world_;
+  Ledger& ledger_;
+  Board& board_;
+  Process process_;
+  std::vector<View> views_;
+  std::map<std::uint64_t, PendingCall> calls_;
+};
+
+}  // namespace tensorferry::simulation

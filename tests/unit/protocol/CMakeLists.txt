@@ -1,0 +1,1 @@
+tensorferry_suite(protocol . LINKS tensorferry_protocol)

@@ -1,0 +1,133 @@
+// The bytes of protocol version 1, which other releases speak too. Changing them takes a new
+// version.
+
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
+#include <string>
+
+#include "protocol/codec.h"
+#include "tensorferry/wire/v1/wire.pb.h"
+#include "unit/protocol/samples.h"
+
+namespace tensorferry::protocol {
+namespace {
+
+// Spaces in `expected` only set the fields apart.
+void ExpectBytes(const std::string& bytes, std::string expected) {
+  std::string hex;
+  for (const char byte : bytes) hex += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  std::erase(expected, ' ');
+  EXPECT_EQ(hex, expected);
+}
+
+void ExpectBytes(const google::protobuf::MessageLite& message, const std::string& expected) {
+  ExpectBytes(message.SerializeAsString(), expected);
+}
+
+TEST(Version1, Hello) {
+  pb::Frame frame;
+  Encode(SampleProfile(), *frame.mutable_hello());
+  frame.mutable_hello()->set_bulk(true);
+  ExpectBytes(frame,
+              "422c 0801 1001 190807060504030201 22016e 2a0167 320b6c6f63616c3a2f2f672f6e "
+              "38ac02 4005 4801 50e807 5801");
+}
+
+TEST(Version1, EpochsAndStatus) {
+  pb::Frame frame;
+  frame.set_epoch(1);
+  frame.set_peer_epoch(2);
+  pb::Status& status = *frame.mutable_status();
+  status.set_sent(3);
+  status.set_received(4);
+  status.set_settled(5);
+  status.set_last_refusal(6);
+  status.set_freed_bytes(7);
+  status.set_freed_messages(8);
+  status.set_resend(true);
+  status.set_urgent(true);
+  ExpectBytes(frame, "0801 1002 1a10 0803 1004 1805 2006 2807 3008 3801 4001");
+}
+
+TEST(Version1, FramesOutsideTheStream) {
+  pb::Frame frame;
+  frame.mutable_pull()->set_seq(1);
+  frame.mutable_pull()->set_offset(2);
+  frame.mutable_pull()->set_size(3);
+  ExpectBytes(frame, "2a06 0801 1002 1803");
+  frame.mutable_chunk()->set_seq(1);
+  frame.mutable_chunk()->set_offset(2);
+  ExpectBytes(frame, "3204 0801 1002");
+  frame.mutable_bye();
+  ExpectBytes(frame, "3a00");
+  frame.mutable_stranger();
+  ExpectBytes(frame, "4a00");
+}
+
+TEST(Version1, Post) {
+  const std::string head =
+      "0a0172 12016b 1a016d "
+      "2243 0a0f 0a03616263 12080100000002000000 1208 04100100 11040200 1a020200 "
+      "2210 0100000000000000 0200000000000000 2a10 0000000000000000 0400000000000000 2805 ";
+  const std::string tail = " 4006 4807 5003 590900000000000000";
+  Post post = SamplePost();
+  pb::Frame frame;
+  frame.mutable_entry()->set_seq(1);
+  Encode(post, *frame.mutable_entry()->mutable_post());
+  ExpectBytes(frame, "226a 0801 1266 " + head + "3a056279746573" + tail);
+
+  post.loan = {1, 2, 3, true};
+  pb::Post lent;
+  Encode(post, lent);
+  ExpectBytes(lent, head + "3208 0801 1002 1803 2001" + tail);
+}
+
+TEST(Version1, OtherEntries) {
+  pb::Entry entry;
+  entry.mutable_withdrawn()->set_request_id("r");
+  entry.mutable_withdrawn()->set_key("k");
+  entry.mutable_withdrawn()->set_cost(1);
+  entry.mutable_withdrawn()->set_call(2);
+  ExpectBytes(entry, "1a0a 0a0172 12016b 1801 2002");
+  entry.mutable_verdict()->set_seq(1);
+  Encode(Expired("e"), *entry.mutable_verdict()->mutable_failure());
+  entry.mutable_verdict()->set_was_delivered(true);
+  ExpectBytes(entry, "220b 0801 1205 0806 120165 1801");
+  entry.mutable_cancel()->set_request_id("r");
+  ExpectBytes(entry, "2a03 0a0172");
+  Encode(SampleAsk(), *entry.mutable_ask());
+  ExpectBytes(entry,
+              "3228 0803 1001 1804 22016b 2800 3209 0a0161 120401000000 "
+              "3a10 0100000000000000 0000000000000080");
+  entry.mutable_answer()->set_call(1);
+  Encode(Cancelled("c"), *entry.mutable_answer()->mutable_failure());
+  ExpectBytes(entry, "3a09 0801 1205 0807 120163");
+}
+
+TEST(Version1, HandoffPackets) {
+  pb::Handoff packet;
+  packet.set_lender_instance(1);
+  ExpectBytes(packet, "090100000000000000");
+  packet.mutable_segment()->set_id(2);
+  packet.mutable_segment()->set_spill(true);
+  ExpectBytes(packet, "1204 0802 1001");
+  packet.set_retire_segment(2);
+  ExpectBytes(packet, "1802");
+  packet.set_recall_through_loan(3);
+  ExpectBytes(packet, "2003");
+  packet.set_segment_taken(2);
+  ExpectBytes(packet, "2802");
+  packet.mutable_release()->set_first(2);
+  packet.mutable_release()->set_last(3);
+  packet.mutable_release()->set_skipped(true);
+  ExpectBytes(packet, "3206 0802 1003 1801");
+}
+
+TEST(Version1, Ticket) {
+  ExpectBytes(EncodeTicket({0x0102030405060708, 300, "local://g/n"}),
+              "090807060504030201 10ac02 1a0b6c6f63616c3a2f2f672f6e");
+}
+
+}  // namespace
+}  // namespace tensorferry::protocol

@@ -1,0 +1,86 @@
+#include "protocol/inbox.h"
+
+#include <gmock/gmock.h>
+
+#include <string>
+
+namespace tensorferry::protocol {
+namespace {
+
+using ::testing::HasSubstr;
+
+constexpr Duration kTtl = std::chrono::seconds(1);
+
+Letter Message(const std::string& sender, const std::string& request_id, Duration ttl = kTtl) {
+  return {.sender = std::make_shared<Peer>(Peer{.name = sender}),
+          .parcel = {std::make_shared<Contents>(Contents{.request_id = request_id})},
+          .ttl = ttl};
+}
+
+Letter Gap(const std::string& sender, const std::string& request_id) {
+  Letter letter = Message(sender, request_id);
+  letter.gap = PeerLost("lost");
+  return letter;
+}
+
+void AddGaps(Inbox& inbox, std::size_t count) {
+  const Letter gap = Gap("flood", "later");
+  for (std::size_t i = 0; i < count; ++i) inbox.Add(gap, Time());
+}
+
+std::string GapText(const std::optional<Letter>& letter) {
+  return letter && letter->gap ? letter->gap->what() : "no gap";
+}
+
+TEST(Inbox, KeepsEveryGapUpToItsBound) {
+  Inbox inbox;
+  inbox.Add(Gap("a", "first"), Time());
+  AddGaps(inbox, Inbox::kMaxGaps - 1);
+  EXPECT_EQ(GapText(inbox.Take({.request_id = "first"})), "lost");
+}
+
+TEST(Inbox, PastTheBoundMergesEachSendersOldestGapsAheadOfItsMessages) {
+  Inbox inbox;
+  inbox.Add(Message("a", "kept"), Time());
+  for (const char* sender : {"a", "b", "a", "a", "b"}) inbox.Add(Gap(sender, "early"), Time());
+  AddGaps(inbox, Inbox::kMaxGaps);
+
+  EXPECT_THAT(GapText(inbox.Take({.sender_name = "a"})), HasSubstr("3 messages from 'a'"));
+  EXPECT_THAT(GapText(inbox.Take({})), HasSubstr("2 messages from 'b'"));
+  EXPECT_EQ(inbox.Take({})->parcel.contents->request_id, "kept");
+  EXPECT_EQ(inbox.TakeRequest("later").size(), Inbox::kMaxGaps);
+  EXPECT_TRUE(inbox.empty());
+}
+
+TEST(Inbox, CountsAfreshOnceAMergedGapIsTaken) {
+  Inbox inbox;
+  AddGaps(inbox, Inbox::kMaxGaps + 5);
+  EXPECT_THAT(GapText(inbox.Take({})), HasSubstr("5 messages"));
+  AddGaps(inbox, 2);
+  EXPECT_THAT(GapText(inbox.Take({})), HasSubstr("2 messages"));
+  EXPECT_EQ(GapText(inbox.Take({})), "lost");
+}
+
+TEST(Inbox, BoundsTheMergedGapsOfManySenders) {
+  Inbox inbox;
+  for (int i = 0; i < 3000; ++i) inbox.Add(Gap(std::to_string(i), "early"), Time());
+  AddGaps(inbox, Inbox::kMaxGaps);
+  EXPECT_EQ(inbox.TakeRequest("").size(), 1024U);
+}
+
+TEST(Inbox, ExpiryLeavesAGapInPlaceAndCanTipItPastTheBound) {
+  Inbox inbox;
+  AddGaps(inbox, Inbox::kMaxGaps);
+  inbox.Add(Message("a", "r", 2 * kTtl), Time());
+  inbox.Add(Message("a", "r"), Time());
+  inbox.Expire(Time() + kTtl, [](Letter& letter) { letter.BecomeGap(Expired("expired")); });
+
+  EXPECT_EQ(inbox.messages(), 1U);
+  EXPECT_EQ(inbox.next_expiry(), Time() + 2 * kTtl);
+  EXPECT_THAT(GapText(inbox.Take({})), HasSubstr("from 'flood'"));
+  EXPECT_FALSE(inbox.Take({.request_id = "r"})->gap);
+  EXPECT_EQ(GapText(inbox.Take({.request_id = "r"})), "expired");
+}
+
+}  // namespace
+}  // namespace tensorferry::protocol
