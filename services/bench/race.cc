@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <filesystem>
 #include <numeric>
 #include <random>
 
@@ -16,24 +15,6 @@ namespace {
 constexpr const char* kFollower = "bench-receiver";
 constexpr std::uint64_t kWarmUpRounds = 3;
 constexpr std::string_view kNoPath = "-";
-
-class ScratchDir {
- public:
-  explicit ScratchDir(const std::string& parent) : path_(parent + "/tensorferry-bench-XXXXXX") {
-    cli::Require(::mkdtemp(path_.data()) != nullptr, "make a directory in", parent);
-  }
-  ~ScratchDir() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
-  ScratchDir(const ScratchDir&) = delete;
-  ScratchDir& operator=(const ScratchDir&) = delete;
-
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
-};
 
 // One process's part. In a turn the leader names a contender; then, for each one-way message, the
 // follower says when it is ready, and afterwards when it had the message.
@@ -136,7 +117,7 @@ const cli::Registration kRegistration(Describe);
 
 Race RunRace(std::size_t workload, std::uint64_t rounds, const Config& config,
              const std::function<void(std::uint64_t)>& on_round) {
-  const ScratchDir scratch(config.shm_dir);
+  const cli::ScratchDir scratch(config.shm_dir);
   cli::Worker follower(kFollower, config, {"--scratch=" + scratch.path()});
   follower.channel().Write(workload);
   Race race{Workloads()[workload]};

@@ -7,18 +7,30 @@
 #include <atomic>
 #include <csignal>
 
+#include "base/clock.h"
 #include "cli/system.h"
 
 namespace tensorferry::cli {
 namespace {
 
+// `timeout` and other wrappers pass one signal on twice: to the process, and to its group.
+constexpr Duration kEchoTime = std::chrono::seconds(1);
+
 std::atomic<int> caught{0};
+std::atomic<base::Time> first_caught;
 std::atomic<int> wake_fd{-1};  // Open for the life of the process.
 
 void OnSignal(int signal) {
   const int saved = errno;
-  caught = signal;
-  ::eventfd_write(wake_fd, 1);
+  const base::Time now = base::Clock::now();
+  if (caught == 0) {
+    first_caught = now;
+    caught = signal;
+    ::eventfd_write(wake_fd, 1);
+  } else if (now - first_caught.load() > kEchoTime) {
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
+  }
   errno = saved;
 }
 
@@ -33,7 +45,7 @@ void CatchStopSignals() {
   Require(wake_fd >= 0, "make an eventfd");
   struct sigaction action {};
   action.sa_handler = OnSignal;
-  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
+  action.sa_flags = SA_RESTART;
   for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
 }
 

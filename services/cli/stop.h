@@ -16,7 +16,8 @@ class Stopped : public std::runtime_error {
   int status_;
 };
 
-// From now on, SIGINT or SIGTERM asks the command to stop. The same signal again ends the process.
+// From now on, SIGINT or SIGTERM asks the command to stop. Another, a second or more
+// later, ends the process.
 void CatchStopSignals();
 
 bool StopRequested();

@@ -5,6 +5,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdlib>
+#include <filesystem>
+
 #include "base/text.h"
 #include "tensorferry/error.h"
 
@@ -32,6 +35,15 @@ void WriteAll(const base::Fd& fd, std::span<const std::byte> bytes, std::string_
     Require(written >= 0 || errno == EINTR, "write", path);
     if (written > 0) bytes = bytes.subspan(static_cast<std::size_t>(written));
   }
+}
+
+ScratchDir::ScratchDir(const std::string& parent) : path_(parent + "/tensorferry-scratch-XXXXXX") {
+  Require(::mkdtemp(path_.data()) != nullptr, "make a directory in", parent);
+}
+
+ScratchDir::~ScratchDir() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
 }
 
 Mapping::Mapping(const base::Fd& fd, std::size_t size, int protection, std::string_view path) {

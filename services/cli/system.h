@@ -19,6 +19,20 @@ base::Fd OpenFile(const std::string& path, int flags);
 
 void WriteAll(const base::Fd& fd, std::span<const std::byte> bytes, std::string_view path);
 
+// A fresh directory under `parent` for this user alone, removed with its contents.
+class ScratchDir {
+ public:
+  explicit ScratchDir(const std::string& parent);
+  ~ScratchDir();
+  ScratchDir(const ScratchDir&) = delete;
+  ScratchDir& operator=(const ScratchDir&) = delete;
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
 // A shared mapping of the start of a file.
 class Mapping {
  public:

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 
 #include "base/text.h"
 #include "cli/command.h"
+#include "cli/system.h"
 #include "cli/terminal.h"
 #include "cli/worker.h"
 #include "demo/cargo.h"
@@ -18,16 +20,17 @@ struct Scene {
   Config sender;
   Config receiver;
   bool fill_arena = false;
+  bool two_nodes = false;
 };
 
 std::vector<Scene> Scenes(const Config& config) {
   Scene capped{"past the cap", config, config, true};
   capped.sender.arena_max = kSmallCap;
   capped.sender.on_full = OnFull::kSpill;
+  // Here spilling is the point, and nothing to warn of.
+  if (config.log_level == LogLevel::kWarning) capped.sender.log_level = LogLevel::kError;
 
-  // Two processes of one node would use shared memory even when they meet over TCP.
-  Scene tcp{"over TCP", config, config};
-  tcp.sender.paths = tcp.receiver.paths = {Path::kInline};
+  Scene tcp{.title = "over TCP", .sender = config, .receiver = config, .two_nodes = true};
   tcp.receiver.listen = "tcp://127.0.0.1:0";
   return {{"same node", config, config}, capped, tcp};
 }
@@ -39,8 +42,11 @@ struct Report {
   std::uint64_t verified_bytes = 0;
 };
 
-void Play(const Scene& scene, const std::vector<std::string>& files, Report& report) {
+void Play(Scene scene, const std::vector<std::string>& files, Report& report) {
   const std::vector<std::string> labels = Cargo::Labels(files);
+  // Endpoints that share a run_dir are one node, and use shared memory even when they meet by TCP.
+  std::optional<cli::ScratchDir> other_node;
+  if (scene.two_nodes) scene.receiver.run_dir = other_node.emplace(scene.receiver.shm_dir).path();
   Crew crew(scene.sender, scene.receiver, files, scene.fill_arena);
   Transfer last;
   double fragmentation = 0;

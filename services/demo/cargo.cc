@@ -35,12 +35,13 @@ std::vector<std::string> Cargo::Labels(const std::vector<std::string>& files) {
   return labels;
 }
 
-Cargo::Cargo(const std::vector<std::string>& files, std::size_t index) {
-  if (files.empty()) {
+void Cargo::Load(std::size_t index) {
+  if (std::exchange(loaded_, index) == index) return;
+  if (files_.empty()) {
     const Recipe recipe = Recipes().at(index);
     generated_ = {cli::RandomTensors(recipe.count, recipe.shape, index), recipe.label};
   } else {
-    file_.emplace(files.at(index));
+    file_.emplace(files_.at(index));
   }
 }
 

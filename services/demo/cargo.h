@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cli/input_file.h"
@@ -10,14 +11,16 @@
 
 namespace tensorferry::demo {
 
-// One of the demo's messages: a file, or generated tensors when no files are given. Sender and
-// receiver each make their own.
+// The demo's messages, one at a time: files, or generated tensors when no files are given. Sender
+// and receiver each load their own.
 class Cargo {
  public:
   // One for each message.
   static std::vector<std::string> Labels(const std::vector<std::string>& files);
 
-  Cargo(const std::vector<std::string>& files, std::size_t index);
+  explicit Cargo(std::vector<std::string> files) : files_(std::move(files)) {}
+
+  void Load(std::size_t index);
 
   const formats::Contents& contents() const { return file_ ? file_->contents() : generated_; }
 
@@ -25,6 +28,8 @@ class Cargo {
   void Verify(const Message& message) const;
 
  private:
+  std::vector<std::string> files_;
+  std::optional<std::size_t> loaded_;
   std::optional<cli::InputFile> file_;
   formats::Contents generated_;
 };

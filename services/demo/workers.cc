@@ -29,8 +29,9 @@ int RunSender(const cli::Invocation& invocation) {
     ballast = endpoint.Empty({cap}, kUInt8);
   }
   std::string to;
+  Cargo cargo(invocation.All("FILE"));
   for (std::size_t index = 0; parent.TryRead(index, to);) {
-    const Cargo cargo(invocation.All("FILE"), index);
+    cargo.Load(index);
     // Reading a file is not what is timed.
     for (const TensorRef& tensor : cargo.contents().tensors) FaultIn(formats::BytesOf(tensor));
     cli::AwaitReleases(endpoint);
@@ -49,8 +50,9 @@ int RunSender(const cli::Invocation& invocation) {
 int RunReceiver(const cli::Invocation& invocation) {
   const cli::Channel parent = cli::Channel::ToParent();
   Endpoint endpoint("receiver", invocation.config);
+  Cargo cargo(invocation.All("FILE"));
   for (std::size_t index = 0; parent.TryRead(index);) {
-    const Cargo cargo(invocation.All("FILE"), index);
+    cargo.Load(index);
     parent.Write(endpoint.address());
     std::optional<Message> message;
     while (!(message = endpoint.TryRecv({.timeout = std::chrono::milliseconds(100)}))) {

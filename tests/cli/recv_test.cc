@@ -56,6 +56,7 @@ TEST_F(Recv, ASignalStillWritesWhatWasDelivered) {
   for (int i = 0; i < 300; ++i) sender.Send("decode", {{"x", blob_.data(), kUInt8, {20'000}}});
   sender.Flush();
   receiver->Signal(SIGTERM);
+  receiver->Signal(SIGTERM);  // As `timeout` does.
   EXPECT_TRUE(receiver->Exits(0));
   EXPECT_EQ(ListDirectory(PathOf("out")).size(), 300);
 }

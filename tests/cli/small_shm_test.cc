@@ -33,6 +33,7 @@ TEST_F(SmallShm, TheDefaultsCarry300MiB) {
   EXPECT_TRUE(receiver->Exits(0));
   EXPECT_TRUE(Contains(receiver->out(), "300 MiB"));
   EXPECT_TRUE(Received(1) == blob);
+  EXPECT_TRUE(Contains(Output(0, {"demo", "large.safetensors"}), "Every byte verified"));
 }
 
 TEST_F(SmallShm, TheDemoRunsAndLeavesNothing) {
