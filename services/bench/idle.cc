@@ -1,10 +1,10 @@
 #include "bench/idle.h"
 
 #include <cstdlib>
-#include <fstream>
 #include <thread>
 
 #include "cli/command.h"
+#include "cli/trial.h"
 #include "cli/worker.h"
 #include "tensorferry/endpoint.h"
 
@@ -16,24 +16,13 @@ constexpr int kSamples = 5;
 // For the endpoint's threads to do what they do unasked.
 constexpr Duration kSettleTime = std::chrono::milliseconds(100);
 
-std::uint64_t ResidentBytesBesidesSegments() {
-  std::ifstream status("/proc/self/status");
-  std::uint64_t total = 0;
-  std::uint64_t shared = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmRSS:") status >> total;
-    if (word == "RssShmem:") status >> shared;
-  }
-  return (total - shared) * kKiB;
-}
-
 int Idle(const cli::Invocation& invocation) {
   const cli::Channel parent = cli::Channel::ToParent();
   const base::Time start = base::Clock::now();
   const Endpoint endpoint({}, invocation.config);
   const Duration took = base::Clock::now() - start;
   std::this_thread::sleep_for(kSettleTime);
-  parent.Write(took.count(), ResidentBytesBesidesSegments());
+  parent.Write(took.count(), cli::StatusBytes("VmRSS") - cli::StatusBytes("RssShmem"));
   return EXIT_SUCCESS;
 }
 

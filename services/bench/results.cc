@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "bench/scale.h"
 #include "cli/terminal.h"
 
 namespace tensorferry::bench {
@@ -112,6 +113,36 @@ void PrintJson(const Results& results) {
   json["idle"] = {{"start_us", Microseconds(Median(results.idle.start))},
                   {"rss_bytes", Median(results.idle.resident_bytes)}};
   cli::PrintLine(json.dump(2));
+}
+
+void PrintScaleTable(const ScaleResults& results) {
+  std::vector<cli::Row> rows = {{"LOAD", "COST OF A", "SMALL", "COST", "LARGE", "COST", "RATIO"}};
+  for (const Scaling& row : results.scalings) {
+    rows.push_back({row.load, row.unit, std::to_string(row.small),
+                    fmt::format("{:.3g} us", row.small_us), std::to_string(row.large),
+                    fmt::format("{:.3g} us", row.large_us),
+                    fmt::format("{:.2f}", row.large_us / row.small_us)});
+  }
+  cli::PrintTable(rows, 2);
+  cli::Print("\nA killed receiver's slots are back in {} (median), and at most {}.",
+             cli::FormatTime(results.reclaims[results.reclaims.size() / 2]),
+             cli::FormatTime(results.reclaims.back()));
+}
+
+void PrintScaleJson(const ScaleResults& results) {
+  nlohmann::ordered_json out;
+  for (const Scaling& row : results.scalings) {
+    out["scaling"].push_back({{"load", row.load},
+                              {"unit", row.unit},
+                              {"small", row.small},
+                              {"large", row.large},
+                              {"small_us", row.small_us},
+                              {"large_us", row.large_us},
+                              {"ratio", row.large_us / row.small_us}});
+  }
+  out["reclaim_median_us"] = base::Seconds(results.reclaims[results.reclaims.size() / 2]) * 1e6;
+  out["reclaim_max_us"] = base::Seconds(results.reclaims.back()) * 1e6;
+  cli::PrintLine(out.dump(2));
 }
 
 }  // namespace tensorferry::bench

@@ -1,6 +1,7 @@
 #include "cli/trial.h"
 
 #include <algorithm>
+#include <fstream>
 #include <memory>
 #include <random>
 #include <thread>
@@ -26,6 +27,15 @@ std::vector<TensorRef> RandomTensors(std::size_t count, const std::vector<std::i
                        .owner = words});
   }
   return tensors;
+}
+
+std::uint64_t StatusBytes(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  std::uint64_t kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == field + ":") status >> kibibytes;
+  }
+  return kibibytes * kKiB;
 }
 
 void AwaitReleases(const Endpoint& endpoint) {

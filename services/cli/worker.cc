@@ -89,6 +89,10 @@ Worker::~Worker() {
   if (pid_ != 0) End(std::chrono::seconds(2));
 }
 
+void Worker::Signal(int signal) const {
+  if (pid_ != 0) ::kill(pid_, signal);
+}
+
 void Worker::Finish() {
   const int wait_status = End(kExitTime);
   if (wait_status != 0) Fail(wait_status);

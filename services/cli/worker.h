@@ -85,6 +85,7 @@ class Worker {
   Worker& operator=(const Worker&) = delete;
 
   const Channel& channel() const { return channel_; }
+  void Signal(int signal) const;
 
   // Reads a note. If the worker has ended instead, throws WorkerFailed.
   template <typename... Fields>

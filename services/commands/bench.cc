@@ -2,6 +2,7 @@
 
 #include "bench/idle.h"
 #include "bench/race.h"
+#include "bench/scale.h"
 #include "cli/command.h"
 #include "cli/terminal.h"
 #include "cli/worker.h"
@@ -26,8 +27,14 @@ Results Measure(std::uint64_t rounds, const Config& config) {
 }
 
 int Run(const cli::Invocation& invocation) {
-  const Results results = Measure(invocation.Count("--rounds").value_or(kDefaultRounds),
-                                  cli::PrivateConfig(invocation.config, "bench"));
+  const std::uint64_t rounds = invocation.Count("--rounds").value_or(kDefaultRounds);
+  const Config config = cli::PrivateConfig(invocation.config, "bench");
+  if (invocation.Has("--scale")) {
+    const ScaleResults results{MeasureScaling(rounds, config), MeasureReclaim(rounds, config)};
+    (invocation.Has("--json") ? PrintScaleJson : PrintScaleTable)(results);
+    return EXIT_SUCCESS;
+  }
+  const Results results = Measure(rounds, config);
   (invocation.Has("--json") ? PrintJson : PrintTables)(results);
   return EXIT_SUCCESS;
 }
@@ -37,6 +44,8 @@ cli::Command Describe() {
           .summary = "Time messages beside memcpy, a file per tensor and plain ZeroMQ",
           .examples = {"tensorferry bench", "tensorferry bench --json --rounds 100"},
           .parameters = {{"--json", "", "Print JSON instead of tables."},
+                         {"--scale", "",
+                          "Instead, time large loads beside small ones, and recovery from a kill."},
                          {"--rounds", "N",
                           fmt::format("Rounds after the warm-up. Default: {}.", kDefaultRounds)}},
           .run = Run};
