@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -104,6 +105,69 @@ void ZmqContext::Authenticate() {
   }
 }
 
+// Reports the clients that ZeroMQ turns away by itself, before the allow-list is asked. They are
+// the connections that end with no other outcome. ZeroMQ has an event for them, but raising that
+// one clobbers errno, which leaves a connection open and stuck after a packet fails to decrypt.
+class ZmqSocket::Monitor {
+ public:
+  Monitor(ZmqContext& context, zmq::socket_t& watched)
+      : context_(context), watched_(watched), events_(*context.context_, zmq::socket_type::pair) {
+    constexpr const char* kAddress = "inproc://handshakes";
+    constexpr int kEvents = ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED |
+                            ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH |
+                            ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL;
+    events_.set(zmq::sockopt::rcvhwm, 0);  // A full queue would block ZeroMQ's thread.
+    watch_.emplace(context.poller_, events_.get(zmq::sockopt::fd), false, [this] { Read(); });
+    if (zmq_socket_monitor(watched.handle(), kAddress, kEvents) != 0) {
+      throw zmq::error_t();
+    }
+    Uninterrupted([&] { events_.connect(kAddress); });
+  }
+  // So would an event that has no reader.
+  ~Monitor() { zmq_socket_monitor(watched_.handle(), nullptr, 0); }
+
+ private:
+  void Read() {
+    while ((Events(events_) & ZMQ_POLLIN) != 0) {
+      const zmq::message_t part = ReceivePart(events_);
+      ReceivePart(events_);  // Our own address.
+      std::uint16_t event = 0;
+      int fd = 0;
+      std::memcpy(&event, part.data(), sizeof event);
+      std::memcpy(&fd, part.data<char>() + sizeof event, sizeof fd);
+      Handle(event, fd);
+    }
+  }
+
+  // An outcome does not name its connection, so outcomes are only counted.
+  void Handle(std::uint16_t event, int fd) {
+    if (event == ZMQ_EVENT_ACCEPTED) {
+      unsure_.insert(fd);
+    } else if (event != ZMQ_EVENT_DISCONNECTED) {
+      ++outcomes_;
+    } else if (unsure_.erase(fd) == 0) {
+      return;
+    } else if (outcomes_ > 0) {
+      --outcomes_;
+    } else {
+      context_.on_refused_(
+          context_.keys_
+              ? "a client failed its handshake: it has no CURVE, or expects another key here"
+              : "a client failed its handshake: it may expect CURVE, which is off here");
+    }
+    if (outcomes_ < unsure_.size()) return;
+    unsure_.clear();
+    outcomes_ = 0;
+  }
+
+  ZmqContext& context_;
+  zmq::socket_t& watched_;
+  zmq::socket_t events_;
+  std::set<int> unsure_;  // Connections, of which `outcomes_` are accounted for.
+  std::size_t outcomes_ = 0;
+  std::optional<Poller::Watch> watch_;
+};
+
 ZmqSocket::ZmqSocket(ZmqContext& context, base::Fd listener, bool tcp,
                      std::function<void()> on_ready)
     : is_router_(true), listener_(std::move(listener)) {
@@ -114,6 +178,7 @@ ZmqSocket::ZmqSocket(ZmqContext& context, base::Fd listener, bool tcp,
       socket_->set(zmq::sockopt::curve_secretkey, zmq::buffer(keys->own.secret));
       socket_->set(zmq::sockopt::zap_domain, "tensorferry");
     }
+    if (tcp) monitor_ = std::make_unique<Monitor>(context, *socket_);
     // We bind for ourselves: ZeroMQ would steal a path in use, and a forked child would keep the
     // port. With a descriptor given, only the scheme below matters.
     socket_->set(zmq::sockopt::use_fd, listener_.get());

@@ -29,6 +29,7 @@ class ZmqContext {
              std::function<void(std::string_view why)> on_refused);
   ~ZmqContext();
 
+  Poller& poller() const { return poller_; }
   const std::optional<Keys>& keys() const { return keys_; }
 
  private:
@@ -79,10 +80,13 @@ class ZmqSocket {
   void Open(ZmqContext& context, bool tcp, const std::function<void()>& attach,
             std::function<void()> on_ready);
 
+  class Monitor;
+
   const bool is_router_;
   base::Fd listener_;
   std::unique_ptr<zmq::socket_t> socket_;
   std::optional<Poller::Watch> watch_;
+  std::unique_ptr<Monitor> monitor_;
 };
 
 }  // namespace tensorferry::link
