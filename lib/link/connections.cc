@@ -30,6 +30,12 @@ void Connections::UnbindPeer(protocol::PeerId peer) {
   for (const Bound& bound : entry.mapped()) peers_.erase(bound.connection);
 }
 
+void Connections::Mute(const Connection& connection) {
+  for (Bound& bound : by_peer_.at(peers_.at(connection))) {
+    if (bound.connection == connection) bound.muted = true;
+  }
+}
+
 protocol::PeerId Connections::PeerAt(const Connection& connection) const {
   const auto found = peers_.find(connection);
   return found == peers_.end() ? 0 : found->second;
@@ -39,7 +45,7 @@ const Connection* Connections::Newest(protocol::PeerId peer, bool bulk) const {
   const auto found = by_peer_.find(peer);
   if (found == by_peer_.end()) return nullptr;
   for (auto it = found->second.rbegin(); it != found->second.rend(); ++it) {
-    if (it->bulk == bulk) return &it->connection;
+    if (it->bulk == bulk && !it->muted) return &it->connection;
   }
   return nullptr;
 }

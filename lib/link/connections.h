@@ -27,6 +27,8 @@ class Connections {
   // Returns the peer that it led to, or 0.
   protocol::PeerId Unbind(const Connection& connection);
   void UnbindPeer(protocol::PeerId peer);
+  // Keeps a bound connection from Newest, while what it has brought is still read.
+  void Mute(const Connection& connection);
 
   // 0 if nobody has said hello on it.
   protocol::PeerId PeerAt(const Connection& connection) const;
@@ -37,6 +39,7 @@ class Connections {
   struct Bound {
     Connection connection;
     bool bulk = false;
+    bool muted = false;
   };
 
   std::map<Connection, protocol::PeerId> peers_;

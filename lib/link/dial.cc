@@ -49,7 +49,7 @@ void Dial::Restart(base::Time now) {
     lane.greeted = false;
   }
   attempt_ends_ = now + longest_attempt_;
-  if (address_.is_local()) return Open({""}, now);
+  if (address_.is_local()) return KnockAndOpen(now);
   if (const auto hosts = Resolve(address_.host, true); !hosts.empty()) return Open(hosts, now);
   try {
     auto lookup = std::make_shared<Lookup>();
@@ -67,6 +67,22 @@ base::Time Dial::Advance(base::Time now) {
   if (lookup_ && !lookup_->done) return now + kLookupCheck;
   if (const auto lookup = std::exchange(lookup_, nullptr)) Open(lookup->hosts, now);
   return attempt_ends_;
+}
+
+void Dial::KnockAndOpen(base::Time now) {
+  knock_.reset();
+  base::Fd door = ConnectUnix(run_dir_, DoorFile(NameStem(address_.group, address_.name)));
+  // With nobody there, ZeroMQ waits for an endpoint that has just started.
+  if (!door) return Open({""}, now);
+  attempt_ends_ = now + kFirstAttempt;
+  try {
+    knock_.emplace(std::move(door), context_.poller(), [this] {
+      knock_.reset();
+      Open({""}, base::Clock::now());
+    });
+  } catch (const Exhausted& error) {
+    trouble_ = error.what();
+  }
 }
 
 void Dial::Open(const std::vector<std::string>& hosts, base::Time now) {

@@ -11,6 +11,7 @@
 #include "base/clock.h"
 #include "base/run_dir.h"
 #include "link/address.h"
+#include "link/door.h"
 #include "link/zmq_socket.h"
 #include "protocol/parcel.h"
 
@@ -61,6 +62,7 @@ class Dial {
  private:
   struct Lookup;
 
+  void KnockAndOpen(base::Time now);
   void Open(const std::vector<std::string>& hosts, base::Time now);
 
   const Address address_;
@@ -70,6 +72,7 @@ class Dial {
   const std::function<void(Dial&, Lane&)> on_ready_;
 
   std::array<Lane, 2> lanes_;
+  std::optional<Knock> knock_;
   std::shared_ptr<Lookup> lookup_;
   std::size_t candidate_ = 0;  // Of the next attempt.
   std::size_t failures_ = 0;

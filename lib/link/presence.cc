@@ -40,6 +40,7 @@ Presence::Presence(std::string name, const Config& config)
 
   // The handoff socket first: whoever hears our hello must find it.
   handoff_listener_ = ListenUnix(run_dir_, HandoffSocketFile(self_.instance), SOCK_SEQPACKET);
+  door_listener_ = ListenUnix(run_dir_, DoorFile(name_stem), SOCK_SEQPACKET);
   local_listener_ = ListenUnix(run_dir_, ZmqSocketFile(name_stem), SOCK_STREAM);
   TcpListener tcp = ListenTcp(config);
   tcp_listener_ = std::move(tcp.socket);

@@ -25,6 +25,7 @@ class Presence {
   const std::optional<Keys>& keys() const { return keys_; }
 
   // Each is handed over once. The TCP one is empty unless `listen` is set.
+  base::Fd TakeDoorListener() { return std::move(door_listener_); }
   base::Fd TakeLocalListener() { return std::move(local_listener_); }
   base::Fd TakeTcpListener() { return std::move(tcp_listener_); }
   base::Fd TakeHandoffListener() { return std::move(handoff_listener_); }
@@ -35,6 +36,7 @@ class Presence {
   base::RunDir run_dir_;
   std::optional<base::RunDir::Lease> name_lease_;
   std::optional<base::RunDir::Lease> instance_lease_;
+  base::Fd door_listener_;
   base::Fd local_listener_;
   base::Fd tcp_listener_;
   base::Fd handoff_listener_;

@@ -32,6 +32,7 @@ Switchboard::Switchboard(Presence& presence, Poller& poller, protocol::Node& nod
     : run_dir_(presence.run_dir()),
       node_(node),
       on_malformed_(std::move(on_malformed)),
+      door_(presence.TakeDoorListener(), poller),
       context_(poller, presence.keys(), node.self().peer_timeout,
                [this](std::string_view why) { on_malformed_(0, why); }) {
   const auto listen = [&](std::optional<ZmqSocket>& router, base::Fd listener, bool tcp) {
@@ -60,8 +61,8 @@ Switchboard::Progress Switchboard::Reach(const Address& address) {
 }
 
 PeerId Switchboard::LastPeerAt(const Address& address) const {
-  const auto found = dials_.find(address.ToString());
-  return found == dials_.end() ? 0 : found->second->last_peer();
+  const PeerId* peer = last_peers_.Find(address.ToString());
+  return peer != nullptr ? *peer : 0;
 }
 
 PeerId Switchboard::PeerAt(Dial& dial) const {
@@ -73,7 +74,12 @@ void Switchboard::Transmit(PeerId to, const pb::Frame& frame, const protocol::Pa
   const Connection* connection = chunk != nullptr ? connections_.Newest(to, true) : nullptr;
   if (connection == nullptr) connection = connections_.Newest(to, false);
   if (connection == nullptr || connection->socket->Send(connection->route, frame, chunk)) return;
-  Resume(connections_.Unbind(Connection(*connection)));
+  if (connection->route.empty()) {
+    connections_.Unbind(Connection(*connection));
+  } else {
+    connections_.Mute(*connection);  // The peer's last frames may still be queued on this route.
+  }
+  Resume(to);
 }
 
 // Has the session go on over whatever other connection there is. Not at once, since the Node may
@@ -169,6 +175,7 @@ void Switchboard::OnHello(const Connection& connection, const pb::Hello& hello, 
   if (dial != nullptr && !bulk) {
     const PeerId before = dial->last_peer();
     dial->OnAnswered(peer, node_.now());
+    last_peers_.Touch(dial->address().ToString(), node_.now()) = peer;
     if (before != 0 && before != peer)
       node_.End(before, PeerState::kGone, "has been restarted or replaced");
   }

@@ -11,6 +11,7 @@
 #include "link/address.h"
 #include "link/connections.h"
 #include "link/dial.h"
+#include "link/door.h"
 #include "link/handoffs.h"
 #include "link/presence.h"
 #include "link/zmq_socket.h"
@@ -63,11 +64,14 @@ class Switchboard {
   const base::RunDir& run_dir_;
   protocol::Node& node_;
   OnPeerMalformed on_malformed_;
+  Door door_;
   ZmqContext context_;
   std::optional<ZmqSocket> local_router_;
   std::optional<ZmqSocket> tcp_router_;
   std::map<std::string, std::unique_ptr<Dial>> dials_;
   std::vector<std::unique_ptr<Dial>> retired_;  // Until the next Tick: one may be in its handler.
+  // By address. It outlives the dial, so that a peer that has gone is still known by it.
+  protocol::Recent<protocol::PeerId> last_peers_{8192, Duration::max()};
   Connections connections_;
   std::set<Connection> told_stranger_;
   std::set<protocol::PeerId> to_resume_;
