@@ -62,7 +62,7 @@ TEST_P(Bytes, AMessagePastFourGibibytesArrivesIntact) {
   REQUIRE_PRIVILEGE(CanMount(), "mount a tmpfs");
   for (Sandbox* each : {&node, &other_node}) each->shm.MountTmpfs(10 * kGiB);
   sending.send_timeout = receiving.send_timeout = 120s;
-  SetPeerTimeout(120s);
+  SetPeerTimeout(kLongPeerTimeout);
   Worker sender("sender", sending);
   Worker receiver("receiver", receiving);
 

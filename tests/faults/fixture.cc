@@ -1,10 +1,19 @@
 #include "faults/fixture.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "base/run_dir.h"
+#include "memory/kernel_files.h"
 
 namespace tensorferry::testing {
+namespace {
+
+std::string ProcFile(const Worker& worker, const char* name) {
+  return "/proc/" + std::to_string(worker.pid()) + '/' + name;
+}
+
+}  // namespace
 
 Faults::Faults() { CanIsolate(); }
 
@@ -24,6 +33,10 @@ void Faults::SetPeerTimeout(Duration timeout) {
   sending.peer_timeout = receiving.peer_timeout = timeout;
 }
 
+void Faults::KeepThePort(const Worker& receiver) {
+  if (!receiving.listen.empty()) receiving.listen = receiver.address().str();
+}
+
 std::vector<std::string> Faults::RunDirFiles() const {
   std::vector<std::string> files = base::RunDir(node.config()).List();
   std::sort(files.begin(), files.end());
@@ -31,5 +44,28 @@ std::vector<std::string> Faults::RunDirFiles() const {
 }
 
 ::testing::AssertionResult Drains(Worker& worker) { return worker.Reaches("arena_live_slots", 0); }
+
+void ExpectToWork(Worker& sender, Worker& receiver) {
+  const Batch batch{.first = 7000, .count = 2};
+  sender.Run([batch, to = receiver.address()](Self& self) { self.Send(to.str(), batch).Wait(); });
+  receiver.Receive(batch);
+  receiver.Run([](Self& self) { EXPECT_FALSE(self->TryRecv().has_value()); });
+}
+
+std::uint64_t StatusBytes(const Worker& worker, const char* field) {
+  return memory::Field(memory::ReadText(ProcFile(worker, "status")), field).value();
+}
+
+std::size_t OpenDescriptors(const Worker& worker) {
+  return std::distance(std::filesystem::directory_iterator(ProcFile(worker, "fd")), {});
+}
+
+std::size_t MappedSegments(const Worker& worker) {
+  const std::string maps = memory::ReadText(ProcFile(worker, "maps"));
+  const auto lines = memory::Split(maps, '\n');
+  return std::count_if(lines.begin(), lines.end(), [](std::string_view line) {
+    return line.find("/tensorferry-test-") != std::string_view::npos;
+  });
+}
 
 }  // namespace tensorferry::testing

@@ -90,5 +90,52 @@ TEST_F(Room, AFragmentedArenaSpillsWarnsOnceAndHeals) {
   EXPECT_EQ(receiver.Receive(large), Path::kShm);
 }
 
+TEST_F(Room, AReceiverWithNoRoomRefusesAnInlineMessageInItsPlace) {
+  Use(Path::kInline);
+  receiving.arena_max = 8 * kMiB;
+  receiving.on_full = OnFull::kWait;
+  receiving.send_timeout = 1s;
+  Worker sender("sender", sending);
+  Worker receiver("receiver", receiving);
+  sender.Deliver(receiver.address(), {.size = 6 * kMiB});
+  receiver.Hold({.size = 6 * kMiB});
+
+  // One could never fit, and one does not fit beside what is held.
+  for (const std::uint64_t size : {9 * kMiB, 6 * kMiB}) {
+    sender.Send(receiver.address(), {.size = size, .request = "large"});
+    sender.Send(receiver.address(), {.size = 100, .first = 1});
+    EXPECT_TRUE(Raises<Exhausted>([&] { sender.Flush(); }, {"'receiver'", "'large'", "arena.max"}));
+    EXPECT_TRUE(Raises<Exhausted>([&] { receiver.Receive(); }, {"'sender'", "'large'"}));
+    receiver.Receive({.size = 100, .first = 1});
+  }
+  EXPECT_TRUE(Drains(sender));
+  receiver.Release();
+  ExpectToWork(sender, receiver);
+}
+
+// A sanitizer's shadow of the bytes written is several times the limit.
+#ifndef UNDER_SANITIZER
+using Cgroup = OnEveryPath;
+ON_EVERY_PATH(Cgroup);
+
+TEST_P(Cgroup, AGibibyteInFlightUnderALimitOfAQuarterKillsNobody) {
+  const MemoryCgroup cgroup(256 * kMiB);
+  REQUIRE_PRIVILEGE(cgroup.made(), "make a memory cgroup");
+  const Worker::Place limited{.prepare = [&] { cgroup.Join(); }};
+  SetPeerTimeout(kLongPeerTimeout);
+  Worker sender("sender", sending, limited);
+  Worker receiver("receiver", receiving, limited);
+
+  const Batch batch{.size = 8 * kMiB, .count = 128};
+  sender.Deliver(receiver.address(), batch);
+  EXPECT_EQ(receiver.Stat("inbox_bytes"), kGiB);
+  receiver.Receive(batch);
+  if (path() == Path::kFile) return;  // Its page cache is the kernel's to reclaim.
+  Worker& holder = path() == Path::kShm ? sender : receiver;
+  EXPECT_GT(holder.Stat("spills_total", "cgroup"), 0);
+  EXPECT_GT(holder.Logged({"256 MiB memory limit of cgroup"}), 0);
+}
+#endif
+
 }  // namespace
 }  // namespace tensorferry::testing

@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <exception>
 #include <fstream>
 #include <sstream>
 #include <stdexcept>
@@ -75,7 +76,9 @@ Worker::Worker(std::string name, const Config& config, const Place& place)
 
 Worker::~Worker() {
   if (pid() != 0) Kill();
-  if (::testing::Test::HasFailure()) fmt::print("The log of {}:\n{}", name_, Log());
+  if (::testing::Test::HasFailure() || std::uncaught_exceptions() > 0) {
+    fmt::print("The log of {}:\n{}", name_, Log());
+  }
 }
 
 void Worker::Serve(int socket, const std::function<std::string(Self&)>& start) {

@@ -122,8 +122,11 @@ class Worker {
   // Each expects the batch next, and returns the path of its last message.
   Path Receive(const Batch& batch = {});
   Path Hold(const Batch& batch = {});
+  // Expects each of the batch next, or else a gap in its place. Returns how many were gaps.
+  std::uint64_t ReceiveOrMiss(const Batch& batch);
   // Expects all that it holds to be intact, and lets go of it.
   void Release();
+  void Flush(Patience timeout = {});
 
   // A metric, summed over its labels or for one label's value.
   double Stat(const Text& metric, const Text& label = {});

@@ -77,7 +77,11 @@ void Worker::Send(const Text& to, const Batch& batch) {
 
 void Worker::Deliver(const Text& to, const Batch& batch) {
   Send(to, batch);
-  Run([](Self& self) { self->Flush(); });
+  Flush();
+}
+
+void Worker::Flush(Patience timeout) {
+  Run([timeout](Self& self) { self->Flush(timeout); });
 }
 
 Path Worker::Receive(const Batch& batch) {
@@ -94,6 +98,22 @@ Path Worker::Hold(const Batch& batch) {
     for (const Message& message : self.Receive(batch)) self.held.push_back(message);
     return self.held.back().path();
   });
+}
+
+std::uint64_t Worker::ReceiveOrMiss(const Batch& batch) {
+  std::uint64_t gaps = 0;
+  Batch one = batch;
+  for (one.count = 1; one.first < batch.first + batch.count; ++one.first) {
+    try {
+      Receive(one);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kExpired && error.code() != ErrorCode::kPeerLost) throw;
+      EXPECT_PRED_FORMAT2(::testing::IsSubstring, fmt::format("(key '{}')", one.first),
+                          error.what());
+      ++gaps;
+    }
+  }
+  return gaps;
 }
 
 void Worker::Release() {

@@ -1,0 +1,287 @@
+// Malformed input is counted and refused, and the next good message works.
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <random>
+
+#include "faults/fake_peer.h"
+#include "faults/fixture.h"
+#include "protocol/limits.h"
+
+namespace tensorferry::testing {
+namespace {
+
+constexpr std::uint64_t kSize = 1000;
+constexpr std::uint64_t kHuge = std::uint64_t{1} << 62U;
+
+class BadInput : public Faults {
+ protected:
+  // Expects `misbehave` to be counted, and then a good message to arrive.
+  void ExpectCounted(const char* what, const std::function<void()>& misbehave) {
+    SCOPED_TRACE(what);
+    const double before = Refusals();
+    misbehave();
+    EXPECT_TRUE(Eventually([&] { return Refusals() > before; }));
+    ExpectGoodMessage();
+  }
+
+  // The same for a descriptor, which also leaves a gap and gets a verdict.
+  void ExpectRefused(const char* complaint, const std::function<void(pb::Post&)>& spoil) {
+    ExpectCounted(complaint, [&] {
+      pb::Post post = FakePeer::GoodPost(kSize, 0);
+      spoil(post);
+      fake.Send(post);
+      const pb::Frame answer =
+          fake.Await([](const pb::Frame& frame) { return frame.entry().has_verdict(); });
+      EXPECT_EQ(answer.entry().verdict().failure().code(), static_cast<int>(ErrorCode::kCorrupt));
+      EXPECT_TRUE(Raises<Corrupt>([&] { worker.Receive(); }, {"'fake'", complaint}));
+    });
+  }
+
+  void ExpectGoodMessage() {
+    fake.Send(FakePeer::GoodPost(kSize, ++seed_));
+    worker.Receive({.size = kSize, .first = seed_});
+  }
+
+  double Refusals() { return worker.Stat("errors_total", "corrupt"); }
+
+  // Has the worker send two messages of 1 MiB, and returns the frame of the second.
+  pb::Frame LendTwice() {
+    worker.Send("fake", {.count = 2});
+    return fake.Await([](const pb::Frame& frame) { return frame.entry().post().key() == "1"; });
+  }
+
+  BadInput() { fake.Dial(worker.address()); }
+
+  Worker worker{"worker", Listening()};
+  FakePeer fake{receiving};
+
+ private:
+  const Config& Listening() {
+    receiving.listen = kAnyPort;
+    receiving.inbox_max = 4 * kMiB;
+    receiving.peer_timeout = kLongPeerTimeout;  // The fake sends no pings.
+    return receiving;
+  }
+
+  std::uint64_t seed_ = 0;
+};
+
+// Makes it one tensor of this many bytes, to be pulled.
+void Claim(pb::Post& post, std::uint64_t size) {
+  post.clear_embedded();
+  post.mutable_tensors()->set_extents(0, static_cast<std::int64_t>(size));
+  post.set_size(size);
+  post.set_cost(size);
+}
+
+void Lend(pb::Post& post, std::uint64_t id, std::uint64_t segment, std::uint64_t offset) {
+  post.clear_embedded();
+  post.mutable_loan()->set_id(id);
+  post.mutable_loan()->set_segment(segment);
+  post.mutable_loan()->set_offset(offset);
+}
+
+TEST_F(BadInput, FramesWithTheWrongPartsOrNoMeaning) {
+  fake.Greet();
+  const std::string status = fake.NewFrame().SerializeAsString();
+  pb::Frame chunk = fake.NewFrame();
+  chunk.mutable_chunk()->set_seq(1);
+  pb::Frame boast = fake.NewFrame();
+  boast.mutable_status()->set_settled(kHuge);
+  pb::Entry ask;
+  ask.mutable_ask()->set_verb(static_cast<pb::Ask::Verb>(77));
+
+  ExpectCounted("an empty frame", [&] { fake.SendParts({""}); });
+  ExpectCounted("a delimiter first", [&] { fake.SendParts({"", status}); });
+  ExpectCounted("a part too many", [&] { fake.SendParts({status, "more"}); });
+  ExpectCounted("a thousand parts", [&] { fake.SendParts(std::vector(1000, status)); });
+  ExpectCounted("a chunk without bytes", [&] { fake.Send(chunk); });
+  ExpectCounted("a chunk with two", [&] { fake.SendParts({chunk.SerializeAsString(), "a", "b"}); });
+  ExpectCounted("an entry of no kind", [&] { fake.Send(pb::Entry()); });
+  ExpectCounted("an unknown verb", [&] { fake.Send(ask); });
+  ExpectCounted("an acknowledgement of nothing", [&] { fake.Send(boast); });
+}
+
+TEST_F(BadInput, AProtobufCutAtEveryLengthAndNoise) {
+  fake.Greet();
+  pb::Frame frame = fake.NewFrame();
+  const std::size_t header = frame.ByteSizeLong();
+  frame.mutable_entry()->set_seq(1);
+  *frame.mutable_entry()->mutable_post() = FakePeer::GoodPost(100, 99);
+  const std::string whole = frame.SerializeAsString();
+  for (std::size_t size = header + 1; size < whole.size(); ++size)
+    fake.SendParts({whole.substr(0, size)});
+  ExpectGoodMessage();
+  EXPECT_EQ(Refusals(), whole.size() - header - 1);
+
+  ExpectCounted("noise", [&] {
+    std::mt19937 random(1);
+    for (int size = 16; size < 500; ++size) {
+      std::string noise(size, '\0');
+      for (char& c : noise) c = static_cast<char>(random());
+      fake.SendParts({noise});
+    }
+  });
+}
+
+TEST_F(BadInput, DescriptorsThatContradictThemselves) {
+  fake.Greet();
+  ExpectRefused("overflow", [](pb::Post& post) {
+    post.mutable_tensors()->set_ranks("\3");
+    for (int i = 0; i < 2; ++i) post.mutable_tensors()->add_extents(kHuge);
+  });
+  ExpectRefused("extent -1", [](pb::Post& post) { post.mutable_tensors()->set_extents(0, -1); });
+  ExpectRefused("bits", [](pb::Post& post) { post.mutable_tensors()->set_dtypes(0, 1); });
+  ExpectRefused("limit", [](pb::Post& post) { post.mutable_tensors()->set_offsets(0, -kSize); });
+  ExpectRefused("size", [](pb::Post& post) { post.mutable_tensors()->set_offsets(0, 256); });
+  ExpectRefused("too short", [](pb::Post& post) { post.mutable_tensors()->set_ranks("\2"); });
+  ExpectRefused("too long", [](pb::Post& post) { post.mutable_tensors()->add_extents(1); });
+  ExpectRefused("differ", [](pb::Post& post) { post.mutable_tensors()->add_offsets(0); });
+  ExpectRefused("too short", [](pb::Post& post) {
+    post.mutable_tensors()->mutable_names()->set_sizes(0, UINT32_MAX);
+  });
+  ExpectRefused("embedded", [](pb::Post& post) { post.mutable_embedded()->pop_back(); });
+  ExpectRefused("credit", [](pb::Post& post) { post.set_cost(1); });
+  ExpectRefused("credit", [](pb::Post& post) { post.set_cost(UINT64_MAX); });
+}
+
+TEST_F(BadInput, DescriptorsPastALimitAllocateNothing) {
+  fake.Greet();
+  ExpectRefused("limit of 64 GiB", [](pb::Post& post) { Claim(post, 64 * kGiB + 1); });
+  ExpectRefused("limit is 1024",
+                [](pb::Post& post) { post.set_request_id(std::string(1025, 'r')); });
+  ExpectRefused("meta", [](pb::Post& post) { post.mutable_meta()->resize(16 * kMiB + 1); });
+  ExpectRefused("limit is 32", [](pb::Post& post) {
+    post.mutable_tensors()->set_ranks(std::string(1, 33));
+    post.mutable_tensors()->mutable_extents()->Resize(33, 1);
+  });
+  ExpectRefused("limit is 65536",
+                [](pb::Post& post) { post.mutable_tensors()->mutable_dtypes()->Resize(65537, 0); });
+
+  // Within the limits of a message, but not within this sender's credit.
+  fake.Send(FakePeer::GoodPost(kSize, 1000));
+  pb::Post greedy = FakePeer::GoodPost(kSize, 0);
+  Claim(greedy, 2 * kGiB);
+  fake.Send(greedy);
+  fake.Await([](const pb::Frame& frame) { return frame.entry().has_verdict(); });
+  worker.Receive({.size = kSize, .first = 1000});
+  EXPECT_TRUE(Raises<Corrupt>([&] { worker.Receive(); }, {"inbox.max"}));
+  EXPECT_EQ(MappedSegments(worker), 0U);
+  EXPECT_EQ(worker.Stat("heap_bytes"), 0);
+}
+
+TEST_F(BadInput, AnOversizeFrameEndsItsConnectionUnread) {
+  fake.Greet();
+  const std::uint64_t peak = StatusBytes(worker, "VmHWM:");
+  fake.SendParts({std::string(protocol::kMaxFrameBytes + 1, '\0')});
+  fake.Send(fake.NewFrame());
+  fake.Await([](const pb::Frame& frame) { return frame.has_stranger(); });
+  EXPECT_LT(StatusBytes(worker, "VmHWM:"), peak + 32 * kMiB);
+  fake.SendHello(FakePeer::GoodHello());
+  ExpectGoodMessage();
+}
+
+TEST_F(BadInput, LoansOutsideTheirSegments) {
+  fake.Greet();
+  ExpectRefused("no handoff socket", [](pb::Post& post) { Lend(post, 1, 1, 0); });
+  const base::Fd file = base::Fd::Open([] { return ::memfd_create("segment", 0); });
+  ASSERT_EQ(::write(file.get(), PatternTensor(kMiB, 5).data, kMiB), kMiB);
+  fake.PassSegment(1, file.get());
+
+  ExpectRefused("unknown", [](pb::Post& post) { Lend(post, 1, 2, 0); });
+  ExpectRefused("outside", [](pb::Post& post) { Lend(post, 2, 1, kMiB - kSize + 1); });
+  ExpectRefused("outside", [](pb::Post& post) { Lend(post, 3, 1, -kSize); });
+  ExpectRefused("outside", [](pb::Post& post) {
+    Claim(post, kMiB + 1);
+    Lend(post, 4, 1, 0);
+  });
+  ExpectCounted("a segment passed twice", [&] { fake.PassSegment(1, file.get()); });
+  ExpectCounted("an empty packet", [&] { fake.lending().Pass(pb::Handoff(), -1); });
+
+  pb::Post good = FakePeer::GoodPost(kMiB, 5);
+  Lend(good, 5, 1, 0);
+  fake.Send(good);
+  EXPECT_EQ(worker.Receive({.first = 5}), Path::kShm);
+
+  // Its loan has been released, so the sender may be writing there.
+  fake.Send(good);
+  EXPECT_EQ(worker.ReceiveOrMiss({.first = 5}), 1U);
+  fake.Await([](const pb::Frame& frame) { return frame.entry().has_verdict(); });
+
+  pb::Handoff retire;
+  retire.set_retire_segment(1);
+  fake.lending().Send(retire);
+  EXPECT_TRUE(worker.Reaches("pinned_bytes", 0));
+  ExpectCounted("a segment retired twice", [&] { fake.lending().Send(retire); });
+  ExpectRefused("unknown", [](pb::Post& post) { Lend(post, 6, 1, 0); });
+}
+
+TEST_F(BadInput, ADoubleReleaseFreesNothingElse) {
+  fake.Greet();
+  const std::uint64_t second = LendTwice().entry().post().loan().id();
+  fake.borrowing().Release({second, second}, false);
+  EXPECT_TRUE(worker.Reaches("arena_live_slots", 1));
+
+  ExpectCounted("again", [&] { fake.borrowing().Release({second, second}, false); });
+  ExpectCounted("never lent", [&] { fake.borrowing().Release({kHuge, UINT64_MAX}, false); });
+  ExpectCounted("backwards", [&] { fake.borrowing().Release({second, 0}, false); });
+  ExpectCounted("an empty packet", [&] { fake.borrowing().Pass(pb::Handoff(), -1); });
+  EXPECT_EQ(worker.Stat("arena_live_slots"), 1);
+  EXPECT_EQ(worker.Stat("held_bytes"), kMiB);
+}
+
+TEST_F(BadInput, APullFromOutsideAMessageGetsNoBytes) {
+  fake.Greet();
+  pb::Frame frame = fake.NewFrame();
+  frame.mutable_pull()->set_seq(LendTwice().entry().seq());
+  const auto pull = [&](std::uint64_t offset, std::uint64_t size) {
+    frame.mutable_pull()->set_offset(offset);
+    frame.mutable_pull()->set_size(size);
+    fake.Send(frame);
+  };
+  ExpectCounted("past the end", [&] { pull(kMiB - 1, 2); });
+  ExpectCounted("wrapping", [&] { pull(UINT64_MAX, 2); });
+  ExpectCounted("too much", [&] { pull(0, kHuge); });
+  pull(7, 1);
+  EXPECT_EQ(fake.Await([](const pb::Frame& any) { return any.has_chunk(); }).chunk().offset(), 7U);
+}
+
+pb::Hello HelloOfVersions(std::uint32_t oldest, std::uint32_t newest) {
+  pb::Hello hello = FakePeer::GoodHello();
+  hello.set_oldest_version(oldest);
+  hello.set_version(newest);
+  return hello;
+}
+
+TEST_F(BadInput, AHelloOfAnotherVersionIsRefusedAndOneOfTheNextIsNot) {
+  pb::Hello nameless = FakePeer::GoodHello();
+  nameless.clear_name();
+  for (const pb::Hello& hello : {HelloOfVersions(98, 99), HelloOfVersions(0, 0), nameless}) {
+    fake.SendHello(hello);
+    fake.Await([](const pb::Frame& frame) { return frame.has_hello(); });
+  }
+  fake.Send(fake.NewFrame());
+  fake.Await([](const pb::Frame& frame) { return frame.has_stranger(); });
+  EXPECT_EQ(Refusals(), 3);
+  EXPECT_EQ(worker.Logged({"'fake' speaks protocol versions 98 to 99"}), 1);
+
+  fake.Greet(HelloOfVersions(protocol::kVersion, protocol::kVersion + 1));
+  ExpectGoodMessage();
+}
+
+TEST_F(Faults, ASendToAPeerOfAnotherVersionNamesBoth) {
+  Worker sender("sender", sending);
+  FakePeer fake(other_node.config());
+  const Text address = fake.Listen();
+  EXPECT_TRUE(Raises<Timeout>([&] { sender.Send(address, {.timeout = 0s}); }));
+  EXPECT_TRUE(Eventually([&] {
+    fake.SendHello(HelloOfVersions(98, 99));
+    return static_cast<bool>(Raises<Timeout>([&] { sender.Send(address, {.timeout = 20ms}); },
+                                             {"versions 98 to 99", "this release 1 to"}));
+  }));
+}
+
+}  // namespace
+}  // namespace tensorferry::testing

@@ -1,0 +1,155 @@
+#include "faults/fake_peer.h"
+
+#include <sys/socket.h>
+#include <zmq.hpp>
+
+#include <stdexcept>
+
+#include "base/clock.h"
+#include "link/address.h"
+#include "link/sockets.h"
+#include "protocol/limits.h"
+#include "support/pattern.h"
+
+namespace tensorferry::testing {
+namespace {
+
+constexpr std::uint64_t kInstance = 0xfa4e;
+constexpr Duration kForever = std::chrono::hours(1);
+
+}  // namespace
+
+struct FakePeer::Zmq {
+  zmq::context_t context;
+  zmq::socket_t socket{context, zmq::socket_type::dealer};
+};
+
+FakePeer::FakePeer(const Config& config)
+    : run_dir_(config),
+      handoff_listener_(
+          link::ListenUnix(run_dir_, link::HandoffSocketFile(kInstance), SOCK_SEQPACKET)),
+      zmq_(std::make_unique<Zmq>()) {
+  zmq_->socket.set(zmq::sockopt::linger, 0);
+  zmq_->socket.set(zmq::sockopt::rcvtimeo, 100);
+  zmq_->socket.set(zmq::sockopt::sndtimeo, 30'000);
+}
+
+FakePeer::~FakePeer() = default;
+
+void FakePeer::Dial(const Text& address) { zmq_->socket.connect(address.str()); }
+
+Text FakePeer::Listen() {
+  zmq_->socket.bind("tcp://127.0.0.1:*");
+  return zmq_->socket.get(zmq::sockopt::last_endpoint);
+}
+
+void FakePeer::SendParts(const std::vector<std::string>& parts) {
+  for (const std::string& part : parts) {
+    const auto flags = &part == &parts.back() ? zmq::send_flags::none : zmq::send_flags::sndmore;
+    ASSERT_TRUE(zmq_->socket.send(zmq::buffer(part), flags).has_value());
+  }
+}
+
+void FakePeer::SendHello(const pb::Hello& hello) {
+  pb::Frame frame;
+  *frame.mutable_hello() = hello;
+  Send(frame);
+}
+
+pb::Frame FakePeer::Await(const std::function<bool(const pb::Frame&)>& wanted) {
+  const base::Time deadline = base::Clock::now() + std::chrono::seconds(30);
+  while (base::Clock::now() < deadline) {
+    zmq::message_t part;
+    pb::Frame frame;
+    if (zmq_->socket.recv(part) && frame.ParseFromString(part.to_string()) && wanted(frame)) {
+      return frame;
+    }
+  }
+  throw std::runtime_error("the frame that the fake peer waits for has not come");
+}
+
+pb::Hello FakePeer::GoodHello() {
+  pb::Hello hello;
+  hello.set_version(protocol::kVersion);
+  hello.set_oldest_version(protocol::kOldestVersion);
+  hello.set_instance(kInstance);
+  hello.set_name("fake");
+  hello.set_group("default");
+  hello.set_address("local://default/fake");
+  hello.set_inbox_max(kGiB);
+  hello.set_paths(7);
+  hello.set_peer_timeout_ns(kForever.count());
+  return hello;
+}
+
+pb::Post FakePeer::GoodPost(std::uint64_t size, std::uint64_t seed) {
+  pb::Post post;
+  post.set_key(std::to_string(seed));
+  pb::Tensors& tensors = *post.mutable_tensors();
+  tensors.mutable_names()->set_text("x");
+  tensors.mutable_names()->add_sizes(1);
+  tensors.add_dtypes(0x00010801);  // uint8
+  tensors.set_ranks("\1");
+  tensors.add_extents(static_cast<std::int64_t>(size));
+  tensors.add_offsets(0);
+  post.set_size(size);
+  post.set_cost(size);
+  post.set_ttl_ns(kForever.count());
+  post.set_embedded(PatternTensor(size, seed).data, size);
+  return post;
+}
+
+void FakePeer::Greet(const pb::Hello& hello) {
+  SendHello(hello);
+  peer_instance_ =
+      Await([](const pb::Frame& frame) { return frame.has_hello(); }).hello().instance();
+  peer_epoch_ = Await([](const pb::Frame& frame) { return frame.epoch() != 0; }).epoch();
+  Send(NewFrame());
+  Await([](const pb::Frame& frame) { return frame.peer_epoch() != 0; });
+}
+
+pb::Frame FakePeer::NewFrame() const {
+  pb::Frame frame;
+  frame.set_epoch(1);
+  frame.set_peer_epoch(peer_epoch_);
+  return frame;
+}
+
+void FakePeer::Send(pb::Entry entry) {
+  pb::Frame frame = NewFrame();
+  entry.set_seq(++last_seq_);
+  *frame.mutable_entry() = std::move(entry);
+  Send(frame);
+}
+
+void FakePeer::Send(const pb::Post& post) {
+  pb::Entry entry;
+  *entry.mutable_post() = post;
+  Send(std::move(entry));
+}
+
+link::HandoffSocket& FakePeer::lending() {
+  if (!lending_) {
+    pb::Handoff packet;
+    packet.set_lender_instance(kInstance);
+    lending_
+        .emplace(link::ConnectUnix(run_dir_, link::HandoffSocketFile(peer_instance_)), poller_,
+                 [] {})
+        .Send(packet);
+  }
+  return *lending_;
+}
+
+link::HandoffSocket& FakePeer::borrowing() {
+  if (borrowing_) return *borrowing_;
+  const auto accept = [&] { return ::accept(handoff_listener_.get(), nullptr, nullptr); };
+  return borrowing_.emplace(base::Fd::Open(accept), poller_, [] {});
+}
+
+void FakePeer::PassSegment(std::uint64_t id, int fd) {
+  pb::Handoff packet;
+  packet.mutable_segment()->set_id(id);
+  EXPECT_EQ(lending().Pass(packet, fd), link::HandoffSocket::Passed::kYes);
+}
+
+}  // namespace tensorferry::testing
