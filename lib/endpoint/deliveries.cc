@@ -19,6 +19,8 @@ void RunCallback(const protocol::OnOutcome& callback, const std::optional<Error>
     callback(failure);
   } catch (const std::exception& error) {
     base::Log(LogLevel::kError, "a delivery's callback threw: {}", error.what());
+  } catch (...) {
+    base::Log(LogLevel::kError, "a delivery's callback threw what is not a std::exception");
   }
 }
 
@@ -47,7 +49,9 @@ void Deliveries::Decide(DeliveryState& state, const std::optional<Error>& failur
   const auto keep = pending_.extract(state.id);
   // A cancel is somebody's decision, not a fault to be raised from an unrelated Flush.
   if (state.failure && state.callbacks.empty() && state.failure->code() != ErrorCode::kCancelled) {
-    AddUnseen(state.id, *state.failure);
+    // From Flush, Timeout means "still under way", and a caller that tried again would succeed.
+    const bool timed_out = state.failure->code() == ErrorCode::kTimeout;
+    AddUnseen(state.id, timed_out ? Expired(state.failure->what()) : *state.failure);
   }
   if (state.callbacks.empty()) return;
   strands_.Post("callbacks",

@@ -141,7 +141,8 @@ void Endpoint::Flush(Patience timeout) {
 }
 
 void Endpoint::Close(Patience timeout) {
-  if (const auto failure = core_ ? core_->Close(timeout) : std::nullopt) failure->Raise();
+  const auto core = core_;  // A callback may destroy this endpoint meanwhile.
+  if (const auto failure = core ? core->Close(timeout) : std::nullopt) failure->Raise();
 }
 
 std::vector<PeerStatus> Endpoint::peers() const { return internal::ListPeers(core().engine()); }

@@ -16,6 +16,8 @@ namespace {
 // How long Close waits for peers to answer its goodbye, which carries the last acknowledgements.
 constexpr Duration kGoodbye = std::chrono::milliseconds(500);
 
+constexpr Duration kThreadRetry = std::chrono::milliseconds(50);
+
 const Config& Applied(const Config& config) {
   config.Validate();
   if (config.log_level) SetLogLevel(*config.log_level);
@@ -71,6 +73,7 @@ Reactor::Step Engine::Advance() {
     links_due_ = std::min(links_due_, switchboard_->Tick());
   }
   const bool more = node_.Drain();
+  const base::Time strands_due = strands_.StartMissing() ? base::kNever : now + kThreadRetry;
 
   const bool readable = !node_.inbox().empty() || phase_ != Phase::kOpen;
   if (inbox_event_ && std::exchange(inbox_event_set_, readable) != readable) {
@@ -80,7 +83,7 @@ Reactor::Step Engine::Advance() {
   }
   return {.changed = std::exchange(seen_activity_, node_.activity()) != node_.activity(),
           .more = more,
-          .next = std::min(links_due_, node_.next_tick())};
+          .next = std::min({links_due_, strands_due, node_.next_tick()})};
 }
 
 int Engine::InboxDescriptor() {
@@ -104,9 +107,9 @@ protocol::Post Engine::Address(protocol::PeerId to, protocol::Parcel parcel,
   const Path path = slot == nullptr
                         ? Path::kInline
                         : directory_.Find(to)->route.PathFrom(slot->tier).value_or(Path::kInline);
-  protocol::Post post;
+  protocol::Post post{.may_embed = slot == nullptr};
   if (path != Path::kInline) {
-    post.loan = handoffs_->LenderTo(to)->Lend(*slot, std::exchange(parcel.payload, {}), exclusive);
+    post.loan = handoffs_->Lend(to, *slot, std::exchange(parcel.payload, {}), exclusive);
   }
   post.on_outcome = [this, path, started, bytes = parcel.contents->layout.nbytes(),
                      then = std::move(on_outcome)](const std::optional<Error>& failure) {
@@ -159,7 +162,9 @@ std::optional<Error> Engine::Close(base::Time deadline) {
   {
     Reactor::Section section(reactor_);
     if (phase_ != Phase::kOpen) {
-      section.WaitUntil(deadline, [&] { return phase_ == Phase::kClosed; });
+      // The first to close waits for the callbacks, so they cannot wait for it.
+      section.WaitUntil(deadline,
+                        [&] { return phase_ == Phase::kClosed || strands_.IsCalledByTask(); });
       return std::nullopt;
     }
     phase_ = Phase::kFlushing;

@@ -64,7 +64,8 @@ class Engine : private protocol::Host, private Reactor::Driver {
   protocol::Session* Usable(protocol::PeerId peer);
 
   // Readies a staged parcel for one receiver, lending it `slot` if its route allows. With no slot
-  // the bytes go inline. The post must then be sent. `started` is for transfer_seconds.
+  // the bytes ride in the descriptor. The post must then be sent. `started` is for
+  // transfer_seconds.
   protocol::Post Address(protocol::PeerId to, protocol::Parcel parcel, const memory::Slot* slot,
                          bool exclusive, base::Time started, protocol::OnOutcome on_outcome);
 

@@ -53,7 +53,7 @@ bool Engine::WithLanding(protocol::LandingId landing, const std::function<void(S
 
 void Engine::FindRoom(protocol::LandingId landing, std::uint64_t size) {
   const memory::Request request{.bytes = size,
-                                .tiers = {.spill = own_paths().Has(Path::kFile)},
+
                                 .deadline = base::After(node_.now(), config_.send_timeout),
                                 .on_wait = [this, landing] {
                                   if (!WithLanding(landing, nullptr))

@@ -73,7 +73,7 @@ bool Reactor::Settle() {
       poller_.Dispatch();
       step = driver_->Advance();
     } catch (const std::exception& error) {
-      // Out of memory or descriptors. Peers send again what was dropped here.
+      // Out of memory or descriptors. Every socket is looked at again.
       static base::RateLimit limit(std::chrono::seconds(1));
       if (limit.Allow()) base::Log(LogLevel::kError, "cannot handle an event: {}", error.what());
       poller_.MarkReady({.overflowed = true});

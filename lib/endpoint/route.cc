@@ -33,9 +33,9 @@ std::optional<Path> Route::best() const {
   return std::nullopt;
 }
 
-memory::Tiers Route::Tiers(protocol::PathSet own) const {
+memory::Tiers Route::Tiers() const {
   return {.arena = best() == Path::kShm || best() == Path::kInline,
-          .spill = own.Has(Path::kFile) && PathFrom(memory::Tier::kSpill).has_value(),
+          .spill = PathFrom(memory::Tier::kSpill).has_value(),
           .heap = paths.Has(Path::kInline)};
 }
 
@@ -46,8 +46,12 @@ std::optional<Path> Route::PathFrom(memory::Tier tier) const {
   return std::nullopt;
 }
 
-bool Route::Embeds(std::uint64_t size) const {
-  return size == 0 || (size <= protocol::kMaxEmbeddedBytes && paths.Has(Path::kInline));
+bool Route::Embeds(std::uint64_t size, std::uint64_t waiting) const {
+  // An embedded payload waits on the receiver's heap, where no memory limit is watched. So a
+  // backlog of them is staged like any other.
+  constexpr std::uint64_t kMaxBacklogBytes = 16 * kMiB;
+  return size == 0 || (size <= protocol::kMaxEmbeddedBytes && size * waiting < kMaxBacklogBytes &&
+                       paths.Has(Path::kInline));
 }
 
 }  // namespace tensorferry::internal

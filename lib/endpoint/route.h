@@ -21,12 +21,12 @@ struct Route {
                        int handoff_error);
 
   std::optional<Path> best() const;
-  // Where a payload for this peer may be staged, by an endpoint whose own `paths` are `own`.
-  memory::Tiers Tiers(protocol::PathSet own) const;
+  // Where a payload for this peer may be staged.
+  memory::Tiers Tiers() const;
   // How the peer would reach a payload on `tier`, if at all.
   std::optional<Path> PathFrom(memory::Tier tier) const;
-  // Whether a payload of `size` bytes rides in its descriptor.
-  bool Embeds(std::uint64_t size) const;
+  // Whether a payload of `size` bytes rides in its descriptor, behind `waiting` unread messages.
+  bool Embeds(std::uint64_t size, std::uint64_t waiting = 0) const;
 };
 
 }  // namespace tensorferry::internal

@@ -43,7 +43,6 @@ class Sending {
   };
 
   void RequireWanted();
-  void TakeTurn();
   Session* Reach(Receiver& receiver);
   bool CanAdmit();
   [[noreturn]] void ExplainRefusal();
@@ -64,7 +63,7 @@ class Sending {
   std::vector<Receiver> receivers_;
   BufferClaim buffers_;
 
-  Turns::Turn turn_;
+  std::uint64_t turn_ = 0;
   bool deferred_ = false;
   bool lacked_credit_ = false;
   std::shared_ptr<DeliveryState> delivery_;
@@ -98,16 +97,6 @@ void Sending::RequireWanted() {
   if (const auto cancelled = engine_.node().Cancellation(contents_->request_id)) cancelled->Raise();
 }
 
-void Sending::TakeTurn() {
-  std::vector<std::string> keys;
-  for (const Receiver& receiver : receivers_) {
-    keys.push_back(receiver.destination.Key());
-    if (const protocol::PeerId peer = receiver.destination.Known(engine_))
-      keys.push_back(std::to_string(peer));
-  }
-  turn_ = turns_.Next(std::move(keys));
-}
-
 // One of several receivers that is known to be lost fails alone, and does not hold up the rest.
 Session* Sending::Reach(Receiver& receiver) {
   if (receivers_.size() == 1) return receiver.destination.Reach(engine_);
@@ -126,10 +115,11 @@ Session* Sending::Reach(Receiver& receiver) {
 
 bool Sending::CanAdmit() {
   RequireWanted();
-  bool ready = turns_.HasCome(turn_);
+  bool ready = true;
   for (Receiver& receiver : receivers_) {
     Session* session = Reach(receiver);
     receiver.peer = session != nullptr ? session->id() : 0;
+    ready = ready && turns_.HasCome(engine_, turn_, receiver.destination);
     if (session == nullptr) {
       ready = ready && receiver.failure;
     } else if (!session->credit().Admits(cost_, session->profile().inbox_max)) {
@@ -170,7 +160,7 @@ void Sending::ExplainRefusal() {
 // Credit comes before staging, so that a stalled peer holds no more memory than its inbox allows.
 void Sending::Admit(Section& section) {
   RequireWanted();
-  if (!deferred_ && turns_.held() != 0) TakeTurn();
+  if (!deferred_) turn_ = turns_.Next();
   const bool admitted = section.WaitUntil(deadline_, [&] { return CanAdmit(); });
   if (lacked_credit_) engine_.counters().waited_for_credit += section.now() - started_;
   if (!admitted) ExplainRefusal();
@@ -194,9 +184,10 @@ void Sending::Plan() {
           fmt::format("{} is among the receivers twice", receiver->destination.Quoted()));
     }
     const Route& route = engine_.directory().Find(receiver->peer)->route;
-    const memory::Tiers tiers = route.Tiers(engine_.own_paths());
+    const memory::Tiers tiers = route.Tiers();
     tiers_ = {tiers_.arena && tiers.arena, tiers_.spill && tiers.spill, tiers_.heap && tiers.heap};
-    embeds_ = embeds_ && route.Embeds(contents_->layout.end());
+    const auto waiting = engine_.node().Find(receiver->peer)->credit().waiting();
+    embeds_ = embeds_ && route.Embeds(contents_->layout.end(), waiting.messages);
     checksum_ = checksum_ || route.checksum;
     if (slot_ && !route.PathFrom(slot_->tier)) slot_ = nullptr;
     if (!embeds_ && !tiers_.arena && !tiers_.spill && !tiers_.heap) {
@@ -324,14 +315,15 @@ std::shared_ptr<DeliveryState> Sending::Defer(std::shared_ptr<Sending> self, Ten
         fmt::format("cannot send {}: {} non-blocking sends are waiting, which is the limit",
                     self->contents_->Describe(), kMaxDeferredSends));
   }
-  self->TakeTurn();
-  // The task takes a section before it looks at what follows.
-  engine.strands().Post(
-      "send " + self->turn_.keys.front(),
-      [self, held = std::move(held)]() mutable { self->RunDeferred(std::move(held)); });
   self->deferred_ = true;
-  self->turns_.Hold(self->turn_);
-  return self->delivery_ = engine.deliveries().Begin(self->receivers_.size());
+  self->turn_ = self->turns_.Next();
+  for (const Receiver& receiver : self->receivers_)
+    self->turns_.Hold(self->turn_, receiver.destination);
+  self->delivery_ = engine.deliveries().Begin(self->receivers_.size());
+  engine.strands().Post(
+      "send " + self->receivers_.front().destination.Key(),
+      [self, held = std::move(held)]() mutable { self->RunDeferred(std::move(held)); });
+  return self->delivery_;
 }
 
 void Sending::RunDeferred(std::vector<TensorRef> tensors) {
@@ -359,7 +351,7 @@ void Sending::RunDeferred(std::vector<TensorRef> tensors) {
     engine_.deliveries().Fail(*delivery_, *failure);
   }
   delivery_->staged = true;
-  turns_.Release(turn_);
+  for (const Receiver& receiver : receivers_) turns_.Release(turn_, receiver.destination);
   section.Changed();
 }
 

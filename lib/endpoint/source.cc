@@ -55,9 +55,7 @@ std::shared_ptr<memory::Slot> Stage(Engine& engine, TensorList tensors,
   return slot;
 }
 
-memory::Tiers OwnTiers(const Engine& engine) {
-  return Route{.paths = engine.own_paths()}.Tiers(engine.own_paths());
-}
+memory::Tiers OwnTiers(const Engine& engine) { return Route{.paths = engine.own_paths()}.Tiers(); }
 
 Buffer MakeEmpty(Engine& engine, std::vector<std::int64_t> shape, DType dtype,
                  base::Time deadline) {

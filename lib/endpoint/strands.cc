@@ -1,18 +1,22 @@
 #include "endpoint/strands.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <map>
 #include <mutex>
 #include <utility>
-#include <vector>
 
+#include "base/log.h"
 #include "base/thread.h"
+#include "tensorferry/error.h"
 
 namespace tensorferry::internal {
 namespace {
 
 constexpr auto kIdleLife = std::chrono::seconds(2);
+
+thread_local const void* running_for = nullptr;
 
 }  // namespace
 
@@ -22,6 +26,7 @@ struct Strands::Shared {
     std::deque<std::function<void()>> tasks;
     std::condition_variable wake;
     std::thread thread;
+    bool started = false;
   };
 
   std::mutex mutex;
@@ -39,18 +44,36 @@ Strands::Strands() : shared_(std::make_shared<Shared>()) {}
 
 void Strands::Post(const std::string& key, std::function<void()> task) {
   const std::lock_guard lock(shared_->mutex);
-  auto found = shared_->strands.find(key);
-  if (found == shared_->strands.end()) {
-    std::thread thread =
-        base::StartThread("tf-worker", [shared = shared_, key] { Run(*shared, key); });
-    found = shared_->strands.try_emplace(key).first;
-    found->second.thread = std::move(thread);
-  }
-  found->second.tasks.push_back(std::move(task));
-  found->second.wake.notify_one();
+  Shared::Strand& strand = shared_->strands[key];
+  strand.tasks.push_back(std::move(task));
+  strand.wake.notify_one();
+  if (!strand.started) StartMissingLocked();
 }
 
+bool Strands::StartMissing() {
+  if (!any_missing_) return true;
+  const std::lock_guard lock(shared_->mutex);
+  StartMissingLocked();
+  return !any_missing_;
+}
+
+void Strands::StartMissingLocked() try {
+  for (auto& [key, strand] : shared_->strands) {
+    if (strand.started) continue;
+    strand.thread =
+        base::StartThread("tf-worker", [shared = shared_, own = key] { Run(*shared, own); });
+    strand.started = true;
+  }
+  any_missing_ = false;
+} catch (const Exhausted& error) {
+  if (!any_missing_.exchange(true))
+    base::Log(LogLevel::kWarning, "work is delayed: {}", error.what());
+}
+
+bool Strands::IsCalledByTask() const { return running_for == shared_.get(); }
+
 void Strands::Run(Shared& shared, const std::string& key) {
+  const void* const outer = std::exchange(running_for, &shared);
   std::unique_lock lock(shared.mutex);
   Shared::Strand& strand = shared.strands.at(key);
   while (true) {
@@ -65,6 +88,7 @@ void Strands::Run(Shared& shared, const std::string& key) {
     lock.lock();
   }
   std::thread before = std::exchange(shared.last_ended, std::move(strand.thread));
+  running_for = outer;
   shared.strands.erase(key);
   shared.strand_ended.notify_all();
   lock.unlock();
@@ -72,15 +96,23 @@ void Strands::Run(Shared& shared, const std::string& key) {
 }
 
 void Strands::Finish() {
+  const std::size_t own = IsCalledByTask() ? 1 : 0;
   std::unique_lock lock(shared_->mutex);
   shared_->finishing = true;
-  bool from_a_task = false;
-  for (auto& [key, strand] : shared_->strands) {
-    strand.wake.notify_one();
-    from_a_task = from_a_task || strand.thread.get_id() == std::this_thread::get_id();
+  for (auto& [key, strand] : shared_->strands) strand.wake.notify_one();
+  while (shared_->strands.size() > own) {
+    const auto missing = std::find_if(shared_->strands.begin(), shared_->strands.end(),
+                                      [](const auto& entry) { return !entry.second.started; });
+    if (missing == shared_->strands.end()) {
+      shared_->strand_ended.wait(lock);
+      continue;
+    }
+    missing->second.started = true;
+    const std::string key = missing->first;
+    lock.unlock();
+    Run(*shared_, key);
+    lock.lock();
   }
-  shared_->strand_ended.wait(lock,
-                             [&] { return shared_->strands.size() == (from_a_task ? 1 : 0); });
   std::thread last = std::move(shared_->last_ended);
   lock.unlock();
   if (last.joinable()) last.join();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <string>
@@ -12,8 +13,13 @@ class Strands {
  public:
   Strands();
 
-  // The task must not throw. Throws Exhausted, having queued nothing, if no thread can be started.
+  // The task must not throw. If the system refuses a thread, it waits for StartMissing.
   void Post(const std::string& key, std::function<void()> task);
+  // Tries again to start the threads that were refused. False if any is still missing.
+  bool StartMissing();
+
+  // Whether the caller is one of these tasks.
+  bool IsCalledByTask() const;
 
   // Waits for every task but the calling one and those behind it.
   void Finish();
@@ -22,7 +28,10 @@ class Strands {
   struct Shared;
   static void Run(Shared& shared, const std::string& key);
 
+  void StartMissingLocked();
+
   std::shared_ptr<Shared> shared_;
+  std::atomic<bool> any_missing_{false};
 };
 
 }  // namespace tensorferry::internal

@@ -91,7 +91,7 @@ void Reply(Engine& engine, protocol::Grant& grant) {
 }
 
 // Copies the grant's tensors, with no gaps, to where its reader can reach them.
-void Restage(Engine& engine, protocol::Grant& grant, memory::Tiers tiers) {
+void Restage(Engine& engine, protocol::Grant& grant, const memory::Request& request) {
   const protocol::Contents& whole = *grant.parcel.contents;
   std::vector<TensorRef> parts;
   for (std::size_t i = 0; i < whole.layout.size(); ++i) {
@@ -103,8 +103,7 @@ void Restage(Engine& engine, protocol::Grant& grant, memory::Tiers tiers) {
   }
   const auto contents = Describe(parts, whole.request_id, whole.key, whole.meta);
   contents->checksum = whole.checksum;
-  const auto slot =
-      Stage(engine, parts, *contents, {.tiers = tiers, .deadline = engine.Deadline({})});
+  const auto slot = Stage(engine, parts, *contents, request);
   grant.parcel = {contents, PayloadOf(slot)};
 }
 
@@ -191,13 +190,20 @@ void ServeGrant(Engine& engine, protocol::Grant grant) {
   const bool checksum = route.checksum && !grant.parcel.contents->checksum;
   if (!restage && !checksum) return Reply(engine, grant);
 
-  const memory::Tiers tiers = route.Tiers(engine.own_paths());
+  // The deadline runs from now, so that grants cannot pile up behind one that finds no room.
+  const memory::Request request{.tiers = route.Tiers(),
+                                .deadline = engine.Deadline({}),
+                                .on_wait = [&engine, reader = grant.reader] {
+                                  const Section section(engine.reactor());
+                                  if (engine.Usable(reader) == nullptr)
+                                    throw PeerLost("the reader has been lost");
+                                }};
   const std::string strand = fmt::format("serve {}", grant.reader);
   engine.strands().Post(
-      strand, [&engine, grant = std::move(grant), restage, checksum, tiers]() mutable {
+      strand, [&engine, grant = std::move(grant), restage, checksum, request]() mutable {
         std::optional<Error> failure;
         try {
-          if (restage) Restage(engine, grant, tiers);
+          if (restage) Restage(engine, grant, request);
           if (checksum) {
             auto contents = std::make_shared<protocol::Contents>(*grant.parcel.contents);
             contents->checksum = Checksum(*contents, grant.parcel.payload.data);

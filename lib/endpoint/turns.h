@@ -1,53 +1,39 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <set>
 #include <string>
-#include <vector>
+
+#include "endpoint/destination.h"
 
 namespace tensorferry::internal {
 
 // Keeps a send behind the non-blocking sends to the same receivers that were made before it.
 class Turns {
  public:
-  struct Turn {
-    std::uint64_t number = 0;
-    std::vector<std::string> keys;  // Of its receivers.
-  };
+  // A turn after all so far. Later ones wait for it only where it is held.
+  std::uint64_t Next() { return ++last_; }
 
-  // A turn after all so far. Unless it is also Held, no later one waits for it.
-  Turn Next(std::vector<std::string> keys) { return {++last_, std::move(keys)}; }
+  void Hold(std::uint64_t turn, const Destination& to);
+  void Release(std::uint64_t turn, const Destination& to);
 
-  void Hold(const Turn& turn) {
-    ++held_;
-    for (const std::string& key : turn.keys) queues_[key].insert(turn.number);
-  }
-
-  void Release(const Turn& turn) {
-    --held_;
-    for (const std::string& key : turn.keys) {
-      const auto queue = queues_.find(key);
-      if (queue != queues_.end() && queue->second.erase(turn.number) != 0 && queue->second.empty())
-        queues_.erase(queue);
-    }
-  }
-
-  bool HasCome(const Turn& turn) const {
-    return std::all_of(turn.keys.begin(), turn.keys.end(), [&](const std::string& key) {
-      const auto queue = queues_.find(key);
-      return queue == queues_.end() || *queue->second.begin() >= turn.number;
-    });
-  }
+  // One peer can be named in several ways, and which are the same shows only as they connect. So
+  // this asks afresh each time.
+  bool HasCome(Engine& engine, std::uint64_t turn, const Destination& to) const;
 
   std::size_t held() const { return held_; }
 
  private:
+  struct Queue {
+    Destination to;
+    std::set<std::uint64_t> turns;
+  };
+
   std::uint64_t last_ = 0;
   std::size_t held_ = 0;
-  std::map<std::string, std::set<std::uint64_t>> queues_;
+  std::map<std::string, Queue> queues_;  // By Destination::Key.
 };
 
 }  // namespace tensorferry::internal

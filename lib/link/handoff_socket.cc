@@ -138,6 +138,12 @@ void HandoffSocket::Detach() {
   {
     const std::lock_guard lock(mutex_);
     watch_.reset();
+    // From here on only another release would send these, and a view may live for long.
+    const base::Time deadline = base::Clock::now() + std::chrono::milliseconds(100);
+    for (FlushLocked(); !backlog_.empty() && base::Clock::now() < deadline; FlushLocked()) {
+      pollfd writable{.fd = socket_.get(), .events = POLLOUT};
+      ::poll(&writable, 1, 10);
+    }
   }
   // An unread descriptor would keep its segment alive for as long as any view.
   ::shutdown(socket_.get(), SHUT_RD);

@@ -50,6 +50,14 @@ Lender* Handoffs::LenderTo(protocol::PeerId peer) const {
   return found == lenders_.end() ? nullptr : found->second.get();
 }
 
+protocol::Loan Handoffs::Lend(protocol::PeerId to, const memory::Slot& slot,
+                              protocol::Payload payload, bool exclusive) {
+  Lender& lender = *lenders_.at(to);
+  const protocol::Loan loan = lender.Lend(slot, std::move(payload), exclusive);
+  wants_tick_ = wants_tick_ || lender.needs_retry();
+  return loan;
+}
+
 void Handoffs::PumpLender(protocol::PeerId peer) {
   Lender& lender = *lenders_.at(peer);
   if (!lender.Pump([&](std::string_view why) { on_malformed_(peer, why); })) {

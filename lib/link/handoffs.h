@@ -33,6 +33,9 @@ class Handoffs {
   Lender* LenderTo(protocol::PeerId peer) const;
   const std::map<protocol::PeerId, std::unique_ptr<Lender>>& lenders() const { return lenders_; }
 
+  // `to` must have a lender.
+  protocol::Loan Lend(protocol::PeerId to, const memory::Slot& slot, protocol::Payload payload,
+                      bool exclusive);
   protocol::Borrowed Borrow(protocol::PeerId from, const protocol::Loan& loan, std::uint64_t size);
 
   // Whether `peer` has hung up. Its session ends once its last frames have had time to arrive.

@@ -84,10 +84,10 @@ void Poller::MarkReady(const Events& events) {
 }
 
 void Poller::Dispatch() {
-  running_.clear();
-  running_.swap(ready_);
-  for (const std::uint64_t token : running_) {
-    const auto found = watches_.find(token);
+  // One at a time off the queue, so that a handler that throws costs the others nothing.
+  for (std::size_t left = ready_.size(); left > 0; --left) {
+    const auto found = watches_.find(ready_.front());
+    ready_.pop_front();
     if (found == watches_.end()) continue;
     found->second->ready_ = false;
     const auto handler = found->second->handler_;  // A copy: it may destroy its own watch.

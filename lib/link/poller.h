@@ -2,9 +2,9 @@
 
 #include <array>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <unordered_map>
-#include <vector>
 
 #include "base/clock.h"
 #include "base/fd.h"
@@ -73,8 +73,7 @@ class Poller {
   base::Fd timer_;
   std::uint64_t last_token_ = 0;
   std::unordered_map<std::uint64_t, Watch*> watches_;
-  std::vector<std::uint64_t> ready_;
-  std::vector<std::uint64_t> running_;
+  std::deque<std::uint64_t> ready_;
 };
 
 // Throws Exhausted with errno, saying what could not be done, unless `succeeded`.

@@ -74,11 +74,9 @@ void Switchboard::Transmit(PeerId to, const pb::Frame& frame, const protocol::Pa
   const Connection* connection = chunk != nullptr ? connections_.Newest(to, true) : nullptr;
   if (connection == nullptr) connection = connections_.Newest(to, false);
   if (connection == nullptr || connection->socket->Send(connection->route, frame, chunk)) return;
-  if (connection->route.empty()) {
-    connections_.Unbind(Connection(*connection));
-  } else {
-    connections_.Mute(*connection);  // The peer's last frames may still be queued on this route.
-  }
+  // The peer's last frames may still be queued, so the connection stays bound. Pump sees to a dial.
+  if (connection->route.empty()) return;
+  connections_.Mute(*connection);
   Resume(to);
 }
 

@@ -128,7 +128,7 @@ void Encode(const Post& post, pb::Post& out) {
     loan.set_segment(post.loan->segment);
     loan.set_offset(post.loan->offset);
     loan.set_exclusive(post.loan->exclusive);
-  } else if (size != 0 && size <= kMaxEmbeddedBytes) {
+  } else if (post.may_embed && size != 0 && size <= kMaxEmbeddedBytes) {
     out.set_embedded(post.parcel.payload.data, size);
   }
 }

@@ -71,6 +71,7 @@ struct Post {
   Duration ttl{0};
   std::uint64_t call = 0;  // Of the Ask that it answers. Such a message takes no credit.
   OnOutcome on_outcome;    // Called exactly once.
+  bool may_embed = true;   // Otherwise even a small payload is pulled.
 };
 
 // A message at its receiver, or the gap that one has left.

@@ -26,7 +26,7 @@ pb::Entry VerdictOn(std::uint64_t seq, const Error& error, bool was_delivered) {
   pb::Verdict& verdict = *entry.mutable_verdict();
   verdict.set_seq(seq);
   verdict.set_was_delivered(was_delivered);
-  Encode(error, *verdict.mutable_failure());
+  protocol::Encode(error, *verdict.mutable_failure());
   return entry;
 }
 

@@ -43,6 +43,15 @@ TEST_P(Conformance, CarriesAMessageLargerThanASegment) {
   }
 }
 
+TEST_P(Conformance, CarriesAMessageLargerThanArenaAndHeap) {
+  sender_config.arena_max = receiver_config.arena_max = 4 * kMiB;
+  sender_config.heap_max = receiver_config.heap_max = 4 * kMiB;
+  Send(9 * kMiB, 1);
+  const Message message = Recv();
+  EXPECT_TRUE(HasPattern(message["x"].bytes(), 9 * kMiB, 1));
+  EXPECT_EQ(message.path(), path() == Path::kShm ? Path::kFile : path());
+}
+
 TEST_P(Conformance, KeepsNamesTypesShapesAndTheEnvelope) {
   const std::string binary("\0\xff\n\"", 4);
   const float scalar = 2.5;

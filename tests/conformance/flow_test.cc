@@ -25,6 +25,14 @@ TEST_P(Conformance, KeepsOrderAcrossSizesAndBlockingModes) {
   EXPECT_TRUE(AllSlotsReturn());
 }
 
+TEST_P(Conformance, KeepsOrderAcrossWaysOfNamingTheReceiver) {
+  Send(64 * kMiB, 1, {.blocking = false});
+  ASSERT_TRUE(Eventually([&] { return !sender().peers().empty(); }));
+  sender().Send(sender().peers()[0].peer, {PatternTensor(8, 2)});
+  EXPECT_TRUE(Receives(64 * kMiB, 1));
+  EXPECT_TRUE(Receives(8, 2));
+}
+
 TEST_P(Conformance, FiltersByRequestKeyAndSender) {
   Endpoint other = NewReceiver("other");
   Send(kMiB, 1, {.request_id = "a", .key = "k"});
@@ -65,6 +73,17 @@ TEST_P(Conformance, WaitsForCreditBeforeStaging) {
   EXPECT_TRUE(Receives(5 * kMiB, 3));
   large.Wait();
   EXPECT_FALSE(receiver().TryRecv());
+}
+
+TEST_P(Conformance, StagesABacklogOfSmallMessagesRatherThanFillTheHeap) {
+  constexpr std::uint64_t kEmbedded = 1024;
+  constexpr std::uint64_t kMessages = kEmbedded + 100;
+  for (std::uint64_t i = 0; i < kMessages; ++i) Send(16 * kKiB, i);
+  sender().Flush();
+  EXPECT_TRUE(Reaches(path() == Path::kInline ? receiver() : sender(), "arena_live_slots",
+                      kMessages - kEmbedded));
+  for (std::uint64_t i = 0; i < kMessages; ++i) ASSERT_TRUE(Receives(16 * kKiB, i));
+  EXPECT_TRUE(AllSlotsReturn());
 }
 
 TEST_P(Conformance, DelaysOnlyThePeerThatStalls) {

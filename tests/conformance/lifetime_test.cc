@@ -119,6 +119,15 @@ TEST_P(Conformance, DiscardsOnlyWhatIsWaitingHere) {
   EXPECT_TRUE(AllSlotsReturn());
 }
 
+TEST_P(Conformance, ReleasesAnUnreadInboxAtCloseThoughAViewLives) {
+  Send(kMiB, 1);
+  const Message held = Recv();
+  for (int i = 0; i < 2000; ++i) Send(17 * kKiB, i);
+  sender().Flush();
+  receiver().Close();
+  EXPECT_TRUE(Reaches(sender(), "arena_live_slots", path() == Path::kInline ? 0 : 1));
+}
+
 TEST_P(Conformance, TellsAFilteredReceiveThatItsPeerHasClosed) {
   Send(kMiB, 1);
   Send(kMiB, 2);

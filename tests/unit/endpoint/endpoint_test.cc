@@ -1,6 +1,7 @@
 // What does not depend on the path: names, addresses, bad arguments and closing.
 
 #include <gtest/gtest.h>
+#include <pthread.h>
 
 #include <filesystem>
 #include <future>
@@ -74,6 +75,38 @@ TEST_F(EndpointTest, AdvertisesTheBoundPortUnlessGivenOne) {
   EXPECT_TRUE(Raises<ConfigError>([&] { Endpoint("b", config); }, {"listen", "tcp://HOST:PORT"}));
 }
 
+TEST_F(EndpointTest, KnowsAClosedPeerByTheAddressThatWasDialled) {
+  Endpoint client("a", config);
+  config.listen = "tcp://127.0.0.1:0";
+  config.advertise = "tcp://localhost";
+  Endpoint server("b", config);
+  const std::string dialled =
+      "tcp://127.0.0.1" + server.address().substr(server.address().rfind(':'));
+  client.Send(dialled, {});
+  server.Send(server.Recv({.timeout = 60s}).sender(), {}, {.meta = "last"});
+  server.Close();
+  EXPECT_EQ(client.Recv({.sender = dialled, .timeout = 60s}).meta(), "last");
+  EXPECT_TRUE(Raises<PeerLost>([&] { client.Recv({.sender = dialled, .timeout = 60s}); }));
+}
+
+TEST_F(EndpointTest, DelaysWorkWhileTheSystemRefusesThreads) {
+  Endpoint receiver("b", config);
+  Endpoint sender("a", config);
+  // No stack of this size can be mapped.
+  pthread_attr_t usual;
+  pthread_attr_t impossible;
+  ::pthread_getattr_default_np(&usual);
+  ::pthread_attr_init(&impossible);
+  ::pthread_attr_setstacksize(&impossible, std::size_t{1} << 60U);
+  ASSERT_EQ(::pthread_setattr_default_np(&impossible), 0);
+  const Delivery delivery = sender.Send("b", {}, {.meta = "late", .blocking = false});
+  ::pthread_setattr_default_np(&usual);
+  ::pthread_attr_destroy(&usual);
+  ::pthread_attr_destroy(&impossible);
+  delivery.Wait();
+  EXPECT_EQ(receiver.Recv().meta(), "late");
+}
+
 TEST_F(EndpointTest, RefusesWhatIsNoAddress) {
   Endpoint sender("a", config);
   for (const char* to :
@@ -143,7 +176,7 @@ TEST_F(EndpointTest, ReportsAFailureOnceAndOnlyIfNobodyHasSeenIt) {
   EXPECT_EQ(code.get_future().get(), ErrorCode::kTimeout);
   sender.Flush();
   fail("unseen");
-  EXPECT_TRUE(Raises<Timeout>([&] { sender.Flush(); }, {"'unseen'"}));
+  EXPECT_TRUE(Raises<Expired>([&] { sender.Flush(); }, {"'unseen'"}));
   sender.Close();
 }
 
