@@ -18,7 +18,7 @@ constexpr Duration kGoodbye = std::chrono::milliseconds(500);
 
 constexpr Duration kThreadRetry = std::chrono::milliseconds(50);
 
-const Config& Applied(const Config& config) {
+Config Applied(Config config) {
   config.Validate();
   if (config.log_level) SetLogLevel(*config.log_level);
   if (config.log_format) SetLogFormat(*config.log_format);
@@ -195,7 +195,7 @@ std::optional<Error> Engine::Close(base::Time deadline) {
   presence_.reset();
   phase_ = Phase::kClosed;
   section.Changed();
-  const auto late = deliveries_.TakeUnseen();
+  auto late = deliveries_.TakeUnseen();
   if (!failure) return late;
   if (!late) return failure;
   // The sends that the flush gave up on have now failed, which says more than its timeout.

@@ -90,7 +90,7 @@ class Engine : private protocol::Host, private Reactor::Driver {
   void FindRoom(protocol::LandingId landing, std::uint64_t size) override;
   void Copy(protocol::LandingId landing, protocol::Payload from, protocol::Payload to) override;
   void Serve(protocol::Grant grant) override;
-  void OnPeer(const protocol::Profile& peer, protocol::PeerState state,
+  void OnPeer(const protocol::Profile& profile, protocol::PeerState state,
               std::string_view why) override;
   void OnReceived(const protocol::Letter& letter) override;
   void OnLateFailure(const Error& error) override;

@@ -44,10 +44,11 @@ protocol::PeerId Connections::PeerAt(const Connection& connection) const {
 const Connection* Connections::Newest(protocol::PeerId peer, bool bulk) const {
   const auto found = by_peer_.find(peer);
   if (found == by_peer_.end()) return nullptr;
-  for (auto it = found->second.rbegin(); it != found->second.rend(); ++it) {
-    if (it->bulk == bulk && !it->muted) return &it->connection;
+  const Connection* newest = nullptr;
+  for (const Bound& bound : found->second) {
+    if (bound.bulk == bulk && !bound.muted) newest = &bound.connection;
   }
-  return nullptr;
+  return newest;
 }
 
 }  // namespace tensorferry::link
