@@ -26,11 +26,16 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict) # GCC 12 reports std::string concatenation falsely.
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_UNITY_BUILD)
+  add_compile_options(-Wno-subobject-linkage) # GCC takes each included source for a header.
+endif()
 if(TENSORFERRY_WERROR)
   add_compile_options(-Werror)
 endif()
 if(TENSORFERRY_SANITIZE)
   add_compile_options(-fsanitize=${TENSORFERRY_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
+  # That check opens a pipe, so it reports falsely in tests that run out of descriptors.
+  add_compile_options(-fno-sanitize=vptr)
   add_link_options(-fsanitize=${TENSORFERRY_SANITIZE})
 endif()

@@ -13,7 +13,7 @@ namespace tensorferry::formats {
 namespace {
 
 // NumPy itself has no "f1". It is what ml_dtypes' float8_e5m2, and no other type, is saved as.
-constexpr auto kTypes = std::to_array<std::pair<std::string_view, DType>>({
+constexpr auto kDescrs = std::to_array<std::pair<std::string_view, DType>>({
     {"b1", kBool},
     {"i1", kInt8},
     {"i2", kInt16},
@@ -127,9 +127,10 @@ void ReadType(Scanner& scanner, NpyHeader& header) {
   }
   const std::string_view descr = scanner.String();
   const std::string_view type = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
-  const auto* found = std::find_if(kTypes.begin(), kTypes.end(),
+  const auto* found = std::find_if(kDescrs.begin(), kDescrs.end(),
                                    [type](const auto& entry) { return entry.first == type; });
-  if (found == kTypes.end()) Refuse("its dtype {} holds {}", base::Quote(descr), WhyNoTensor(type));
+  if (found == kDescrs.end())
+    Refuse("its dtype {} holds {}", base::Quote(descr), WhyNoTensor(type));
   header.dtype = found->second;
   header.big_endian = descr.starts_with('>');
 }

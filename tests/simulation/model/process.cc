@@ -131,10 +131,12 @@ protocol::Session* Process::Usable(PeerId peer) {
 protocol::Post Process::Address(PeerId to, protocol::Parcel parcel, bool exclusive) {
   protocol::Post post;
   const auto handoff = lending_.find(to);
-  // Even on one machine, a slot on the heap cannot be lent.
-  if (parcel.contents->layout.end() <= protocol::kMaxEmbeddedBytes) {
+  const std::uint64_t size = parcel.contents->layout.end();
+  post.may_embed = size == 0 || world_.Percent(85);
+  if (post.may_embed && size <= protocol::kMaxEmbeddedBytes) {
     world_.Count("embedded");
   } else if (handoff == lending_.end() || world_.Percent(15)) {
+    // Even on one machine, a slot on the heap cannot be lent.
     world_.Count("pulled");
   } else {
     world_.Count("lent");

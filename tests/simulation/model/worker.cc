@@ -7,14 +7,14 @@ namespace {
 
 using protocol::Session;
 
-constexpr std::uint64_t kWord = sizeof(std::uint64_t);
+constexpr std::uint64_t kWordBytes = sizeof(std::uint64_t);
 
 std::int64_t PickWords(World& world) {
-  constexpr std::uint64_t kEmbedded = protocol::kMaxEmbeddedBytes / kWord;
-  constexpr std::uint64_t kChunk = protocol::kChunkBytes / kWord;
+  constexpr std::uint64_t kEmbedded = protocol::kMaxEmbeddedBytes / kWordBytes;
+  constexpr std::uint64_t kChunk = protocol::kChunkBytes / kWordBytes;
   constexpr std::array<std::uint64_t, 10> kWords = {
       0,    1,      100,        kEmbedded,      kEmbedded + 1,
-      5000, kChunk, kChunk + 1, 5 * kChunk / 2, kLargestPayload / kWord};
+      5000, kChunk, kChunk + 1, 5 * kChunk / 2, kLargestPayload / kWordBytes};
   return static_cast<std::int64_t>(world.Pick(kWords));
 }
 
