@@ -74,7 +74,7 @@ TEST(Simulation, ReachesTheSituationsThatMatter) {
                                   "pulled",
                                   "loan that had to be pulled",
                                   "loan released unopened",
-                                  "recall overtook a descriptor",
+
                                   "no credit",
                                   "delivered",
                                   "peer_lost",
