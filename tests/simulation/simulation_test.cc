@@ -74,7 +74,6 @@ TEST(Simulation, ReachesTheSituationsThatMatter) {
                                   "pulled",
                                   "loan that had to be pulled",
                                   "loan released unopened",
-
                                   "no credit",
                                   "delivered",
                                   "peer_lost",
