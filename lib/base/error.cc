@@ -22,6 +22,8 @@ std::string_view ToString(ErrorCode code) {
       return "corrupt";
     case ErrorCode::kClosed:
       return "closed";
+    case ErrorCode::kDevice:
+      return "device";
   }
   return "unknown";
 }
@@ -46,6 +48,8 @@ void Error::Raise() const {
       throw Corrupt(what());
     case ErrorCode::kClosed:
       throw Closed(what());
+    case ErrorCode::kDevice:
+      throw DeviceError(what());
   }
   throw Error(code_, what());
 }

@@ -5,7 +5,7 @@
 
 #include "base/fork.h"
 #include "base/log.h"
-#include "device/cuda/registrar.h"
+#include "device/backend.h"
 #include "memory/pinner.h"
 #include "tensorferry/error.h"
 
@@ -14,17 +14,11 @@ namespace {
 
 struct Registration {
   std::mutex mutex;
-  bool started = false;
+  std::string obstacle =
+      "registration with CUDA has not started: it starts with the first tensor on a GPU, or with "
+      "cuda.device";
   std::set<int> failed;  // Ordinals.
 };
-
-std::unique_ptr<memory::Registrar> MakeRegistrar([[maybe_unused]] int ordinal) {
-#ifdef TENSORFERRY_WITH_CUDA
-  return MakeCudaRegistrar(ordinal);
-#else
-  throw ConfigError("this build of Tensorferry was made without the CUDA Toolkit");
-#endif
-}
 
 }  // namespace
 
@@ -32,19 +26,26 @@ void StartRegistration(int ordinal) {
   auto& registration = base::PerProcess<Registration>();
   const std::lock_guard lock(registration.mutex);
   // A portable registration serves every device, so the first that works is enough.
-  if (registration.started || registration.failed.contains(ordinal)) return;
+  if (registration.obstacle.empty() || registration.failed.contains(ordinal)) return;
   try {
-    memory::Pinner::Get().StartRegistering(MakeRegistrar(ordinal));
-    registration.started = true;
-  } catch (const ConfigError& error) {
+    memory::Pinner::Get().StartRegistering(MakeCudaRegistrar(ordinal));
+    registration.obstacle.clear();
+  } catch (const Error& error) {
     if (registration.failed.empty()) {
       base::Log(
           LogLevel::kWarning,
           "memory will not be registered with CUDA device {}: {}. Host tensors are unaffected",
           ordinal, error.what());
     }
+    registration.obstacle = error.what();
     registration.failed.insert(ordinal);
   }
+}
+
+std::string WhyNotRegistering() {
+  auto& registration = base::PerProcess<Registration>();
+  const std::lock_guard lock(registration.mutex);
+  return registration.obstacle;
 }
 
 }  // namespace tensorferry::device

@@ -31,6 +31,7 @@ struct BufferState {
 struct Access {
   static Message MakeMessage(MessageBody body);
   static Tensor MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index);
+  static Copy MakeCopy(std::shared_ptr<device::Completion> completion);
   static Buffer MakeBuffer(std::shared_ptr<BufferState> state);
   static Delivery MakeDelivery(std::shared_ptr<Core> core, std::shared_ptr<DeliveryState> state);
 };

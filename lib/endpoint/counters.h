@@ -25,7 +25,7 @@ struct Counters {
   metrics::Labelled fallbacks = {
       {"remote", 0}, {"handoff_failed", 0}, {"forbidden", 0}, {"segment_refused", 0}};
   Duration waited_for_credit{0};
-  std::array<std::atomic<std::uint64_t>, static_cast<std::size_t>(ErrorCode::kClosed) + 1> errors{};
+  std::array<std::atomic<std::uint64_t>, static_cast<std::size_t>(ErrorCode::kDevice) + 1> errors{};
 };
 
 }  // namespace tensorferry::internal

@@ -2,10 +2,9 @@
 
 #include <fmt/core.h>
 
-#include <exception>
 #include <utility>
 
-#include "base/log.h"
+#include "base/callback.h"
 
 namespace tensorferry::internal {
 namespace {
@@ -13,16 +12,6 @@ namespace {
 constexpr std::size_t kMaxUnseenKept = 4096;
 
 }  // namespace
-
-void RunCallback(const protocol::OnOutcome& callback, const std::optional<Error>& failure) {
-  try {
-    callback(failure);
-  } catch (const std::exception& error) {
-    base::Log(LogLevel::kError, "a delivery's callback threw: {}", error.what());
-  } catch (...) {
-    base::Log(LogLevel::kError, "a delivery's callback threw what is not a std::exception");
-  }
-}
 
 std::shared_ptr<DeliveryState> Deliveries::Begin(std::size_t receivers) {
   auto state = std::make_shared<DeliveryState>();
@@ -56,7 +45,7 @@ void Deliveries::Decide(DeliveryState& state, const std::optional<Error>& failur
   if (state.callbacks.empty()) return;
   strands_.Post("callbacks",
                 [callbacks = std::exchange(state.callbacks, {}), outcome = state.failure] {
-                  for (const auto& callback : callbacks) RunCallback(callback, outcome);
+                  for (const auto& callback : callbacks) base::RunCallback(callback, outcome);
                 });
 }
 

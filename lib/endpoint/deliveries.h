@@ -56,7 +56,4 @@ class Deliveries {
   std::optional<Error> last_not_kept_;
 };
 
-// Runs a user's callback, and logs what it throws.
-void RunCallback(const protocol::OnOutcome& callback, const std::optional<Error>& failure);
-
 }  // namespace tensorferry::internal

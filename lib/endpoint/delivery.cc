@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/callback.h"
 #include "base/text.h"
 #include "endpoint/access.h"
 #include "endpoint/core.h"
@@ -76,7 +77,7 @@ void Delivery::OnDone(std::function<void(const std::optional<Error>&)> callback)
     }
     engine.deliveries().MarkSeen(*state_);
   }
-  internal::RunCallback(callback, state_->failure);
+  base::RunCallback(callback, state_->failure);
 }
 
 }  // namespace tensorferry

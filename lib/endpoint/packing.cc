@@ -7,104 +7,16 @@
 
 #include <cstring>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/text.h"
 #include "protocol/limits.h"
 
 namespace tensorferry::internal {
-namespace {
 
-struct Axis {
-  std::int64_t count = 1;
-  std::int64_t step = 0;  // In bytes.
-};
-
-std::int64_t ElementBits(DType dtype) { return std::int64_t{dtype.bits} * dtype.lanes; }
-
-// A constant size lets the compiler turn the copy into one load and store.
-template <std::size_t kSize>
-void CopyRuns(Axis axis, std::size_t size, const std::byte* from, std::byte* to) {
-  for (std::int64_t i = 0; i < axis.count; ++i) {
-    std::memcpy(to + i * size, from + i * axis.step, kSize != 0 ? kSize : size);
-  }
-}
-
-// `axes` are innermost first, and `run` bytes are adjacent. Returns the end of what was written.
-std::byte* Gather(std::span<const Axis> axes, std::size_t run, const std::byte* from,
-                  std::byte* to) {
-  const Axis outer = axes.back();
-  if (axes.size() > 1) {
-    for (std::int64_t i = 0; i < outer.count; ++i) {
-      to = Gather(axes.first(axes.size() - 1), run, from + i * outer.step, to);
-    }
-    return to;
-  }
-  switch (run) {
-    case 1:
-      CopyRuns<1>(outer, run, from, to);
-      break;
-    case 2:
-      CopyRuns<2>(outer, run, from, to);
-      break;
-    case 4:
-      CopyRuns<4>(outer, run, from, to);
-      break;
-    case 8:
-      CopyRuns<8>(outer, run, from, to);
-      break;
-    default:
-      CopyRuns<0>(outer, run, from, to);
-      break;
-  }
-  return to + outer.count * run;
-}
-
-void CopyStrided(const TensorRef& tensor, std::byte* to) {
-  const std::int64_t element = ElementBits(tensor.dtype) / 8;
-  std::int64_t run = element;
-  std::vector<Axis> axes;
-  for (std::size_t i = tensor.shape.size(); i-- > 0;) {
-    if (tensor.shape[i] == 1) continue;
-    const Axis axis{tensor.shape[i], tensor.strides[i] * element};
-    if (axes.empty() && axis.step == run) {
-      run *= axis.count;
-    } else {
-      axes.push_back(axis);
-    }
-  }
-  Gather(axes, run, static_cast<const std::byte*>(tensor.data), to);
-}
-
-void CheckSource(const TensorRef& tensor, std::uint64_t nbytes) {
-  const auto refuse = [&](std::string_view why) {
-    throw InvalidArgument(fmt::format("tensor {}: {}", base::Quote(tensor.name), why));
-  };
-  if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
-    refuse(fmt::format("it has {} strides for {} dimensions", tensor.strides.size(),
-                       tensor.shape.size()));
-  }
-  if (nbytes == 0) return;
-  if (tensor.data == nullptr) refuse("its data is a null pointer");
-  if (IsDense(tensor)) return;
-  if (ElementBits(tensor.dtype) % 8 != 0) refuse("elements that are not whole bytes must be dense");
-  for (std::size_t i = 0; i < tensor.shape.size(); ++i) {
-    std::int64_t reach = (tensor.shape[i] - 1) * ElementBits(tensor.dtype);
-    if (__builtin_mul_overflow(reach, tensor.strides[i], &reach))
-      refuse("its strides overflow 64 bits");
-  }
-}
-
-}  // namespace
-
-bool IsDense(const TensorRef& tensor) {
-  std::int64_t expected = 1;
-  for (std::size_t i = tensor.strides.size(); i-- > 0;) {
-    if (tensor.shape[i] != 1 && tensor.strides[i] != expected) return false;
-    expected *= tensor.shape[i];
-  }
-  return true;
-}
+using device::Geometry;
+using device::View;
 
 std::shared_ptr<protocol::Contents> Describe(TensorList tensors, const std::string& request_id,
                                              const std::string& key, const std::string& meta) {
@@ -117,25 +29,71 @@ std::shared_ptr<protocol::Contents> Describe(TensorList tensors, const std::stri
   }
   protocol::Layout layout(tensors.size());
   for (const TensorRef& tensor : tensors) {
-    layout.Add(tensor.name, tensor.dtype, tensor.shape);
-    CheckSource(tensor, layout[layout.size() - 1].nbytes);
+    const View view = View::Of(tensor);
+    if (tensor.pages) {
+      layout.Add(tensor.name, tensor.dtype, view.PackedShape());
+    } else {
+      layout.Add(tensor.name, tensor.dtype, tensor.shape);
+    }
+    view.CheckAsSource();
   }
   return std::make_shared<protocol::Contents>(
       protocol::Contents{request_id, key, meta, std::move(layout)});
 }
 
-void Pack(TensorList tensors, const protocol::Layout& layout, std::byte* payload) {
+Packer::Packer(TensorList tensors, const protocol::Contents& contents) : contents_(contents) {
+  std::vector<device::Move> moves;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const TensorRef& tensor = tensors[i];
+    if (!tensor.device || contents.layout[i].nbytes == 0) continue;
+    moves.push_back({tensor.name, *tensor.device, tensor.data, Geometry(View::Of(tensor)),
+                     contents.layout[i].offset});
+  }
+  if (moves.empty()) return;
+  transfer_ = device::Transfer::Plan(device::Direction::kToHost, std::move(moves));
+}
+
+void Packer::PackHostTensors(TensorList tensors, std::byte* payload) const {
   std::uint64_t end = 0;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const protocol::Layout::Item item = layout[i];
+    const protocol::Layout::Item item = contents_.layout[i];
     if (item.offset > end) std::memset(payload + end, 0, item.offset - end);
     end = item.offset + item.nbytes;
-    if (item.nbytes == 0) continue;
-    if (IsDense(tensors[i])) {
-      std::memcpy(payload + item.offset, tensors[i].data, item.nbytes);
+    if (item.nbytes == 0 || tensors[i].device) continue;
+    const View view = View::Of(tensors[i]);
+    if (view.IsDense()) {
+      std::memcpy(payload + item.offset, view.data, item.nbytes);
     } else {
-      CopyStrided(tensors[i], payload + item.offset);
+      Geometry(view).Gather(view.data, payload + item.offset);
     }
+  }
+}
+
+void Packer::Pack(TensorList tensors, const protocol::Payload& payload,
+                  const device::Waiting& waiting) {
+  if (!transfer_) return PackHostTensors(tensors, payload.data);
+  const auto completion = std::make_shared<device::Completion>(payload.keep);
+  const auto give_up = [&] {
+    std::vector<std::shared_ptr<const void>> owners;
+    for (const TensorRef& tensor : tensors) {
+      if (tensor.device) owners.push_back(tensor.owner);
+    }
+    completion->Abandon();
+    completion->Keep(std::move(owners));
+  };
+  try {
+    std::exchange(transfer_, nullptr)->Launch(payload.data, completion, waiting);
+    PackHostTensors(tensors, payload.data);
+    waiting.Until(payload.size, [&](base::Time until) { return completion->WaitUntil(until); });
+    completion->RaiseFailure();
+  } catch (const Error& error) {
+    give_up();
+    if (error.code() != ErrorCode::kDevice && error.code() != ErrorCode::kTimeout) throw;
+    Error(error.code(), fmt::format("cannot stage {}: {}", contents_.Describe(), error.what()))
+        .Raise();
+  } catch (...) {
+    give_up();
+    throw;
   }
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "device/transfer.h"
 #include "protocol/parcel.h"
 #include "tensorferry/endpoint.h"
 
@@ -14,11 +15,26 @@ namespace tensorferry::internal {
 std::shared_ptr<protocol::Contents> Describe(TensorList tensors, const std::string& request_id,
                                              const std::string& key, const std::string& meta);
 
-// Whether the tensor's elements are one run, in row-major order.
-bool IsDense(const TensorRef& tensor);
+// Copies one message's tensors to their places.
+class Packer {
+ public:
+  // Make it on the caller's thread: tensors on GPUs are read after the work that their streams hold
+  // at this moment. `contents` must outlive it.
+  Packer(TensorList tensors, const protocol::Contents& contents);
 
-// Copies the tensors to their places. The padding is zeroed, since it may cross the network.
-void Pack(TensorList tensors, const protocol::Layout& layout, std::byte* payload);
+  // Whether Pack may wait.
+  bool uses_device() const { return transfer_ != nullptr; }
+
+  // Returns once every byte is in place. The padding is zeroed, since it may cross the network. If
+  // it throws, the payload and the tensors' owners are held for as long as a GPU may touch them.
+  void Pack(TensorList tensors, const protocol::Payload& payload, const device::Waiting& waiting);
+
+ private:
+  void PackHostTensors(TensorList tensors, std::byte* payload) const;
+
+  const protocol::Contents& contents_;
+  std::unique_ptr<device::Transfer> transfer_;
+};
 
 // xxh3 of all that the receiver is shown, wherever in the payload the tensors lie.
 std::uint64_t Checksum(const protocol::Contents& contents, const std::byte* payload);

@@ -1,5 +1,7 @@
 #include "endpoint/reporting.h"
 
+#include "device/transfer.h"
+
 namespace tensorferry::internal {
 namespace {
 
@@ -69,6 +71,9 @@ std::vector<PeerStatus> ListPeers(Engine& engine) {
 metrics::Snapshot TakeSnapshot(Engine& engine) {
   metrics::Snapshot out{.endpoint = engine.self().name, .group = engine.self().group};
   AddMemory(engine.staging().stats(), out);
+  const device::Traffic& traffic = device::ProcessTraffic();
+  out.device_bytes_total = {{"direct", traffic.direct_bytes}, {"bounce", traffic.bounced_bytes}};
+  out.bounce_buffer_bytes = traffic.bounce_buffer_bytes;
   for (const PeerStatus& status : ListPeers(engine)) {
     out.held_bytes[status.peer.name] += status.held_bytes;
     out.peer_up[status.peer.name] |= status.up ? 1 : 0;

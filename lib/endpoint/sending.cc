@@ -48,6 +48,7 @@ class Sending {
   [[noreturn]] void ExplainRefusal();
   void Admit(Section& section);
   void Plan();
+  void RequireWorthStaging();
   void StagePayload(TensorList tensors);
   void Post();
   void Refund();
@@ -61,6 +62,7 @@ class Sending {
   const std::shared_ptr<protocol::Contents> contents_;
   const std::uint64_t cost_;
   std::vector<Receiver> receivers_;
+  Packer packer_;
   BufferClaim buffers_;
 
   std::uint64_t turn_ = 0;
@@ -83,6 +85,7 @@ Sending::Sending(Engine& engine, Turns& turns, std::span<const Target> to, Tenso
       ttl_(CheckedTtl(options.ttl.value_or(engine.config().ttl))),
       contents_(Describe(tensors, options.request_id, options.key, options.meta)),
       cost_(contents_->Cost()),
+      packer_(tensors, *contents_),
       buffers_(tensors) {
   if (to.empty() || to.size() > kMaxReceivers) {
     throw InvalidArgument(
@@ -202,26 +205,29 @@ void Sending::Plan() {
   }
 }
 
+void Sending::RequireWorthStaging() {
+  const Section section(engine_.reactor());
+  RequireWanted();
+  const auto alive = [&](const Receiver& receiver) {
+    return engine_.Usable(receiver.peer) != nullptr;
+  };
+  if (std::none_of(receivers_.begin(), receivers_.end(), alive)) {
+    throw PeerLost(fmt::format("{} was lost while {} waited to be staged",
+                               receivers_.front().destination.Quoted(), contents_->Describe()));
+  }
+}
+
 void Sending::StagePayload(TensorList tensors) {
   const std::uint64_t size = contents_->layout.end();
+  const auto on_wait = [this] { RequireWorthStaging(); };
   if (!slot_ && embeds_) {
     payload_ = protocol::Payload::OnHeap(size);
-    Pack(tensors, contents_->layout, payload_.data);
+    packer_.Pack(tensors, payload_, {deadline_, on_wait});
   } else {
-    const auto on_wait = [this] {
-      const Section section(engine_.reactor());
-      RequireWanted();
-      const auto alive = [&](const Receiver& receiver) {
-        return engine_.Usable(receiver.peer) != nullptr;
-      };
-      if (std::none_of(receivers_.begin(), receivers_.end(), alive)) {
-        throw PeerLost(fmt::format("{} was lost while {} waited for room",
-                                   receivers_.front().destination.Quoted(), contents_->Describe()));
-      }
-    };
-    if (!slot_)
-      slot_ = Stage(engine_, tensors, *contents_,
+    if (!slot_) {
+      slot_ = Stage(engine_, tensors, packer_, *contents_,
                     {.tiers = tiers_, .deadline = deadline_, .on_wait = on_wait});
+    }
     payload_ = PayloadOf(slot_).Part(0, size);
   }
   if (checksum_) contents_->checksum = Checksum(*contents_, payload_.data);
@@ -284,7 +290,7 @@ std::shared_ptr<DeliveryState> Sending::Run(TensorList tensors) {
       Section section(engine_.reactor());
       Admit(section);
       // With next to nothing to copy, letting go of the lock would cost more than it saves.
-      if (!deferred_ && (slot_ ? !checksum_ : embeds_)) {
+      if (!deferred_ && (slot_ ? !checksum_ : embeds_ && !packer_.uses_device())) {
         StagePayload(tensors);
         Post();
         return delivery_;

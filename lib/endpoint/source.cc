@@ -35,11 +35,11 @@ std::shared_ptr<memory::Slot> SlotInPlace(const Engine& engine, TensorList tenso
   const BufferState& buffer = *tensors[0].buffer;
   const bool in_place = buffer.owner == engine.self().instance && buffer.slot &&
                         tensors[0].data == buffer.slot->data && layout.end() != 0 &&
-                        layout.end() <= buffer.slot->size && IsDense(tensors[0]);
+                        layout.end() <= buffer.slot->size && device::View::Of(tensors[0]).IsDense();
   return in_place ? buffer.slot : nullptr;
 }
 
-std::shared_ptr<memory::Slot> Stage(Engine& engine, TensorList tensors,
+std::shared_ptr<memory::Slot> Stage(Engine& engine, TensorList tensors, Packer& packer,
                                     const protocol::Contents& contents, memory::Request request) {
   request.bytes = contents.layout.end();
   if (request.bytes == 0) return nullptr;
@@ -51,7 +51,7 @@ std::shared_ptr<memory::Slot> Stage(Engine& engine, TensorList tensors,
     Error(error.code(), fmt::format("cannot stage {}: {}", contents.Describe(), error.what()))
         .Raise();
   }
-  Pack(tensors, contents.layout, slot->data);
+  packer.Pack(tensors, PayloadOf(slot), {request.deadline, std::move(request.on_wait)});
   return slot;
 }
 

@@ -5,6 +5,7 @@
 
 #include "endpoint/access.h"
 #include "endpoint/engine.h"
+#include "endpoint/packing.h"
 
 namespace tensorferry::internal {
 
@@ -29,7 +30,7 @@ std::shared_ptr<memory::Slot> SlotInPlace(const Engine& engine, TensorList tenso
                                           const protocol::Layout& layout);
 
 // Reserves room and copies the tensors into it, with no section. Null if they have no bytes.
-std::shared_ptr<memory::Slot> Stage(Engine& engine, TensorList tensors,
+std::shared_ptr<memory::Slot> Stage(Engine& engine, TensorList tensors, Packer& packer,
                                     const protocol::Contents& contents, memory::Request request);
 
 Buffer MakeEmpty(Engine& engine, std::vector<std::int64_t> shape, DType dtype, base::Time deadline);

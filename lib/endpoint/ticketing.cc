@@ -103,7 +103,8 @@ void Restage(Engine& engine, protocol::Grant& grant, const memory::Request& requ
   }
   const auto contents = Describe(parts, whole.request_id, whole.key, whole.meta);
   contents->checksum = whole.checksum;
-  const auto slot = Stage(engine, parts, *contents, request);
+  Packer packer(parts, *contents);
+  const auto slot = Stage(engine, parts, packer, *contents, request);
   grant.parcel = {contents, PayloadOf(slot)};
 }
 
@@ -115,6 +116,7 @@ std::string Put(Engine& engine, TensorList tensors, const PutOptions& options) {
                                        CheckedTtl(options.ttl.value_or(engine.config().ttl))};
   const auto contents =
       Describe(tensors, options.request_id, options.key.value_or(""), options.meta);
+  Packer packer(tensors, *contents);
   BufferClaim buffers(tensors);
   const auto require_wanted = [&] {
     engine.RequirePhase();
@@ -127,7 +129,7 @@ std::string Put(Engine& engine, TensorList tensors, const PutOptions& options) {
   check();
   auto slot = SlotInPlace(engine, tensors, contents->layout);
   if (!slot) {
-    slot = Stage(engine, tensors, *contents,
+    slot = Stage(engine, tensors, packer, *contents,
                  {.tiers = OwnTiers(engine),
                   .deadline = engine.Deadline(options.timeout),
                   .on_wait = check});

@@ -57,7 +57,7 @@ Switchboard::Progress Switchboard::Reach(const Address& address) {
   }
   Dial& dial = *found->second;
   dial.WantUntil(node_.now() + kWantedFor);
-  return {PeerAt(dial), dial.last_peer(), dial.trouble()};
+  return {PeerAt(dial), dial.trouble()};
 }
 
 PeerId Switchboard::LastPeerAt(const Address& address) const {

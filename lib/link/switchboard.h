@@ -24,8 +24,8 @@ namespace tensorferry::link {
 class Switchboard {
  public:
   struct Progress {
-    protocol::PeerId peer = 0;       // Who answers there now, if anyone.
-    protocol::PeerId last_peer = 0;  // Who did last.
+    protocol::PeerId peer = 0;  // Who answers there now, if anyone.
+
     std::string trouble;
   };
 

@@ -11,12 +11,13 @@ void Chores::Post(std::function<void()> job) {
   {
     const std::lock_guard lock(mutex_);
     jobs_.push_back(std::move(job));
-    if (posted_++ != done_) return;
+    ++posted_;
+    if (std::exchange(running_, true)) return job_posted_.notify_one();
   }
   try {
-    base::StartThread(thread_name_, [this] { Run(); }).detach();
+    base::StartThread(thread_name_, [this] { Run(linger_); }).detach();
   } catch (const Exhausted&) {
-    Run();
+    Run({});
   }
 }
 
@@ -25,9 +26,9 @@ void Chores::Await() {
   progressed_.wait(lock, [this, goal = posted_] { return done_ >= goal; });
 }
 
-void Chores::Run() {
+void Chores::Run(Duration linger) {
   std::unique_lock lock(mutex_);
-  while (!jobs_.empty()) {
+  while (job_posted_.wait_for(lock, linger, [this] { return !jobs_.empty(); })) {
     std::function<void()> job = std::move(jobs_.front());
     jobs_.pop_front();
     lock.unlock();
@@ -37,6 +38,7 @@ void Chores::Run() {
     ++done_;
     progressed_.notify_all();
   }
+  running_ = false;
 }
 
 }  // namespace tensorferry::memory

@@ -6,13 +6,17 @@
 #include <functional>
 #include <mutex>
 
+#include "tensorferry/config.h"
+
 namespace tensorferry::memory {
 
 // Runs jobs in order on a thread that exists only while there are some. The thread is detached, so
 // an object of this class must never be destroyed: keep it in base::PerProcess.
 class Chores {
  public:
-  explicit Chores(const char* thread_name) : thread_name_(thread_name) {}
+  // The thread waits for `linger` for another job before it ends.
+  explicit Chores(const char* thread_name, Duration linger = {})
+      : thread_name_(thread_name), linger_(linger) {}
 
   // The job is also destroyed on that thread. If the system refuses a thread, it all happens here.
   void Post(std::function<void()> job);
@@ -21,12 +25,15 @@ class Chores {
   void Await();
 
  private:
-  void Run();
+  void Run(Duration linger);
 
   const char* thread_name_;
+  Duration linger_;
   std::mutex mutex_;
+  std::condition_variable job_posted_;
   std::condition_variable progressed_;
   std::deque<std::function<void()>> jobs_;
+  bool running_ = false;
   std::uint64_t posted_ = 0;
   std::uint64_t done_ = 0;
 };

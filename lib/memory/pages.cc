@@ -48,6 +48,12 @@ bool FaultChunk(Pages chunk, Fault fault) {
 
 }  // namespace
 
+Pages Widen(std::span<const std::byte> range) {
+  if (range.empty()) return {};
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(range.data()) % PageSize();
+  return {const_cast<std::byte*>(range.data()) - lead, WholePages(lead + range.size())};
+}
+
 bool Prefault(Pages pages, Fault fault, const std::atomic<bool>* abandon) {
   std::atomic<std::size_t> next{0};
   std::atomic<bool> whole{true};

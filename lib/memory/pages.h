@@ -11,6 +11,9 @@ namespace tensorferry::memory {
 
 using Pages = std::span<std::byte>;
 
+// The pages that `range` touches.
+Pages Widen(std::span<const std::byte> range);
+
 enum class Fault : std::uint8_t {
   kWrite,
   kRead,

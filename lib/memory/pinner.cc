@@ -22,12 +22,6 @@ constexpr std::ptrdiff_t kLongestRun = kGiB;
 
 std::byte* End(Pages pages) { return pages.data() + pages.size(); }
 
-Pages Widen(std::span<const std::byte> range) {
-  if (range.empty()) return {};
-  const std::size_t lead = reinterpret_cast<std::uintptr_t>(range.data()) % PageSize();
-  return {const_cast<std::byte*>(range.data()) - lead, WholePages(lead + range.size())};
-}
-
 Fault FaultFor(const PinRequest& request) {
   if (request.owner == Owner::kPeer) return Fault::kResident;
   return request.read_only ? Fault::kRead : Fault::kWrite;
@@ -66,13 +60,27 @@ void Pinner::StartRegistering(std::unique_ptr<Registrar> registrar) {
   for (auto& entry : runs_) Register(entry.second);
 }
 
-Pages Pinner::Registered(const std::byte* address) const {
+Window Pinner::Use(const std::byte* address) const {
   const std::lock_guard lock(mutex_);
   const auto after = runs_.upper_bound(address);
-  if (after == runs_.begin()) return {};
+  Window window{address, after == runs_.end() ? kUnlimited
+                                              : static_cast<std::uint64_t>(after->first - address)};
+  if (after == runs_.begin()) return window;
   const Run& run = std::prev(after)->second;
   const auto offset = static_cast<std::size_t>(address - run.pages.data());
-  return offset < run.registered.size() ? run.registered.subspan(offset) : Pages();
+  if (offset >= run.registered.size()) return window;
+  return {address, run.registered.size() - offset, run.registered.data() + offset, run.read_only,
+          Uses::Begin(run.uses)};
+}
+
+Pinner::State Pinner::StateOf(Pages pages) {
+  const std::lock_guard lock(mutex_);
+  return StateOf(Within(pages));
+}
+
+Pinner::State Pinner::StateOf(const std::vector<Run*>& runs) {
+  return {std::ranges::all_of(runs, [](Run* run) { return run->locked; }),
+          std::ranges::none_of(runs, [](Run* run) { return run->registered.empty(); })};
 }
 
 void Pinner::Report(Stats& stats) const {
@@ -127,6 +135,7 @@ void Pinner::Complete(Pin& pin, const std::vector<Pages>& newly_locked, bool fau
     if (!registrar_ || !faulted || !run->registered.empty()) continue;
     if (auto refusal = Register(*run)) {
       pin.refusal_ = std::move(*refusal);
+      pin.registration_refused_ = true;
       for (Run* registered : taken) Unregister(*registered);
       // Another Pin may have cut these into several runs meanwhile.
       for (const Pages pages : newly_locked) {
@@ -136,9 +145,9 @@ void Pinner::Complete(Pin& pin, const std::vector<Pages>& newly_locked, bool fau
     }
     taken.push_back(run);
   }
-  pin.locked_ = std::all_of(runs.begin(), runs.end(), [](Run* run) { return run->locked; });
-  pin.registered_ =
-      std::none_of(runs.begin(), runs.end(), [](Run* run) { return run->registered.empty(); });
+  const State state = StateOf(runs);
+  pin.locked_ = state.locked;
+  pin.registered_ = state.registered;
 }
 
 void Pinner::Release(const Pin& pin) {
@@ -226,6 +235,7 @@ std::optional<std::string> Pinner::Register(Run& run) {
 
 void Pinner::Unregister(Run& run) {
   if (run.registered.empty()) return;
+  run.uses->AwaitNone();
   registrar_->Unregister(run.registered);
   run.alias = Mapping();
   SetState(run, run.locked, {});

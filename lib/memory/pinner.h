@@ -17,6 +17,7 @@
 #include "memory/pages.h"
 #include "memory/registrar.h"
 #include "memory/sizes.h"
+#include "memory/uses.h"
 
 namespace tensorferry::memory {
 
@@ -32,6 +33,21 @@ struct PinRequest {
   // The most that all segments of the process may take with this one. kUser is outside it.
   std::uint64_t budget = kUnlimited;
   const std::atomic<bool>* abandon = nullptr;  // Cuts the work short when it becomes true.
+};
+
+// Host memory up to the next edge of a registration, which one device copy may not cross.
+struct Window {
+  bool Covers(const std::byte* address) const {
+    return address >= begin && static_cast<std::uint64_t>(address - begin) < size;
+  }
+
+  const std::byte* begin = nullptr;
+  std::uint64_t size = 0;
+  // The same bytes where they are registered, or null. For a segment it is a second mapping, so
+  // that callers' own copies from their views are never asynchronous.
+  std::byte* registered = nullptr;
+  bool read_only = false;
+  std::shared_ptr<void> use;  // Set if they are registered.
 };
 
 // Keeps a range pinned, as far as that was granted. It must not outlive the memory. Making and
@@ -50,6 +66,7 @@ class Pin {
   bool locked() const { return locked_; }
   bool registered() const { return registered_; }
   const std::string& refusal() const { return refusal_; }
+  bool registration_refused() const { return registration_refused_; }
 
  private:
   friend class Pinner;
@@ -59,6 +76,7 @@ class Pin {
   bool admitted_ = false;
   bool locked_ = false;
   bool registered_ = false;
+  bool registration_refused_ = false;
   std::string refusal_;
   base::Birthplace birthplace_;
 };
@@ -72,11 +90,16 @@ class Pinner {
   // Registers what is pinned, now and from now on. Only the first call counts.
   void StartRegistering(std::unique_ptr<Registrar> registrar);
 
-  // The registered memory that shows the bytes from `address` on, up to the edge of its
-  // registration, which one device copy may not cross. Empty if there is none. For a segment it is
-  // a second mapping, so that callers' own copies from their views are never asynchronous. It holds
-  // until a Pin with an edge inside it is made, or the last one over it goes.
-  Pages Registered(const std::byte* address) const;
+  // The window that starts at `address`. While its `use` lives, cutting or ending the registration
+  // waits, and every other call here waits behind that: so give it up before the next call.
+  Window Use(const std::byte* address) const;
+
+  // Of all the pages of a live Pin, as of now.
+  struct State {
+    bool locked = false;
+    bool registered = false;
+  };
+  State StateOf(Pages pages);
 
   // Fills in the figures of pinning, without waiting for any.
   void Report(Stats& stats) const;
@@ -94,6 +117,7 @@ class Pinner {
     bool locked = false;
     Pages registered;
     Mapping alias;
+    std::shared_ptr<Uses> uses = std::make_shared<Uses>();
   };
   using Runs = std::map<const std::byte*, Run>;
 
@@ -104,6 +128,7 @@ class Pinner {
   void Cover(const Pin& pin, bool read_only);
   void CutAt(const std::byte* address);
   std::vector<Run*> Within(Pages pages);
+  static State StateOf(const std::vector<Run*>& runs);
   std::optional<std::string> Register(Run& run);
   void Unregister(Run& run);
   void Unlock(Run& run);

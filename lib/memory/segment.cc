@@ -73,10 +73,6 @@ Segment::~Segment() {
 
 int Segment::fd() const { return resources_->file.get(); }
 
-std::span<std::byte> Segment::Registered(std::uint64_t offset) const {
-  return offset < size_ ? Pinner::Get().Registered(data_ + offset) : Pages();
-}
-
 void Segment::PinOwn(std::uint64_t budget, const std::atomic<bool>& abandon) {
   resources_->pin.emplace(PinRequest{
       .range = {data_, size_}, .owner = Owner::kOwn, .budget = budget, .abandon = &abandon});

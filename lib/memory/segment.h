@@ -40,10 +40,6 @@ class Segment {
   std::uint64_t size() const { return size_; }
   int fd() const;  // Of our own segments only.
 
-  // The same bytes from `offset` on, in the mapping that is registered for device copies. It may
-  // end before the segment does, where a copy must be split, and is empty if there is none.
-  std::span<std::byte> Registered(std::uint64_t offset) const;
-
   // Each faults the segment in and, if `budget` allows, pins it.
   void PinOwn(std::uint64_t budget, const std::atomic<bool>& abandon);
   void PinPeersInBackground(std::uint64_t budget);

@@ -32,6 +32,11 @@ constexpr std::array kCatalog = {
            "Bytes that the process has registered with CUDA."},
     Metric{"pin_failures_total", &Snapshot::pin_failures_total, "reason",
            "Refusals to lock or register memory, in the whole process."},
+    Metric{
+        "device_bytes_total", &Snapshot::device_bytes_total, "via",
+        "Bytes that the process has copied to and from GPUs, directly or through bounce buffers."},
+    Metric{"bounce_buffer_bytes", &Snapshot::bounce_buffer_bytes, "",
+           "Bytes of the process's pinned bounce buffers, which pinned_bytes leaves out."},
 
     Metric{"spills_total", &Snapshot::spills_total, "reason",
            "Messages staged outside the arena for want of room in it."},

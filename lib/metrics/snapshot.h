@@ -42,6 +42,8 @@ struct Snapshot {
   std::uint64_t mlocked_bytes = 0;
   std::uint64_t cuda_registered_bytes = 0;
   Labelled pin_failures_total;  // reason
+  Labelled device_bytes_total;  // via
+  std::uint64_t bounce_buffer_bytes = 0;
 
   Labelled spills_total;  // reason
   std::uint64_t spilled_bytes_total = 0;

@@ -5,46 +5,62 @@
 
 #include <string>
 
+// The entries that the library uses, each with the version of its signature. Asking at the
+// Toolkit's own version would give other signatures as the Toolkit moves on.
+#define TF_CUDA_ENTRIES(ENTRY)                    \
+  ENTRY(cuGetErrorName, 6000)                     \
+  ENTRY(cuInit, 2000)                             \
+  ENTRY(cuDeviceGet, 2000)                        \
+  ENTRY(cuDeviceGetCount, 2000)                   \
+  ENTRY(cuDevicePrimaryCtxRetain, 7000)           \
+  ENTRY(cuCtxPushCurrent, 4000)                   \
+  ENTRY(cuCtxPopCurrent, 4000)                    \
+  ENTRY(cuCtxGetStreamPriorityRange, 5050)        \
+  ENTRY(cuThreadExchangeStreamCaptureMode, 10010) \
+  ENTRY(cuPointerGetAttributes, 7000)             \
+  ENTRY(cuMemAlloc, 3020)                         \
+  ENTRY(cuMemHostAlloc, 2020)                     \
+  ENTRY(cuMemHostRegister, 6050)                  \
+  ENTRY(cuMemHostUnregister, 4000)                \
+  ENTRY(cuMemcpyHtoDAsync, 3020)                  \
+  ENTRY(cuMemcpyDtoHAsync, 3020)                  \
+  ENTRY(cuStreamCreateWithPriority, 5050)         \
+  ENTRY(cuStreamIsCapturing, 10000)               \
+  ENTRY(cuStreamWaitEvent, 3020)                  \
+  ENTRY(cuStreamSynchronize, 2000)                \
+  ENTRY(cuEventCreate, 2000)                      \
+  ENTRY(cuEventRecord, 2000)                      \
+  ENTRY(cuEventSynchronize, 2000)                 \
+  ENTRY(cuEventDestroy, 4000)                     \
+  ENTRY(cuModuleLoadData, 2000)                   \
+  ENTRY(cuModuleGetFunction, 2000)                \
+  ENTRY(cuLaunchKernel, 4000)
+
+// Any other entry of `driver`, for benchmarks and tests.
+#define TF_CUDA_ENTRY(driver, name, version) \
+  reinterpret_cast<PFN_##name##_v##version>((driver).Find(#name, version))
+
 namespace tensorferry::device {
 
-// The CUDA driver API, loaded at run time so that one binary runs with or without a GPU. Each entry
-// is asked for at the version in its type, since signatures change between versions.
-struct Driver {
+// The CUDA driver API, loaded at run time so that one binary runs with or without a GPU.
+class Driver {
+ public:
   // Loads and initialises the driver, which is never unloaded. Throws ConfigError with the cause.
-  static Driver Load();
+  Driver();
+
+  // Throws ConfigError if the driver lacks it.
+  void* Find(const char* name, int version) const;
 
   // "CUDA_ERROR_OUT_OF_MEMORY (2)"
   std::string Describe(CUresult result) const;
 
-  // Throws ConfigError, naming `call`, unless it succeeded.
-  void Require(CUresult result, const std::string& call) const;
-
-  PFN_cuGetErrorName_v6000 get_error_name = nullptr;
-  PFN_cuInit_v2000 init = nullptr;
-  PFN_cuDeviceGet_v2000 device_get = nullptr;
-  PFN_cuDevicePrimaryCtxRetain_v7000 primary_context_retain = nullptr;
-  PFN_cuCtxPushCurrent_v4000 context_push = nullptr;
-  PFN_cuCtxPopCurrent_v4000 context_pop = nullptr;
-  PFN_cuThreadExchangeStreamCaptureMode_v10010 exchange_capture_mode = nullptr;
-  PFN_cuMemHostRegister_v6050 host_register = nullptr;
-  PFN_cuMemHostUnregister_v4000 host_unregister = nullptr;
-};
-
-// Makes a context current on this thread for a scope, and keeps the calls made there from breaking
-// a graph capture in another thread.
-class ContextScope {
- public:
-  ContextScope(const Driver& driver, CUcontext context);
-  ~ContextScope();
-  ContextScope(const ContextScope&) = delete;
-  ContextScope& operator=(const ContextScope&) = delete;
-
-  CUresult result() const { return result_; }
+  // cuda.h renames many entries by macro, so these are call_cuInit and so on.
+#define TF_DECLARE_ENTRY(name, version) PFN_##name##_v##version call_##name = nullptr;
+  TF_CUDA_ENTRIES(TF_DECLARE_ENTRY)
+#undef TF_DECLARE_ENTRY
 
  private:
-  const Driver& driver_;
-  CUresult result_;
-  CUstreamCaptureMode other_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  PFN_cuGetProcAddress_v11030 get_proc_address_ = nullptr;
 };
 
 }  // namespace tensorferry::device

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "tensorferry/config.h"
+#include "tensorferry/copy.h"
 #include "tensorferry/error.h"
 #include "tensorferry/export.h"
 #include "tensorferry/message.h"
@@ -24,10 +25,6 @@ namespace internal {
 class Core;
 struct DeliveryState;
 }  // namespace internal
-
-// How long a call may wait. Zero never blocks. Unset is the `send_timeout` setting, except that
-// Recv then waits until Close.
-using Patience = std::optional<Duration>;
 
 // A peer to talk to: a name on this node, an address, or a message's sender. A name or address
 // means whoever is there now; a sender means that very instance.

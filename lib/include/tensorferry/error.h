@@ -20,6 +20,7 @@ enum class TENSORFERRY_API ErrorCode : std::uint8_t {
   kCancelled = 7,        // The request was cancelled.
   kCorrupt = 8,          // What arrived is malformed, or fails its checksum.
   kClosed = 9,           // The endpoint is closed, or belongs to the parent process.
+  kDevice = 10,          // A call to CUDA failed. This one never travels.
 };
 
 // "peer_lost" for kPeerLost, and so on: the `code` label of errors_total.
@@ -54,5 +55,6 @@ using Expired = ErrorOf<ErrorCode::kExpired>;
 using Cancelled = ErrorOf<ErrorCode::kCancelled>;
 using Corrupt = ErrorOf<ErrorCode::kCorrupt>;
 using Closed = ErrorOf<ErrorCode::kClosed>;
+using DeviceError = ErrorOf<ErrorCode::kDevice>;
 
 }  // namespace tensorferry

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tensorferry/config.h"
+#include "tensorferry/copy.h"
 #include "tensorferry/export.h"
 #include "tensorferry/tensor.h"
 
@@ -42,6 +43,9 @@ class TENSORFERRY_API Message {
 
   // The sum of the tensors' sizes.
   std::uint64_t nbytes() const;
+
+  // Tensor::CopyTo for each target, from the tensor of its name, with one completion for all.
+  Copy CopyTo(const std::vector<TensorOut>& targets, Patience timeout = {}) const;
 
  private:
   friend struct internal::Access;

@@ -3,11 +3,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "tensorferry/config.h"
 #include "tensorferry/export.h"
 
 namespace tensorferry {
@@ -40,6 +42,20 @@ struct MessageBody;
 struct Access;
 }  // namespace internal
 
+class Copy;
+
+// A CUDA device, and the stream on it in whose order a tensor is used.
+struct Device {
+  int ordinal = 0;
+  void* stream = nullptr;  // A CUstream or cudaStream_t. Null is the legacy default stream.
+};
+
+// Some places along one axis of a tensor, such as the blocks of a paged KV cache, in any order.
+struct PageList {
+  std::vector<std::int64_t> indices;
+  int axis = 0;
+};
+
 // A tensor to send, in the caller's memory.
 struct TensorRef {
   std::string name;
@@ -49,6 +65,20 @@ struct TensorRef {
   std::vector<std::int64_t> strides;  // In elements, of any sign. Empty: dense, row-major.
   std::shared_ptr<const void> owner;  // Held for as long as `data` is being read.
   std::shared_ptr<internal::BufferState> buffer;  // Set by Buffer::Ref.
+  std::optional<Device> device;                   // Unset: host memory.
+  std::optional<PageList> pages;  // If set, the message holds only these, gathered in this order.
+};
+
+// A tensor to copy into, in the caller's memory. The fields are as in TensorRef.
+struct TensorOut {
+  std::string name;
+  void* data = nullptr;
+  DType dtype;
+  std::vector<std::int64_t> shape;
+  std::vector<std::int64_t> strides;
+  std::shared_ptr<const void> owner;  // Held for as long as `data` is being written.
+  std::optional<Device> device;
+  std::optional<PageList> pages;  // If set, only these are written.
 };
 
 // A received tensor: dense, row-major and read in place. It keeps its message's bytes alive, even
@@ -73,6 +103,12 @@ class TENSORFERRY_API Tensor {
 
   // Copies to `out`, which must be exactly nbytes() long.
   void CopyTo(std::span<std::byte> out) const;
+
+  // Copies to a tensor of this dtype and shape, or scatters into pages that together have them. A
+  // host target is written before it returns. To a GPU the copy follows the work already on the
+  // target's stream, and later work there follows the copy. The call waits, by default without
+  // limit, only if it runs out of bounce buffers. If it throws, part of the target may be written.
+  Copy CopyTo(const TensorOut& out, Patience timeout = {}) const;
 
   // This tensor as a source, to send it on.
   TensorRef Ref() const;

@@ -1,8 +1,10 @@
 #pragma once
 
 #include "tensorferry/config.h"
+#include "tensorferry/copy.h"
 #include "tensorferry/endpoint.h"
 #include "tensorferry/error.h"
 #include "tensorferry/log.h"
 #include "tensorferry/message.h"
+#include "tensorferry/pin.h"
 #include "tensorferry/tensor.h"

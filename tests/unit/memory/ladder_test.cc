@@ -157,7 +157,8 @@ TEST_F(LadderTest, WithoutTimeToWaitItStartsGrowthForTheRetry) {
   EXPECT_THROW(stager.Within(0s, 8 * kMiB), Timeout);
   const auto held = stager.Poll(8 * kMiB);
   EXPECT_EQ(held->tier, Tier::kArena);
-  EXPECT_EQ(stager.Within(0s, kMiB)->tier, Tier::kHeap) << "the spill arena has no segment yet";
+  // The heap, unless the spill arena's first segment is ready before the heap has been sized up.
+  EXPECT_NE(stager.Within(0s, kMiB)->tier, Tier::kArena);
   EXPECT_TRUE(Eventually([&] { return stager.Within(0s, kMiB)->tier == Tier::kSpill; }));
 }
 

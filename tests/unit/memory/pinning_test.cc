@@ -52,6 +52,11 @@ void FakeDriver::Install() {
   Pinner::Get().StartRegistering(std::make_unique<FakeRegistrar>(*this));
 }
 
+Pages Registered(const std::byte* address) {
+  const Window window = Pinner::Get().Use(address);
+  return window.use ? Pages(window.registered, window.size) : Pages();
+}
+
 Stats PinStats() {
   Stats stats;
   Pinner::Get().Report(stats);
@@ -161,11 +166,11 @@ TEST_F(PinningTest, RegistrationUsesASecondMappingThatTakesNoLockedMemory) {
     LimitLocking(4 * kMiB);
     Stager stager(config);
     Slots slots = {stager.Put(2 * kMiB)};
-    EXPECT_TRUE(slots[0]->segment->Registered(0).empty());
+    EXPECT_TRUE(Registered(slots[0]->data).empty());
     driver.Install();
     slots.push_back(stager.Put(2 * kMiB));
     for (const auto& slot : slots) {
-      const Pages alias = slot->segment->Registered(kMiB);
+      const Pages alias = Registered(slot->data + kMiB);
       ASSERT_EQ(alias.size(), kMiB);
       EXPECT_FALSE(driver.registered.contains(slot->data));
       alias[0] = std::byte{0};
@@ -235,7 +240,7 @@ TEST_F(PinningTest, OverlappingRangesPinExactlyTheirUnion) {
     std::optional<Pin> unaligned(PinRequest{.range = pages.subspan(2 * PageSize() - 1, 2)});
     EXPECT_TRUE(right->locked() && right->registered());
     EXPECT_FALSE(driver.registered.at(Slice(pages, 4, 5).data()).read_only);
-    EXPECT_EQ(Pinner::Get().Registered(Slice(pages, 5, 6).data()).size(), PageSize());
+    EXPECT_EQ(Registered(Slice(pages, 5, 6).data()).size(), PageSize());
     expect_pinned(8);
     left.reset();
     expect_pinned(6);
@@ -290,7 +295,7 @@ TEST_F(PinningTest, AMissingDriverOrDeviceWarnsOnce) {
     for (const int ordinal : {9999, 9999, 9998}) device::StartRegistration(ordinal);
     EXPECT_EQ(warnings.Count({"CUDA device"}), 1);
     Stager stager(config);
-    EXPECT_TRUE(stager.Put(1)->segment->Registered(0).empty());
+    EXPECT_TRUE(Registered(stager.Put(1)->data).empty());
   });
 }
 

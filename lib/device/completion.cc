@@ -1,0 +1,88 @@
+#include "device/completion.h"
+
+#include <utility>
+
+#include "base/callback.h"
+#include "base/log.h"
+#include "memory/chores.h"
+
+namespace tensorferry::device {
+namespace {
+
+// The user's code may block, or start another copy, so it stays off the threads that end copies.
+struct UsersThread {
+  memory::Chores chores{"tf-callback", std::chrono::seconds(2)};
+};
+
+}  // namespace
+
+Completion::~Completion() {
+  if (failure_ && !seen_) {
+    base::Log(LogLevel::kError, "a copy failed, and nobody has seen it: {}", failure_->what());
+  }
+}
+
+std::unique_lock<std::mutex> Completion::Lock() const {
+  if (birthplace_.inherited()) throw Closed("this copy belongs to the parent process");
+  return std::unique_lock(mutex_);
+}
+
+void Completion::AddPart() {
+  const auto lock = Lock();
+  ++parts_;
+}
+
+void Completion::EndPart() {
+  auto lock = Lock();
+  if (--parts_ > 0) return;
+  memory_ = nullptr;
+  ended_.notify_all();
+  if (owners_.empty() && callbacks_.empty()) return;
+  seen_ = seen_ || !callbacks_.empty();
+  std::function<void()> rest = [owners = std::move(owners_), callbacks = std::move(callbacks_),
+                                failure = failure_]() mutable {
+    owners.clear();
+    for (const Callback& callback : callbacks) base::RunCallback(callback, failure);
+  };
+  lock.unlock();
+  base::PerProcess<UsersThread>().chores.Post(std::move(rest));
+}
+
+void Completion::Fail(const Error& error) {
+  const auto lock = Lock();
+  if (!failure_) failure_ = error;
+}
+
+void Completion::Keep(std::vector<std::shared_ptr<const void>> owners) {
+  std::erase(owners, nullptr);
+  const auto lock = Lock();
+  if (parts_ > 0) owners_.swap(owners);
+}
+
+void Completion::OnDone(Callback callback) {
+  auto lock = Lock();
+  if (parts_ > 0) return callbacks_.push_back(std::move(callback));
+  seen_ = true;
+  lock.unlock();
+  base::RunCallback(callback, failure_);
+}
+
+bool Completion::WaitUntil(base::Time deadline) const {
+  auto lock = Lock();
+  return parts_ == 0 || (deadline > base::Clock::now() &&
+                         ended_.wait_until(lock, deadline, [this] { return parts_ == 0; }));
+}
+
+void Completion::RaiseFailure() {
+  const auto lock = Lock();
+  if (!failure_) return;
+  seen_ = true;
+  failure_->Raise();
+}
+
+void Completion::Abandon() {
+  const auto lock = Lock();
+  seen_ = true;
+}
+
+}  // namespace tensorferry::device

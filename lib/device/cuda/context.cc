@@ -1,0 +1,78 @@
+#include "device/cuda/context.h"
+
+#include <fmt/core.h>
+
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "base/fork.h"
+
+namespace tensorferry::device {
+namespace {
+
+struct Contexts {
+  std::mutex mutex;
+  std::optional<Driver> driver;
+  std::map<int, Context> by_ordinal;
+};
+
+}  // namespace
+
+const Context& Context::Of(int ordinal) {
+  auto& all = base::PerProcess<Contexts>();
+  const std::lock_guard lock(all.mutex);
+  if (const auto found = all.by_ordinal.find(ordinal); found != all.by_ordinal.end()) {
+    return found->second;
+  }
+  if (!all.driver) all.driver.emplace();
+  return all.by_ordinal.emplace(ordinal, Context(*all.driver, ordinal)).first->second;
+}
+
+Context::Context(const Driver& driver, int ordinal) : driver_(driver), ordinal_(ordinal) {
+  int count = 0;
+  TF_CUDA_CHECK(*this, cuDeviceGetCount, &count);
+  if (ordinal < 0 || ordinal >= count) {
+    throw ConfigError(
+        fmt::format("there is no CUDA device {}: this process sees {} (check CUDA_VISIBLE_DEVICES)",
+                    ordinal, count));
+  }
+  CUdevice device = 0;
+  TF_CUDA_CHECK(*this, cuDeviceGet, &device, ordinal);
+  TF_CUDA_CHECK(*this, cuDevicePrimaryCtxRetain, &context_, device);
+}
+
+DeviceError Context::Explain(CUresult result, const char* call) const {
+  return DeviceError(
+      fmt::format("{} on CUDA device {} failed with {}", call, ordinal_, driver_.Describe(result)));
+}
+
+void Context::Check(CUresult result, const char* call) const {
+  if (result != CUDA_SUCCESS) throw Explain(result, call);
+}
+
+Context::Scope::Scope(const Context& context)
+    : driver_(context.driver_),
+      pushed_(driver_.call_cuCtxPushCurrent(context.context_) == CUDA_SUCCESS) {
+  if (pushed_) driver_.call_cuThreadExchangeStreamCaptureMode(&other_mode_);
+}
+
+Context::Scope::~Scope() {
+  if (!pushed_) return;
+  driver_.call_cuThreadExchangeStreamCaptureMode(&other_mode_);
+  CUcontext popped = nullptr;
+  driver_.call_cuCtxPopCurrent(&popped);
+}
+
+Event RecordEvent(const Context& context, CUstream stream) {
+  CUevent raw = nullptr;
+  TF_CUDA_CHECK(context, cuEventCreate, &raw, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
+  Event event(raw, [&context](CUevent done) {
+    const Context::Scope scope(context);
+    context.driver().call_cuEventDestroy(done);
+  });
+  TF_CUDA_CHECK(context, cuEventRecord, raw, stream);
+  return event;
+}
+
+}  // namespace tensorferry::device

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "tensorferry/tensor.h"
+
+namespace tensorferry::device {
+
+// How a TensorRef or a TensorOut lies in memory. It owns nothing.
+struct View {
+  template <typename Tensor>
+  static View Of(const Tensor& tensor) {
+    return {tensor.name,  tensor.data,    tensor.dtype,
+            tensor.shape, tensor.strides, tensor.pages ? &*tensor.pages : nullptr};
+  }
+
+  // The shape of what is moved: with pages, only those. Throws InvalidArgument for a wrong axis.
+  std::vector<std::int64_t> PackedShape() const;
+
+  // Each throws InvalidArgument, naming the tensor. A target's elements must not overlap.
+  void CheckAsSource() const;
+  void CheckAsTarget() const;
+
+  // Whether what is moved is one run, in row-major order.
+  bool IsDense() const;
+
+  std::string_view name;
+  const void* data = nullptr;
+  DType dtype;
+  std::span<const std::int64_t> shape;
+  std::span<const std::int64_t> strides;
+  const PageList* pages = nullptr;
+};
+
+// The places of a checked View's bytes, in the order in which they are packed.
+class Geometry {
+ public:
+  struct Axis {
+    std::int64_t count = 1;
+    std::int64_t step = 0;  // In bytes.
+    bool paged = false;     // Place i is pages()[i] steps along.
+  };
+
+  explicit Geometry(const View& view);
+
+  std::uint64_t nbytes() const { return nbytes_; }
+  // The bytes that are always adjacent, and the axes around them, innermost first.
+  std::uint64_t run() const { return run_; }
+  const std::vector<Axis>& axes() const { return axes_; }
+  const std::vector<std::int64_t>& pages() const { return pages_; }
+
+  // The offsets of the first and the last byte in memory. Only if there are bytes.
+  std::int64_t lowest() const { return Reach(false); }
+  std::int64_t highest() const { return Reach(true) + static_cast<std::int64_t>(run_) - 1; }
+
+  // Visits each run, with neighbouring pages merged into one.
+  using Visit = std::function<void(std::int64_t offset, std::uint64_t size)>;
+  void ForEachRun(const Visit& visit) const;
+  std::uint64_t CountRuns() const;
+
+  // For host memory.
+  void Gather(const void* tensor, std::byte* packed) const;
+  void Scatter(const std::byte* packed, void* tensor) const;
+
+ private:
+  std::int64_t Place(const Axis& axis, std::int64_t index) const {
+    return (axis.paged ? pages_[index] : index) * axis.step;
+  }
+  std::int64_t Reach(bool upwards) const;
+  bool MergesPages() const;
+  // Calls `visit` with the offset of each pass along the innermost axis.
+  void ForEachRow(std::size_t depth, std::int64_t offset,
+                  const std::function<void(std::int64_t)>& visit) const;
+  template <bool kGather>
+  void CopyRuns(std::byte* tensor, std::byte* packed) const;
+
+  std::uint64_t nbytes_ = 0;
+  std::uint64_t run_ = 0;
+  std::vector<Axis> axes_;
+  std::vector<std::int64_t> pages_;
+};
+
+}  // namespace tensorferry::device

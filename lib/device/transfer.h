@@ -1,0 +1,69 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "device/completion.h"
+#include "device/geometry.h"
+
+namespace tensorferry::device {
+
+enum class Direction : std::uint8_t { kToHost, kToDevice };
+
+// One tensor on a GPU, and where it lies, dense, in a block of host memory.
+struct Move {
+  std::string name;
+  Device device;
+  const void* data = nullptr;
+  Geometry geometry;
+  std::uint64_t offset = 0;
+};
+
+// How long a transfer waits for a GPU.
+struct Waiting {
+  // Calls `ready` with ever later times to wait until. It is given `bytes` worth of time even past
+  // the deadline, which is meant for the caller's stream and not for the copy. Then it throws
+  // Timeout.
+  void Until(std::uint64_t bytes, const std::function<bool(base::Time)>& ready) const;
+
+  base::Time deadline = base::kNever;
+  // Called about every 50 ms with no lock held. It may throw, to end the wait.
+  std::function<void()> on_wait;
+};
+
+// The copies between one block of host memory and any number of tensors on GPUs.
+class Transfer {
+ public:
+  // Checks the tensors' addresses, and marks the present end of their streams: the copies follow
+  // that work. Throws InvalidArgument, DeviceError, or ConfigError without a driver or the device.
+  static std::unique_ptr<Transfer> Plan(Direction direction, std::vector<Move> moves);
+
+  virtual ~Transfer() = default;
+
+  // Queues the copies, once, and leaves it to them to end a new `completion`. Work queued later on
+  // a target's stream follows them. It waits only where it runs out of bounce buffers or side
+  // streams. If it throws, some of the copies may be running.
+  void Launch(std::byte* block, const std::shared_ptr<Completion>& completion,
+              const Waiting& waiting);
+
+ private:
+  virtual void Start(std::byte* block, const std::shared_ptr<Completion>& completion,
+                     const Waiting& waiting) = 0;
+};
+
+// The figures of the whole process.
+struct Traffic {
+  std::atomic<std::uint64_t> direct_bytes{0};
+  std::atomic<std::uint64_t> bounced_bytes{0};
+  std::atomic<std::uint64_t> bounce_buffer_bytes{0};
+};
+
+inline Traffic& ProcessTraffic() { return base::PerProcess<Traffic>(); }
+
+}  // namespace tensorferry::device
