@@ -33,7 +33,7 @@ tensorferry_precompile(product_headers HEADERS ${common_headers} LINKS fmt::fmt
 if(TENSORFERRY_TESTS)
   find_package(GTest REQUIRED)
   tensorferry_targets(suites ${PROJECT_SOURCE_DIR}/tests)
-  list(FILTER suites INCLUDE REGEX "_test$|^test_support$")
+  list(FILTER suites INCLUDE REGEX "_test$|_cases$|^test_support$")
   get_directory_property(test_options DIRECTORY ${PROJECT_SOURCE_DIR}/tests COMPILE_OPTIONS)
   tensorferry_precompile(test_headers
                          HEADERS ${common_headers} <fstream> <future> <random> <gmock/gmock.h>

@@ -4,6 +4,14 @@ include(GoogleTest)
 # Optimising test bodies costs much build time and buys nothing.
 add_compile_options(-O0)
 
+# A suite compiles several times faster as one file. clang-tidy needs a command for each, and a file
+# that leans on its neighbour's includes must fail somewhere.
+set(unity OFF)
+if(TENSORFERRY_PCH AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set(unity ON)
+  add_compile_options(-Wno-subobject-linkage) # GCC takes each included source for a header.
+endif()
+
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc support/*.h)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
@@ -16,10 +24,13 @@ function(tensorferry_suite name directory)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "LINKS")
   file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.cc)
   add_executable(${name}_test ${sources})
+  set_target_properties(${name}_test PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(${name}_test PRIVATE test_support GTest::gtest_main ${arg_LINKS})
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES LABELS ${name} TIMEOUT 180)
 endfunction()
+
+get_target_property(with_cuda tensorferry_device INTERFACE_COMPILE_DEFINITIONS)
 
 # Each directory with a CMakeLists.txt is a suite.
 file(GLOB_RECURSE suites CONFIGURE_DEPENDS */CMakeLists.txt)
@@ -29,3 +40,7 @@ foreach(suite IN LISTS suites)
   cmake_path(GET suite PARENT_PATH directory)
   add_subdirectory(${directory})
 endforeach()
+
+if(TENSORFERRY_MUTANTS)
+  include(mutants.cmake)
+endif()

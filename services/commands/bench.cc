@@ -1,5 +1,10 @@
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 
+#include "base/text.h"
+#include "base/units.h"
+#include "bench/comparison.h"
 #include "bench/idle.h"
 #include "bench/race.h"
 #include "bench/scale.h"
@@ -26,9 +31,48 @@ Results Measure(std::uint64_t rounds, const Config& config) {
   return results;
 }
 
+struct Mode {
+  const char* flag;
+  std::uint64_t default_size;
+  Comparisons (*compare)(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
+};
+
+constexpr std::array kModes = {Mode{"--device", 256 * kMiB, CompareDeviceCopies},
+                               Mode{"--pages", 64 * kMiB, ComparePages},
+                               Mode{"--pin", 4 * kGiB, ComparePinning}};
+
+// Null unless one was asked for.
+const Mode* ChooseMode(const cli::Invocation& invocation) {
+  const auto asked = [&](const Mode& mode) { return invocation.Has(mode.flag); };
+  const auto count = std::ranges::count_if(kModes, asked);
+  if (count > (invocation.Has("--scale") ? 0 : 1)) {
+    throw cli::UsageError("give only one of --device, --pages, --pin and --scale");
+  }
+  if (count == 1) return std::ranges::find_if(kModes, asked);
+  if (invocation.Has("--size"))
+    throw cli::UsageError("--size goes with --device, --pages or --pin");
+  return nullptr;
+}
+
+std::uint64_t SizeFor(const Mode& mode, const cli::Invocation& invocation) {
+  if (!invocation.Has("--size")) return mode.default_size;
+  try {
+    const std::uint64_t size = base::ParseSize(invocation.Get("--size"));
+    if (size >= kMiB && size <= 64 * kGiB) return size;
+  } catch (const Error& error) {
+    throw cli::UsageError(std::string("--size: ") + error.what());
+  }
+  throw cli::UsageError("--size takes 1MiB to 64GiB, not " + base::Quote(invocation.Get("--size")));
+}
+
 int Run(const cli::Invocation& invocation) {
   const std::uint64_t rounds = invocation.Count("--rounds").value_or(kDefaultRounds);
   const Config config = cli::PrivateConfig(invocation.config, "bench");
+  if (const Mode* mode = ChooseMode(invocation)) {
+    const Comparisons results = mode->compare(SizeFor(*mode, invocation), rounds, config);
+    invocation.Has("--json") ? results.PrintJson() : results.PrintTables();
+    return EXIT_SUCCESS;
+  }
   if (invocation.Has("--scale")) {
     const ScaleResults results{MeasureScaling(rounds, config), MeasureReclaim(rounds, config)};
     (invocation.Has("--json") ? PrintScaleJson : PrintScaleTable)(results);
@@ -46,6 +90,11 @@ cli::Command Describe() {
           .parameters = {{"--json", "", "Print JSON instead of tables."},
                          {"--scale", "",
                           "Instead, time large loads beside small ones, and recovery from a kill."},
+                         {"--device", "", "Instead, time copies between a GPU and the arena."},
+                         {"--pages", "", "Instead, time a paged cache beside a dense tensor."},
+                         {"--pin", "", "Instead, time pinning a file's mapping beside mlock."},
+                         {"--size", "SIZE",
+                          "The bytes for those three. Defaults: 256MiB, 64MiB and 4GiB."},
                          {"--rounds", "N",
                           fmt::format("Rounds after the warm-up. Default: {}.", kDefaultRounds)}},
           .run = Run};

@@ -32,5 +32,36 @@ TEST_F(Bench, ReportsEveryContenderOfEveryWorkloadAsJson) {
   EXPECT_EQ(ListDirectory(node_.shm.path()).size(), 1) << "only run_dir may stay";
 }
 
+TEST_F(Bench, ComparesPagesAndPinning) {
+  for (const std::string mode : {"--pages", "--pin"}) {
+    const Running bench = Start({"bench", mode, "--json", "--rounds", "1", "--size", "2MiB"});
+    ASSERT_TRUE(bench->Exits(0));
+    const auto jobs = nlohmann::json::parse(bench->out()).at("jobs");
+    ASSERT_FALSE(jobs.empty());
+    for (const auto& job : jobs) {
+      EXPECT_EQ(job.at("bytes"), 2 * kMiB);
+      EXPECT_EQ(job.at("ways").size(), 2);
+    }
+  }
+  EXPECT_TRUE(Start({"bench", "--pin", "--scale"})->Exits(64));
+  EXPECT_TRUE(Start({"bench", "--size", "1MiB"})->Exits(64));
+  EXPECT_TRUE(Start({"bench", "--pages", "--size", "3"})->Exits(64));
+}
+
+#ifdef TENSORFERRY_STAND_IN
+TEST_F(Bench, RunsEveryDeviceCopyAndSaysWhenItIsNotOnAGpu) {
+  launch_.variables["LD_LIBRARY_PATH"] = TENSORFERRY_STAND_IN;
+  const Running bench = Start({"bench", "--device", "--json", "--rounds", "1", "--size", "1MiB"});
+  ASSERT_TRUE(bench->Exits(0));
+  const auto report = nlohmann::json::parse(bench->out());
+  EXPECT_NE(report.at("subject").get<std::string>().find("stand-in"), std::string::npos);
+  for (const char* job : {"device to host", "host to device"}) {
+    const auto& speeds = report.at("jobs").at(job).at("ways").at("arena").at("speed_against");
+    EXPECT_TRUE(speeds.contains("cuMemHostAlloc") && speeds.contains("pageable"));
+  }
+  EXPECT_EQ(report.at("jobs").size(), 3);
+}
+#endif
+
 }  // namespace
 }  // namespace tensorferry::testing

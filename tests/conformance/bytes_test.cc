@@ -1,7 +1,7 @@
 // What is sent is what arrives.
 
 #include <algorithm>
-#include <cstring>
+
 #include <numeric>
 #include <vector>
 
@@ -16,7 +16,7 @@ std::vector<std::int64_t> ShapeOf(const Tensor& tensor) {
 
 std::vector<std::int32_t> Values(const Tensor& tensor) {
   std::vector<std::int32_t> values(tensor.nbytes() / sizeof(std::int32_t));
-  tensor.CopyTo(std::as_writable_bytes(std::span(values)));
+  Conformance::GetParam().placement->Read(tensor, std::as_writable_bytes(std::span(values)));
   return values;
 }
 
@@ -26,7 +26,7 @@ TEST_P(Conformance, CarriesEverySizeAroundEachThreshold) {
     for (const std::uint64_t size : {edge - 1, edge, edge + 1}) {
       Send(size, size);
       const Message message = Recv();
-      EXPECT_TRUE(HasPattern(message["x"].bytes(), size, size));
+      EXPECT_TRUE(Holds(message["x"], size, size));
       EXPECT_EQ(message.path(), size <= 16 * kKiB ? Path::kInline : path()) << size;
     }
   }
@@ -38,7 +38,7 @@ TEST_P(Conformance, CarriesAMessageLargerThanASegment) {
   for (std::uint64_t seed = 0; seed < 3; ++seed) {
     Send(21 * kMiB, seed);
     const Message message = Recv();
-    EXPECT_TRUE(HasPattern(message["x"].bytes(), 21 * kMiB, seed));
+    EXPECT_TRUE(Holds(message["x"], 21 * kMiB, seed));
     EXPECT_EQ(message.path(), path());
   }
 }
@@ -48,20 +48,23 @@ TEST_P(Conformance, CarriesAMessageLargerThanArenaAndHeap) {
   sender_config.heap_max = receiver_config.heap_max = 4 * kMiB;
   Send(9 * kMiB, 1);
   const Message message = Recv();
-  EXPECT_TRUE(HasPattern(message["x"].bytes(), 9 * kMiB, 1));
+  EXPECT_TRUE(Holds(message["x"], 9 * kMiB, 1));
   EXPECT_EQ(message.path(), path() == Path::kShm ? Path::kFile : path());
 }
 
 TEST_P(Conformance, KeepsNamesTypesShapesAndTheEnvelope) {
   const std::string binary("\0\xff\n\"", 4);
   const float scalar = 2.5;
-  TensorRef hidden = PatternTensor(2 * 3 * 8192, 1, "hidden");
+  TensorRef hidden = Source(2 * 3 * 8192, 1, "hidden");
   hidden.dtype = kBFloat16;
   hidden.shape = {3, 8192};
-  TensorRef packed = PatternTensor(7, 2, binary);
+  TensorRef packed = Source(7, 2, binary);
   packed.dtype = kFloat4E2M1FNx2;
   sender().Send(receiver().address(),
-                {hidden, {"scalar", &scalar, kFloat32}, packed, {"", nullptr, kInt64, {4, 0}}},
+                {hidden,
+                 Placed({"scalar", &scalar, kFloat32}, std::as_bytes(std::span(&scalar, 1))),
+                 packed,
+                 {"", nullptr, kInt64, {4, 0}}},
                 {.request_id = "r" + binary, .key = "k" + binary, .meta = "m" + binary});
 
   const Message message = Recv();
@@ -74,11 +77,11 @@ TEST_P(Conformance, KeepsNamesTypesShapesAndTheEnvelope) {
   EXPECT_EQ(message.at(0).name(), "hidden");
   EXPECT_EQ(message["hidden"].dtype(), kBFloat16);
   EXPECT_EQ(ShapeOf(message["hidden"]), hidden.shape);
-  EXPECT_TRUE(HasPattern(message["hidden"].bytes(), 2 * 3 * 8192, 1));
+  EXPECT_TRUE(Holds(message["hidden"], 2 * 3 * 8192, 1));
   EXPECT_TRUE(message["scalar"].shape().empty());
   EXPECT_EQ(*static_cast<const float*>(message["scalar"].data()), scalar);
   EXPECT_EQ(message[binary].dtype(), kFloat4E2M1FNx2);
-  EXPECT_TRUE(HasPattern(message[binary].bytes(), 7, 2));
+  EXPECT_TRUE(Holds(message[binary], 7, 2));
   EXPECT_EQ(ShapeOf(message[""]), (std::vector<std::int64_t>{4, 0}));
   for (const Tensor& tensor : message.tensors())
     EXPECT_EQ(reinterpret_cast<std::uintptr_t>(tensor.data()) % 256, 0);
@@ -123,7 +126,11 @@ TEST_P(Conformance, MakesStridedSourcesDense) {
       {"reversed", &grid.back(), kInt32, {kRows, kColumns}, {-kColumns, -1}},
       {"broadcast", grid.data(), kInt32, {3, kColumns}, {0, 1}},
       {"column", &grid[3], kInt32, {kRows, 1}, {kColumns, 12345}}};
-  sender().Send(receiver().address(), views);
+  std::vector<TensorRef> placed;
+  placed.reserve(views.size());
+  for (const TensorRef& view : views)
+    placed.push_back(Placed(view, std::as_bytes(std::span(grid))));
+  sender().Send(receiver().address(), placed);
 
   const Message message = Recv();
   for (const TensorRef& view : views) {
@@ -140,12 +147,13 @@ TEST_P(Conformance, MakesStridedSourcesDense) {
 
 TEST_P(Conformance, LetsTheSourceBeOverwrittenOnceSendReturns) {
   for (const std::uint64_t size : {kKiB, 4 * kMiB}) {
-    std::vector<std::byte> source(size);
+    // Dropping a source overwrites it.
     for (std::uint64_t seed = 0; seed < 4; ++seed) {
-      FillPattern(source, seed);
-      sender().Send(receiver().address(), {{"x", source.data(), kUInt8, {std::ssize(source)}}});
+      const TensorRef source = Source(size, seed);
+      TensorRef unowned = source;
+      unowned.owner = nullptr;
+      sender().Send(receiver().address(), {unowned});
     }
-    std::memset(source.data(), 0, size);
     for (std::uint64_t seed = 0; seed < 4; ++seed) EXPECT_TRUE(Receives(size, seed));
   }
 }
@@ -159,7 +167,7 @@ TEST_P(Conformance, SendsABufferOnceWithNoCopy) {
 
   const Message message = Recv();
   EXPECT_EQ(message.path(), path());
-  EXPECT_TRUE(HasPattern(message["x"].bytes(), kMiB, 7));
+  EXPECT_TRUE(Holds(message["x"], kMiB, 7));
   EXPECT_EQ(sender().stats().at("arena_live_slots"), 1);
   EXPECT_TRUE(Raises<InvalidArgument>(
       [&] { sender().Send(receiver().address(), {buffer.Ref("x")}); }, {"sent already"}));
@@ -168,7 +176,8 @@ TEST_P(Conformance, SendsABufferOnceWithNoCopy) {
 TEST_P(Conformance, SlicesRowsAndSendsThemOn) {
   std::vector<std::int32_t> grid(64 * 1024);
   std::iota(grid.begin(), grid.end(), 0);
-  sender().Send(receiver().address(), {{"grid", grid.data(), kInt32, {64, 1024}}});
+  sender().Send(receiver().address(), {Placed({"grid", grid.data(), kInt32, {64, 1024}},
+                                              std::as_bytes(std::span(grid)))});
   const Message message = Recv();
   const Tensor rows = message["grid"].Slice(8, 40).Slice(2, 12);
   EXPECT_TRUE(Raises<InvalidArgument>([&] { rows.Slice(0, 11); }, {"'grid'", "[0, 11)"}));
@@ -181,7 +190,7 @@ TEST_P(Conformance, SlicesRowsAndSendsThemOn) {
 
 TEST_P(Conformance, StagesOnceForSeveralReceivers) {
   Endpoint second = NewReceiver("second");
-  sender().SendToAll({receiver().address(), second.address()}, {PatternTensor(kMiB, 3)}).Wait();
+  sender().SendToAll({receiver().address(), second.address()}, {Source(kMiB, 3)}).Wait();
   std::optional<Message> first = Recv();
   const Message other = second.Recv({.timeout = kPatient});
   const bool shared = path() != Path::kInline;
@@ -198,14 +207,14 @@ TEST_P(Conformance, StagesOnceForSeveralReceivers) {
     Send(kMiB, seed);
     EXPECT_TRUE(Receives(kMiB, seed));
   }
-  EXPECT_TRUE(HasPattern(other["x"].bytes(), kMiB, 3));
+  EXPECT_TRUE(Holds(other["x"], kMiB, 3));
 }
 
 TEST_P(Conformance, GivesASoleReceiverAWritableView) {
   Send(kMiB, 1);
   const Tensor tensor = Recv()["x"];
   FillPattern(tensor.mutable_bytes(), 2);
-  EXPECT_TRUE(HasPattern(tensor.bytes(), kMiB, 2));
+  EXPECT_TRUE(Holds(tensor, kMiB, 2));
 }
 
 TEST_P(Conformance, KeepsAViewThroughBothEndpointsClosing) {
@@ -215,11 +224,11 @@ TEST_P(Conformance, KeepsAViewThroughBothEndpointsClosing) {
 
   Endpoint successor = NewReceiver("receiver");
   for (std::uint64_t seed = 2; seed < 10; ++seed) {
-    sender().Send(successor.address(), {PatternTensor(kMiB, seed)});
-    EXPECT_TRUE(HasPattern(successor.Recv({.timeout = kPatient})["x"].bytes(), kMiB, seed));
+    sender().Send(successor.address(), {Source(kMiB, seed)});
+    EXPECT_TRUE(Holds(successor.Recv({.timeout = kPatient})["x"], kMiB, seed));
   }
   sender().Close();
-  EXPECT_TRUE(HasPattern(held.bytes(), kMiB, 1));
+  EXPECT_TRUE(Holds(held, kMiB, 1));
 }
 
 TEST_P(Conformance, DeliversWhatASenderSentBeforeClosing) {

@@ -1,26 +1,35 @@
 #include "conformance/fixture.h"
 
+#include <cstring>
+#include <utility>
+
 namespace tensorferry::testing {
-namespace {
 
-void Listen(Config& config) { config.listen = "tcp://127.0.0.1:0"; }
+TensorRef Placement::Put(TensorRef view, std::span<const std::byte> storage) const {
+  auto* const copy = static_cast<std::byte*>(::operator new(storage.size()));
+  view.owner = std::shared_ptr<std::byte>(copy, [size = storage.size()](std::byte* bytes) {
+    std::memset(bytes, 0xee, size);
+    ::operator delete(bytes);
+  });
+  std::memcpy(copy, storage.data(), storage.size());
+  view.data = copy + (static_cast<const std::byte*>(view.data) - storage.data());
+  return view;
+}
 
-const Way kWays[] = {
-    // NOLINT(modernize-avoid-c-arrays)
-    {"Shm", Path::kShm, true, [](Config&) {}},
-    {"File", Path::kFile, true,
-     [](Config& config) {
-       config.paths = {Path::kFile, Path::kInline};
-     }},
-    {"InlineOnOneNode", Path::kInline, true,
-     [](Config& config) { config.paths = {Path::kInline}; }},
-    {"InlineOverTcp", Path::kInline, false, Listen},
-};
+void Placement::Read(const Tensor& tensor, std::span<std::byte> out) const { tensor.CopyTo(out); }
 
-}  // namespace
-
-INSTANTIATE_TEST_SUITE_P(Paths, Conformance, ::testing::ValuesIn(kWays),
-                         [](const auto& info) { return info.param.name; });
+std::vector<Way> Ways(const Placement* placement) {
+  return {{"Shm", Path::kShm, true, [](Config&) {}, placement},
+          {"File", Path::kFile, true,
+           [](Config& config) {
+             config.paths = {Path::kFile, Path::kInline};
+           },
+           placement},
+          {"InlineOnOneNode", Path::kInline, true,
+           [](Config& config) { config.paths = {Path::kInline}; }, placement},
+          {"InlineOverTcp", Path::kInline, false,
+           [](Config& config) { config.listen = "tcp://127.0.0.1:0"; }, placement}};
+}
 
 Conformance::Conformance()
     : sender_config(node.config()),
@@ -39,8 +48,25 @@ Endpoint& Conformance::receiver() {
   return receiver_ ? *receiver_ : receiver_.emplace("receiver", receiver_config);
 }
 
+TensorRef Conformance::Placed(TensorRef view, std::span<const std::byte> storage) {
+  return GetParam().placement->Put(std::move(view), storage);
+}
+
+TensorRef Conformance::Source(std::uint64_t size, std::uint64_t seed, std::string name) {
+  const TensorRef pattern = PatternTensor(size, seed, std::move(name));
+  return Placed(pattern, {static_cast<const std::byte*>(pattern.data), size});
+}
+
+::testing::AssertionResult Conformance::Holds(const Tensor& tensor, std::uint64_t size,
+                                              std::uint64_t seed) {
+  const TensorRef room = PatternTensor(tensor.nbytes(), ~seed);
+  const std::span bytes(static_cast<std::byte*>(const_cast<void*>(room.data)), tensor.nbytes());
+  GetParam().placement->Read(tensor, bytes);
+  return HasPattern(bytes, size, seed);
+}
+
 Delivery Conformance::Send(std::uint64_t size, std::uint64_t seed, const SendOptions& options) {
-  return sender().Send(receiver().address(), {PatternTensor(size, seed)}, options);
+  return sender().Send(receiver().address(), {Source(size, seed)}, options);
 }
 
 Message Conformance::Recv(RecvOptions options) {
@@ -50,7 +76,7 @@ Message Conformance::Recv(RecvOptions options) {
 
 ::testing::AssertionResult Conformance::Receives(std::uint64_t size, std::uint64_t seed,
                                                  const RecvOptions& options) {
-  return HasPattern(Recv(options)["x"].bytes(), size, seed);
+  return Holds(Recv(options)["x"], size, seed);
 }
 
 ::testing::AssertionResult Conformance::Reaches(Endpoint& endpoint, const std::string& metric,

@@ -6,7 +6,9 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "support/errors.h"
 #include "support/pattern.h"
@@ -20,14 +22,30 @@ using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 // Long enough for anything that is going to happen.
 inline constexpr Duration kPatient = 60s;
 
-// One way for a sender to reach a receiver. A new path joins the suite by adding a row to
-// fixture.cc.
+// Where the caller keeps its tensors. This one is host memory.
+class Placement {
+ public:
+  virtual ~Placement() = default;
+
+  // `view`, over a copy of the `storage` in which it lies. The copy is overwritten once dropped.
+  virtual TensorRef Put(TensorRef view, std::span<const std::byte> storage) const;
+  // Copies to a target in this place, and from there to `out`.
+  virtual void Read(const Tensor& tensor, std::span<std::byte> out) const;
+};
+
+inline const Placement kHostPlacement;
+
+// One way for a sender to reach a receiver. A new path joins the suite by adding a row to Ways.
 struct Way {
   const char* name;
   Path path;
   bool same_node;
   void (*configure)(Config& config);
+  const Placement* placement;
 };
+
+std::vector<Way> Ways(const Placement* placement);
+inline std::string NameOfWay(const ::testing::TestParamInfo<Way>& info) { return info.param.name; }
 
 // A sender and a receiver, joined in each Way in turn. Each starts when first used, so a test can
 // change its settings before that.
@@ -41,6 +59,12 @@ class Conformance : public ::testing::TestWithParam<Way> {
   // Another endpoint beside the receiver.
   Endpoint NewReceiver(const std::string& name) const { return Endpoint(name, receiver_config); }
   Path path() const { return GetParam().path; }
+
+  static TensorRef Placed(TensorRef view, std::span<const std::byte> storage);
+  // PatternTensor and HasPattern, through the Way's placement.
+  static TensorRef Source(std::uint64_t size, std::uint64_t seed, std::string name = "x");
+  static ::testing::AssertionResult Holds(const Tensor& tensor, std::uint64_t size,
+                                          std::uint64_t seed);
 
   // Sends the pattern as the tensor "x".
   Delivery Send(std::uint64_t size, std::uint64_t seed, const SendOptions& options = {});

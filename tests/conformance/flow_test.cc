@@ -28,7 +28,7 @@ TEST_P(Conformance, KeepsOrderAcrossSizesAndBlockingModes) {
 TEST_P(Conformance, KeepsOrderAcrossWaysOfNamingTheReceiver) {
   Send(64 * kMiB, 1, {.blocking = false});
   ASSERT_TRUE(Eventually([&] { return !sender().peers().empty(); }));
-  sender().Send(sender().peers()[0].peer, {PatternTensor(8, 2)});
+  sender().Send(sender().peers()[0].peer, {Source(8, 2)});
   EXPECT_TRUE(Receives(64 * kMiB, 1));
   EXPECT_TRUE(Receives(8, 2));
 }
@@ -40,8 +40,7 @@ TEST_P(Conformance, FiltersByRequestKeyAndSender) {
   Send(kMiB, 3, {.request_id = "a", .key = "v"});
   Send(kMiB, 4, {.request_id = "c"}).Wait();
   for (const std::uint64_t seed : {5, 6}) {
-    other.Send(receiver().address(), {PatternTensor(8, seed)}, {.request_id = "a", .key = "v"})
-        .Wait();
+    other.Send(receiver().address(), {Source(8, seed)}, {.request_id = "a", .key = "v"}).Wait();
   }
 
   EXPECT_FALSE(receiver().TryRecv({.request_id = "b", .key = "v"}));
@@ -50,7 +49,7 @@ TEST_P(Conformance, FiltersByRequestKeyAndSender) {
   EXPECT_TRUE(Receives(kMiB, 3, {.request_id = "a", .key = "v"}));
   EXPECT_TRUE(Receives(kMiB, 4, {.key = ""}));
   const Message second = Recv({.request_id = "b"});
-  EXPECT_TRUE(HasPattern(second["x"].bytes(), kMiB, 2));
+  EXPECT_TRUE(Holds(second["x"], kMiB, 2));
   EXPECT_TRUE(Receives(kMiB, 1, {.sender = second.sender()}));
 }
 
@@ -89,23 +88,22 @@ TEST_P(Conformance, StagesABacklogOfSmallMessagesRatherThanFillTheHeap) {
 TEST_P(Conformance, DelaysOnlyThePeerThatStalls) {
   receiver_config.inbox_max = kMiB;
   Endpoint stalled = NewReceiver("stalled");
-  sender().Send(stalled.address(), {PatternTensor(kMiB, 1)});
-  const Delivery waiting =
-      sender().Send(stalled.address(), {PatternTensor(kMiB, 2)}, {.blocking = false});
+  sender().Send(stalled.address(), {Source(kMiB, 1)});
+  const Delivery waiting = sender().Send(stalled.address(), {Source(kMiB, 2)}, {.blocking = false});
   for (std::uint64_t seed = 3; seed < 9; ++seed) {
     Send(kMiB, seed, {.blocking = seed % 2 == 0});
     EXPECT_TRUE(Receives(kMiB, seed));
   }
   EXPECT_FALSE(waiting.staged());
   for (const std::uint64_t seed : {1, 2})
-    EXPECT_TRUE(HasPattern(stalled.Recv({.timeout = kPatient})["x"].bytes(), kMiB, seed));
+    EXPECT_TRUE(Holds(stalled.Recv({.timeout = kPatient})["x"], kMiB, seed));
 }
 
 TEST_P(Conformance, HoldsTheSourcesOfANonBlockingSendUntilStaged) {
   std::weak_ptr<const void> source;
   std::promise<bool> delivered;
   const Delivery delivery = [&] {
-    const TensorRef tensor = PatternTensor(8 * kMiB, 1);
+    const TensorRef tensor = Source(8 * kMiB, 1);
     source = tensor.owner;
     return sender().Send(receiver().address(), {tensor}, {.blocking = false});
   }();
@@ -140,7 +138,7 @@ TEST_P(Conformance, ServesManyThreadsAtOnce) {
 }
 
 TEST_P(Conformance, SendsToItself) {
-  receiver().Send(receiver().address(), {PatternTensor(kMiB, 1)}).Wait();
+  receiver().Send(receiver().address(), {Source(kMiB, 1)}).Wait();
   EXPECT_TRUE(Receives(kMiB, 1));
   EXPECT_TRUE(Reaches(receiver(), "arena_live_slots", 0));
   receiver().Close();
@@ -151,22 +149,22 @@ TEST_P(Conformance, KeepsOrderWhenBothSidesDialAtOnce) {
   receiver();
   std::jthread other_way([&] {
     for (std::uint64_t i = 0; i < 50; ++i)
-      receiver().Send(sender().address(), {PatternTensor(SizeOf(i), i)});
+      receiver().Send(sender().address(), {Source(SizeOf(i), i)});
   });
   for (std::uint64_t i = 0; i < 50; ++i) Send(SizeOf(i), i);
   for (std::uint64_t i = 0; i < 50; ++i) {
     ASSERT_TRUE(Receives(SizeOf(i), i));
-    ASSERT_TRUE(HasPattern(sender().Recv({.timeout = kPatient})["x"].bytes(), SizeOf(i), i));
+    ASSERT_TRUE(Holds(sender().Recv({.timeout = kPatient})["x"], SizeOf(i), i));
   }
 }
 
 TEST_P(Conformance, AnswersASenderThatDoesNotListen) {
   sender_config.listen.clear();
   Send(kKiB, 1);
-  receiver().Send(Recv().sender(), {PatternTensor(3 * kMiB, 2)});
+  receiver().Send(Recv().sender(), {Source(3 * kMiB, 2)});
   const Message answer = sender().Recv({.sender = receiver().address(), .timeout = kPatient});
   EXPECT_EQ(answer.path(), path());
-  EXPECT_TRUE(HasPattern(answer["x"].bytes(), 3 * kMiB, 2));
+  EXPECT_TRUE(Holds(answer["x"], 3 * kMiB, 2));
 }
 
 TEST_P(Conformance, MakesItsDescriptorReadableWhileAMessageWaits) {
@@ -186,8 +184,8 @@ TEST_P(Conformance, MakesItsDescriptorReadableWhileAMessageWaits) {
 TEST_P(Conformance, CountsAsDeliveredWhatAReceiverTookJustBeforeClosing) {
   for (std::uint64_t i = 0; i < 10; ++i) {
     Endpoint brief = NewReceiver("brief");
-    const Delivery delivery = sender().Send(brief.address(), {PatternTensor(SizeOf(i), i)});
-    EXPECT_TRUE(HasPattern(brief.Recv({.timeout = kPatient})["x"].bytes(), SizeOf(i), i));
+    const Delivery delivery = sender().Send(brief.address(), {Source(SizeOf(i), i)});
+    EXPECT_TRUE(Holds(brief.Recv({.timeout = kPatient})["x"], SizeOf(i), i));
     brief.Close();
     delivery.Wait();
   }

@@ -47,7 +47,7 @@ TEST_P(Conformance, CancelsARequestOnBothSides) {
     const Tensor held = Recv()["x"];
     Send(kMiB, 2, {.request_id = request});
     Send(kMiB, 3, {.request_id = "kept"}).Wait();
-    const std::string ticket = sender().Put({PatternTensor(kMiB, 4)}, {.request_id = request});
+    const std::string ticket = sender().Put({Source(kMiB, 4)}, {.request_id = request});
     auto waiter =
         std::async(std::launch::async, [&] { Recv({.request_id = request, .key = "never"}); });
     auto senders_waiter = std::async(
@@ -60,7 +60,7 @@ TEST_P(Conformance, CancelsARequestOnBothSides) {
     EXPECT_TRUE(Raises<Cancelled>([&] { sender().Put({}, {.request_id = request}); }));
     EXPECT_TRUE(Raises<Expired>([&] { receiver().Get(ticket); }));
     EXPECT_TRUE(Receives(kMiB, 3));
-    EXPECT_TRUE(HasPattern(held.bytes(), kMiB, 1));
+    EXPECT_TRUE(Holds(held, kMiB, 1));
   }
   EXPECT_TRUE(AllSlotsReturn());
   sender().Flush();
@@ -140,7 +140,7 @@ TEST_P(Conformance, TellsAFilteredReceiveThatItsPeerHasClosed) {
   // By name the loss is reported once, and then the name can be waited for again.
   EXPECT_TRUE(Raises<PeerLost>([&] { Recv({.sender = "sender"}); }));
   EXPECT_FALSE(receiver().TryRecv({.sender = "sender"}));
-  Endpoint("sender", sender_config).Send(receiver().address(), {PatternTensor(kMiB, 3)});
+  Endpoint("sender", sender_config).Send(receiver().address(), {Source(kMiB, 3)});
   EXPECT_TRUE(Receives(kMiB, 3, {.sender = "sender"}));
 }
 

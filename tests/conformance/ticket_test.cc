@@ -8,11 +8,10 @@ namespace {
 
 TEST_P(Conformance, GivesATicketToOneReader) {
   for (const std::uint64_t size : {std::uint64_t{0}, kKiB, 3 * kMiB}) {
-    const std::string ticket =
-        sender().Put({PatternTensor(size, 1)}, {.request_id = "r", .meta = "m"});
+    const std::string ticket = sender().Put({Source(size, 1)}, {.request_id = "r", .meta = "m"});
     EXPECT_LT(ticket.size(), 128);
     const Message message = receiver().Get(ticket);
-    EXPECT_TRUE(HasPattern(message["x"].bytes(), size, 1));
+    EXPECT_TRUE(Holds(message["x"], size, 1));
     EXPECT_TRUE(message["x"].writable());
     EXPECT_EQ(message.path(), size <= kKiB ? Path::kInline : path());
     EXPECT_EQ(message.request_id(), "r");
@@ -25,10 +24,10 @@ TEST_P(Conformance, GivesATicketToOneReader) {
 
 TEST_P(Conformance, CountsDistinctReaders) {
   Endpoint second = NewReceiver("second");
-  const std::string ticket = sender().Put({PatternTensor(kMiB, 1)}, {.readers = 2});
+  const std::string ticket = sender().Put({Source(kMiB, 1)}, {.readers = 2});
   for (Endpoint* reader : {&receiver(), &receiver(), &second}) {
     const Tensor tensor = reader->Get(ticket)["x"];
-    EXPECT_TRUE(HasPattern(tensor.bytes(), kMiB, 1));
+    EXPECT_TRUE(Holds(tensor, kMiB, 1));
     EXPECT_EQ(tensor.writable(), path() == Path::kInline);
   }
   EXPECT_TRUE(Raises<Expired>([&] { NewReceiver("third").Get(ticket); }));
@@ -36,19 +35,19 @@ TEST_P(Conformance, CountsDistinctReaders) {
 }
 
 TEST_P(Conformance, KeepsATicketForAnyNumberUntilItIsDropped) {
-  const std::string ticket = sender().Put({PatternTensor(kMiB, 1)}, {.readers = std::nullopt});
+  const std::string ticket = sender().Put({Source(kMiB, 1)}, {.readers = std::nullopt});
   const Tensor held = receiver().Get(ticket)["x"];
-  EXPECT_TRUE(HasPattern(sender().Get(ticket)["x"].bytes(), kMiB, 1));
+  EXPECT_TRUE(Holds(sender().Get(ticket)["x"], kMiB, 1));
   receiver().Drop(ticket);
   sender().Drop(ticket);
   EXPECT_TRUE(Raises<Expired>([&] { receiver().Get(ticket); }));
   Send(kMiB, 2);
   EXPECT_TRUE(Receives(kMiB, 2));
-  EXPECT_TRUE(HasPattern(held.bytes(), kMiB, 1));
+  EXPECT_TRUE(Holds(held, kMiB, 1));
 }
 
 TEST_P(Conformance, RenewsATicketUntilItsTtlPasses) {
-  const std::string ticket = sender().Put({PatternTensor(kMiB, 1)}, {.ttl = kPatient});
+  const std::string ticket = sender().Put({Source(kMiB, 1)}, {.ttl = kPatient});
   sender().Renew(ticket);
   receiver().Renew(ticket, 1ms);
   EXPECT_TRUE(Reaches(sender(), "expired_total", 1));
@@ -60,10 +59,9 @@ TEST_P(Conformance, RenewsATicketUntilItsTtlPasses) {
 
 TEST_P(Conformance, GetsSelectedRows) {
   receiver_config.checksum = true;
-  TensorRef keys = PatternTensor(kMiB, 1, "k");
+  TensorRef keys = Source(kMiB, 1, "k");
   keys.shape = {1024, 1024};
-  const std::string ticket =
-      sender().Put({PatternTensor(kMiB, 2, "q"), keys, PatternTensor(kKiB, 3, "v")});
+  const std::string ticket = sender().Put({Source(kMiB, 2, "q"), keys, Source(kKiB, 3, "v")});
   EXPECT_TRUE(Raises<InvalidArgument>([&] { receiver().Get(ticket, {.select = {{"absent"}}}); },
                                       {"'absent'"}));
   EXPECT_TRUE(Raises<InvalidArgument>(
@@ -76,10 +74,11 @@ TEST_P(Conformance, GetsSelectedRows) {
   ASSERT_EQ(message.size(), 2);
   EXPECT_EQ(message.path(), path());
   ASSERT_EQ(message["k"].shape()[0], 256);
-  EXPECT_EQ(std::memcmp(message["k"].data(), static_cast<const char*>(keys.data) + 100 * kKiB,
+  const TensorRef whole = PatternTensor(kMiB, 1);
+  EXPECT_EQ(std::memcmp(message["k"].data(), static_cast<const char*>(whole.data) + 100 * kKiB,
                         256 * kKiB),
             0);
-  EXPECT_TRUE(HasPattern(message["v"].bytes(), kKiB, 3));
+  EXPECT_TRUE(Holds(message["v"], kKiB, 3));
   EXPECT_EQ(receiver().stats().at("received_bytes_total"), 257 * kKiB);
 }
 
@@ -87,29 +86,28 @@ TEST_P(Conformance, GetsByKeyBeforeOrAfterThePut) {
   const Target owner = sender().address();
   EXPECT_TRUE(Raises<Timeout>([&] { receiver().Get(owner, "k", {.timeout = 200ms}); }, {"'k'"}));
   auto early = std::async(std::launch::async, [&] { return receiver().Get(owner, "k"); });
-  sender().Put({PatternTensor(kMiB, 1)}, {.key = "k"});
-  EXPECT_TRUE(HasPattern(early.get()["x"].bytes(), kMiB, 1));
+  sender().Put({Source(kMiB, 1)}, {.key = "k"});
+  EXPECT_TRUE(Holds(early.get()["x"], kMiB, 1));
   EXPECT_TRUE(Raises<Expired>([&] { receiver().Get(owner, "k"); }, {"'k'"}));
 
-  sender().Put({PatternTensor(kMiB, 2)}, {.key = "k"});
+  sender().Put({Source(kMiB, 2)}, {.key = "k"});
   EXPECT_TRUE(Raises<InvalidArgument>([&] { sender().Put({}, {.key = "k"}); }, {"'k'"}));
-  EXPECT_TRUE(HasPattern(receiver().Get(owner, "k")["x"].bytes(), kMiB, 2));
+  EXPECT_TRUE(Holds(receiver().Get(owner, "k")["x"], kMiB, 2));
 }
 
 TEST_P(Conformance, AnswersAGetThoughTheInboxIsFull) {
   receiver_config.inbox_max = kMiB;
   Send(kMiB, 1).Wait();
-  EXPECT_TRUE(HasPattern(receiver().Get(sender().Put({PatternTensor(2 * kMiB, 2)}))["x"].bytes(),
-                         2 * kMiB, 2));
+  EXPECT_TRUE(Holds(receiver().Get(sender().Put({Source(2 * kMiB, 2)}))["x"], 2 * kMiB, 2));
   EXPECT_TRUE(Receives(kMiB, 1));
 }
 
 TEST_P(Conformance, NeverServesAnOldTicketFromARestartedOwner) {
-  const std::string ticket = sender().Put({PatternTensor(kMiB, 1)});
+  const std::string ticket = sender().Put({Source(kMiB, 1)});
   if (!sender_config.listen.empty()) sender_config.listen = sender().address();
   sender().Close();
   Endpoint restarted("sender", sender_config);
-  restarted.Put({PatternTensor(kMiB, 2)});
+  restarted.Put({Source(kMiB, 2)});
   EXPECT_TRUE(Raises<PeerLost>([&] { receiver().Get(ticket); }));
 }
 

@@ -8,7 +8,3 @@ target_compile_definitions(simulator INTERFACE
                            SIMULATION_QUICK_SHARE=$<IF:$<CONFIG:Release>,3000,100>)
 
 tensorferry_suite(simulation . LINKS simulator)
-
-if(TENSORFERRY_MUTANTS)
-  include(mutants.cmake)
-endif()

@@ -1,6 +1,7 @@
 #include "support/scarcity.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -10,6 +11,24 @@
 #include "support/child.h"
 
 namespace tensorferry::testing {
+
+std::uint64_t LockedBytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmLck:") {
+  }
+  std::uint64_t kibibytes = 0;
+  RequireCall(static_cast<bool>(status >> kibibytes), "read VmLck");
+  return kibibytes * 1024;
+}
+
+void LimitLocking(std::uint64_t bytes, const std::string& dir) {
+  constexpr uid_t kNobody = 65534;
+  const rlimit limit{bytes, bytes};
+  RequireCall(::setrlimit(RLIMIT_MEMLOCK, &limit) == 0, "setrlimit");
+  if (::geteuid() != 0) return;
+  RequireCall(::chown(dir.c_str(), kNobody, kNobody) == 0 && ::setuid(kNobody) == 0, "setuid");
+}
 
 Hog::Hog(const std::string& dir)
     : file_(base::Fd::Open([&] { return ::open(dir.c_str(), O_TMPFILE | O_RDWR, S_IRWXU); })) {

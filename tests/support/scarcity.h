@@ -8,6 +8,11 @@
 // Ways to run short of space and of memory.
 namespace tensorferry::testing {
 
+std::uint64_t LockedBytes();  // VmLck
+
+// Becomes an ordinary user who may lock `bytes`, and who owns `dir`. For a child process.
+void LimitLocking(std::uint64_t bytes, const std::string& dir);
+
 // Takes all the free space of a file system.
 class Hog {
  public:

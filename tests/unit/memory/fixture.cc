@@ -76,38 +76,6 @@ std::shared_ptr<Segment> AsPeer(const Slot& slot) {
                         slot.segment->id(), slot.tier);
 }
 
-Warnings::Warnings() {
-  SetLogSink([this](LogLevel level, std::string_view line) {
-    const std::lock_guard lock(mutex_);
-    if (level == LogLevel::kWarning) lines_.emplace_back(line);
-  });
-}
-
-Warnings::~Warnings() {
-  SetLogSink(nullptr);
-  if (!::testing::Test::HasFailure()) return;
-  for (const std::string& line : lines_) std::printf("warning: %s\n", line.c_str());
-}
-
-int Warnings::Count(std::initializer_list<std::string_view> parts) const {
-  const std::lock_guard lock(mutex_);
-  return static_cast<int>(std::count_if(lines_.begin(), lines_.end(), [&](const std::string& line) {
-    return static_cast<bool>(Mentions(line, parts));
-  }));
-}
-
-::testing::AssertionResult Mentions(const std::string& text,
-                                    std::initializer_list<std::string_view> parts) {
-  for (const std::string_view part : parts) {
-    if (text.find(part) == std::string::npos) {
-      return ::testing::AssertionFailure() << "no \"" << part << "\" in: " << text;
-    }
-  }
-  return ::testing::AssertionSuccess();
-}
-
-std::uint64_t LockedBytes() { return Field(ReadText("/proc/self/status"), "VmLck:").value(); }
-
 void SmallNode::SetUp() {
   REQUIRE_PRIVILEGE(testing::CanMount(), "mount a tmpfs");
   shm.MountTmpfs(64 * kMiB);

@@ -16,6 +16,7 @@
 #include "support/child.h"
 #include "support/sandbox.h"
 #include "support/scarcity.h"
+#include "support/warnings.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::memory {
@@ -24,6 +25,9 @@ using testing::Child;
 using testing::Eventually;
 using testing::Hog;
 using testing::InChild;
+using testing::LockedBytes;
+using testing::Mentions;
+using testing::Warnings;
 using Slots = std::vector<std::shared_ptr<Slot>>;
 
 // A Staging with what an endpoint would give it.
@@ -60,25 +64,6 @@ bool Intact(const Slot& slot);
 // The slot's segment, as a peer would map it.
 std::shared_ptr<Segment> AsPeer(const Slot& slot);
 
-// Collects the library's warnings.
-class Warnings {
- public:
-  Warnings();
-  ~Warnings();
-  Warnings(const Warnings&) = delete;
-  Warnings& operator=(const Warnings&) = delete;
-
-  // The lines that contain every one of `parts`.
-  int Count(std::initializer_list<std::string_view> parts = {}) const;
-
- private:
-  mutable std::mutex mutex_;
-  std::vector<std::string> lines_;
-};
-
-::testing::AssertionResult Mentions(const std::string& text,
-                                    std::initializer_list<std::string_view> parts);
-
 // The message of the E that `call` throws.
 template <typename E>
 std::string Thrown(const std::function<void()>& call) {
@@ -89,8 +74,6 @@ std::string Thrown(const std::function<void()>& call) {
   }
   return "nothing was thrown";
 }
-
-std::uint64_t LockedBytes();  // VmLck
 
 // A node whose shm_dir and spill_dir are each a tmpfs of 64 MiB.
 class SmallNode : public ::testing::Test {

@@ -1,5 +1,5 @@
 #include <sys/mman.h>
-#include <sys/resource.h>
+
 #include <unistd.h>
 
 #include <algorithm>
@@ -85,13 +85,8 @@ class PinningTest : public ::testing::Test {
 
   // Becomes an ordinary user who may lock `bytes`.
   void LimitLocking(std::uint64_t bytes) {
-    constexpr uid_t kNobody = 65534;
-    const rlimit limit{bytes, bytes};
-    ASSERT_EQ(::setrlimit(RLIMIT_MEMLOCK, &limit), 0);
     config.spill_max = 0;
-    if (::geteuid() != 0) return;
-    ASSERT_EQ(::chown(config.shm_dir.c_str(), kNobody, kNobody), 0);
-    ASSERT_EQ(::setuid(kNobody), 0);
+    testing::LimitLocking(bytes, config.shm_dir);
   }
 
   testing::Sandbox sandbox;

@@ -1,0 +1,189 @@
+// Pinning the caller's memory.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <future>
+
+#include "gpu/gpu.h"
+#include "support/child.h"
+#include "support/scarcity.h"
+#include "support/warnings.h"
+
+namespace tensorferry::testing {
+namespace {
+
+const std::uint64_t kPage = ::getpagesize();
+
+// Pages of the pattern with seed 1.
+class Region {
+ public:
+  explicit Region(std::uint64_t pages, int file = -1, int protection = PROT_READ | PROT_WRITE)
+      : bytes_(static_cast<std::byte*>(::mmap(nullptr, pages * kPage, protection,
+                                              file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED,
+                                              file, 0)),
+               pages * kPage) {
+    if (file < 0) FillPattern(bytes_, 1);
+  }
+  ~Region() { ::munmap(bytes_.data(), bytes_.size()); }
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  std::span<std::byte> all() const { return bytes_; }
+  std::span<std::byte> Pages(std::uint64_t first, std::uint64_t end) const {
+    return bytes_.subspan(first * kPage, (end - first) * kPage);
+  }
+  TensorRef Ref() const { return {"x", bytes_.data(), kUInt8, {std::ssize(bytes_)}}; }
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
+class Pins : public GpuTest {
+ protected:
+  double Stat(const std::string& name) const { return observer_.stats().at(name); }
+
+  base::Fd OpenPatternFile(std::uint64_t pages) const {
+    const std::string path = node.spill.path() + "/checkpoint";
+    const Region bytes(pages);
+    std::ofstream(path).write(reinterpret_cast<const char*>(bytes.all().data()),
+                              std::ssize(bytes.all()));
+    return base::Fd::Open([&] { return ::open(path.c_str(), O_RDWR | O_CLOEXEC); });
+  }
+
+ private:
+  Config Unpinned() const {
+    Config unpinned = config;
+    unpinned.pin_max = 0;
+    return unpinned;
+  }
+
+  Endpoint observer_{"", Unpinned()};
+};
+
+TEST_F(Pins, OverlappingRangesLockExactlyTheirUnionAndGiveItBack) {
+  const Region region(10);
+  const std::uint64_t before = LockedBytes();
+  const auto expect_pinned = [&](std::uint64_t pages) {
+    EXPECT_EQ(LockedBytes() - before, pages * kPage);
+    EXPECT_EQ(Stat("cuda_registered_bytes"), pages * kPage);
+  };
+  std::optional<Pin> left(std::in_place, region.Pages(0, 6), 0);
+  EXPECT_TRUE(left->locked() && left->registered()) << left->reason();
+  EXPECT_EQ(left->reason(), "");
+  expect_pinned(6);
+  std::optional<Pin> right(region.Pages(4, 8));
+  std::optional<Pin> unaligned(region.all().subspan(2 * kPage - 1, 2));
+  expect_pinned(8);
+  left.reset();
+  expect_pinned(6);
+  right.reset();
+  expect_pinned(2);
+  unaligned.reset();
+  expect_pinned(0);
+}
+
+TEST_F(Pins, CopiesAreSplitAtTheEdgesOfRegistrations) {
+  const Region region(12);
+  const Pin first(region.Pages(1, 5), 0);
+  const Pin second(region.Pages(3, 7));
+  const Pin third(region.Pages(9, 11));
+  const TensorRef tensor = stream.Pattern(12 * kPage, 0);
+  CopyTensor(region.Ref(), OutOf(tensor)).Wait(kPatient);
+  EXPECT_TRUE(stream.Holds(tensor, 1));
+  CopyTensor(stream.Pattern(12 * kPage, 2), OutOf(region.Ref())).Wait(kPatient);
+  EXPECT_TRUE(HasPattern(region.all(), 12 * kPage, 2));
+  EXPECT_EQ(Stat("device_bytes_total"), 24 * kPage);
+  EXPECT_TRUE(Mentions(Endpoint("", config).metrics_text(),
+                       {"via=\"direct\"} " + std::to_string(16 * kPage)}));
+}
+
+TEST_F(Pins, AReadOnlyCheckpointIsPinnedAndCopied) {
+  const base::Fd file = OpenPatternFile(64);
+  const Region checkpoint(64, file.get(), PROT_READ);
+  const Pin pin(checkpoint.all(), 0);
+  // Some real GPUs cannot register read-only memory.
+  if (LoadDriver()) {
+    EXPECT_TRUE(pin.locked() && pin.registered()) << pin.reason();
+  }
+  const TensorRef tensor = stream.Pattern(64 * kPage, 0);
+  CopyTensor(checkpoint.Ref(), OutOf(tensor));
+  EXPECT_TRUE(stream.Holds(tensor, 1));
+}
+
+TEST_F(Pins, ARefusedRegistrationUndoesOnlyWhatThatCallTook) {
+  REQUIRE_STAND_IN();
+  const Warnings warnings;
+  const Region region(10);
+  const Pin kept(region.Pages(4, 6), 0);
+  FailCalls("cuMemHostRegister", CUDA_ERROR_OUT_OF_MEMORY, 1);
+  const Pin refused(region.all());
+  EXPECT_FALSE(refused.locked() || refused.registered());
+  EXPECT_TRUE(Mentions(refused.reason(), {"CUDA_ERROR_OUT_OF_MEMORY"}));
+  EXPECT_TRUE(kept.locked() && kept.registered());
+  EXPECT_EQ(LockedBytes(), 2 * kPage);
+  EXPECT_EQ(DriverCount("registered bytes"), 2 * kPage);
+  EXPECT_EQ(warnings.Count(), 1);
+}
+
+TEST_F(Pins, AWritableMappingOfADiskFileIsRefusedAndStillCopied) {
+  REQUIRE_STAND_IN();
+  const base::Fd file = OpenPatternFile(8);
+  const Region region(8, file.get());
+  const Pin pin(region.all(), 0);
+  EXPECT_EQ(pin.registered(), pin.locked());
+  const TensorRef tensor = stream.Pattern(8 * kPage, 0);
+  CopyTensor(region.Ref(), OutOf(tensor));
+  EXPECT_TRUE(stream.Holds(tensor, 1));
+}
+
+TEST_F(Pins, UnpinningWaitsForACopy) {
+  const Region region(8);
+  const TensorRef tensor = stream.Pattern(8 * kPage, 0);
+  std::optional<Pin> pin(std::in_place, region.all(), 0);
+  Gate gate(stream);
+  CopyTensor(region.Ref(), OutOf(tensor));
+  auto unpinned = std::async(std::launch::async, [&] { pin.reset(); });
+  EXPECT_EQ(unpinned.wait_for(200ms), std::future_status::timeout);
+  gate.Open();
+  unpinned.get();
+  FillPattern(region.all(), 2);
+  EXPECT_TRUE(stream.Holds(tensor, 1));
+}
+
+TEST_F(Pins, AnUnreadableRangeIsAnError) {
+  const Region region(4);
+  ASSERT_EQ(::mprotect(region.Pages(2, 3).data(), kPage, PROT_NONE), 0);
+  EXPECT_TRUE(Raises<InvalidArgument>([&] { Pin(region.all()); }, {"not readable"}));
+  EXPECT_EQ(Stat("pinned_bytes"), 0);
+  EXPECT_TRUE(Mentions(Pin({}).reason(), {"empty"}));
+}
+
+TEST(PinsWithoutPrivilege, ALimitOfZeroLocksNothingWarnsOnceAndStillRegisters) {
+  const Sandbox node;
+  InChild([&] {
+    const Stream stream;
+    LimitLocking(0, node.shm.path());
+    const Warnings warnings;
+    const Region region(10);
+    const Pin left(region.Pages(0, 6), 0);
+    const Pin right(region.Pages(4, 10));
+    EXPECT_EQ(LockedBytes(), 0);
+    EXPECT_FALSE(right.locked());
+    EXPECT_TRUE(right.registered());
+    EXPECT_TRUE(Mentions(right.reason(), {"EPERM", "RLIMIT_MEMLOCK"}));
+
+    Config config = node.config();
+    config.spill_max = 0;
+    Endpoint endpoint("", config);
+    EXPECT_TRUE(
+        HasPattern(endpoint.Get(endpoint.Put({stream.Pattern(kMiB, 1)}))["x"].bytes(), kMiB, 1));
+    EXPECT_EQ(LockedBytes(), 0);
+    EXPECT_EQ(warnings.Count(), 1);
+  });
+}
+
+}  // namespace
+}  // namespace tensorferry::testing

@@ -1,0 +1,14 @@
+if(NOT with_cuda)
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc *.h)
+add_library(cuda_stand_in SHARED ${sources})
+target_include_directories(cuda_stand_in PRIVATE ..)
+target_include_directories(cuda_stand_in SYSTEM PRIVATE ${TENSORFERRY_CUDA_INCLUDE_DIR})
+target_link_libraries(cuda_stand_in PRIVATE Threads::Threads)
+set_target_properties(cuda_stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand-in)
+# A gather is millions of interpreted instructions.
+set_source_files_properties(ptx_run.cc PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all"
+                            SKIP_UNITY_BUILD_INCLUSION ON)

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+// What the stand-in exports beside cuGetProcAddress, for tests to find with dlsym.
+extern "C" {
+
+// After `skip` more calls of `entry`, the next `times` return `result` and do nothing.
+[[gnu::visibility("default")]] void StandInFail(const char* entry, CUresult result, int skip,
+                                                int times);
+
+// Ends a device's context, as a kernel's bad access does: what is queued never runs.
+[[gnu::visibility("default")]] void StandInBreak(int ordinal);
+
+// The calls of an entry so far, or "events" or "registered bytes" alive, or "spins": the waits in
+// which a real driver would have kept a core busy.
+[[gnu::visibility("default")]] std::int64_t StandInCount(const char* what);
+}

@@ -1,0 +1,130 @@
+// Loading, devices and contexts, and the controls.
+
+#include <cudaTypedefs.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <utility>
+
+#include "stand_in/control.h"
+#include "stand_in/world.h"
+
+namespace stand_in {
+namespace {
+
+void ErrorName(CUresult result, const char** name) {
+#define NAMED(error) \
+  { CUDA_ERROR_##error, "CUDA_ERROR_" #error }
+  static const auto* const names = new std::map<CUresult, const char*>{
+      NAMED(INVALID_VALUE),   NAMED(OUT_OF_MEMORY),    NAMED(NOT_INITIALIZED),
+      NAMED(NO_DEVICE),       NAMED(INVALID_CONTEXT),  NAMED(INVALID_HANDLE),
+      NAMED(ILLEGAL_ADDRESS), NAMED(OPERATING_SYSTEM), NAMED(HOST_MEMORY_ALREADY_REGISTERED),
+      NAMED(NOT_SUPPORTED),   NAMED(INVALID_PTX),      NAMED(MISALIGNED_ADDRESS)};
+#undef NAMED
+  Require(names->contains(result));
+  *name = names->at(result);
+}
+
+void Init(unsigned flags) {
+  const Call call("cuInit", false);
+  Require(flags == 0);
+  call.world.owner = ::getpid();
+}
+
+void DeviceCount(int* count) {
+  const Call call("cuDeviceGetCount");
+  *count = kDevices;
+}
+
+void DeviceGet(CUdevice* device, int ordinal) {
+  const Call call("cuDeviceGet");
+  Require(ordinal >= 0 && ordinal < kDevices, CUDA_ERROR_INVALID_DEVICE);
+  *device = ordinal;
+}
+
+void DeviceName(char* name, int size, CUdevice) {
+  const Call call("cuDeviceGetName");
+  std::snprintf(name, size, "a stand-in for tests, whose timings mean nothing");
+}
+
+void Retain(CUcontext* context, CUdevice device) {
+  const Call call("cuDevicePrimaryCtxRetain");
+  *context = &call.world.contexts.at(device);
+  (*context)->retained = true;
+}
+
+void Push(CUcontext context) {
+  const Call call("cuCtxPushCurrent");
+  Require(context != nullptr && context->retained, CUDA_ERROR_INVALID_CONTEXT);
+  ContextStack().push_back(context);
+}
+
+void Pop(CUcontext* context) {
+  const Call call("cuCtxPopCurrent");
+  Require(!ContextStack().empty(), CUDA_ERROR_INVALID_CONTEXT);
+  *context = ContextStack().back();
+  ContextStack().pop_back();
+}
+
+void Current(CUcontext* context) {
+  const Call call("cuCtxGetCurrent");
+  *context = ContextStack().empty() ? nullptr : ContextStack().back();
+}
+
+void ExchangeMode(CUstreamCaptureMode* mode) {
+  const Call call("cuThreadExchangeStreamCaptureMode");
+  std::swap(*mode, CaptureMode());
+}
+
+STAND_IN_ENTRY(cuGetErrorName, 6000, ErrorName);
+STAND_IN_ENTRY(cuInit, 2000, Init);
+STAND_IN_ENTRY(cuDeviceGetCount, 2000, DeviceCount);
+STAND_IN_ENTRY(cuDeviceGet, 2000, DeviceGet);
+STAND_IN_ENTRY(cuDeviceGetName, 2000, DeviceName);
+STAND_IN_ENTRY(cuDevicePrimaryCtxRetain, 7000, Retain);
+STAND_IN_ENTRY(cuCtxPushCurrent, 4000, Push);
+STAND_IN_ENTRY(cuCtxPopCurrent, 4000, Pop);
+STAND_IN_ENTRY(cuCtxGetCurrent, 4000, Current);
+STAND_IN_ENTRY(cuThreadExchangeStreamCaptureMode, 10010, ExchangeMode);
+
+}  // namespace
+}  // namespace stand_in
+
+#undef cuGetProcAddress
+
+// At another version a real driver may give another signature. This succeeds and finds nothing,
+// which a real one can do too.
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] CUresult cuGetProcAddress(const char* name,
+                                                                    void** address, int version,
+                                                                    cuuint64_t) {
+  const auto found = stand_in::Entries().find(name);
+  const bool offered = found != stand_in::Entries().end() && found->second.version == version;
+  *address = offered ? found->second.address : nullptr;
+  return CUDA_SUCCESS;
+}
+
+void StandInFail(const char* entry, CUresult result, int skip, int times) {
+  stand_in::World& world = stand_in::TheWorld();
+  if (!stand_in::Entries().contains(entry)) stand_in::Abort(std::string("no entry ") + entry);
+  const std::lock_guard lock(world.mutex);
+  world.failures[entry] = {result, skip, times};
+}
+
+void StandInBreak(int ordinal) {
+  stand_in::World& world = stand_in::TheWorld();
+  const std::lock_guard lock(world.mutex);
+  world.contexts.at(ordinal).broken = CUDA_ERROR_ILLEGAL_ADDRESS;
+  world.progressed.notify_all();
+}
+
+std::int64_t StandInCount(const char* what) {
+  stand_in::World& world = stand_in::TheWorld();
+  const std::string name = what;
+  if (name != "events" && name != "registered bytes" && name != "spins" &&
+      !stand_in::Entries().contains(name)) {
+    stand_in::Abort("no count of " + name);
+  }
+  const std::lock_guard lock(world.mutex);
+  return world.counts[name];
+}

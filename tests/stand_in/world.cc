@@ -1,0 +1,154 @@
+#include "stand_in/world.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+namespace stand_in {
+namespace {
+
+// Work runs late, so that whoever does not wait for it meets the wrong bytes.
+constexpr std::chrono::microseconds kDelay(300);
+
+bool Reached(Mark mark) { return mark.stream == nullptr || mark.stream->ended >= mark.count; }
+
+[[noreturn]] void Serve(CUstream stream) {
+  World& world = TheWorld();
+  ::pthread_setname_np(::pthread_self(), "stand-in");
+  std::unique_lock lock(world.mutex);
+  while (true) {
+    stream->given.wait(lock, [&] { return !stream->queue.empty(); });
+    const CUstream_st::Work work = std::move(stream->queue.front());
+    stream->queue.pop_front();
+    CUresult& broken = stream->context->broken;
+    world.progressed.wait(
+        lock, [&] { return broken != CUDA_SUCCESS || std::ranges::all_of(work.after, Reached); });
+    if (work.run && broken == CUDA_SUCCESS) {
+      lock.unlock();
+      std::this_thread::sleep_for(kDelay);
+      const CUresult result = work.run();
+      lock.lock();
+      if (result != CUDA_SUCCESS) broken = result;
+    }
+    if (work.end) work.end();
+    ++stream->ended;
+    world.progressed.notify_all();
+  }
+}
+
+}  // namespace
+
+World& TheWorld() {
+  static World* const world = [] {
+    ::pthread_atfork([] { TheWorld().mutex.lock(); }, [] { TheWorld().mutex.unlock(); },
+                     [] { TheWorld().mutex.unlock(); });
+    return new World;
+  }();
+  return *world;
+}
+
+std::map<std::string, Entry>& Entries() {
+  static auto* const entries = new std::map<std::string, Entry>;
+  return *entries;
+}
+
+std::vector<CUcontext>& ContextStack() {
+  thread_local std::vector<CUcontext> stack;
+  return stack;
+}
+
+CUstreamCaptureMode& CaptureMode() {
+  thread_local CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  return mode;
+}
+
+void Abort(const std::string& why) {
+  std::fprintf(stderr, "CUDA stand-in: %s\n", why.c_str());
+  std::abort();
+}
+
+Call::Call(const char* entry, bool needs_init) : lock_(world.mutex) {
+  ++world.counts[entry];
+  Require(world.owner == ::getpid() || (!needs_init && world.owner == 0),
+          CUDA_ERROR_NOT_INITIALIZED);
+  Failure& failure = world.failures[entry];
+  if (failure.times == 0 || failure.skip-- > 0) return;
+  --failure.times;
+  Require(false, failure.result);
+}
+
+CUcontext Call::Context() {
+  Require(!ContextStack().empty(), CUDA_ERROR_INVALID_CONTEXT);
+  CUcontext context = ContextStack().back();
+  Require(context->broken == CUDA_SUCCESS, context->broken);
+  return context;
+}
+
+CUstream Call::Stream(CUstream handle) {
+  CUcontext context = Context();
+  if (handle == CU_STREAM_PER_THREAD) {
+    thread_local std::array<CUstream, kDevices> own{};
+    CUstream& stream = own.at(context->ordinal);
+    return stream != nullptr ? stream : stream = NewStream(context, true);
+  }
+  if (handle == nullptr || handle == CU_STREAM_LEGACY) {
+    if (context->legacy == nullptr) context->legacy = NewStream(context, true);
+    return context->legacy;
+  }
+  if (std::ranges::none_of(world.streams, [&](const auto& one) { return &one == handle; })) {
+    Abort("a stream was used that does not exist");
+  }
+  Require(handle->context == context, CUDA_ERROR_INVALID_HANDLE);
+  return handle;
+}
+
+CUstream Call::NewStream(CUcontext context, bool blocking) {
+  CUstream stream = &world.streams.emplace_back();
+  stream->context = context;
+  stream->blocking = blocking;
+  std::thread(Serve, stream).detach();
+  return stream;
+}
+
+Mark Call::Queue(CUstream stream, CUstream_st::Work work) {
+  CUstream legacy = stream->context->legacy;
+  if (stream->capture != CU_STREAM_CAPTURE_STATUS_NONE) Abort("work went into a graph capture");
+  for (CUstream_st& other : world.streams) {
+    if (other.context != stream->context || !other.blocking || !stream->blocking) continue;
+    if (stream == legacy || &other == legacy) work.after.push_back({&other, other.queued});
+  }
+  stream->queue.push_back(std::move(work));
+  stream->given.notify_one();
+  return {stream, ++stream->queued};
+}
+
+void Call::Await(Mark mark) {
+  world.progressed.wait(lock_, [&] { return Reached(mark); });
+  if (mark.stream == nullptr) return;
+  Require(mark.stream->context->broken == CUDA_SUCCESS, mark.stream->context->broken);
+}
+
+void Call::Unsafe() {
+  if (CaptureMode() != CU_STREAM_CAPTURE_MODE_GLOBAL) return;
+  for (CUstream_st& stream : world.streams) {
+    if (stream.capture == CU_STREAM_CAPTURE_STATUS_NONE) continue;
+    stream.capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+    Require(false, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  }
+}
+
+std::byte* Resolve(const std::map<std::uintptr_t, Allocation>& allocations, std::uintptr_t address,
+                   std::size_t size) {
+  const auto after = allocations.upper_bound(address);
+  if (after == allocations.begin()) return nullptr;
+  const auto& [begin, allocation] = *std::prev(after);
+  return address - begin + size <= allocation.size ? allocation.bytes + (address - begin) : nullptr;
+}
+
+}  // namespace stand_in
