@@ -44,5 +44,5 @@ if(TARGET gpu_test)
                      device/cuda/cuda_transfer.cc "RecordEvent(*group.context, group.caller)"
                      "RecordEvent(*group.context, nullptr)")
   tensorferry_mutant(caller_skips_the_copy gpu *WorkQueuedAfter* device/cuda/cuda_transfer.cc
-                     "if (direction_ != Direction::kToDevice) return;" "return;")
+                     "if (later_ != Later::kFollows) return;" "return;")
 endif()

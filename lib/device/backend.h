@@ -13,6 +13,7 @@ namespace tensorferry::device {
 // ConfigError without a driver or that device.
 std::unique_ptr<memory::Registrar> MakeCudaRegistrar(int ordinal);
 
-std::unique_ptr<Transfer> PlanCudaTransfer(Direction direction, std::vector<Move> moves);
+std::unique_ptr<Transfer> PlanCudaTransfer(Direction direction, std::vector<Move> moves,
+                                           Later later);
 
 }  // namespace tensorferry::device

@@ -10,8 +10,10 @@ namespace tensorferry::device {
 namespace {
 
 // The user's code may block, or start another copy, so it stays off the threads that end copies.
-struct UsersThread {
-  memory::Chores chores{"tf-callback", std::chrono::seconds(2)};
+// A callback may be waiting for the memory that an owner holds.
+struct UsersThreads {
+  memory::Chores owners{"tf-owners", std::chrono::seconds(2)};
+  memory::Chores callbacks{"tf-callback", std::chrono::seconds(2)};
 };
 
 }  // namespace
@@ -42,10 +44,13 @@ void Completion::EndPart() {
   std::function<void()> rest = [owners = std::move(owners_), callbacks = std::move(callbacks_),
                                 failure = failure_]() mutable {
     owners.clear();
-    for (const Callback& callback : callbacks) base::RunCallback(callback, failure);
+    if (callbacks.empty()) return;
+    base::PerProcess<UsersThreads>().callbacks.Post([callbacks = std::move(callbacks), failure] {
+      for (const Callback& callback : callbacks) base::RunCallback(callback, failure);
+    });
   };
   lock.unlock();
-  base::PerProcess<UsersThread>().chores.Post(std::move(rest));
+  base::PerProcess<UsersThreads>().owners.Post(std::move(rest));
 }
 
 void Completion::Fail(const Error& error) {

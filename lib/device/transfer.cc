@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/interrupt.h"
 #include "device/backend.h"
 
 namespace tensorferry::device {
@@ -18,7 +19,7 @@ void Waiting::Until(std::uint64_t bytes, const std::function<bool(base::Time)>& 
   const base::Time end = std::max(deadline, now + kLeastCopyTime + at_one_gigabyte_a_second);
   while (!ready(std::min(end, now + kCheckInterval))) {
     now = base::Clock::now();
-    if (now >= end) {
+    if (now >= end || base::Interrupt::Raised()) {
       throw Timeout(
           "the GPU has not reached the copy in time. It follows all the work that was "
           "queued before it on the tensor's stream");
@@ -32,15 +33,15 @@ void Transfer::Launch(std::byte* block, const std::shared_ptr<Completion>& compl
   try {
     Start(block, completion, waiting);
   } catch (...) {
-    completion->Abandon();
     completion->EndPart();
     throw;
   }
   completion->EndPart();
 }
 
-std::unique_ptr<Transfer> Transfer::Plan(Direction direction, std::vector<Move> moves) {
-  return PlanCudaTransfer(direction, std::move(moves));
+std::unique_ptr<Transfer> Transfer::Plan(Direction direction, std::vector<Move> moves,
+                                         Later later) {
+  return PlanCudaTransfer(direction, std::move(moves), later);
 }
 
 }  // namespace tensorferry::device

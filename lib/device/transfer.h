@@ -16,6 +16,9 @@ namespace tensorferry::device {
 
 enum class Direction : std::uint8_t { kToHost, kToDevice };
 
+// What becomes of the work that is queued on a tensor's stream after its copy.
+enum class Later : std::uint8_t { kRunsFreely, kFollows };
+
 // One tensor on a GPU, and where it lies, dense, in a block of host memory.
 struct Move {
   std::string name;
@@ -42,13 +45,12 @@ class Transfer {
  public:
   // Checks the tensors' addresses, and marks the present end of their streams: the copies follow
   // that work. Throws InvalidArgument, DeviceError, or ConfigError without a driver or the device.
-  static std::unique_ptr<Transfer> Plan(Direction direction, std::vector<Move> moves);
+  static std::unique_ptr<Transfer> Plan(Direction direction, std::vector<Move> moves, Later later);
 
   virtual ~Transfer() = default;
 
-  // Queues the copies, once, and leaves it to them to end a new `completion`. Work queued later on
-  // a target's stream follows them. It waits only where it runs out of bounce buffers or side
-  // streams. If it throws, some of the copies may be running.
+  // Queues the copies, once, and leaves it to them to end a new `completion`. It waits only where
+  // it runs out of bounce buffers or side streams. If it throws, some of the copies may be running.
   void Launch(std::byte* block, const std::shared_ptr<Completion>& completion,
               const Waiting& waiting);
 

@@ -12,7 +12,7 @@ constexpr const char* kNoCuda = "this build of Tensorferry was made without the 
 std::unique_ptr<memory::Registrar> MakeCudaRegistrar(int) { throw ConfigError(kNoCuda); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
-std::unique_ptr<Transfer> PlanCudaTransfer(Direction, std::vector<Move>) {
+std::unique_ptr<Transfer> PlanCudaTransfer(Direction, std::vector<Move>, Later) {
   throw ConfigError(kNoCuda);
 }
 

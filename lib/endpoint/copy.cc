@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/callback.h"
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "device/transfer.h"
 #include "endpoint/access.h"
@@ -36,11 +37,27 @@ base::Time DeadlineOf(const Patience& timeout) {
   return timeout ? base::After(base::Clock::now(), *timeout) : base::kNever;
 }
 
-Copy Launch(device::Transfer& transfer, const std::byte* block, std::shared_ptr<const void> memory,
-            Owners owners, const Patience& timeout) {
+Copy Launch(device::Direction direction, std::vector<device::Move> moves, const std::byte* block,
+            std::shared_ptr<const void> memory, Owners owners, const Patience& timeout) {
+  const auto transfer =
+      device::Transfer::Plan(direction, std::move(moves), device::Later::kFollows);
   auto completion = base::MakeProcessBound<device::Completion>(std::move(memory));
   completion->Keep(std::move(owners));
-  transfer.Launch(const_cast<std::byte*>(block), completion, {DeadlineOf(timeout)});
+  completion->AddPart();
+  try {
+    transfer->Launch(const_cast<std::byte*>(block), completion, {DeadlineOf(timeout)});
+  } catch (const Error& error) {
+    // What was queued may still write to a host target, and only the Copy can tell until when.
+    completion->Fail(error);
+    if (direction == device::Direction::kToDevice) {
+      completion->Abandon();
+      completion->EndPart();
+      throw;
+    }
+  } catch (const std::exception& error) {
+    completion->Fail(Exhausted(error.what()));
+  }
+  completion->EndPart();
   return internal::Access::MakeCopy(std::move(completion));
 }
 
@@ -63,8 +80,8 @@ class Unpacking {
   Copy Run(std::shared_ptr<const void> memory, const Patience& timeout) {
     Copy copy = internal::Access::MakeCopy(nullptr);
     if (!on_devices_.empty()) {
-      copy = Launch(*device::Transfer::Plan(device::Direction::kToDevice, std::move(on_devices_)),
-                    block_, std::move(memory), std::move(owners_), timeout);
+      copy = Launch(device::Direction::kToDevice, std::move(on_devices_), block_, std::move(memory),
+                    std::move(owners_), timeout);
     }
     for (const device::Move& move : on_host_) ScatterOnHost(move);
     return copy;
@@ -98,8 +115,8 @@ Copy CopyFromDevice(const TensorRef& from, const TensorOut& to, const Patience& 
   std::vector<device::Move> moves = {
       {from.name, *from.device, from.data, Geometry(View::Of(from))}};
   if (moves[0].geometry.nbytes() == 0) return internal::Access::MakeCopy(nullptr);
-  return Launch(*device::Transfer::Plan(device::Direction::kToHost, std::move(moves)),
-                static_cast<std::byte*>(to.data), nullptr, {from.owner, to.owner}, timeout);
+  return Launch(device::Direction::kToHost, std::move(moves), static_cast<std::byte*>(to.data),
+                nullptr, {from.owner, to.owner}, timeout);
 }
 
 }  // namespace
@@ -114,7 +131,11 @@ bool Copy::done() const { return !completion_ || completion_->done(); }
 
 void Copy::Wait(Patience timeout) const {
   if (!completion_) return;
-  if (!completion_->WaitUntil(DeadlineOf(timeout))) throw Timeout("the copy is still under way");
+  const base::Time deadline = DeadlineOf(timeout);
+  while (!completion_->WaitUntil(std::min(deadline, base::Interrupt::Due(base::Clock::now())))) {
+    if (base::Clock::now() >= deadline || base::Interrupt::Raised())
+      throw Timeout("the copy is still under way");
+  }
   completion_->RaiseFailure();
 }
 

@@ -153,6 +153,10 @@ int Endpoint::fileno() const {
   return engine.InboxDescriptor();
 }
 
+void Endpoint::OnChange(std::function<void()> wake) const {
+  Section(core().engine().reactor()).OnChange(std::move(wake));
+}
+
 std::map<std::string, double> Endpoint::stats() const {
   return metrics::Flatten(internal::TakeSnapshot(core().engine()));
 }

@@ -50,7 +50,8 @@ Packer::Packer(TensorList tensors, const protocol::Contents& contents) : content
                      contents.layout[i].offset});
   }
   if (moves.empty()) return;
-  transfer_ = device::Transfer::Plan(device::Direction::kToHost, std::move(moves));
+  transfer_ = device::Transfer::Plan(device::Direction::kToHost, std::move(moves),
+                                     device::Later::kRunsFreely);
 }
 
 void Packer::PackHostTensors(TensorList tensors, std::byte* payload) const {

@@ -4,6 +4,7 @@
 #include <exception>
 #include <utility>
 
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "base/thread.h"
 
@@ -89,6 +90,7 @@ bool Reactor::Settle() {
     }
   }
   if (!std::exchange(changed_, false)) return false;
+  for (const auto& watcher : std::exchange(watchers_, {})) watcher();
   if (sleepers_ > 0) changes_.notify_all();
   if (caller_is_polling_) poller_.Wake(Role::kCaller);
   return true;
@@ -100,15 +102,24 @@ Reactor::Section::Section(Reactor& reactor) : reactor_(reactor), lock_(reactor.m
 
 Reactor::Section::~Section() { reactor_.Settle(); }
 
-// False once the deadline has passed.
+// False once the deadline has passed, or the thread has been interrupted.
 bool Reactor::Section::Pause(base::Time deadline) {
   Reactor& reactor = reactor_;
-  if (reactor.Settle()) {
+  const bool changed = reactor.Settle();
+  const base::Time ask_at = base::Interrupt::Due(reactor.now_);
+  if (reactor.now_ >= ask_at) {
+    lock_.unlock();
+    const bool raised = base::Interrupt::Raised();
+    lock_.lock();
+    reactor.ReadClock();
+    return !raised && reactor.now_ < deadline;
+  }
+  if (changed) {
     reactor.ReadClock();
     return reactor.now_ < deadline;
   }
   if (reactor.now_ >= deadline) return false;
-  const base::Time until = std::min(deadline, reactor.now_ + kLongestPause);
+  const base::Time until = std::min({deadline, ask_at, reactor.now_ + kLongestPause});
   if (reactor.caller_is_polling_ || reactor.driver_ == nullptr) {
     ++reactor.sleepers_;
     reactor.changes_.wait_until(lock_, until);

@@ -6,6 +6,7 @@
 #include <functional>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "base/clock.h"
 #include "link/poller.h"
@@ -49,6 +50,10 @@ class Reactor {
 
     // Has the waiting callers look again.
     void Changed() { reactor_.changed_ = true; }
+    // Calls `watcher` once, under the lock, when they next do.
+    void OnChange(std::function<void()> watcher) {
+      reactor_.watchers_.push_back(std::move(watcher));
+    }
     base::Time now() const { return reactor_.now_; }
 
    private:
@@ -74,6 +79,7 @@ class Reactor {
 
   std::mutex mutex_;
   std::condition_variable changes_;
+  std::vector<std::function<void()>> watchers_;
   link::Poller poller_;
   Driver* driver_ = nullptr;
   base::Time now_;

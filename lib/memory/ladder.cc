@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "tensorferry/error.h"
@@ -155,7 +156,7 @@ void Ladder::Place(Lock& lock, Attempt& attempt) {
           headroom = limits_.Headroom();
         }
         heap_.SetHeadroom(std::move(headroom));
-      } else if (attempt.now >= attempt.request.deadline) {
+      } else if (attempt.now >= attempt.request.deadline || attempt.interrupted) {
         FailAtDeadline(attempt, step);
       } else {
         Wait(lock, attempt, step);
@@ -218,10 +219,9 @@ void Ladder::Wait(Lock& lock, Attempt& attempt, Step step) {
   if (step != Step::kGrowing) attempt.round = attempt.now;
   if (attempt.now >= attempt.called + kRound) {
     attempt.called = attempt.now;
-    if (attempt.request.on_wait) {
-      const Unlocked unlocked(lock);
-      attempt.request.on_wait();
-    }
+    const Unlocked unlocked(lock);
+    if (attempt.request.on_wait) attempt.request.on_wait();
+    attempt.interrupted = base::Interrupt::Raised();
     return;
   }
   base::Time until = std::min(attempt.called + kRound, attempt.request.deadline);

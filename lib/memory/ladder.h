@@ -61,6 +61,7 @@ class Ladder : public std::enable_shared_from_this<Ladder> {
     base::Time round;   // When it last looked afresh at the room outside the process.
     base::Time called;  // When on_wait was last due.
     Turns::Waiter waiter;
+    bool interrupted = false;
     std::optional<base::Time> spill_at;
     Shortage shortage = Shortage::kCap;      // The arena's.
     std::array<const Room*, 3> obstacles{};  // By Tier. They hold while the lock does.

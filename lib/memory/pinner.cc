@@ -69,8 +69,9 @@ Window Pinner::Use(const std::byte* address) const {
   const Run& run = std::prev(after)->second;
   const auto offset = static_cast<std::size_t>(address - run.pages.data());
   if (offset >= run.registered.size()) return window;
-  return {address, run.registered.size() - offset, run.registered.data() + offset, run.read_only,
-          Uses::Begin(run.uses)};
+  std::shared_ptr<void> use = Uses::Begin(run.uses);
+  return {address, run.registered.size() - offset, use ? run.registered.data() + offset : nullptr,
+          run.read_only, use};
 }
 
 Pinner::State Pinner::StateOf(Pages pages) {
@@ -96,7 +97,11 @@ void Pinner::Report(Stats& stats) const {
 
 // Takes the budget, the references and the locks. Returns what it locked.
 std::vector<Pages> Pinner::Acquire(Pin& pin, const PinRequest& request) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  Drain(lock, pin.pages_, [&](const Run& run) {
+    return run.pages.data() < pin.pages_.data() || End(run.pages) > End(pin.pages_) ||
+           (run.read_only && !request.read_only);
+  });
   if (pin.owner_ != Owner::kUser) {
     if (request.budget == 0) return {};  // Switched off, not refused.
     if (pin.pages_.size() > Minus(request.budget, segment_bytes_)) {
@@ -150,8 +155,29 @@ void Pinner::Complete(Pin& pin, const std::vector<Pages>& newly_locked, bool fau
   pin.registered_ = state.registered;
 }
 
+// Returns when no copy uses the `affected` runs that touch `pages`. That can take as long as the
+// caller's stream likes, so it waits without the lock, and new copies there are bounced meanwhile.
+void Pinner::Drain(std::unique_lock<std::mutex>& lock, Pages pages,
+                   const std::function<bool(const Run&)>& affected) {
+  std::vector<std::shared_ptr<Uses>> shut;
+  while (true) {
+    bool busy = false;
+    auto at = runs_.upper_bound(pages.data());
+    if (at != runs_.begin() && End(std::prev(at)->second.pages) > pages.data()) --at;
+    for (; at != runs_.end() && at->first < End(pages); ++at) {
+      if (affected(at->second) && shut.emplace_back(at->second.uses)->Shut()) busy = true;
+    }
+    if (!busy) break;
+    lock.unlock();
+    for (const auto& uses : shut) uses->AwaitNone();
+    lock.lock();
+  }
+  for (const auto& uses : shut) uses->Reopen();
+}
+
 void Pinner::Release(const Pin& pin) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  Drain(lock, pin.pages_, [](const Run& run) { return run.references == 1; });
   if (pin.owner_ != Owner::kUser) segment_bytes_ -= pin.pages_.size();
   for (Run* run : Within(pin.pages_)) {
     if (--run->references > 0) continue;

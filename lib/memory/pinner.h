@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -91,7 +92,7 @@ class Pinner {
   void StartRegistering(std::unique_ptr<Registrar> registrar);
 
   // The window that starts at `address`. While its `use` lives, cutting or ending the registration
-  // waits, and every other call here waits behind that: so give it up before the next call.
+  // waits.
   Window Use(const std::byte* address) const;
 
   // Of all the pages of a live Pin, as of now.
@@ -125,6 +126,8 @@ class Pinner {
   void Complete(Pin& pin, const std::vector<Pages>& newly_locked, bool faulted);
   void Release(const Pin& pin);
 
+  void Drain(std::unique_lock<std::mutex>& lock, Pages pages,
+             const std::function<bool(const Run&)>& affected);
   void Cover(const Pin& pin, bool read_only);
   void CutAt(const std::byte* address);
   std::vector<Run*> Within(Pages pages);

@@ -10,11 +10,25 @@ namespace tensorferry::memory {
 // Counts the device copies that rely on one registration.
 class Uses {
  public:
-  // The use lasts until its last copy is dropped, which is quick and may be on any thread.
+  // The use lasts until its last copy is dropped, which is quick and may be on any thread. Null
+  // while it is shut.
   static std::shared_ptr<void> Begin(const std::shared_ptr<Uses>& uses) {
     const std::lock_guard lock(uses->mutex_);
+    if (uses->shut_ > 0) return nullptr;
     ++uses->count_;
     return {uses.get(), [uses](void*) { uses->End(); }};
+  }
+
+  // Returns whether any use is left. Each call needs its Reopen.
+  bool Shut() {
+    const std::lock_guard lock(mutex_);
+    ++shut_;
+    return count_ > 0;
+  }
+
+  void Reopen() {
+    const std::lock_guard lock(mutex_);
+    --shut_;
   }
 
   void AwaitNone() {
@@ -31,6 +45,7 @@ class Uses {
   std::mutex mutex_;
   std::condition_variable none_;
   std::uint64_t count_ = 0;
+  int shut_ = 0;
 };
 
 }  // namespace tensorferry::memory

@@ -76,6 +76,28 @@ TEST_F(SlowStream, WorkQueuedAfterACopyToTheDeviceFollowsIt) {
   }
 }
 
+TEST_F(SlowStream, WorkQueuedAfterACopyFromTheDeviceFollowsIt) {
+  const TensorRef host = PatternTensor(kSize, 0);
+  for (std::uint64_t seed = 1; seed < 10; ++seed) {
+    const TensorRef source = stream.Pattern(kSize, seed);
+    const Copy copy = CopyTensor(source, OutOf(host));
+    stream.Fill(source, 0);
+    copy.Wait(kPatient);
+    ASSERT_TRUE(HasPattern({static_cast<const std::byte*>(host.data), kSize}, kSize, seed));
+  }
+}
+
+TEST_F(SlowStream, ACopyToTheHostThatTimesOutIsNotDoneWhileItMayWrite) {
+  REQUIRE_STAND_IN();
+  const TensorRef host = PatternTensor(16 * kMiB, 0);
+  const TensorRef source = stream.Pattern(16 * kMiB, 1);
+  Gate gate(stream);
+  const Copy copy = CopyTensor(source, OutOf(host), 0s);
+  EXPECT_FALSE(copy.done());
+  gate.Open();
+  EXPECT_TRUE(Raises<Timeout>([&] { copy.Wait(); }, {"stream"}));
+}
+
 TEST_F(SlowStream, ASendThatTimesOutSendsNothingAndKeepsItsSlotFromOthers) {
   std::weak_ptr<const void> owner;
   TensorRef source = stream.Pattern(kSize, 1);
@@ -117,9 +139,14 @@ TEST_F(SlowStream, ACopyOutlivesBothEndpoints) {
   Recv()["x"].CopyTo(OutOf(target)).OnDone([&](const auto& failure) {
     succeeded.set_value(!failure);
   });
-  receiver.Close();
-  sender.Close();
+  // A real driver may wait for the stream when it unregisters memory.
+  auto closed = std::async(std::launch::async, [&] {
+    receiver.Close();
+    sender.Close();
+  });
+  closed.wait_for(2s);
   gate.Open();
+  closed.get();
   EXPECT_TRUE(succeeded.get_future().get());
   EXPECT_TRUE(stream.Holds(target, 1));
 }

@@ -139,14 +139,18 @@ TEST_F(Pins, AWritableMappingOfADiskFileIsRefusedAndStillCopied) {
   EXPECT_TRUE(stream.Holds(tensor, 1));
 }
 
-TEST_F(Pins, UnpinningWaitsForACopy) {
+TEST_F(Pins, UnpinningWaitsForACopyAndHoldsUpNoOther) {
   const Region region(8);
   const TensorRef tensor = stream.Pattern(8 * kPage, 0);
   std::optional<Pin> pin(std::in_place, region.all(), 0);
+  const Stream other;
+  const TensorRef elsewhere = other.Pattern(8 * kPage, 0);
+  CopyTensor(region.Ref(), OutOf(elsewhere)).Wait(kPatient);
   Gate gate(stream);
   CopyTensor(region.Ref(), OutOf(tensor));
   auto unpinned = std::async(std::launch::async, [&] { pin.reset(); });
   EXPECT_EQ(unpinned.wait_for(200ms), std::future_status::timeout);
+  if (LoadDriver()) CopyTensor(PatternTensor(8 * kPage, 3), OutOf(elsewhere)).Wait(kPatient);
   gate.Open();
   unpinned.get();
   FillPattern(region.all(), 2);

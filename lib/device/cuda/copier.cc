@@ -33,7 +33,6 @@ void Copier::HandOver(bool is_last) {
 
 void Copier::Look(const std::byte* host) {
   if (window_.Covers(host)) return;
-  // The pinner may be waiting for this use to end, and would not answer until then.
   if (window_.use) HandOver(false);
   window_ = memory::Pinner::Get().Use(host);
 }

@@ -32,7 +32,8 @@ void RequireOnDevice(const Context& context, const Move& move, std::int64_t offs
 
 class CudaTransfer final : public Transfer {
  public:
-  CudaTransfer(Direction direction, std::vector<Move> moves) : direction_(direction) {
+  CudaTransfer(Direction direction, std::vector<Move> moves, Later later)
+      : direction_(direction), later_(later) {
     for (Move& move : moves) {
       Group& group = GroupOf(move);
       const Context::Scope scope(*group.context);
@@ -99,19 +100,21 @@ class CudaTransfer final : public Transfer {
   }
 
   void Rejoin(const Group& group, CUstream side) const {
-    if (direction_ != Direction::kToDevice) return;
+    if (later_ != Later::kFollows) return;
     const Event copied = RecordEvent(*group.context, side);
     TF_CUDA_CHECK(*group.context, cuStreamWaitEvent, group.caller, copied.get(), 0);
   }
 
   Direction direction_;
+  Later later_;
   std::vector<Group> groups_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transfer> PlanCudaTransfer(Direction direction, std::vector<Move> moves) {
-  return std::make_unique<CudaTransfer>(direction, std::move(moves));
+std::unique_ptr<Transfer> PlanCudaTransfer(Direction direction, std::vector<Move> moves,
+                                           Later later) {
+  return std::make_unique<CudaTransfer>(direction, std::move(moves), later);
 }
 
 }  // namespace tensorferry::device

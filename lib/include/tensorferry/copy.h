@@ -37,7 +37,8 @@ class TENSORFERRY_API Copy {
 };
 
 // Copies within this process, as Tensor::CopyTo does: from host to host, to a GPU or from one. A
-// host target has its bytes once the copy is done. Memory under a Pin is reached directly.
+// host target may be written until the copy is done, so a copy to one that has begun reports even a
+// Timeout through the Copy. Memory under a Pin is reached directly.
 TENSORFERRY_API Copy CopyTensor(const TensorRef& from, const TensorOut& to, Patience timeout = {});
 
 }  // namespace tensorferry

@@ -180,6 +180,10 @@ class TENSORFERRY_API Endpoint {
   std::vector<PeerStatus> peers() const;
   // A descriptor for poll or epoll, readable while an unfiltered Recv would not wait.
   int fileno() const;
+  // For event loops with filtered receives: calls `wake` once, when a TryRecv that finds nothing
+  // now may find something. It runs with the library's locks held, so it must be quick, and neither
+  // throw nor call the library.
+  void OnChange(std::function<void()> wake) const;
 
   // The metrics of docs/metrics.md without their prefix, each summed over its labels.
   std::map<std::string, double> stats() const;

@@ -19,7 +19,7 @@ class TENSORFERRY_API Pin {
   explicit Pin(std::span<const std::byte> range, std::optional<int> cuda_device = {});
   Pin(Pin&& other) noexcept;
   Pin& operator=(Pin&& other) noexcept;
-  // Waits for the library's own copies from and to the range.
+  // Waits for the library's copies that rely on the registration. Others may still be running.
   ~Pin();
 
   // Each is true only of the whole range.

@@ -7,7 +7,8 @@ here=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 export GPU_DRIVER=${GPU_DRIVER:-real}
 loader=()
 libraries=$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-run() { timeout 600 env LD_LIBRARY_PATH="$libraries" "${loader[@]}" "$here/bin/$1" "${@:2}"; }
+limit=90
+run() { timeout -k 5 "$limit" env LD_LIBRARY_PATH="$libraries" "${loader[@]}" "$here/bin/$1" "${@:2}"; }
 
 # The host's glibc suits its driver best. The one here is for hosts whose own is too old.
 if ! run tensorferry --version >/dev/null 2>&1; then
@@ -17,19 +18,27 @@ fi
 
 command -v nvidia-smi >/dev/null && nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
 listing=$(run gpu_test --gtest_list_tests) || exit
-passed=0 skipped=0 failed=0
+outcomes=$(mktemp)
+trap 'rm -f "$outcomes"' EXIT
+
+run_test() {
+  local output outcome=passed
+  output=$(run gpu_test --gtest_filter="$1" 2>&1) || outcome=failed
+  [[ $outcome$output != passed*'[  SKIPPED ]'* ]] || outcome=skipped
+  [[ $outcome == passed ]] || echo "$outcome: $1"
+  [[ $outcome != failed ]] || echo "$output"
+  echo "$outcome" >>"$outcomes"
+}
+
 while read -r name; do
-  if ! output=$(run gpu_test --gtest_filter="$name" 2>&1); then
-    printf 'FAILED %s\n%s\n' "$name" "$output"
-    ((++failed))
-  elif [[ $output == *'[  SKIPPED ]'* ]]; then
-    echo "skipped $name"
-    ((++skipped))
-  else
-    ((++passed))
-  fi
+  while (($(jobs -pr | wc -l) >= 4)); do wait -n; done
+  run_test "$name" &
 done < <(awk '/^[^ ].*\.( |$)/ { suite = $1 } /^  / { print suite $1 }' <<<"$listing")
+wait
+count() { awk -v outcome="$1" '$0 == outcome { ++n } END { print n + 0 }' "$outcomes"; }
+passed=$(count passed) skipped=$(count skipped) failed=$(count failed)
 echo "Tests with the $GPU_DRIVER driver: $passed passed, $skipped skipped, $failed failed."
 
 [[ $GPU_DRIVER != stand-in ]] || libraries=$here/stand-in:$libraries
+limit=600
 run tensorferry bench --device "$@" && ((failed == 0 && passed > 0))

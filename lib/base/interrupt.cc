@@ -1,0 +1,36 @@
+#include "base/interrupt.h"
+
+#include <utility>
+
+namespace tensorferry::base {
+namespace {
+
+constexpr Duration kAskInterval = std::chrono::milliseconds(50);
+
+thread_local Interrupt* innermost = nullptr;
+
+}  // namespace
+
+Interrupt::Interrupt(std::function<bool()> ask)
+    : ask_(std::move(ask)), outer_(std::exchange(innermost, this)) {}
+
+Interrupt::~Interrupt() { innermost = outer_; }
+
+Time Interrupt::Due(Time now) {
+  if (innermost == nullptr) return kNever;
+  if (innermost->due_ == kNever) innermost->due_ = now + kAskInterval;
+  return innermost->due_;
+}
+
+bool Interrupt::Raised() {
+  Interrupt* const self = innermost;
+  if (self == nullptr) return false;
+  if (const Time now = Clock::now(); self->raised_ || now < Due(now)) return self->raised_;
+  innermost = nullptr;
+  self->raised_ = self->ask_();
+  innermost = self;
+  if (!self->raised_) self->due_ = Clock::now() + kAskInterval;
+  return self->raised_;
+}
+
+}  // namespace tensorferry::base

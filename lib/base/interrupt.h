@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+
+#include "base/clock.h"
+
+namespace tensorferry::base {
+
+// Lets something other than a deadline end this thread's waits, such as Ctrl-C in Python. Once
+// `ask` has said yes, each wait ends as it would at its deadline.
+class Interrupt {
+ public:
+  // `ask` is called every 50 ms of waiting, with no lock held. It may call the library.
+  explicit Interrupt(std::function<bool()> ask);
+  ~Interrupt();
+  Interrupt(const Interrupt&) = delete;
+  Interrupt& operator=(const Interrupt&) = delete;
+
+  // When a wait must next stop to call Raised: never, if the thread has no Interrupt.
+  static Time Due(Time now);
+  // Asks, if that is due.
+  static bool Raised();
+
+ private:
+  std::function<bool()> ask_;
+  Interrupt* outer_;
+  Time due_ = kNever;
+  bool raised_ = false;
+};
+
+}  // namespace tensorferry::base
