@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "device/run_copier.h"
+
 namespace tensorferry::device {
 namespace {
 
@@ -116,6 +118,13 @@ std::uint64_t Geometry::CountRuns() const {
 
 template <bool kGather>
 void Geometry::CopyRuns(std::byte* tensor, std::byte* packed) const {
+  if (!axes_.empty() && nbytes_ >= RunCopier::kLeastTotal && run_ >= RunCopier::kLeastRun) {
+    RunCopier copier;
+    return ForEachRun([&](std::int64_t offset, std::uint64_t size) {
+      copier.Add(kGather ? packed : tensor + offset, kGather ? tensor + offset : packed, size);
+      packed += size;
+    });
+  }
   if (axes_.empty() || axes_.front().paged) {
     return ForEachRun([&](std::int64_t offset, std::uint64_t size) {
       CopyRun<kGather>(tensor + offset, packed, size);

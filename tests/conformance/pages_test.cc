@@ -60,6 +60,24 @@ TEST_P(Conformance, MovesPagesFromOneCacheIntoAnother) {
   EXPECT_TRUE(values == expected);
 }
 
+TEST_P(Conformance, MovesALargeCacheOfPagesOfAnOddSize) {
+  constexpr std::int64_t kSize = 4500;
+  TensorRef source = PatternTensor(kPages * kSize, 1);
+  const TensorRef target = PatternTensor(kPages * kSize, 2);
+  source.shape = {kPages, kSize};
+  source.pages.emplace().indices.resize(kPages);
+  std::iota(source.pages->indices.rbegin(), source.pages->indices.rend(), 0);
+  sender().Send(receiver().address(), {source});
+  const Tensor tensor = Recv()["x"];
+  EXPECT_TRUE(HasPattern(tensor.bytes().last(kSize), kSize, 1));
+  tensor.CopyTo({.data = const_cast<void*>(target.data),
+                 .dtype = kUInt8,
+                 .shape = source.shape,
+                 .pages = source.pages});
+  EXPECT_TRUE(
+      HasPattern({static_cast<const std::byte*>(target.data), kPages * kSize}, kPages * kSize, 1));
+}
+
 TEST_P(Conformance, RefusesWrongPagesAndTargetsBeforeWritingAny) {
   TensorRef source = Source(64 * kKiB, 1);
   source.shape = {64, 1024};
