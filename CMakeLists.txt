@@ -3,6 +3,7 @@ project(tensorferry VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Tensor transport for disaggregated inference")
 
 option(TENSORFERRY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TENSORFERRY_PYTHON "Build the Python package" OFF)
 
 include(GNUInstallDirs)
 include(cmake/Toolchain.cmake)

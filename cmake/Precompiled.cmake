@@ -26,6 +26,7 @@ set(common_headers
     <unordered_set> <variant> <vector> <fmt/core.h>)
 
 tensorferry_targets(layers ${PROJECT_SOURCE_DIR}/lib)
+list(FILTER layers EXCLUDE REGEX "^_core$|^nanobind") # Python.h must come first.
 tensorferry_targets(services ${PROJECT_SOURCE_DIR}/services)
 tensorferry_precompile(product_headers HEADERS ${common_headers} LINKS fmt::fmt
                        FOR ${layers} ${services})

@@ -7,6 +7,10 @@ tensorferry_layer(protocol USES base wire)
 tensorferry_layer(link USES memory protocol LINKS PkgConfig::zmq PkgConfig::xxhash)
 tensorferry_layer(endpoint USES metrics device link LINKS PkgConfig::xxhash)
 
+if(TENSORFERRY_PYTHON)
+  add_subdirectory(python)
+endif()
+
 # libtensorferry.so is every layer, behind the public headers.
 set(layers base metrics memory device wire protocol link endpoint)
 list(TRANSFORM layers REPLACE ".+" "$<TARGET_OBJECTS:tensorferry_\\0>" OUTPUT_VARIABLE objects)

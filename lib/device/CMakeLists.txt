@@ -7,7 +7,7 @@ if(TENSORFERRY_CUDA)
   find_path(TENSORFERRY_CUDA_INCLUDE_DIR cudaTypedefs.h
             HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH
             PATHS /usr/local/cuda /opt/cuda
-            PATH_SUFFIXES include
+            PATH_SUFFIXES include nvidia/cu13/include
             DOC "The directory with cuda.h, from CUDA Toolkit 11.3 or later")
 endif()
 

@@ -7,21 +7,19 @@
 namespace tensorferry::testing {
 namespace {
 
-// It has no Sandbox, which a death test would leave behind.
-class StandIn : public ::testing::Test {
- protected:
-  static constexpr std::size_t kHalf = 64 * kKiB;
+constexpr std::size_t kHalf = 64 * kKiB;
 
-  void SetUp() override { REQUIRE_STAND_IN(); }
+std::byte* MapHalves() {
+  return static_cast<std::byte*>(
+      ::mmap(nullptr, 2 * kHalf, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+}
 
-  Stream stream;
+TEST(StandIn, RejectsMisuse) {
+  REQUIRE_STAND_IN();
+  const Stream stream;
   const device::Context& context = device::Context::Of(0);
   const device::Driver& driver = context.driver();
-  std::byte* host = static_cast<std::byte*>(
-      ::mmap(nullptr, 2 * kHalf, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-};
-
-TEST_F(StandIn, RejectsMisuse) {
+  std::byte* const host = MapHalves();
   EXPECT_TRUE(Raises<ConfigError>([&] { driver.Find("cuMemAlloc", CUDA_VERSION); }, {"lacks"}));
   EXPECT_EQ(driver.call_cuMemHostRegister(host, kHalf, 0), CUDA_ERROR_INVALID_CONTEXT);
   const device::Context::Scope scope(context);
@@ -38,15 +36,19 @@ TEST_F(StandIn, RejectsMisuse) {
   EXPECT_TRUE(Raises<DeviceError>(spanning));
 }
 
-TEST_F(StandIn, EndsTheProcessForWhatWouldCorruptMemory) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const auto memory = stream.Allocate(kHalf);
-  EXPECT_DEATH(
-      static_cast<void>(*static_cast<const volatile std::byte*>(memory.get()) == std::byte{}), "");
-  const device::Context::Scope scope(context);
-  ASSERT_EQ(driver.call_cuMemHostRegister(host, kHalf, 0), CUDA_SUCCESS);
-  ASSERT_EQ(::munmap(host, kHalf), 0);
-  EXPECT_DEATH(driver.call_cuMemHostUnregister(host), "unmapped while registered");
+TEST(StandIn, EndsTheProcessForWhatWouldCorruptMemory) {
+  REQUIRE_STAND_IN();
+  const auto read_the_device = [] {
+    const auto memory = Stream().Allocate(kHalf);
+    return *static_cast<const volatile std::byte*>(memory.get());
+  };
+  EXPECT_DEATH(read_the_device(), "");
+  const auto unmap_too_soon = [] {
+    std::byte* const host = MapHalves();
+    const Pin pin({host, kHalf}, 0);
+    ::munmap(host, kHalf);
+  };
+  EXPECT_DEATH(unmap_too_soon(), "unmapped while registered");
 }
 
 }  // namespace

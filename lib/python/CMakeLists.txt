@@ -1,0 +1,29 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
+                COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS core/*.cc core/*.h)
+nanobind_add_module(_core NB_DOMAIN tensorferry NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+target_include_directories(_core PRIVATE .)
+target_compile_definitions(_core PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_core PRIVATE tensorferry_endpoint Python::NumPy)
+# Nothing of the library may meet another copy of it in the same process.
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+
+if(SKBUILD)
+  install(TARGETS _core DESTINATION tensorferry COMPONENT python)
+  return()
+endif()
+
+# The build directory's python/ is the package, ready for PYTHONPATH.
+set(package ${PROJECT_BINARY_DIR}/python/tensorferry)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tensorferry
+     tensorferry/*.py*)
+foreach(module IN LISTS modules)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tensorferry/${module} ${package}/${module} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin ${package}/bin SYMBOLIC)

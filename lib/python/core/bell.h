@@ -1,0 +1,27 @@
+#pragma once
+
+#include <sys/eventfd.h>
+
+#include "base/fd.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry::python {
+
+// A descriptor that is readable from Ring until Clear.
+class Bell {
+ public:
+  int fileno() const {
+    if (!fd_) throw Exhausted("cannot make an eventfd: the process is out of descriptors");
+    return fd_.get();
+  }
+  void Ring() const { ::eventfd_write(fd_.get(), 1); }
+  void Clear() const {
+    eventfd_t count = 0;
+    ::eventfd_read(fd_.get(), &count);
+  }
+
+ private:
+  base::Fd fd_ = base::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+};
+
+}  // namespace tensorferry::python

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "tensorferry/message.h"
+
+// The half of the package that must be fast, or that touches the library. The rest is Python.
+namespace tensorferry::python {
+
+namespace nb = nanobind;
+
+void BindEndpoint(nb::module_& module);
+void BindMailbox(nb::module_& module);
+void BindMemory(nb::module_& module);
+void BindMessage(nb::module_& module);
+void BindViews(nb::module_& module);
+
+nb::object Wrap(Message message);
+
+}  // namespace tensorferry::python

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/bindings.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry::python {
+
+// Takes over a result of Python's C API, and throws if that failed.
+nb::object Checked(PyObject* result);
+
+// Names may hold any bytes. Those that are not UTF-8 become lone surrogates, as in os.fsdecode.
+std::string Text(nb::handle text, const char* what);
+std::optional<std::string> OptionalText(nb::handle text, const char* what);
+nb::str Str(std::string_view text);
+
+std::string Bytes(nb::handle buffer, const char* what);
+inline nb::bytes ToBytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+// From a number of seconds, or None.
+Patience Seconds(nb::handle seconds, const char* what = "timeout");
+
+// From (code, bits, lanes).
+DType ToDType(nb::handle triple);
+nb::tuple ToTuple(std::span<const std::int64_t> shape);
+
+// An instance of the class in tensorferry.errors.
+nb::object ToPython(const Error& error);
+
+// A function of tensorferry._interop.
+nb::object Interop(const char* name);
+
+}  // namespace tensorferry::python

@@ -1,0 +1,153 @@
+#include <fmt/core.h>
+
+#include "base/text.h"
+#include "core/convert.h"
+#include "core/gil.h"
+#include "core/operands.h"
+
+namespace tensorferry::python {
+namespace {
+
+// A message whose tensors can be let go while its envelope stays readable.
+class Received {
+ public:
+  explicit Received(Message message) : message_(std::move(message)) {}
+
+  const Message& message() const {
+    if (!message_)
+      throw Closed("this message has been released. Take its tensors inside the `with` block");
+    return *message_;
+  }
+
+  const Peer& sender() const { return message_ ? message_->sender() : sender_; }
+  const std::string& request_id() const { return message_ ? message_->request_id() : request_id_; }
+  const std::string& key() const { return message_ ? message_->key() : key_; }
+  const std::string& meta() const { return message_ ? message_->meta() : meta_; }
+  Path path() const { return message_ ? message_->path() : path_; }
+
+  void Release() {
+    sender_ = sender();
+    request_id_ = request_id();
+    key_ = key();
+    meta_ = meta();
+    path_ = path();
+    message_.reset();
+  }
+
+  std::string Describe() const {
+    return fmt::format("<Message of request {} from {}, {}>", base::Quote(request_id()),
+                       base::Quote(sender().name),
+                       message_ ? fmt::format("{} tensors", message_->size()) : "released");
+  }
+
+ private:
+  std::optional<Message> message_;
+  Peer sender_;
+  std::string request_id_;
+  std::string key_;
+  std::string meta_;
+  Path path_ = Path::kShm;
+};
+
+bool Has(const Received& self, nb::handle name) {
+  return nb::isinstance<nb::str>(name) && self.message().contains(Text(name, "a name"));
+}
+
+Tensor Lookup(const Received& self, nb::handle name) {
+  const Message& message = self.message();
+  try {
+    if (nb::isinstance<nb::str>(name)) return message[Text(name, "a name")];
+  } catch (const InvalidArgument&) {
+    // A Mapping raises KeyError.
+  }
+  PyErr_SetObject(PyExc_KeyError, nb::make_tuple(name).ptr());
+  throw nb::python_error();
+}
+
+nb::dict AsDict(const Received& self) {
+  nb::dict tensors;
+  for (Tensor& tensor : self.message().tensors()) {
+    const nb::str name = Str(tensor.name());
+    tensors[name] = std::move(tensor);
+  }
+  return tensors;
+}
+
+nb::dict Names(const Received& self) {
+  nb::dict names;
+  const Message& message = self.message();
+  for (std::size_t i = 0; i < message.size(); ++i) names[Str(message.at(i).name())] = nb::none();
+  return names;
+}
+
+nb::object CopyToTargets(const Received& self, nb::handle outs, nb::handle stream,
+                         nb::handle timeout) {
+  Operands operands(stream);
+  const std::vector<TensorOut> targets = operands.Targets(outs);
+  const Patience patience = Seconds(timeout);
+  const Message message = self.message();  // Another thread may release it meanwhile.
+  return Interop("Copy")(WithoutGil([&] { return message.CopyTo(targets, patience); }));
+}
+
+void BindPeer(nb::module_& module) {
+  nb::class_<Peer>(module, "Peer",
+                   "One run of one endpoint. A restarted peer has another `instance`.")
+      .def_prop_ro("name", [](const Peer& peer) { return Str(peer.name); })
+      .def_prop_ro("group", [](const Peer& peer) { return Str(peer.group); })
+      .def_prop_ro("address", [](const Peer& peer) { return Str(peer.address); })
+      .def_ro("instance", &Peer::instance)
+      .def(
+          "__eq__", [](const Peer& a, const Peer& b) { return a.instance == b.instance; },
+          nb::is_operator())
+      .def("__hash__", [](const Peer& peer) { return peer.instance; })
+      .def("__str__", [](const Peer& peer) { return Str(peer.name); })
+      .def("__repr__", [](const Peer& peer) {
+        return Str(
+            fmt::format("<Peer {} at {}>", base::Quote(peer.name), base::Quote(peer.address)));
+      });
+}
+
+}  // namespace
+
+nb::object Wrap(Message message) { return nb::cast(Received(std::move(message))); }
+
+void BindMessage(nb::module_& module) {
+  BindPeer(module);
+  nb::class_<Received>(module, "Message",
+                       "A received message: a Mapping from names to Tensors.\n\n"
+                       "Its memory goes back to the sender once it is released, by `with` or by\n"
+                       "being dropped, and its Tensors and their views are gone too.")
+      .def_prop_ro("sender", [](const Received& self) { return self.sender(); })
+      .def_prop_ro("request_id", [](const Received& self) { return Str(self.request_id()); })
+      .def_prop_ro("key", [](const Received& self) { return Str(self.key()); })
+      .def_prop_ro("meta", [](const Received& self) { return ToBytes(self.meta()); })
+      .def_prop_ro(
+          "path", [](const Received& self) { return Str(ToString(self.path())); },
+          "'shm', 'file' or 'inline'.")
+      .def_prop_ro("nbytes", [](const Received& self) { return self.message().nbytes(); })
+      .def("__getitem__", Lookup, nb::arg("name").none())
+      .def("__contains__", Has, nb::arg("name").none())
+      .def("__len__", [](const Received& self) { return self.message().size(); })
+      .def(
+          "__bool__", [](const Received&) { return true; },
+          "True even with no tensors, so that `if msg := ep.try_recv()` loses nothing.")
+      .def("__iter__", [](const Received& self) { return nb::iter(Names(self)); })
+      .def("keys", [](const Received& self) { return Names(self).attr("keys")(); })
+      .def("values", [](const Received& self) { return AsDict(self).attr("values")(); })
+      .def("items", [](const Received& self) { return AsDict(self).attr("items")(); })
+      .def(
+          "get",
+          [](const Received& self, nb::handle name, nb::handle otherwise) {
+            return Has(self, name) ? nb::cast(Lookup(self, name)) : nb::borrow(otherwise);
+          },
+          nb::arg("name").none(), nb::arg("default") = nb::none())
+      .def("copy_to", CopyToTargets, nb::arg("outs"), nb::arg("stream") = nb::none(), nb::kw_only(),
+           nb::arg("timeout") = nb::none(),
+           "Tensor.copy_to for each of a mapping of targets, with one Copy for all.")
+      .def("release", &Received::Release, "Lets go of the tensors. Those already taken stay valid.")
+      .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
+      .def("__exit__", [](Received& self, const nb::args&) { self.Release(); })
+      .def("__repr__", [](const Received& self) { return Str(self.Describe()); });
+}
+
+}  // namespace tensorferry::python

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/bindings.h"
+
+// All that uses NumPy's C API, which is several times faster than its Python one.
+namespace tensorferry::python {
+
+void ImportNumpy();
+
+// Fills in `out` if `object` is a plain ndarray of a built-in number type, in this machine's byte
+// order and with strides of whole elements.
+bool ReadNdarray(nb::handle object, TensorRef& out, bool& writable);
+
+// A dense array over `data`, which holds `owner`.
+nb::object MakeNdarray(const void* data, DType dtype, std::span<const std::int64_t> shape,
+                       bool writable, nb::handle owner);
+
+}  // namespace tensorferry::python

@@ -1,0 +1,97 @@
+"""The thread that takes log lines and callbacks from the library, and the end of the process."""
+
+import atexit
+import logging
+import os
+import select
+import sys
+import threading
+import weakref
+from typing import Protocol
+
+from tensorferry import _core
+from tensorferry.errors import Closed, Error
+
+logger = logging.getLogger("tensorferry")
+
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
+
+
+class _Flushable(Protocol):
+    def flush(self) -> None: ...
+
+
+class _Process:
+    """What a forked child must start afresh."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.delivering = threading.RLock()
+        self.started = False
+        self.endpoints: weakref.WeakSet[_Flushable] = weakref.WeakSet()
+
+
+_process = _Process()
+
+
+def start() -> None:
+    """Makes sure that the thread runs."""
+    if _process.started:
+        return
+    with _process.lock:
+        if not _process.started:
+            arguments = [_core.mailbox_fileno()]
+            threading.Thread(target=_serve, args=arguments, name="tensorferry", daemon=True).start()
+            # A child of multiprocessing ends without running atexit's functions.
+            if util := sys.modules.get("multiprocessing.util"):
+                util.Finalize(None, _finish, exitpriority=-1)
+            _process.started = True
+
+
+def flush_at_exit(endpoint: _Flushable) -> None:
+    with _process.lock:
+        _process.endpoints.add(endpoint)
+
+
+def _deliver() -> None:
+    with _process.delivering:
+        lines, dropped, calls = _core.collect_mail()
+        for level, line in lines:
+            logger.log(_LEVELS[level], "%s", line)
+    dropped.clear()
+    for callback, failure in calls:
+        try:
+            callback(failure)
+        except BaseException:
+            logger.exception("a callback raised")
+
+
+def _serve(bell: int) -> None:
+    poller = select.poll()
+    poller.register(bell, select.POLLIN)
+    while poller.poll():
+        _deliver()
+
+
+def _finish() -> None:
+    # Closing would raise in daemon threads that still wait. The kernel frees the rest.
+    with _process.lock:
+        endpoints = list(_process.endpoints)
+        _process.endpoints.clear()
+    for endpoint in endpoints:
+        try:
+            endpoint.flush()
+        except Closed:
+            pass
+        except Error as error:
+            logger.error("%r ends with a failure that nobody has seen: %s", endpoint, error)
+    _deliver()
+
+
+def _forget_parent() -> None:
+    global _process
+    _process = _Process()
+
+
+atexit.register(_finish)
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,219 @@
+"""multiprocessing.Pipe, with large results going through the arena.
+
+Each end is a standard connection, which carries small results and the tickets of large ones, and
+a second one for receipts. Only what comes from that private connection, or by a ticket from it, is
+unpickled.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import select
+import struct
+import weakref
+from typing import Any
+
+import numpy as np
+
+from tensorferry import _pickling, _settings
+from tensorferry._endpoint import Endpoint
+from tensorferry.errors import Expired, PeerLost
+
+# More than a socket holds, so that a send waits for its reader only where the standard one does.
+_LEAST_IN_ARENA = 512 << 10
+_FOR_EVER = float("inf")
+
+# A frame is one of these, and then:
+_PLAIN = b"p"  # the stream;
+_SMALL = b"s"  # a table of sizes, and the block;
+_LARGE = b"l"  # a table of sizes, and the block's ticket.
+
+# A peer's end shows on the connection. One that is only paused must not be given up.
+_DEFAULTS = {"pin.max": "0", "peer_timeout": "24h"}
+_FIXED = {"listen": "", "advertise": "", "metrics.listen": ""}
+
+_endpoints: weakref.WeakValueDictionary[str, Endpoint] = weakref.WeakValueDictionary()
+
+
+def Pipe(duplex: bool = True, config: _settings.Config = None) -> tuple[Connection, Connection]:
+    """Two connected ends, for a parent and its own child, as from `multiprocessing.Pipe`.
+
+    If `duplex` is false, the first end only receives and the second only sends. `config` is as
+    for `Endpoint`, and holds at both ends.
+    """
+    file, settings = _settings.split(config)
+    settings = (_DEFAULTS if file is None else {}) | settings | _FIXED
+    left, right = multiprocessing.Pipe(duplex)
+    left_receipts, right_receipts = multiprocessing.Pipe()
+    file = file and os.path.abspath(file)
+    return (
+        Connection(left, left_receipts, file, settings),
+        Connection(right, right_receipts, file, settings),
+    )
+
+
+class Connection:
+    """One end of a `Pipe`. It has the methods of multiprocessing's, and is as little thread-safe."""
+
+    def __init__(
+        self,
+        frames: multiprocessing.connection.Connection,
+        receipts: multiprocessing.connection.Connection,
+        file: str | None,
+        settings: dict[str, str],
+    ) -> None:
+        self._frames = frames
+        self._receipts = receipts
+        self._file = file
+        self._settings = settings
+        self._held: Endpoint | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, (self._frames, self._receipts, self._file, self._settings)
+
+    def send(self, obj: object) -> None:
+        """Sends a picklable object. A large one waits for the other end to take it."""
+        self._send(_pickling.Parts.of(obj))
+
+    def recv(self, views: bool = False) -> Any:
+        """The next object. Raises EOFError once the other end has closed or died.
+
+        With `views`, its arrays lie in the sender's arena, and hold that memory while they live.
+        """
+        places, is_ours = self._recv()
+        return _pickling.load(places, views and not is_ours)
+
+    def send_bytes(self, buf: Any, offset: int = 0, size: int | None = None) -> None:
+        view = memoryview(buf)
+        view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+        end = len(view) if size is None else offset + size
+        if not 0 <= offset <= end <= len(view):
+            raise ValueError(f"bytes {offset} to {end} are not among the buffer's {len(view)}")
+        self._send(_pickling.Parts([view[offset:end]]))
+
+    def recv_bytes(self, maxlength: int | None = None) -> bytes:
+        if maxlength is not None and maxlength < 0:
+            raise ValueError("maxlength is negative")
+        data = self._recv_raw()
+        if maxlength is not None and len(data) > maxlength:
+            self.close()
+            raise OSError(f"a message of {len(data)} bytes is longer than {maxlength}")
+        return bytes(data)
+
+    def recv_bytes_into(self, buf: Any, offset: int = 0) -> int:
+        with memoryview(buf) as view, view.cast("B") as room:
+            if not 0 <= offset <= len(room):
+                raise ValueError(f"offset {offset} is not within the buffer's {len(room)} bytes")
+            data = self._recv_raw()
+            if offset + len(data) > len(room):
+                raise multiprocessing.BufferTooShort(bytes(data))
+            room[offset : offset + len(data)] = data
+        return len(data)
+
+    def poll(self, timeout: float | None = 0.0) -> bool:
+        return self._frames.poll(timeout)
+
+    def fileno(self) -> int:
+        return self._frames.fileno()
+
+    def close(self) -> None:
+        self._frames.close()
+        self._receipts.close()
+        self._held = None
+
+    @property
+    def closed(self) -> bool:
+        return self._frames.closed
+
+    @property
+    def readable(self) -> bool:
+        return self._frames.readable
+
+    @property
+    def writable(self) -> bool:
+        return self._frames.writable
+
+    def __enter__(self) -> Connection:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _endpoint(self) -> Endpoint:
+        """Made at the first large result, and shared by the pipes of a process."""
+        key = repr((os.getpid(), self._file, self._settings))
+        self._held = _endpoints.get(key)
+        if self._held is None:
+            self._held = _endpoints[key] = Endpoint._with(self._file, self._settings)
+        return self._held
+
+    def _send(self, parts: _pickling.Parts) -> None:
+        sizes = parts.sizes()
+        total = _pickling.block_size(sizes)
+        if total < _LEAST_IN_ARENA and not parts.buffers:
+            self._frames.send_bytes(b"".join([_PLAIN, *parts.stream]))
+            return
+        table = struct.pack(f"<{len(sizes) + 1}Q", len(sizes), *sizes)
+        if total < _LEAST_IN_ARENA or self.closed or not self.writable:  # Those two then raise.
+            block = np.zeros(total, np.uint8)
+            parts.fill(block)
+            self._frames.send_bytes(b"".join([_SMALL, table, block.data]))
+            return
+        endpoint = self._endpoint()
+        buffer = endpoint.empty(total, "uint8")
+        parts.fill(buffer.raw())
+        ticket = endpoint.put({"block": buffer}, ttl=_FOR_EVER)
+        del buffer
+        try:
+            self._frames.send_bytes(_LARGE + table + ticket)
+            while self._receipts.recv_bytes() != ticket:
+                pass  # That one is for a send that was interrupted.
+        except (EOFError, ConnectionResetError):
+            raise BrokenPipeError("the other end of the pipe has closed") from None
+        finally:
+            endpoint.drop(ticket)
+
+    def _recv(self) -> tuple[list[_pickling.Bytes], bool]:
+        """The stream and its buffers, and whether they are in this process's own memory."""
+        while True:
+            frame = self._frames.recv_bytes()
+            if frame[:1] == _PLAIN:
+                return [np.frombuffer(frame, np.uint8, offset=1)], True
+            (count,) = struct.unpack_from("<Q", frame, 1)
+            sizes = struct.unpack_from(f"<{count}Q", frame, 9)
+            rest = frame[9 + 8 * count :]
+            if frame[:1] == _SMALL:
+                return _pickling.cut(np.frombuffer(rest, np.uint8), sizes), True
+            if (block := self._fetch(rest)) is not None:
+                return _pickling.cut(block, sizes), False
+
+    def _recv_raw(self) -> memoryview:
+        places, _ = self._recv()
+        if len(places) == 1:
+            return places[0].data
+        return memoryview(pickle.dumps(_pickling.load(places, True)))
+
+    def _fetch(self, ticket: bytes) -> _pickling.Bytes | None:
+        """None if its send was interrupted, and so has sent nothing."""
+        try:
+            self._require_sender()
+            message = self._endpoint()._core.get(ticket, None, [], _FOR_EVER, self._require_sender)
+            return message["block"].raw()
+        except Expired:
+            return None
+        except PeerLost as error:
+            raise EOFError("the other end of the pipe has gone") from error
+        finally:
+            try:
+                self._receipts.send_bytes(ticket)
+            except OSError:
+                pass  # The sender has gone.
+
+    def _require_sender(self) -> None:
+        poller = select.poll()
+        poller.register(self._receipts, select.POLLRDHUP)
+        if poller.poll(0):
+            raise EOFError("the other end of the pipe has gone")

@@ -1,0 +1,154 @@
+"""`python -m tensorferry.bench`: what Python adds to a message, and Pipe beside the standard one."""
+
+import argparse
+import importlib
+import importlib.util
+import json
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import tensorferry
+from tensorferry import _core
+
+_MESSAGES_A_ROUND = 200
+_MANY_TENSORS = 257
+
+
+def _numpy_views(message: tensorferry.Message, names: list[str]) -> object:
+    return [message[name].numpy() for name in names]
+
+
+def _torch_views(message: tensorferry.Message, names: list[str]) -> object:
+    return [message[name].torch() for name in names]
+
+
+def _added_us(
+    tensors: dict[str, Any],
+    views: Callable[[tensorferry.Message, list[str]], object],
+    rounds: int,
+) -> tuple[float, float]:
+    """The median time of a message in C++, and the median of what Python adds to that."""
+    names = list(tensors)
+    with tensorferry.Endpoint() as sender, tensorferry.Endpoint() as receiver:
+        to = receiver.name
+
+        def in_python() -> float:
+            start = time.perf_counter()
+            for _ in range(_MESSAGES_A_ROUND):
+                sender.send(to, tensors, request_id="r")
+                with receiver.recv() as message:
+                    views(message, names)
+            return time.perf_counter() - start
+
+        def in_cpp() -> float:
+            return _core.time_messages(sender._core, receiver._core, tensors, _MESSAGES_A_ROUND)
+
+        pairs = [(in_cpp(), in_python()) for _ in range(rounds + 1)][1:]
+    scale = 1e6 / _MESSAGES_A_ROUND
+    return (
+        statistics.median(cpp for cpp, _ in pairs) * scale,
+        statistics.median(python - cpp for cpp, python in pairs) * scale,
+    )
+
+
+def measure_overhead(rounds: int) -> dict[str, dict[str, float]]:
+    libraries: dict[str, tuple[Any, Any]] = {"numpy": (np, _numpy_views)}
+    if importlib.util.find_spec("torch"):
+        libraries["torch"] = (importlib.import_module("torch"), _torch_views)
+    figures = {}
+    for name, (library, views) in libraries.items():
+        many = {f"t{i}": library.ones((4, 8)) for i in range(_MANY_TENSORS)}
+        cpp, one_added = _added_us({"t0": many["t0"]}, views, rounds)
+        _, many_added = _added_us(many, views, rounds)
+        figures[name] = {
+            "cpp_message_us": cpp,
+            "added_message_us": one_added,
+            "added_tensor_us": (many_added - one_added) / (_MANY_TENSORS - 1),
+        }
+    return figures
+
+
+def _serve(connection: Any, size: int) -> None:
+    result = np.arange(size // 8)
+    connection.send(None)
+    while (serial := connection.recv()) is not None:
+        result[0] = serial
+        connection.send({"values": result})
+
+
+def measure_pipes(size: int, rounds: int) -> dict[str, dict[str, float]]:
+    context = multiprocessing.get_context("spawn")
+    ways: dict[str, tuple[Any, dict[str, bool]]] = {
+        "multiprocessing.Pipe": (multiprocessing.Pipe(), {}),
+        "Pipe": (tensorferry.Pipe(), {}),
+        "Pipe, views": (tensorferry.Pipe(), {"views": True}),
+    }
+    children = []
+    for (ours, theirs), _ in ways.values():
+        children.append(context.Process(target=_serve, args=(theirs, size), daemon=True))
+        children[-1].start()
+        theirs.close()
+        ours.recv()
+    expected = np.arange(size // 8)
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for serial in range(rounds + 1):
+        expected[0] = serial
+        for name, ((ours, _), options) in ways.items():
+            start = time.perf_counter()
+            ours.send(serial)
+            result = ours.recv(**options)
+            times[name].append(time.perf_counter() - start)
+            if not np.array_equal(result["values"], expected):
+                raise tensorferry.Corrupt(f"{name} gave other values")
+            del result
+    for ((ours, _), _), child in zip(ways.values(), children, strict=True):
+        ours.send(None)
+        child.join()
+    first, *later = times["multiprocessing.Pipe"]
+    return {
+        name: {
+            "first_ms": samples[0] * 1e3,
+            "first_speed": first / samples[0],
+            "median_ms": statistics.median(samples[1:]) * 1e3,
+            "speed": statistics.median(later) / statistics.median(samples[1:]),
+        }
+        for name, samples in times.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tensorferry.bench", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15, help="after the warm-up (default: 15)")
+    parser.add_argument("--megabytes", type=int, default=256, help="of a result (default: 256)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    options = parser.parse_args()
+    if min(options.rounds, options.megabytes) < 1:
+        parser.error("--rounds and --megabytes take whole numbers from 1 up")
+    overhead = measure_overhead(options.rounds)
+    pipes = measure_pipes(options.megabytes * 10**6, options.rounds)
+    if options.json:
+        print(json.dumps({"overhead": overhead, "pipes": pipes}, indent=2))
+        return
+    print(f"{'':8}{'A MESSAGE IN C++':>18}{'PYTHON ADDS':>14}{'EACH MORE TENSOR':>19}")
+    for name, row in overhead.items():
+        print(
+            f"{name:8}{row['cpp_message_us']:15.1f} us{row['added_message_us']:11.1f} us"
+            f"{row['added_tensor_us']:16.2f} us"
+        )
+    print(
+        f"\n{f'A RESULT OF {options.megabytes} MB':22}{'FIRST':>10}{'SPEED':>9}{'LATER':>11}{'SPEED':>9}"
+    )
+    for name, row in pipes.items():
+        print(
+            f"{name:22}{row['first_ms']:7.0f} ms{row['first_speed']:7.1f} x"
+            f"{row['median_ms']:8.0f} ms{row['speed']:7.1f} x"
+        )
+
+
+if __name__ == "__main__":
+    main()

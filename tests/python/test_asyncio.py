@@ -1,0 +1,116 @@
+import asyncio
+import random
+import threading
+
+import numpy as np
+import pytest
+
+import tensorferry
+from helpers import MIB, PATIENT, eventually
+
+
+def run(coroutine):
+    return asyncio.run(asyncio.wait_for(coroutine, PATIENT))
+
+
+def test_each_waiter_gets_its_own_request(sender, receiver):
+    async def main():
+        waiters = [asyncio.create_task(receiver.recv_async(str(i))) for i in range(100)]
+        await asyncio.sleep(0)
+        for i in reversed(range(100)):
+            await sender.send("receiver", {"x": np.array(i)}, str(i), blocking=False)
+        return [int(message["x"].numpy()) for message in await asyncio.gather(*waiters)]
+
+    assert run(main()) == list(range(100))
+
+
+def test_cancelling_a_receive_loses_nothing(sender, receiver):
+    count = 1000
+    chance = random.Random(1)
+
+    async def main():
+        keys, cancels = [], 0
+        for serial in range(count):
+            task = asyncio.create_task(receiver.recv_async())
+            await asyncio.sleep(0)
+            sender.send("receiver", {}, key=str(serial))
+            for _ in range(chance.randrange(12)):
+                await asyncio.sleep(0)
+            task.cancel()
+            try:
+                keys.append((await task).key)
+            except asyncio.CancelledError:
+                cancels += 1
+                keys.append((await receiver.recv_async()).key)
+        return keys, cancels
+
+    keys, cancels = run(main())
+    assert keys == [str(serial) for serial in range(count)]
+    assert cancels > 0
+
+
+def test_a_receive_sleeps_while_only_other_messages_wait(sender, receiver, monkeypatch):
+    sender.send("receiver", {}, "other").wait()
+    looks = []
+    look = receiver.try_recv
+    monkeypatch.setattr(receiver, "try_recv", lambda *args: looks.append(1) or look(*args))
+    with pytest.raises(tensorferry.Timeout, match=r"0\.3s.*'wanted'.*'other'"):
+        run(receiver.recv_async("wanted", timeout=0.3))
+    assert len(looks) < 10
+
+
+@pytest.mark.parametrize(
+    ("event", "error"),
+    [
+        (lambda sender, _: sender.cancel("r"), tensorferry.Cancelled),
+        (lambda _, receiver: receiver.cancel("r"), tensorferry.Cancelled),
+        (lambda sender, _: sender.close(), tensorferry.PeerLost),
+        (lambda _, receiver: receiver.close(), tensorferry.Closed),
+    ],
+)
+def test_a_receive_is_woken_by_what_ends_it(sender, receiver, event, error):
+    async def main():
+        sender.send("receiver", {}, "r")
+        peer = (await receiver.recv_async()).sender
+        waiter = asyncio.create_task(receiver.recv_async("r", sender=peer))
+        await asyncio.sleep(0)
+        event(sender, receiver)
+        await waiter
+
+    with pytest.raises(error):
+        run(main())
+
+
+def test_awaiting_a_delivery_raises_its_failure(sender):
+    async def main():
+        await sender.send("nobody", {}, blocking=False, timeout=0.05)
+
+    with pytest.raises(tensorferry.Timeout, match="nobody"):
+        run(main())
+
+
+def test_a_failure_behind_a_cancelled_await_is_logged(sender, caplog):
+    async def main():
+        task = asyncio.ensure_future(sender.send("nobody", {}, blocking=False, timeout=1))
+        await asyncio.sleep(0)
+        task.cancel()
+
+    run(main())
+    eventually(lambda: "nobody has seen" in caplog.text)
+
+
+def test_get_async(sender, receiver):
+    async def main():
+        abandoned = asyncio.create_task(receiver.get_async("sender", key="k", timeout=3600))
+        await asyncio.sleep(0.1)
+        abandoned.cancel()
+        eventually(lambda: all(t.name != "tensorferry-get" for t in threading.enumerate()))
+        receiver.send("sender", {}).wait()
+
+        early = asyncio.create_task(receiver.get_async("sender", key="k"))
+        ticket = sender.put({"x": np.arange(MIB)}, key="k")
+        np.testing.assert_array_equal((await early)["x"], np.arange(MIB))
+        with pytest.raises(tensorferry.Expired):
+            await receiver.get_async(ticket)
+
+    run(main())

@@ -1,0 +1,127 @@
+"""Device tensors through DLPack: on the stand-in driver, and with torch where there is a GPU."""
+
+import ctypes
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorferry
+from helpers import MIB, PATIENT, run_script
+
+STAND_IN = Path(os.environ.get("BUILD_DIR", ""), "stand-in/libcuda.so.1")
+POINTER = ctypes.c_void_p
+VALUES = np.arange(MIB, dtype=np.int32).reshape(1024, 1024)
+
+
+class Driver:
+    def __init__(self):
+        self._library = ctypes.CDLL(str(STAND_IN))
+        context = POINTER()
+        self.call("cuInit", 2000, 0)
+        self.call("cuDevicePrimaryCtxRetain", 7000, ctypes.byref(context), 0)
+        self.call("cuCtxPushCurrent", 4000, context)
+
+    def call(self, name, version, *arguments):
+        entry = POINTER()
+        self._library.cuGetProcAddress(
+            name.encode(), ctypes.byref(entry), version, ctypes.c_uint64()
+        )
+        assert ctypes.CFUNCTYPE(ctypes.c_int)(entry.value)(*arguments) == 0
+
+
+class DeviceArray:
+    """A NumPy array's DLPack capsule, with its data and device changed."""
+
+    def __init__(self, driver, values):
+        self.driver, self.like, self.pointer, self.streams = driver, values, POINTER(), []
+        self.size = ctypes.c_size_t(values.nbytes)
+        driver.call("cuMemAlloc", 3020, ctypes.byref(self.pointer), self.size)
+        driver.call(
+            "cuMemcpyHtoDAsync", 3020, self.pointer, POINTER(values.ctypes.data), self.size, None
+        )
+
+    def read(self, stream=None):
+        out = np.empty_like(self.like)
+        arguments = POINTER(out.ctypes.data), self.pointer, self.size, POINTER(stream)
+        self.driver.call("cuMemcpyDtoHAsync", 3020, *arguments)
+        return out
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream):
+        self.streams.append(stream)
+        capsule = self.like.__dlpack__()
+        get = ctypes.PYFUNCTYPE(POINTER, ctypes.py_object, ctypes.c_char_p)
+        address = get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        POINTER.from_address(address).value = self.pointer.value
+        ctypes.c_int32.from_address(address + 8).value = 2
+        return capsule
+
+
+@pytest.fixture
+def driver():
+    if not STAND_IN.exists():
+        pytest.skip("this build has no CUDA")
+    return Driver()
+
+
+def test_device_tensors_go_in_and_come_out(driver, carry):
+    source = DeviceArray(driver, VALUES)
+    tensor = carry(tensorferry.Pages(source, range(1023, 1000, -2)))
+    np.testing.assert_array_equal(tensor, VALUES[1023:1000:-2])
+    assert source.streams == [1]
+
+    target = DeviceArray(driver, np.zeros_like(VALUES))
+    carry(source).copy_to(target)
+    np.testing.assert_array_equal(target.read(), VALUES)
+    host = np.zeros_like(VALUES)
+    with tensorferry.pin(host) as pin:
+        assert pin.registered, pin.reason
+        tensorferry.copy_tensor(target, host).wait(PATIENT)
+    np.testing.assert_array_equal(host, VALUES)
+
+
+def test_copies_follow_the_stream_given(driver, sender, receiver, carry):
+    class Stream:
+        cuda_stream = None
+
+    handle = POINTER()
+    driver.call("cuStreamCreateWithPriority", 5050, ctypes.byref(handle), 1, 0)
+    stream = Stream()
+    stream.cuda_stream = handle.value
+    source, target = DeviceArray(driver, VALUES), DeviceArray(driver, np.zeros_like(VALUES))
+    tensor = carry(source)
+    opened, ended = threading.Event(), threading.Event()
+    gate = ctypes.CFUNCTYPE(None, POINTER)(lambda _: opened.wait(PATIENT))
+    driver.call("cuLaunchHostFunc", 10000, handle, gate, None)
+
+    copy = tensor.copy_to(target, stream)
+    copy.add_done_callback(lambda _: ended.set())
+    delivery = sender.send("receiver", {"x": target}, stream=handle.value, blocking=False)
+    assert receiver.try_recv(timeout=0.2) is None
+    assert (copy.done(), delivery.staged, target.streams) == (False, False, [handle.value] * 2)
+    opened.set()
+    np.testing.assert_array_equal(receiver.recv(timeout=PATIENT)["x"], VALUES)
+    assert ended.wait(PATIENT)
+    with pytest.raises(tensorferry.InvalidArgument, match="stream"):
+        carry(source, stream="default")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="there is no GPU")
+def test_torch_on_a_real_gpu_uses_the_current_stream(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import torch, tensorferry
+        with tensorferry.Endpoint() as ep, torch.cuda.stream(torch.cuda.Stream()):
+            source = torch.zeros(1024, 1024, dtype=torch.bfloat16, device="cuda")
+            for value in range(1, 4):
+                torch.cuda._sleep(10**8)
+                ep.send(ep.name, {"x": source.fill_(value).T})
+                assert (ep.recv()["x"].torch("cuda") == value).all()
+        """,
+    )

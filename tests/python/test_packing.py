@@ -1,0 +1,132 @@
+import collections
+import dataclasses
+import datetime
+import enum
+import json
+import math
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import PATIENT
+from tensorferry import Corrupt, InvalidArgument, pack, unpack
+
+
+class Phase(enum.IntEnum):
+    DECODE = 2
+
+
+class Span(NamedTuple):
+    begin: int
+    end: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Step:
+    span: Span
+    scale: int = 1
+
+    def __post_init__(self):
+        object.__setattr__(self, "scale", self.scale * 2)
+
+
+@pytest.fixture
+def through(sender, receiver):
+    def through(packed, **options):
+        tensors, meta = packed
+        sender.send("receiver", tensors, meta=meta)
+        with receiver.recv(timeout=PATIENT) as message:
+            return unpack(message, **options)
+
+    return through
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        None,
+        [
+            True,
+            1,
+            1.0,
+            -0.0,
+            2**80,
+            math.inf,
+            math.nan,
+            1 - 2j,
+            "é\udc80",
+            b"\xff",
+            bytearray(b"a"),
+        ],
+        {1: (), (1, "a"): [], None: {}, b"k": {3}, "list": ["tensor", "numpy", "0:"]},
+        [Step(Span(1, 2)), Phase.DECODE, frozenset([4]), np.float32(1.5), np.bool_(True)],
+    ],
+)
+def test_plain_values_come_back_the_same_in_type_and_value(through, value):
+    assert repr(through(pack(value))) == repr(value)
+
+
+def test_tensors_come_back_as_what_they_were_and_are_sent_once(through):
+    keys, mask = torch.randn(4, 8).bfloat16(), np.eye(3, dtype=bool)
+    packed = pack(collections.OrderedDict(layers=[(keys, keys)], mask=mask))
+    assert len(packed[0]) == 2
+    got = through(packed)
+    assert torch.equal(got["layers"][0][0], keys)
+    assert got["layers"][0][0] is got["layers"][0][1]
+    np.testing.assert_array_equal(got["mask"], mask, strict=True)
+
+
+def test_other_leaves_need_the_hooks(through):
+    value = {"when": [datetime.date(2026, 1, 2)]}
+    with pytest.raises(InvalidArgument, match=r"date at \['when'\]\[0\]"):
+        pack(value)
+    packed = pack(value, default=datetime.date.toordinal)
+    assert through(packed, hook=datetime.date.fromordinal) == value
+    with pytest.raises(InvalidArgument, match="hook"):
+        through(packed)
+
+
+def test_a_value_that_holds_itself_is_refused():
+    value = []
+    value.append(value)
+    with pytest.raises(InvalidArgument, match="holds itself"):
+        pack(value)
+
+
+def test_a_local_class_is_given_in_types(through):
+    @dataclasses.dataclass
+    class Local:
+        x: int
+
+    with pytest.raises(InvalidArgument, match="types"):
+        through(pack(Local(1)))
+    assert through(pack(Local(1)), types=[Local]) == Local(1)
+
+
+@pytest.mark.parametrize(
+    ("tree", "error"),
+    [
+        (["record", "wave", "Wave_read", {}], InvalidArgument),
+        (["record", "os", "system", {}], InvalidArgument),
+        (["record", "subprocess", "Popen", {"args": "true"}], InvalidArgument),
+        (["enum", "subprocess", "Popen", "true"], InvalidArgument),
+        (["record", __name__, "Span", {"begin": 1}], InvalidArgument),
+        (["tensor", "numpy", "absent"], Corrupt),
+        (["dict", [[["list", []], 1]]], Corrupt),
+        (["dict", [1]], Corrupt),
+        ({}, Corrupt),
+    ],
+)
+def test_meta_imports_and_calls_nothing(through, tree, error):
+    with pytest.raises(error):
+        through(({}, json.dumps(["tensorferry.pack/1", tree]).encode()))
+    assert "wave" not in sys.modules
+
+
+@pytest.mark.parametrize("meta", [b"", b"\xff", b"3", b"[1,2]", b"[" * 100_000])
+def test_other_meta_is_refused(through, meta):
+    with pytest.raises(InvalidArgument, match="not made by"):
+        through(({}, meta))
