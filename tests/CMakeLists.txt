@@ -4,14 +4,6 @@ include(GoogleTest)
 # Optimising test bodies costs much build time and buys nothing.
 add_compile_options(-O0)
 
-# A suite compiles several times faster as one file. clang-tidy needs a command for each, and a file
-# that leans on its neighbour's includes must fail somewhere.
-set(unity OFF)
-if(TENSORFERRY_PCH AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  set(unity ON)
-  add_compile_options(-Wno-subobject-linkage) # GCC takes each included source for a header.
-endif()
-
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc support/*.h)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
@@ -24,7 +16,6 @@ function(tensorferry_suite name directory)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "LINKS")
   file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.cc)
   add_executable(${name}_test ${sources})
-  set_target_properties(${name}_test PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(${name}_test PRIVATE test_support GTest::gtest_main ${arg_LINKS})
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES LABELS ${name} TIMEOUT 180)

@@ -8,6 +8,7 @@ streams tokens back here.
 """
 
 import argparse
+import inspect
 import json
 import multiprocessing
 import multiprocessing.process
@@ -50,6 +51,11 @@ def load_model(name: str, device: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
 
 
+def cache_name(model: Any) -> str:
+    """What this version of transformers calls the KV cache."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 def start_stage(
     name: str, options: argparse.Namespace, config: dict[str, Any]
 ) -> tensorferry.Endpoint:
@@ -65,7 +71,7 @@ def prefill(options: argparse.Namespace) -> None:
             output = model(
                 request["tokens"].torch(options.device), use_cache=True, logits_to_keep=1
             )
-        cache = [(layer.keys, layer.values) for layer in output.past_key_values.layers]
+        cache = [(layer.keys, layer.values) for layer in output[cache_name(model)].layers]
         first = int(output.logits[0, -1].argmax())
         tensors, meta = tensorferry.pack({"cache": cache, "token": first, "sent": time.monotonic()})
         endpoint.send(request.meta.decode(), tensors, request.request_id, key="cache", meta=meta)
@@ -93,7 +99,7 @@ def decode(options: argparse.Namespace) -> None:
             if token in ends or count == options.tokens:
                 break
             step = torch.tensor([[token]], device=options.device)
-            token = int(model(step, past_key_values=cache).logits[0, -1].argmax())
+            token = int(model(step, **{cache_name(model): cache}).logits[0, -1].argmax())
         endpoint.send(
             "client", {}, message.request_id, key="end", meta=json.dumps(transfer).encode()
         )

@@ -8,6 +8,8 @@ file(GLOB sources CONFIGURE_DEPENDS core/*.cc core/*.h)
 nanobind_add_module(_core NB_DOMAIN tensorferry NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 target_include_directories(_core PRIVATE .)
 target_compile_definitions(_core PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
+# Without this, nanobind checks for the GIL at each change of a reference count.
+target_compile_definitions(_core PRIVATE $<$<CONFIG:Release>:NDEBUG>)
 target_link_libraries(_core PRIVATE tensorferry_endpoint Python::NumPy)
 # Nothing of the library may meet another copy of it in the same process.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

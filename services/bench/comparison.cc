@@ -11,7 +11,7 @@
 namespace tensorferry::bench {
 namespace {
 
-constexpr std::uint64_t kWarmUpRounds = 2;
+constexpr std::uint64_t kUntimedRounds = 2;
 
 double Speed(const Comparison::Way& way, const Comparison::Way& baseline) {
   return base::Seconds(baseline.median) / base::Seconds(way.median);
@@ -31,11 +31,11 @@ Duration Time(const std::function<void()>& work) {
 
 Comparison& Comparison::Measure(std::uint64_t rounds) {
   std::vector<std::vector<Duration>> samples(ways.size());
-  for (std::uint64_t round = 0; round < kWarmUpRounds + rounds; ++round) {
+  for (std::uint64_t round = 0; round < kUntimedRounds + rounds; ++round) {
     for (std::size_t i = 0; i < ways.size(); ++i) {
       cli::ThrowIfStopRequested();
       const Duration time = ways[i].run();
-      if (round >= kWarmUpRounds) samples[i].push_back(time);
+      if (round >= kUntimedRounds) samples[i].push_back(time);
     }
   }
   for (std::size_t i = 0; i < ways.size(); ++i) {

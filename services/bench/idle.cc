@@ -26,7 +26,7 @@ int Idle(const cli::Invocation& invocation) {
   return EXIT_SUCCESS;
 }
 
-cli::Command Describe() {
+cli::Command IdleCommand() {
   return {.name = kIdler,
           .summary = "The benchmark's idle endpoint",
           .examples = {"tensorferry bench"},
@@ -34,7 +34,7 @@ cli::Command Describe() {
           .run = Idle};
 }
 
-const cli::Registration kRegistration(Describe);
+const cli::Registration kIdleRegistration(IdleCommand);
 
 }  // namespace
 

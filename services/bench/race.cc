@@ -102,7 +102,7 @@ int Follow(const cli::Invocation& invocation) {
   return EXIT_SUCCESS;
 }
 
-cli::Command Describe() {
+cli::Command RaceCommand() {
   return {.name = kFollower,
           .summary = "The second process of the benchmark",
           .examples = {"tensorferry bench"},
@@ -111,7 +111,7 @@ cli::Command Describe() {
           .run = Follow};
 }
 
-const cli::Registration kRegistration(Describe);
+const cli::Registration kRaceRegistration(RaceCommand);
 
 }  // namespace
 

@@ -98,7 +98,7 @@ int Hold(const cli::Invocation& invocation) {
   return EXIT_FAILURE;  // It is there to be killed.
 }
 
-cli::Command Describe() {
+cli::Command ScaleCommand() {
   return {.name = kHolder,
           .summary = "The benchmark's receiver that dies holding views",
           .examples = {"tensorferry bench --scale"},
@@ -106,7 +106,7 @@ cli::Command Describe() {
           .run = Hold};
 }
 
-const cli::Registration kRegistration(Describe);
+const cli::Registration kScaleRegistration(ScaleCommand);
 
 }  // namespace
 

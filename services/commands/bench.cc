@@ -65,7 +65,7 @@ std::uint64_t SizeFor(const Mode& mode, const cli::Invocation& invocation) {
   throw cli::UsageError("--size takes 1MiB to 64GiB, not " + base::Quote(invocation.Get("--size")));
 }
 
-int Run(const cli::Invocation& invocation) {
+int RunBench(const cli::Invocation& invocation) {
   const std::uint64_t rounds = invocation.Count("--rounds").value_or(kDefaultRounds);
   const Config config = cli::PrivateConfig(invocation.config, "bench");
   if (const Mode* mode = ChooseMode(invocation)) {
@@ -83,7 +83,7 @@ int Run(const cli::Invocation& invocation) {
   return EXIT_SUCCESS;
 }
 
-cli::Command Describe() {
+cli::Command BenchCommand() {
   return {.name = "bench",
           .summary = "Time messages beside memcpy, a file per tensor and plain ZeroMQ",
           .examples = {"tensorferry bench", "tensorferry bench --json --rounds 100"},
@@ -97,10 +97,10 @@ cli::Command Describe() {
                           "The bytes for those three. Defaults: 256MiB, 64MiB and 4GiB."},
                          {"--rounds", "N",
                           fmt::format("Rounds after the warm-up. Default: {}.", kDefaultRounds)}},
-          .run = Run};
+          .run = RunBench};
 }
 
-const cli::Registration kRegistration(Describe);
+const cli::Registration kBenchRegistration(BenchCommand);
 
 }  // namespace
 }  // namespace tensorferry::bench

@@ -67,7 +67,7 @@ void Play(Scene scene, const std::vector<std::string>& files, Report& report) {
                            base::FormatBytes(last.spilled_bytes)});
 }
 
-int Run(const cli::Invocation& invocation) {
+int RunDemo(const cli::Invocation& invocation) {
   const std::vector<std::string>& files = invocation.All("FILE");
   for (const std::string& path : files) const cli::InputFile readable(path);
 
@@ -91,17 +91,17 @@ int Run(const cli::Invocation& invocation) {
   return EXIT_SUCCESS;
 }
 
-cli::Command Describe() {
+cli::Command DemoCommand() {
   return {
       .name = "demo",
       .summary = "Move tensors between processes by shm, file and TCP, and verify them",
       .examples = {"tensorferry demo", "tensorferry demo model.safetensors"},
       .parameters = {{"FILE", "", ".safetensors or .npy files. Default: generated bf16 tensors.",
                       cli::Arity::kAny}},
-      .run = Run};
+      .run = RunDemo};
 }
 
-const cli::Registration kRegistration(Describe);
+const cli::Registration kDemoRegistration(DemoCommand);
 
 }  // namespace
 }  // namespace tensorferry::demo

@@ -43,7 +43,7 @@ class NewFile {
   bool kept_ = false;
 };
 
-int Run(const Invocation& invocation) {
+int RunKeygen(const Invocation& invocation) {
   const std::string& stem = invocation.Get("NAME");
   const link::KeyPair pair = link::KeyPair::Generate();
   NewFile secret(stem + ".key", 0600, fmt::format("secret {}\n", link::ToHex(pair.secret)));
@@ -53,17 +53,17 @@ int Run(const Invocation& invocation) {
   return EXIT_SUCCESS;
 }
 
-Command Describe() {
+Command KeygenCommand() {
   return {.name = "keygen",
           .summary = "Make a CURVE key pair, for talking across nodes",
           .examples = {"tensorferry keygen cluster"},
           .parameters = {{"NAME", "", "Writes NAME.key and NAME.pub, which must not exist.",
                           Arity::kRequired}},
           .kind = Kind::kPlain,
-          .run = Run};
+          .run = RunKeygen};
 }
 
-const Registration kRegistration(Describe);
+const Registration kKeygenRegistration(KeygenCommand);
 
 }  // namespace
 }  // namespace tensorferry::cli

@@ -120,7 +120,7 @@ class Receiver {
   bool closed_ = false;
 };
 
-Command Describe() {
+Command RecvCommand() {
   return {
       .name = "recv",
       .summary = "Receive messages, and write each as a .safetensors file",
@@ -137,7 +137,7 @@ Command Describe() {
       .run = [](const Invocation& invocation) { return Receiver(invocation).Run(); }};
 }
 
-const Registration kRegistration(Describe);
+const Registration kRecvRegistration(RecvCommand);
 
 }  // namespace
 }  // namespace tensorferry::cli

@@ -93,7 +93,7 @@ class Sender {
   Endpoint endpoint_;
 };
 
-Command Describe() {
+Command SendCommand() {
   return {.name = "send",
           .summary = "Send .safetensors and .npy files, each as one message",
           .examples = {"tensorferry send decode model.safetensors hidden.npy",
@@ -105,7 +105,7 @@ Command Describe() {
           .run = [](const Invocation& invocation) { return Sender(invocation).Run(); }};
 }
 
-const Registration kRegistration(Describe);
+const Registration kSendRegistration(SendCommand);
 
 }  // namespace
 }  // namespace tensorferry::cli

@@ -104,7 +104,7 @@ void PrintTotals(const Table& table) {
   if (total(&Seat::messages) == 0) throw Violation("no message arrived");
 }
 
-int Run(const cli::Invocation& invocation) {
+int RunSoak(const cli::Invocation& invocation) {
   const Duration duration =
       Option<Duration>(invocation, "--duration", base::ParseDuration, seconds(60));
   const Duration interval =
@@ -158,7 +158,7 @@ int Run(const cli::Invocation& invocation) {
   return EXIT_SUCCESS;
 }
 
-cli::Command Describe() {
+cli::Command SoakCommand() {
   return {
       .name = "soak",
       .summary = "Run mixed traffic under kills and stops, and check every byte and for leaks",
@@ -169,10 +169,10 @@ cli::Command Describe() {
                      {"--max-size", "SIZE", "Of a message. Default: 256MiB."},
                      {"--fault-interval", "DURATION",
                       "Between a kill or stop and the next. Default: 3s."}},
-      .run = Run};
+      .run = RunSoak};
 }
 
-const cli::Registration kRegistration(Describe);
+const cli::Registration kSoakRegistration(SoakCommand);
 
 }  // namespace
 }  // namespace tensorferry::soak

@@ -98,7 +98,7 @@ int Play(const cli::Invocation& invocation) {
   return EXIT_SUCCESS;
 }
 
-cli::Command Describe() {
+cli::Command PlayerCommand() {
   return {.name = kPlayerCommand,
           .summary = "One of the soak's processes",
           .examples = {"tensorferry soak"},
@@ -108,7 +108,7 @@ cli::Command Describe() {
           .run = Play};
 }
 
-const cli::Registration kRegistration(Describe);
+const cli::Registration kPlayerRegistration(PlayerCommand);
 
 }  // namespace
 }  // namespace tensorferry::soak

@@ -1,7 +1,6 @@
 # The cases run twice: here from host memory, and in tests/gpu from a device's.
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_library(conformance_cases OBJECT ${sources})
-set_target_properties(conformance_cases PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(conformance_cases PUBLIC test_support tensorferry_endpoint)
 
 tensorferry_suite(conformance host LINKS conformance_cases)

@@ -235,8 +235,8 @@ TEST(Kernel, NvidiasAssemblerAcceptsIt) {
   std::ofstream(dir.path() + "/kernel.ptx") << device::kShufflePtx;
   const std::string command = fmt::format(
       "cd '{}' && '{}' --warning-as-error -arch sm_90 kernel.ptx", dir.path(), assembler);
-  EXPECT_EQ(std::system(command.c_str()),
-            0);  // NOLINT(concurrency-mt-unsafe,cert-env33-c,bugprone-command-processor)
+  // NOLINTNEXTLINE(concurrency-mt-unsafe,bugprone-command-processor)
+  EXPECT_EQ(std::system(command.c_str()), 0);
 }
 
 }  // namespace

@@ -7,6 +7,6 @@ file(GLOB files CONFIGURE_DEPENDS test_*.py)
 foreach(file IN LISTS files)
   cmake_path(GET file STEM name)
   add_test(NAME python.${name} COMMAND Python::Interpreter -m pytest -q ${file})
-  set_tests_properties(python.${name} PROPERTIES LABELS python TIMEOUT 900 ENVIRONMENT
+  set_tests_properties(python.${name} PROPERTIES LABELS python TIMEOUT 900 COST 100 ENVIRONMENT
                        "PYTHONPATH=${PROJECT_BINARY_DIR}/python;BUILD_DIR=${PROJECT_BINARY_DIR}")
 endforeach()

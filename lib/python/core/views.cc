@@ -156,7 +156,7 @@ nb::class_<View> BindView(nb::module_& module, const char* name, const char* doc
       .def("__dlpack_device__", [](const View&) { return IntPair(dlpack::kCpu, 0); });
 }
 
-std::size_t Rows(const Tensor& tensor) {
+std::size_t RowCount(const Tensor& tensor) {
   if (tensor.shape().empty()) throw nb::type_error("a 0-d tensor has no rows");
   return tensor.shape()[0];
 }
@@ -165,7 +165,7 @@ Tensor SliceOf(const Tensor& tensor, nb::handle rows) {
   if (!nb::isinstance<nb::slice>(rows)) {
     throw nb::type_error("a Tensor takes only [a:b]. Index its numpy() or torch() instead");
   }
-  const auto [begin, end, step, count] = nb::borrow<nb::slice>(rows).compute(Rows(tensor));
+  const auto [begin, end, step, count] = nb::borrow<nb::slice>(rows).compute(RowCount(tensor));
   if (step != 1) throw InvalidArgument("a Tensor's slice has no step. Slice its numpy() instead");
   return tensor.Slice(begin, begin + static_cast<std::int64_t>(count));
 }
@@ -185,7 +185,7 @@ void BindViews(nb::module_& module) {
                    "A received tensor: dense, and read in place.\n\n"
                    "It, and each view of it, keeps its message's memory alive.")
       .def_prop_ro("name", [](const Tensor& tensor) { return Str(tensor.name()); })
-      .def("__len__", Rows)
+      .def("__len__", RowCount)
       .def("__getitem__", SliceOf, "Rows [a:b], with no copy.")
       .def("copy_to", CopyToTarget, nb::arg("out"), nb::arg("stream") = nb::none(), nb::kw_only(),
            nb::arg("timeout") = nb::none(),

@@ -23,7 +23,7 @@ from tensorferry.errors import (
     Timeout,
 )
 
-_Mapping.register(Message)  # type: ignore[attr-defined]
+_Mapping.register(Message)
 
 __all__ = [
     "Buffer",

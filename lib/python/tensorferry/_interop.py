@@ -90,7 +90,7 @@ def _from_numpy(value: Any, for_writing: bool) -> Adapted:
     if triple is None:
         raise _Unfit(f"DLPack has no type for the elements of a {array.dtype} array")
     odd_strides = any(stride % array.itemsize for stride in array.strides)
-    if odd_strides or not array.dtype.isnative or array is not value and np.isscalar(value):
+    if odd_strides or not array.dtype.isnative or isinstance(value, np.generic):
         if for_writing:
             raise _Unfit(
                 "a target must be an array of whole elements, in this machine's byte order"

@@ -7,7 +7,7 @@ from tensorferry._outcomes import Copy
 
 
 class Pin:
-    """Host memory that is locked, faulted in and registered with CUDA, as far as that is granted."""
+    """Host memory that is locked, faulted in and registered with CUDA, as far as is granted."""
 
     def __init__(self, buffer: object, device: int | None = None) -> None:
         _events.start()

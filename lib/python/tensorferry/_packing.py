@@ -230,7 +230,7 @@ class _Unpacker:
         names = _field_names(kind)
         if names is None or set(names) != set(nodes):
             raise InvalidArgument(
-                f"the sender's {kind.__qualname__} has the fields {list(nodes)}, and this one {names}"
+                f"the sender's {kind.__qualname__} has fields {list(nodes)}, and this one {names}"
             )
         fields = {name: self.unpack(nodes[name]) for name in names}
         if issubclass(kind, tuple):

@@ -7,6 +7,7 @@ unpickled.
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -56,7 +57,7 @@ def Pipe(duplex: bool = True, config: _settings.Config = None) -> tuple[Connecti
 
 
 class Connection:
-    """One end of a `Pipe`. It has the methods of multiprocessing's, and is as little thread-safe."""
+    """One end of a `Pipe`. It has the methods of multiprocessing's, and is not thread-safe."""
 
     def __init__(
         self,
@@ -207,10 +208,8 @@ class Connection:
         except PeerLost as error:
             raise EOFError("the other end of the pipe has gone") from error
         finally:
-            try:
+            with contextlib.suppress(OSError):  # The sender has gone.
                 self._receipts.send_bytes(ticket)
-            except OSError:
-                pass  # The sender has gone.
 
     def _require_sender(self) -> None:
         poller = select.poll()

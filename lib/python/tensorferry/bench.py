@@ -1,4 +1,4 @@
-"""`python -m tensorferry.bench`: what Python adds to a message, and Pipe beside the standard one."""
+"""Times what Python adds to a message, and Pipe beside the standard one."""
 
 import argparse
 import importlib
@@ -140,9 +140,8 @@ def main() -> None:
             f"{name:8}{row['cpp_message_us']:15.1f} us{row['added_message_us']:11.1f} us"
             f"{row['added_tensor_us']:16.2f} us"
         )
-    print(
-        f"\n{f'A RESULT OF {options.megabytes} MB':22}{'FIRST':>10}{'SPEED':>9}{'LATER':>11}{'SPEED':>9}"
-    )
+    title = f"A RESULT OF {options.megabytes} MB"
+    print(f"\n{title:22}{'FIRST':>10}{'SPEED':>9}{'LATER':>11}{'SPEED':>9}")
     for name, row in pipes.items():
         print(
             f"{name:22}{row['first_ms']:7.0f} ms{row['first_speed']:7.1f} x"

@@ -1,4 +1,4 @@
-"""Installs into new virtual environments. It compiles everything twice, so `./dev test-install` runs it."""
+"""Installs into new virtual environments. `./dev test-install` runs it."""
 
 import os
 import sys
@@ -35,5 +35,6 @@ def test_a_new_environment_runs_the_readme_and_the_demo(tmp_path, source, monkey
     # The wheel has its own copies of libzmq and protobuf.
     others = "torch, grpc, zmq, google.protobuf.descriptor_pb2"
     for imports in (f"tensorferry, {others}", f"{others}, tensorferry"):
-        code = f"import {imports}; zmq.Context(); e = tensorferry.Endpoint(); e.send(e.name, {{}}); e.recv()"
+        use = "zmq.Context(); e = tensorferry.Endpoint(); e.send(e.name, {}); e.recv()"
+        code = f"import {imports}; {use}"
         run(sys.executable, "-c", code, env=os.environ | {"PYTHONPATH": str(package.parent)})
