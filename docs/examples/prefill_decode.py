@@ -66,6 +66,8 @@ def start_stage(
 def prefill(options: argparse.Namespace) -> None:
     model = load_model(options.model, options.device)
     with start_stage("prefill", options, PATHS[options.path]) as endpoint:
+        # This takes all of that small arena, so that any cache spills.
+        _ballast = endpoint.empty(1 << 20 if options.path == "spill" else 0, "uint8")
         endpoint.send("client", {}, key="prefill ready")
         with endpoint.recv(key="prompt") as request:
             output = model(

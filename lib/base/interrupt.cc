@@ -1,5 +1,7 @@
 #include "base/interrupt.h"
 
+#include <unistd.h>
+
 #include <utility>
 
 namespace tensorferry::base {
@@ -20,6 +22,10 @@ Time Interrupt::Due(Time now) {
   if (innermost == nullptr) return kNever;
   if (innermost->due_ == kNever) innermost->due_ = now + kAskInterval;
   return innermost->due_;
+}
+
+void Interrupt::SuspectSignal() {
+  if (innermost != nullptr && ::gettid() == ::getpid()) innermost->due_ = Time::min();
 }
 
 bool Interrupt::Raised() {

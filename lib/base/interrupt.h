@@ -18,6 +18,8 @@ class Interrupt {
 
   // When a wait must next stop to call Raised: never, if the thread has no Interrupt.
   static Time Due(Time now);
+  // Makes it due at once, if this is the main thread, to which signals go.
+  static void SuspectSignal();
   // Asks, if that is due.
   static bool Raised();
 

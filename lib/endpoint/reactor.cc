@@ -102,18 +102,22 @@ Reactor::Section::Section(Reactor& reactor) : reactor_(reactor), lock_(reactor.m
 
 Reactor::Section::~Section() { reactor_.Settle(); }
 
+// False if the thread has been interrupted.
+bool Reactor::Section::Ask() {
+  if (reactor_.now_ < base::Interrupt::Due(reactor_.now_)) return true;
+  lock_.unlock();
+  interrupted_ = base::Interrupt::Raised();
+  lock_.lock();
+  reactor_.ReadClock();
+  return !interrupted_;
+}
+
 // False once the deadline has passed, or the thread has been interrupted.
 bool Reactor::Section::Pause(base::Time deadline) {
   Reactor& reactor = reactor_;
   const bool changed = reactor.Settle();
   const base::Time ask_at = base::Interrupt::Due(reactor.now_);
-  if (reactor.now_ >= ask_at) {
-    lock_.unlock();
-    const bool raised = base::Interrupt::Raised();
-    lock_.lock();
-    reactor.ReadClock();
-    return !raised && reactor.now_ < deadline;
-  }
+  if (reactor.now_ >= ask_at) return Ask() && reactor.now_ < deadline;
   if (changed) {
     reactor.ReadClock();
     return reactor.now_ < deadline;
@@ -125,7 +129,8 @@ bool Reactor::Section::Pause(base::Time deadline) {
     reactor.changes_.wait_until(lock_, until);
     --reactor.sleepers_;
     reactor.ReadClock();
-    return true;
+    base::Interrupt::SuspectSignal();  // This kind of wait hides one.
+    return Ask();
   }
   reactor.caller_is_polling_ = true;
   lock_.unlock();
@@ -135,7 +140,8 @@ bool Reactor::Section::Pause(base::Time deadline) {
   reactor.ReadClock();
   if (reactor.driver_ != nullptr) reactor.poller_.MarkReady(events);
   reactor.Settle();
-  return true;
+  if (events.signalled) base::Interrupt::SuspectSignal();
+  return Ask();
 }
 
 }  // namespace tensorferry::internal

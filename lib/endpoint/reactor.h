@@ -43,7 +43,8 @@ class Reactor {
     template <typename Done>
     bool WaitUntil(base::Time deadline, Done&& done) {
       while (!done()) {
-        if (!Pause(deadline)) return done();
+        // An interrupted caller would drop what `done` takes.
+        if (!Pause(deadline)) return !interrupted_ && done();
       }
       return true;
     }
@@ -58,10 +59,12 @@ class Reactor {
 
    private:
     friend class Reactor;
+    bool Ask();
     bool Pause(base::Time deadline);
 
     Reactor& reactor_;
     std::unique_lock<std::mutex> lock_;
+    bool interrupted_ = false;
   };
 
   void Start(Driver& driver);

@@ -55,6 +55,7 @@ Poller::Events Poller::Wait(Role role, base::Time deadline) const {
   Events events;
   std::array<epoll_event, std::tuple_size_v<decltype(events.tokens)>> raw;
   const int count = ::epoll_wait(waiter(role).epoll.get(), raw.data(), raw.size(), timeout_ms);
+  events.signalled = count < 0;
   for (int i = 0; i < count; ++i) events.tokens[events.count++] = raw[i].data.u64;
   // The kernel told nobody else of what did not fit, and this caller may not wait again.
   if (events.count == raw.size() && role == Role::kCaller) events.overflowed = true;

@@ -47,6 +47,7 @@ class Poller {
     std::array<std::uint64_t, 64> tokens;
     std::size_t count = 0;
     bool overflowed = false;
+    bool signalled = false;
   };
 
   Poller();

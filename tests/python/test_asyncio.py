@@ -1,6 +1,6 @@
 import asyncio
+import os
 import random
-import threading
 
 import numpy as np
 import pytest
@@ -81,6 +81,19 @@ def test_a_receive_is_woken_by_what_ends_it(sender, receiver, event, error):
         run(main())
 
 
+def test_receives_that_time_out_leave_no_descriptor(receiver):
+    async def main():
+        for _ in range(3):
+            with pytest.raises(tensorferry.Timeout):
+                await receiver.recv_async(timeout=0.001)
+
+    run(main())
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(20):
+        run(main())
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
 def test_awaiting_a_delivery_raises_its_failure(sender):
     async def main():
         await sender.send("nobody", {}, blocking=False, timeout=0.05)
@@ -104,7 +117,7 @@ def test_get_async(sender, receiver):
         abandoned = asyncio.create_task(receiver.get_async("sender", key="k", timeout=3600))
         await asyncio.sleep(0.1)
         abandoned.cancel()
-        eventually(lambda: all(t.name != "tensorferry-get" for t in threading.enumerate()))
+        await asyncio.wait([abandoned])
         receiver.send("sender", {}).wait()
 
         early = asyncio.create_task(receiver.get_async("sender", key="k"))

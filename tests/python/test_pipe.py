@@ -96,6 +96,10 @@ def test_torch_tensors_outlive_the_child(tmp_path):
         got = ours.recv()
         child.join()
         assert all(map(torch.equal, got, sent)) and got[1].requires_grad and got[1].is_leaf
+        shared = torch.zeros(4).share_memory_()
+        theirs.send(shared)
+        ours.recv().add_(1)
+        assert shared.all()
         """,
     )
 
@@ -113,6 +117,7 @@ def test_results_belong_to_the_receiver_unless_it_asks_for_views():
     assert (is_in_a_segment(owned), is_in_a_segment(view)) == (False, True)
     view += 1
     np.testing.assert_array_equal(view, owned + 1)
+    assert across(np.frombuffer(bytes(MIB))).flags.writeable
     assert across(np.arange(1000), views=True).flags.writeable
 
 
@@ -166,6 +171,39 @@ def test_an_interrupted_send_has_sent_nothing():
     signal.signal(signal.SIGUSR1, previous)
     threading.Thread(target=writer.send, args=[np.ones(MIB)]).start()
     assert reader.recv().all()
+
+
+def test_an_interrupted_receive_loses_nothing():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    ours, child = start("fork", send_and_exit, np.ones(MIB))
+    assert ours.poll(PATIENT)
+    os.kill(child.pid, signal.SIGSTOP)
+    os.waitpid(child.pid, os.WUNTRACED)
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    with pytest.raises(KeyboardInterrupt):
+        ours.recv()
+    signal.signal(signal.SIGALRM, previous)
+    os.kill(child.pid, signal.SIGCONT)
+    assert ours.poll()
+    assert ours.recv().all()
+
+
+def test_a_receive_interrupted_with_the_block_in_hand_gets_it_again(monkeypatch):
+    fetch = tensorferry.Connection._fetch
+
+    def fetch_and_raise(self, ticket):
+        monkeypatch.setattr(tensorferry.Connection, "_fetch", fetch)
+        fetch(self, ticket)
+        raise KeyboardInterrupt
+
+    ours, _ = start("fork", send_and_exit, np.ones(MIB))
+    monkeypatch.setattr(tensorferry.Connection, "_fetch", fetch_and_raise)
+    with pytest.raises(KeyboardInterrupt):
+        ours.recv()
+    assert ours.recv().all()
 
 
 def test_300_megabytes_cross_a_small_shm_dir(tmp_path, node):

@@ -49,6 +49,32 @@ def test_ctrl_c_ends_every_wait_and_leaves_the_endpoint_working(tmp_path):
     )
 
 
+@pytest.mark.parametrize("beside_another_waiter", [False, True])
+def test_a_message_just_after_ctrl_c_is_not_lost(tmp_path, beside_another_waiter):
+    run_script(
+        tmp_path,
+        f"""
+        import signal, threading, time, tensorferry
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        ep = tensorferry.Endpoint("ep")
+        if {beside_another_waiter}:
+            threading.Thread(target=ep.recv, args=["never"], daemon=True).start()
+
+        def strike():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.01)
+            ep.send("ep", dict())
+
+        for _ in range(5):
+            try:
+                threading.Timer(0.11, strike).start()
+                ep.recv()
+            except KeyboardInterrupt:
+                ep.recv(timeout=10)
+        """,
+    )
+
+
 def test_a_signal_handler_may_close_the_endpoint(tmp_path):
     run_script(
         tmp_path,
@@ -82,7 +108,11 @@ def test_exit_is_clean_with_everything_alive_and_delivers_what_was_sent(tmp_path
             while True:
                 ep.try_recv(timeout=0.0001)
 
-        for target in (ep.recv, spin):
+        def copy():
+            while True:
+                tensor.numpy(copy=True)
+
+        for target in (ep.recv, spin, copy):
             threading.Thread(target=target, daemon=True).start()
         ep.send("receiver", {"x": np.arange(1 << 20)}, blocking=False).add_done_callback(id)
         """

@@ -237,6 +237,22 @@ def test_a_non_blocking_send_holds_its_sources_until_staged():
             eventually(lambda: alive() is None)
 
 
+@pytest.mark.parametrize("make", [torch.clone, torch.nn.Parameter])
+def test_a_torch_tensor_may_be_given_other_memory_meanwhile(sender, carry, make):
+    carry(torch.ones(1))
+    source = make(torch.ones(16 * MIB))
+    sender.send("late", {"x": source}, blocking=False)
+    source.data = torch.empty(0)
+    with tensorferry.Endpoint("late") as late:
+        assert late.recv(timeout=PATIENT)["x"].numpy().all()
+
+
+def test_a_mask_is_not_taken_for_pages():
+    for mask in (np.array([False, True]), [np.True_], torch.ones(2, dtype=torch.bool)):
+        with pytest.raises(InvalidArgument, match="mask"):
+            Pages(GRID, mask)
+
+
 def test_a_blocking_send_keeps_nothing(carry):
     for source in (np.arange(5), torch.arange(5)):
         carry(source)

@@ -48,7 +48,9 @@ class Watch {
   void Clear() const { state_->bell.Clear(); }
   void Arm(Owned& endpoint) const {
     if (state_->armed.exchange(true)) return;
-    endpoint->OnChange([state = state_] {
+    endpoint->OnChange([weak = std::weak_ptr(state_)] {
+      const auto state = weak.lock();
+      if (!state) return;
       state->armed = false;
       state->bell.Ring();
     });
@@ -76,7 +78,7 @@ Delivery Send(Owned& self, Any to, Any tensors, Any request_id, Any key, Any met
                             Seconds(ttl, "ttl"),
                             Seconds(timeout),
                             blocking};
-  Operands operands(stream);
+  Operands operands(stream, !blocking);
   const std::vector<TensorRef> sources = operands.Sources(tensors);
   std::vector<Target> receivers;
   if (nb::isinstance<nb::list>(to) || nb::isinstance<nb::tuple>(to)) {
@@ -112,7 +114,7 @@ nb::bytes Put(Owned& self, Any tensors, Any request_id, Any key, Any meta,
                            readers,
                            Seconds(ttl, "ttl"),
                            Seconds(timeout)};
-  Operands operands(stream);
+  Operands operands(stream, false);
   const std::vector<TensorRef> sources = operands.Sources(tensors);
   return ToBytes(WithoutGil([&] { return self->Put(sources, options); }));
 }

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "core/bindings.h"
 #include "core/convert.h"
 #include "core/ndarrays.h"
@@ -6,6 +8,9 @@ namespace tensorferry::python {
 namespace {
 
 void Translate(const std::exception_ptr& thrown, void*) {
+  // What unwinds without an exception is a daemon thread that asked for the GIL at exit. See
+  // gil.cc.
+  while (!thrown) ::pause();  // NOLINT(bugprone-infinite-loop)
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {

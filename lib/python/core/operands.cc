@@ -80,7 +80,7 @@ TensorOut Operands::Target(std::string name, nb::handle object) {
 TensorRef Operands::Read(std::string name, nb::handle object, bool for_writing) {
   TensorRef out{.name = std::move(name)};
   bool writable = true;
-  if (!ReadDirectly(object, out, writable) && !ReadTorch(object, out)) {
+  if (!ReadTorch(object, out) && !ReadDirectly(object, out, writable)) {
     const nb::object adapted = Interop("adapt")(Str(out.name), object, stream_, for_writing);
     if (!ReadDirectly(adapted.attr("carrier"), out, writable))
       RefuseTensor(out, "it is not a tensor");
@@ -130,8 +130,13 @@ bool Operands::ReadTorch(nb::handle object, TensorRef& out) {
   }
   const auto* const legacy = Contents<dlpack::Legacy>(capsule);
   bool writable = true;
-  return legacy != nullptr && legacy->tensor.dtype.code != kComplex64.code &&
-         torch_is_neg(object).is(Py_False) && ReadCapsule(capsule, out, writable);
+  if (legacy == nullptr || legacy->tensor.dtype.code == kComplex64.code ||
+      !torch_is_neg(object).is(Py_False))
+    return false;
+  // The capsule holds the tensor, to which `tensor.data = ...` can give other memory.
+  if (outlasts_ || legacy->tensor.device_type != dlpack::kCpu)
+    kept_.append(object.attr("detach")());
+  return ReadCapsule(capsule, out, writable);
 }
 
 // The capsule is kept and not consumed, so its producer's destructor runs with the GIL.

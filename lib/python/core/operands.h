@@ -14,7 +14,9 @@ namespace tensorferry::python {
 class Operands {
  public:
   // `stream` is the call's argument.
-  explicit Operands(nb::handle stream) : stream_(stream) {}
+  // `outlasts`: whether host memory is still used after the call.
+  explicit Operands(nb::handle stream, bool outlasts = true)
+      : stream_(stream), outlasts_(outlasts) {}
   ~Operands();
   Operands(const Operands&) = delete;
   Operands& operator=(const Operands&) = delete;
@@ -35,6 +37,7 @@ class Operands {
   bool ReadCapsule(nb::handle capsule, TensorRef& out, bool& writable);
 
   nb::handle stream_;
+  bool outlasts_;
   std::map<int, void*> streams_;  // By device.
   nb::list kept_;
   std::shared_ptr<Held> owner_ = std::make_shared<Held>(kept_);

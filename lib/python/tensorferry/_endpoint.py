@@ -141,24 +141,23 @@ class Endpoint:
             return message
         loop = asyncio.get_running_loop()
         if loop not in self._changes:
+            for other in list(self._changes):
+                if other.is_closed():
+                    self._changes.pop(other, None)
             self._changes[loop] = _waiting.Changes(self._core, loop)
         changes = self._changes[loop]
         deadline = loop.time() + (float("inf") if timeout is None else timeout)
-        try:
-            with changes.waiter() as changed:
-                while (left := deadline - loop.time()) > 0:
-                    changed.clear()
-                    changes.arm()
-                    if message := self.try_recv(request_id, key, sender):
-                        return message
-                    timer = loop.call_later(min(left, 3600), changed.set)
-                    try:
-                        await changed.wait()
-                    finally:
-                        timer.cancel()
-        finally:
-            if changes.idle:
-                self._changes.pop(loop, None)
+        with changes.waiter() as changed:
+            while (left := deadline - loop.time()) > 0:
+                changed.clear()
+                changes.arm()
+                if message := self.try_recv(request_id, key, sender):
+                    return message
+                timer = loop.call_later(min(left, 3600), changed.set)
+                try:
+                    await changed.wait()
+                finally:
+                    timer.cancel()
         try:
             return self.recv(request_id, key, sender, 0)
         except Timeout as error:

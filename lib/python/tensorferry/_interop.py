@@ -29,7 +29,9 @@ class Pages:
     __slots__ = ("axis", "indices", "tensor")
 
     def __init__(self, tensor: object, indices: Iterable[int], axis: int = 0) -> None:
-        values = indices.tolist() if hasattr(indices, "tolist") else indices
+        values = list(indices.tolist() if hasattr(indices, "tolist") else indices)
+        if {bool, np.bool_} & set(map(type, values)):
+            raise InvalidArgument("pages are indices, and not a mask")
         self.tensor = tensor
         self.indices = list(map(operator.index, values))
         self.axis = operator.index(axis)
@@ -107,16 +109,17 @@ def _from_torch(tensor: Any, stream: object, for_writing: bool) -> Adapted:
         raise _Unfit(
             f"a {type(tensor).__name__} may have no memory of its own. Send a plain tensor"
         )
+    tensor = tensor.detach()  # This one keeps the memory, even if the caller's is given other.
     if tensor.is_conj() or tensor.is_neg():
         if for_writing:
             raise _Unfit("a lazily conjugated or negated tensor cannot be a target")
         with _on_stream(tensor.device, stream):
-            tensor = tensor.detach().resolve_conj().resolve_neg()
+            tensor = tensor.resolve_conj().resolve_neg()
     triple = _dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
     if triple is None:
         raise _Unfit(f"DLPack has no type for {tensor.dtype}")
     if tensor.element_size() == 1:  # Older versions of torch export no fp8.
-        tensor = tensor.detach().view(torch.uint8)
+        tensor = tensor.view(torch.uint8)
     return Adapted(torch.utils.dlpack.to_dlpack(tensor), triple)
 
 
@@ -166,7 +169,8 @@ def import_torch() -> Any:
 
 
 def torch_importer() -> Any:
-    return import_torch().from_dlpack
+    torch = import_torch()
+    return getattr(torch._C, "_from_dlpack", torch.from_dlpack)  # The public one wraps it.
 
 
 def to_torch(view: _core.Tensor, device: Any, copy: bool | None, stream: object) -> Any:

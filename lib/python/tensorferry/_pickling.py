@@ -113,12 +113,17 @@ class _Pickler(ForkingPickler):
     """Takes torch's tensors out of band. torch itself would copy them, or share them."""
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.flags.writeable:
+            # It would arrive read-only, which it does not over the standard pipe.
+            return value.copy(order="K").__reduce_ex__(5)
         torch = sys.modules.get("torch")
         if torch is None or type(value) is not torch.Tensor:
             return NotImplemented
         if value.device.type != "cpu" or value.layout != torch.strided:
             return NotImplemented
         if value.is_quantized or value.is_nested or not value.is_leaf or value.numel() == 0:
+            return NotImplemented
+        if value.is_shared():  # The caller wants both sides to have this very memory.
             return NotImplemented
         flat = (
             value.detach()

@@ -23,7 +23,7 @@ from tensorferry import _pickling, _settings
 from tensorferry._endpoint import Endpoint
 from tensorferry.errors import Expired, PeerLost
 
-# More than a socket holds, so that a send waits for its reader only where the standard one does.
+# More than a socket holds, so that a send of so much would wait for its reader anyway.
 _LEAST_IN_ARENA = 512 << 10
 _FOR_EVER = float("inf")
 
@@ -31,6 +31,10 @@ _FOR_EVER = float("inf")
 _PLAIN = b"p"  # the stream;
 _SMALL = b"s"  # a table of sizes, and the block;
 _LARGE = b"l"  # a table of sizes, and the block's ticket.
+
+# A receipt is one of these, and then the ticket.
+_TAKEN = b"t"
+_MISSED = b"m"
 
 # A peer's end shows on the connection. One that is only paused must not be given up.
 _DEFAULTS = {"pin.max": "0", "peer_timeout": "24h"}
@@ -71,6 +75,7 @@ class Connection:
         self._file = file
         self._settings = settings
         self._held: Endpoint | None = None
+        self._unfinished: bytes | None = None  # The frame of a receive that raised.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (self._frames, self._receipts, self._file, self._settings)
@@ -115,7 +120,7 @@ class Connection:
         return len(data)
 
     def poll(self, timeout: float | None = 0.0) -> bool:
-        return self._frames.poll(timeout)
+        return self._unfinished is not None or self._frames.poll(timeout)
 
     def fileno(self) -> int:
         return self._frames.fileno()
@@ -123,7 +128,7 @@ class Connection:
     def close(self) -> None:
         self._frames.close()
         self._receipts.close()
-        self._held = None
+        self._held = self._unfinished = None
 
     @property
     def closed(self) -> bool:
@@ -163,6 +168,11 @@ class Connection:
             parts.fill(block)
             self._frames.send_bytes(b"".join([_SMALL, table, block.data]))
             return
+        while not self._offer(parts, total, table):
+            pass
+
+    def _offer(self, parts: _pickling.Parts, total: int, table: bytes) -> bool:
+        """False if the reader was interrupted with the block on its way, and wants it again."""
         endpoint = self._endpoint()
         buffer = endpoint.empty(total, "uint8")
         parts.fill(buffer.raw())
@@ -170,8 +180,9 @@ class Connection:
         del buffer
         try:
             self._frames.send_bytes(_LARGE + table + ticket)
-            while self._receipts.recv_bytes() != ticket:
+            while (receipt := self._receipts.recv_bytes())[1:] != ticket:
                 pass  # That one is for a send that was interrupted.
+            return receipt[:1] == _TAKEN
         except (EOFError, ConnectionResetError):
             raise BrokenPipeError("the other end of the pipe has closed") from None
         finally:
@@ -180,7 +191,7 @@ class Connection:
     def _recv(self) -> tuple[list[_pickling.Bytes], bool]:
         """The stream and its buffers, and whether they are in this process's own memory."""
         while True:
-            frame = self._frames.recv_bytes()
+            frame = self._unfinished or self._frames.recv_bytes()
             if frame[:1] == _PLAIN:
                 return [np.frombuffer(frame, np.uint8, offset=1)], True
             (count,) = struct.unpack_from("<Q", frame, 1)
@@ -188,7 +199,12 @@ class Connection:
             rest = frame[9 + 8 * count :]
             if frame[:1] == _SMALL:
                 return _pickling.cut(np.frombuffer(rest, np.uint8), sizes), True
-            if (block := self._fetch(rest)) is not None:
+            self._unfinished = frame
+            block = self._fetch(rest)
+            self._unfinished = None
+            with contextlib.suppress(OSError):  # The sender has gone.
+                self._receipts.send_bytes((_MISSED if block is None else _TAKEN) + rest)
+            if block is not None:
                 return _pickling.cut(block, sizes), False
 
     def _recv_raw(self) -> memoryview:
@@ -198,7 +214,7 @@ class Connection:
         return memoryview(pickle.dumps(_pickling.load(places, True)))
 
     def _fetch(self, ticket: bytes) -> _pickling.Bytes | None:
-        """None if its send was interrupted, and so has sent nothing."""
+        """None if its send was interrupted, or an earlier try to fetch it was."""
         try:
             self._require_sender()
             message = self._endpoint()._core.get(ticket, None, [], _FOR_EVER, self._require_sender)
@@ -207,9 +223,6 @@ class Connection:
             return None
         except PeerLost as error:
             raise EOFError("the other end of the pipe has gone") from error
-        finally:
-            with contextlib.suppress(OSError):  # The sender has gone.
-                self._receipts.send_bytes(ticket)
 
     def _require_sender(self) -> None:
         poller = select.poll()

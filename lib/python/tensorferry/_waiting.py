@@ -20,17 +20,13 @@ class Changes:
         self._watch = _core.Watch()
         self._waiters: dict[asyncio.Event, None] = {}  # In the order in which they came.
 
-    @property
-    def idle(self) -> bool:
-        return not self._waiters
-
     def arm(self) -> None:
         """Has the next change, from now, set every waiter's event."""
         self._watch.arm(self._endpoint)
 
     @contextlib.contextmanager
     def waiter(self) -> Iterator[asyncio.Event]:
-        if self.idle:
+        if not self._waiters:
             self._loop.add_reader(self._watch.fileno(), self._wake)
         changed = asyncio.Event()
         self._waiters[changed] = None
@@ -38,7 +34,7 @@ class Changes:
             yield changed
         finally:
             del self._waiters[changed]
-            if self.idle and not self._loop.is_closed():
+            if not self._waiters and not self._loop.is_closed():
                 self._loop.remove_reader(self._watch.fileno())
 
     def _wake(self) -> None:
@@ -55,6 +51,8 @@ async def in_thread(call: Callable[[Callable[[], None]], _Result]) -> _Result:
     loop = asyncio.get_running_loop()
     future: asyncio.Future[_Result] = loop.create_future()
 
+    ended = asyncio.Event()
+
     def check() -> None:
         if future.cancelled() or loop.is_closed():
             raise asyncio.CancelledError
@@ -68,14 +66,20 @@ async def in_thread(call: Callable[[Callable[[], None]], _Result]) -> _Result:
             future.set_exception(error)
 
     def run() -> None:
-        # RuntimeError: the loop has closed.
-        with contextlib.suppress(asyncio.CancelledError, RuntimeError):
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
             try:
                 result = [call(check)]
+            except asyncio.CancelledError:
+                pass
             except Exception as error:
                 loop.call_soon_threadsafe(settle, [], error)
             else:
                 loop.call_soon_threadsafe(settle, result, None)
+            loop.call_soon_threadsafe(ended.set)
 
     threading.Thread(target=run, name="tensorferry-get", daemon=True).start()
-    return await future
+    try:
+        return await future
+    except asyncio.CancelledError:
+        await ended.wait()  # Until then the call could still take what a retry is meant to.
+        raise

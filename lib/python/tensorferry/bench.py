@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import json
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -15,7 +16,8 @@ import numpy as np
 import tensorferry
 from tensorferry import _core
 
-_MESSAGES_A_ROUND = 200
+_TURNS_A_ROUND = 20
+_MESSAGES_A_TURN = 20
 _MANY_TENSORS = 257
 
 
@@ -39,17 +41,19 @@ def _added_us(
 
         def in_python() -> float:
             start = time.perf_counter()
-            for _ in range(_MESSAGES_A_ROUND):
+            for _ in range(_MESSAGES_A_TURN):
                 sender.send(to, tensors, request_id="r")
                 with receiver.recv() as message:
                     views(message, names)
             return time.perf_counter() - start
 
         def in_cpp() -> float:
-            return _core.time_messages(sender._core, receiver._core, tensors, _MESSAGES_A_ROUND)
+            return _core.time_messages(sender._core, receiver._core, tensors, _MESSAGES_A_TURN)
 
-        pairs = [(in_cpp(), in_python()) for _ in range(rounds + 1)][1:]
-    scale = 1e6 / _MESSAGES_A_ROUND
+        pairs = [(in_cpp(), in_python()) for _ in range((rounds + 1) * _TURNS_A_ROUND)][
+            _TURNS_A_ROUND:
+        ]
+    scale = 1e6 / _MESSAGES_A_TURN
     return (
         statistics.median(cpp for cpp, _ in pairs) * scale,
         statistics.median(python - cpp for cpp, python in pairs) * scale,
@@ -129,7 +133,11 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.rounds, options.megabytes) < 1:
         parser.error("--rounds and --megabytes take whole numbers from 1 up")
+    # On one core the difference is work done. On several it is mostly how soon threads wake.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
     overhead = measure_overhead(options.rounds)
+    os.sched_setaffinity(0, cores)
     pipes = measure_pipes(options.megabytes * 10**6, options.rounds)
     if options.json:
         print(json.dumps({"overhead": overhead, "pipes": pipes}, indent=2))
