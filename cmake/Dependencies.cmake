@@ -11,3 +11,6 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 # prometheus-cpp's own CMake package would also demand libcurl and zlib, for parts that go unused.
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd)
+pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
+find_library(GRPC_REFLECTION grpc++_reflection HINTS ${grpc_LIBRARY_DIRS} REQUIRED)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)

@@ -74,7 +74,7 @@ void Config::ApplyEnvironment() {
     const std::string_view name = text.substr(0, equals);
     const std::string_view value = base::Trim(text.substr(equals + 1));
     // Compose files and Helm charts pass an empty value for "not given".
-    if (value.empty() || name == kFileVariable) continue;
+    if (value.empty() || name == kFileVariable || name == base::kPythonVariable) continue;
     if (const base::Setting* setting = SettingOf(name)) {
       try {
         setting->read(value, changed);

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "tensorferry/error.h"
+#include "tensorferry/strings.h"
 #include "tensorferry/tensor.h"
 
 namespace tensorferry {
@@ -27,6 +28,7 @@ std::string ToString(DType dtype) {
                                                        "float6_e2m3fn",
                                                        "float6_e3m2fn",
                                                        "float4_e2m1fn"};
+  if (dtype == kStrings) return "strings";
   if (dtype.code >= kNames.size()) {
     return fmt::format("dtype({}, {}, {})", dtype.code, dtype.bits, dtype.lanes);
   }

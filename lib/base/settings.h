@@ -21,6 +21,8 @@ struct Setting {
 };
 
 inline constexpr std::string_view kVariablePrefix = "TENSORFERRY_";
+// Names the interpreter for Python stages.
+inline constexpr const char* kPythonVariable = "TENSORFERRY_PYTHON";
 
 std::span<const Setting> Settings();
 

@@ -29,7 +29,9 @@ struct BufferState {
 };
 
 struct Access {
+  static const Peer& Self(const Endpoint& endpoint);
   static Message MakeMessage(MessageBody body);
+  static Message WithMeta(const Message& message, std::string meta);
   static Tensor MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index);
   static Copy MakeCopy(std::shared_ptr<device::Completion> completion);
   static Buffer MakeBuffer(std::shared_ptr<BufferState> state);

@@ -55,6 +55,8 @@ internal::Core& Endpoint::core() const {
   return *core_;
 }
 
+const Peer& internal::Access::Self(const Endpoint& endpoint) { return endpoint.core().self(); }
+
 const std::string& Endpoint::name() const { return core().self().name; }
 
 const std::string& Endpoint::address() const { return core().self().address; }

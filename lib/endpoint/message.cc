@@ -18,6 +18,14 @@ Message Access::MakeMessage(MessageBody body) {
   return message;
 }
 
+Message Access::WithMeta(const Message& message, std::string meta) {
+  MessageBody body = *message.body_;
+  const protocol::Contents& old = *body.parcel.contents;
+  body.parcel.contents = std::make_shared<protocol::Contents>(
+      protocol::Contents{old.request_id, old.key, std::move(meta), old.layout});
+  return MakeMessage(std::move(body));
+}
+
 Tensor Access::MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index) {
   const protocol::Layout::Item item = body->parcel.contents->layout[index];
   Tensor tensor;

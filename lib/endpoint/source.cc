@@ -31,12 +31,20 @@ void BufferClaim::Undo() {
 
 std::shared_ptr<memory::Slot> SlotInPlace(const Engine& engine, TensorList tensors,
                                           const protocol::Layout& layout) {
-  if (tensors.size() != 1 || !tensors[0].buffer) return nullptr;
+  if (tensors.empty() || !tensors[0].buffer) return nullptr;
   const BufferState& buffer = *tensors[0].buffer;
-  const bool in_place = buffer.owner == engine.self().instance && buffer.slot &&
-                        tensors[0].data == buffer.slot->data && layout.end() != 0 &&
-                        layout.end() <= buffer.slot->size && device::View::Of(tensors[0]).IsDense();
-  return in_place ? buffer.slot : nullptr;
+  if (buffer.owner != engine.self().instance || !buffer.slot || layout.end() == 0 ||
+      layout.end() > buffer.slot->size) {
+    return nullptr;
+  }
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].buffer.get() != &buffer ||
+        tensors[i].data != buffer.slot->data + layout[i].offset ||
+        !device::View::Of(tensors[i]).IsDense()) {
+      return nullptr;
+    }
+  }
+  return buffer.slot;
 }
 
 std::shared_ptr<memory::Slot> Stage(Engine& engine, TensorList tensors, Packer& packer,

@@ -25,7 +25,8 @@ class BufferClaim {
   std::vector<std::shared_ptr<BufferState>> buffers_;
 };
 
-// The slot that already holds the whole message, if that is one Buffer of this endpoint.
+// The slot that already holds the whole message, if its tensors lie in one Buffer of this endpoint
+// just as the layout has them.
 std::shared_ptr<memory::Slot> SlotInPlace(const Engine& engine, TensorList tensors,
                                           const protocol::Layout& layout);
 

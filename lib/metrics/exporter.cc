@@ -45,9 +45,9 @@ class Site {
  private:
   Response Answer(std::string_view path) {
     if (path == "/metrics") {
-      const std::vector<Snapshot> snapshots = Ask(&Probes::snapshot);
-      return {.body = RenderAll(snapshots),
-              .content_type = "text/plain; version=0.0.4; charset=utf-8"};
+      std::string text = RenderAll(Ask(&Probes::snapshot));
+      for (const std::string& more : Ask(&Probes::more)) text += more;
+      return {.body = std::move(text), .content_type = "text/plain; version=0.0.4; charset=utf-8"};
     }
     if (path == "/healthz") return Verdict(Ask(&Probes::healthy), "not healthy\n");
     if (path == "/readyz") return Verdict(Ask(&Probes::ready), "not ready\n");

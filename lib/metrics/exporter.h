@@ -13,6 +13,7 @@ struct Probes {
   std::function<Snapshot()> snapshot;
   std::function<bool()> healthy;
   std::function<bool()> ready;
+  std::function<std::string()> more;  // Further metrics, as text.
 };
 
 // Serves one endpoint at /metrics, /healthz and /readyz for as long as it lives. Exporters of one

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "metrics/board.h"
 #include "metrics/catalog.h"
 #include "metrics/snapshot.h"
 
@@ -16,12 +17,19 @@ namespace {
 
 using Series = prometheus::ClientMetric;
 
-prometheus::MetricFamily EmptyFamily(const Metric& metric) {
+prometheus::MetricFamily EmptyFamily(std::string_view name, Type type, std::string_view help) {
   constexpr std::array kTypes = {prometheus::MetricType::Gauge, prometheus::MetricType::Counter,
                                  prometheus::MetricType::Histogram};
-  return {.name = std::string(kPrefix).append(metric.name),
-          .help = std::string(metric.help),
-          .type = kTypes[static_cast<std::size_t>(TypeOf(metric))]};
+  return {.name = std::string(kPrefix).append(name),
+          .help = std::string(help),
+          .type = kTypes[static_cast<std::size_t>(type)]};
+}
+
+Series Labelling(const std::string& endpoint, const std::string& group) {
+  Series labels;
+  labels.label = {{.name = "endpoint", .value = base::Escape(endpoint)},
+                  {.name = "group", .value = base::Escape(group)}};
+  return labels;
 }
 
 // The serializer reads whichever of the two the family's type calls for.
@@ -61,18 +69,34 @@ std::string Render(const Snapshot& snapshot) { return RenderAll({&snapshot, 1});
 
 std::string RenderAll(std::span<const Snapshot> snapshots) {
   std::vector<prometheus::MetricFamily> families;
-  for (const Metric& metric : Catalog()) families.push_back(EmptyFamily(metric));
+  for (const Metric& metric : Catalog())
+    families.push_back(EmptyFamily(metric.name, TypeOf(metric), metric.help));
 
   std::set<std::pair<std::string, std::string>> seen;
   for (const Snapshot& snapshot : snapshots) {
     if (!seen.emplace(snapshot.endpoint, snapshot.group).second) continue;
-    Series labels;
-    labels.label = {{.name = "endpoint", .value = base::Escape(snapshot.endpoint)},
-                    {.name = "group", .value = base::Escape(snapshot.group)}};
+    const Series labels = Labelling(snapshot.endpoint, snapshot.group);
     for (std::size_t i = 0; i < families.size(); ++i) {
       const Metric& metric = Catalog()[i];
       std::visit([&](auto field) { Append(families[i], metric, labels, snapshot.*field); },
                  metric.field);
+    }
+  }
+  return prometheus::TextSerializer().Serialize(families);
+}
+
+std::string Board::Render(const std::string& endpoint, const std::string& group) const {
+  std::vector<prometheus::MetricFamily> families;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [family, values] : values_) {
+    auto& out = families.emplace_back(EmptyFamily(family->name, family->type, family->help));
+    for (const auto& [labels, value] : values) {
+      Series& series = out.metric.emplace_back(Labelling(endpoint, group));
+      for (std::size_t i = 0; i < labels.size(); ++i) {
+        series.label.push_back(
+            {.name = std::string(family->labels.at(i)), .value = base::Escape(labels[i])});
+      }
+      family->type == Type::kHistogram ? Fill(series, value.histogram) : Fill(series, value.number);
     }
   }
   return prometheus::TextSerializer().Serialize(families);

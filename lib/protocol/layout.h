@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -67,6 +68,27 @@ class Layout {
   std::vector<std::uint32_t> by_name_;  // Open addressing. Each is a row's index + 1, or 0.
   std::uint64_t end_ = 0;
   std::uint64_t nbytes_ = 0;
+};
+
+// A place in a layout's tensors, taken as following one another with no padding.
+class Cursor {
+ public:
+  // Moves on by `size` bytes, which must remain. For each tensor on the way it calls `visit` with
+  // its index, the offset within it, the bytes passed so far, and the count.
+  template <typename Visit>
+  void Advance(const Layout& layout, std::uint64_t size, const Visit& visit) {
+    for (std::uint64_t done = 0; done < size;) {
+      const std::uint64_t count = std::min(size - done, layout[index_].nbytes - within_);
+      if (count > 0) visit(index_, within_, done, count);
+      done += count;
+      within_ = count > 0 ? within_ + count : 0;
+      if (count == 0) ++index_;
+    }
+  }
+
+ private:
+  std::size_t index_ = 0;
+  std::uint64_t within_ = 0;
 };
 
 // Rows [begin, end) of a dense tensor's first dimension.

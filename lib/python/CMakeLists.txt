@@ -10,19 +10,27 @@ target_include_directories(_core PRIVATE .)
 target_compile_definitions(_core PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
 # Without this, nanobind checks for the GIL at each change of a reference count.
 target_compile_definitions(_core PRIVATE $<$<CONFIG:Release>:NDEBUG>)
-target_link_libraries(_core PRIVATE tensorferry_endpoint Python::NumPy)
+target_link_libraries(_core PRIVATE tensorferry_pipeline Python::NumPy)
 # Nothing of the library may meet another copy of it in the same process.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 
+# The client reads the gateway's schema from this, so that it works with any release of protobuf.
+set(package ${PROJECT_BINARY_DIR}/python/tensorferry)
+set(schema ${PROJECT_SOURCE_DIR}/proto/tensorferry/gateway/v1/gateway.proto)
+file(MAKE_DIRECTORY ${package})
+add_custom_command(OUTPUT ${package}/gateway.binpb DEPENDS ${schema} VERBATIM
+                   COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/proto
+                           -o ${package}/gateway.binpb ${schema})
+target_sources(_core PRIVATE ${package}/gateway.binpb)
+
 if(SKBUILD)
+  install(FILES ${package}/gateway.binpb DESTINATION tensorferry COMPONENT python)
   install(TARGETS _core DESTINATION tensorferry COMPONENT python)
   return()
 endif()
 
 # The build directory's python/ is the package, ready for PYTHONPATH.
-set(package ${PROJECT_BINARY_DIR}/python/tensorferry)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-file(MAKE_DIRECTORY ${package})
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tensorferry
      tensorferry/*.py*)
 foreach(module IN LISTS modules)

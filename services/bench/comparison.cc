@@ -61,6 +61,16 @@ void Comparisons::PrintTables() const {
     cli::PrintTable(rows, 1);
     cli::PrintLine("");
   }
+  if (!overloads.empty()) {
+    std::vector<cli::Row> rows = {
+        {"Ten times the admitted load", "CALLS", "SERVED", "PEAK MEMORY", "BOUND"}};
+    for (const Overload& one : overloads) {
+      rows.push_back({"  " + one.call, std::to_string(one.calls), std::to_string(one.served),
+                      base::FormatBytes(one.peak), base::FormatBytes(one.bound)});
+    }
+    cli::PrintTable(rows, 1);
+    cli::PrintLine("");
+  }
   cli::Print("Ratios are of speed, so more is faster. Measured on {}.", subject);
 }
 
@@ -74,6 +84,12 @@ void Comparisons::PrintJson() const {
         figures["speed_against"][job.ways[i].name] = Speed(way, job.ways[i]);
       }
     }
+  }
+  for (const Overload& one : overloads) {
+    json["overloads"][one.call] = {{"calls", one.calls},
+                                   {"served", one.served},
+                                   {"peak_bytes", one.peak},
+                                   {"bound_bytes", one.bound}};
   }
   cli::PrintLine(json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
 }

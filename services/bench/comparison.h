@@ -29,9 +29,19 @@ struct Comparison {
   std::size_t baselines = 1;  // The first ways, with whose speed each is compared.
 };
 
+// A gateway at ten times the load that it admits.
+struct Overload {
+  std::string call;
+  std::uint64_t calls = 0;
+  std::uint64_t served = 0;  // The rest were refused.
+  std::uint64_t peak = 0;    // Of its memory, above what it has when idle.
+  std::uint64_t bound = 0;
+};
+
 struct Comparisons {
   std::string subject;  // What they ran on.
   std::vector<Comparison> jobs;
+  std::vector<Overload> overloads;
 
   void PrintTables() const;
   void PrintJson() const;
@@ -39,6 +49,7 @@ struct Comparisons {
 
 // Each moves `bytes` at a time, and checks the bytes that it moved.
 Comparisons CompareDeviceCopies(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
+Comparisons CompareGateway(std::uint64_t size, std::uint64_t rounds, const Config& config);
 Comparisons ComparePages(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 Comparisons ComparePinning(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 

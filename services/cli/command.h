@@ -32,10 +32,9 @@ struct Parameter {
 struct Invocation {
   // Values by parameter name. A parameter that was not given has none.
   std::map<std::string, std::vector<std::string>> values;
-  // The defaults, then the file, the variables and the flags.
+  // The defaults, then the file, the variables and the flags. A service that was given no
+  // `metrics.listen` has pipeline::kAnyMetricsPort.
   Config config;
-  // Whether a service was left with the default `metrics.listen`.
-  bool default_metrics = false;
 
   bool Has(const std::string& name) const { return !All(name).empty(); }
   const std::string& Get(const std::string& name) const { return All(name).back(); }
@@ -57,6 +56,8 @@ struct Command {
   std::vector<std::string> examples;  // Whole command lines.
   std::vector<Parameter> parameters;
   Kind kind = Kind::kTool;
+  // Applies settings that lie beneath all others but the defaults.
+  void (*underlay)(Invocation&) = nullptr;
   // Returns the exit status, or throws.
   int (*run)(const Invocation&) = nullptr;
 };

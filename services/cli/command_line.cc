@@ -130,7 +130,7 @@ std::optional<CommandLine> ParseCommandLine(int argc, const char* const* argv) {
   for (const CLI::Option* option : chosen.get_options()) {
     line.invocation.values[option->get_name()] = option->results();
   }
-  if (line.command.kind != Kind::kPlain) ResolveSettings(line.command.kind, line.invocation);
+  if (line.command.kind != Kind::kPlain) ResolveSettings(line.command, line.invocation);
   return line;
 }
 

@@ -13,7 +13,7 @@ inline constexpr const char* kConfigFlag = "--config";
 Config Defaults(Kind kind);
 
 // Fills in `invocation.config` from the file, the variables and the flags. Throws ConfigError.
-void ResolveSettings(Kind kind, Invocation& invocation);
+void ResolveSettings(const Command& command, Invocation& invocation);
 
 // Flags that give another process exactly `config`.
 std::vector<std::string> ToFlags(const Config& config);

@@ -55,6 +55,12 @@ void ThrowIfStopRequested() {
   if (StopRequested()) throw Stopped();
 }
 
+bool AwaitStop(Duration time) {
+  pollfd woken{wake_fd, POLLIN, 0};
+  ::poll(&woken, 1, static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(time).count()));
+  return StopRequested();
+}
+
 bool AwaitReadable(int fd) {
   std::array<pollfd, 2> fds = {{{fd, POLLIN, 0}, {wake_fd, POLLIN, 0}}};
   while (::poll(fds.data(), fds.size(), -1) < 0) Require(errno == EINTR, "poll");

@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "tensorferry/config.h"
+
 namespace tensorferry::cli {
 
 // A signal ended the command before its work was done.
@@ -22,6 +24,9 @@ void CatchStopSignals();
 
 bool StopRequested();
 void ThrowIfStopRequested();
+
+// Waits for at most `time`. Returns StopRequested().
+bool AwaitStop(Duration time);
 
 // Waits until `fd` is readable or closed. False if a stop has been requested instead.
 bool AwaitReadable(int fd);

@@ -37,20 +37,20 @@ struct Mode {
   Comparisons (*compare)(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 };
 
-constexpr std::array kModes = {Mode{"--device", 256 * kMiB, CompareDeviceCopies},
-                               Mode{"--pages", 64 * kMiB, ComparePages},
-                               Mode{"--pin", 4 * kGiB, ComparePinning}};
+constexpr std::array kModes = {
+    Mode{"--device", 256 * kMiB, CompareDeviceCopies}, Mode{"--gateway", 64 * kMiB, CompareGateway},
+    Mode{"--pages", 64 * kMiB, ComparePages}, Mode{"--pin", 4 * kGiB, ComparePinning}};
 
 // Null unless one was asked for.
 const Mode* ChooseMode(const cli::Invocation& invocation) {
   const auto asked = [&](const Mode& mode) { return invocation.Has(mode.flag); };
   const auto count = std::ranges::count_if(kModes, asked);
   if (count > (invocation.Has("--scale") ? 0 : 1)) {
-    throw cli::UsageError("give only one of --device, --pages, --pin and --scale");
+    throw cli::UsageError("give only one of --device, --gateway, --pages, --pin and --scale");
   }
   if (count == 1) return std::ranges::find_if(kModes, asked);
   if (invocation.Has("--size"))
-    throw cli::UsageError("--size goes with --device, --pages or --pin");
+    throw cli::UsageError("--size goes with --device, --gateway, --pages or --pin");
   return nullptr;
 }
 
@@ -91,10 +91,12 @@ cli::Command BenchCommand() {
                          {"--scale", "",
                           "Instead, time large loads beside small ones, and recovery from a kill."},
                          {"--device", "", "Instead, time copies between a GPU and the arena."},
+                         {"--gateway", "",
+                          "Instead, time a gateway beside bare gRPC, and overload it."},
                          {"--pages", "", "Instead, time a paged cache beside a dense tensor."},
                          {"--pin", "", "Instead, time pinning a file's mapping beside mlock."},
                          {"--size", "SIZE",
-                          "The bytes for those three. Defaults: 256MiB, 64MiB and 4GiB."},
+                          "The bytes for those four. Defaults: 256MiB, 64MiB, 64MiB and 4GiB."},
                          {"--rounds", "N",
                           fmt::format("Rounds after the warm-up. Default: {}.", kDefaultRounds)}},
           .run = RunBench};

@@ -6,9 +6,11 @@
 #include "cli/command.h"
 #include "cli/system.h"
 #include "cli/terminal.h"
+#include "cli/trial.h"
 #include "cli/worker.h"
 #include "demo/cargo.h"
 #include "demo/workers.h"
+#include "gateway/echo_trial.h"
 
 namespace tensorferry::demo {
 namespace {
@@ -67,6 +69,23 @@ void Play(Scene scene, const std::vector<std::string>& files, Report& report) {
                            base::FormatBytes(last.spilled_bytes)});
 }
 
+void PlayGateway(Config config, Report& report) {
+  constexpr std::int64_t kElements = 4 * kMiB;
+  config.arena_max.reset();  // Four processes would each claim it.
+  const TensorRef tensor = cli::RandomTensors(1, {kElements}, 1).at(0);
+  const std::string_view bytes(static_cast<const char*>(tensor.data),
+                               ByteSize(tensor.dtype, tensor.shape));
+  gateway::EchoFleet echo(config);
+  const gateway::EchoClient client(echo.fleet().address());
+  client.Echo(gateway::EchoClient::Method::kChunks, bytes);
+  const Duration time = client.Echo(gateway::EchoClient::Method::kChunks, bytes);
+  report.transfers.push_back(
+      {"by the gateway", "3 echo stages and back", "gRPC", base::FormatBytes(bytes.size()),
+       cli::FormatTime(time),
+       fmt::format("{:.2f} GB/s", static_cast<double>(bytes.size()) / base::Seconds(time) / 1e9)});
+  report.verified_bytes += 2 * bytes.size();
+}
+
 int RunDemo(const cli::Invocation& invocation) {
   const std::vector<std::string>& files = invocation.All("FILE");
   for (const std::string& path : files) const cli::InputFile readable(path);
@@ -79,12 +98,14 @@ int RunDemo(const cli::Invocation& invocation) {
       bar.Draw(static_cast<double>(i) / static_cast<double>(scenes.size()), scenes[i].title);
       Play(scenes[i], files, report);
     }
+    bar.Draw(1, "by the gateway");
+    PlayGateway(scenes[0].sender, report);
   }
   cli::PrintTable(report.transfers, 3);
   cli::PrintLine("");
   cli::PrintTable(report.memory, 1);
   cli::Print(
-      "\nEach message went twice between two processes. TIME is the second, from send to receipt.\n"
+      "\nEach message went twice between processes. TIME is the second, from send to receipt.\n"
       "Up to 16 KiB rides inline with its descriptor; what the arena cannot hold goes by file.\n"
       "Every byte verified: {}.",
       base::FormatBytes(report.verified_bytes));
@@ -94,7 +115,7 @@ int RunDemo(const cli::Invocation& invocation) {
 cli::Command DemoCommand() {
   return {
       .name = "demo",
-      .summary = "Move tensors between processes by shm, file and TCP, and verify them",
+      .summary = "Move tensors between processes by shm, file, TCP and a gateway, and verify them",
       .examples = {"tensorferry demo", "tensorferry demo model.safetensors"},
       .parameters = {{"FILE", "", ".safetensors or .npy files. Default: generated bf16 tensors.",
                       cli::Arity::kAny}},

@@ -193,6 +193,7 @@ class TENSORFERRY_API Endpoint {
   std::string metrics_address() const;
 
  private:
+  friend struct internal::Access;
   internal::Core& core() const;
 
   std::shared_ptr<internal::Core> core_;

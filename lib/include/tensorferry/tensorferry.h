@@ -7,4 +7,6 @@
 #include "tensorferry/log.h"
 #include "tensorferry/message.h"
 #include "tensorferry/pin.h"
+#include "tensorferry/stage.h"
+#include "tensorferry/strings.h"
 #include "tensorferry/tensor.h"

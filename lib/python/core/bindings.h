@@ -9,11 +9,13 @@ namespace tensorferry::python {
 
 namespace nb = nanobind;
 
+void BindChunks(nb::module_& module);
 void BindEndpoint(nb::module_& module);
 void BindMailbox(nb::module_& module);
 void BindMemory(nb::module_& module);
 void BindMessage(nb::module_& module);
 void BindViews(nb::module_& module);
+void BindWorker(nb::module_& module);
 
 nb::object Wrap(Message message);
 

@@ -18,6 +18,7 @@ class Held {
   Held(const Held&) = delete;
   Held& operator=(const Held&) = delete;
 
+  nb::handle get() const { return object_; }
   // Gives the reference up, to a caller that has the GIL or posts it.
   PyObject* Take() { return std::exchange(object_, nullptr); }
 

@@ -34,4 +34,6 @@ NB_MODULE(_core, module) {              // NOLINT: the macro is nanobind's.
   BindViews(module);
   BindMessage(module);
   BindEndpoint(module);
+  BindWorker(module);
+  BindChunks(module);
 }

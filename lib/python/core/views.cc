@@ -14,6 +14,7 @@
 #include "core/ndarrays.h"
 #include "core/operands.h"
 #include "tensorferry/copy.h"
+#include "tensorferry/strings.h"
 
 namespace tensorferry::python {
 namespace {
@@ -170,6 +171,13 @@ Tensor SliceOf(const Tensor& tensor, nb::handle rows) {
   return tensor.Slice(begin, begin + static_cast<std::int64_t>(count));
 }
 
+nb::object ToStrings(const Tensor& tensor) {
+  const Strings strings = DecodeStrings(tensor);
+  nb::list values;
+  for (const std::string_view value : strings.values) values.append(ToBytes(value));
+  return Interop("object_array")(values, ToTuple(strings.shape));
+}
+
 nb::object CopyToTarget(const Tensor& tensor, nb::handle out, nb::handle stream,
                         nb::handle timeout) {
   Operands operands(stream);
@@ -185,6 +193,7 @@ void BindViews(nb::module_& module) {
                    "A received tensor: dense, and read in place.\n\n"
                    "It, and each view of it, keeps its message's memory alive.")
       .def_prop_ro("name", [](const Tensor& tensor) { return Str(tensor.name()); })
+      .def("strings", ToStrings, "What was sent as Strings, or as BYTES: an object array of bytes.")
       .def("__len__", RowCount)
       .def("__getitem__", SliceOf, "Rows [a:b], with no copy.")
       .def("copy_to", CopyToTarget, nb::arg("out"), nb::arg("stream") = nb::none(), nb::kw_only(),

@@ -4,11 +4,12 @@ from collections.abc import Mapping as _Mapping
 
 from tensorferry._core import Buffer, Message, Peer, Tensor, __version__
 from tensorferry._endpoint import Endpoint, PeerStatus
-from tensorferry._interop import Pages
+from tensorferry._interop import Pages, Strings
 from tensorferry._memory import Pin, copy_tensor, pin
 from tensorferry._outcomes import Copy, Delivery
 from tensorferry._packing import pack, unpack
 from tensorferry._pipe import Connection, Pipe
+from tensorferry._request import Request
 from tensorferry.errors import (
     Cancelled,
     Closed,
@@ -47,6 +48,8 @@ __all__ = [
     "PeerStatus",
     "Pin",
     "Pipe",
+    "Request",
+    "Strings",
     "Tensor",
     "Timeout",
     "__version__",

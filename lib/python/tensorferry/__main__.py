@@ -11,6 +11,8 @@ def main() -> None:
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+    # Python stages run in the environment that has this package.
+    os.environ.setdefault("TENSORFERRY_PYTHON", sys.executable)
     os.execv(program, ["tensorferry", *sys.argv[1:]])
 
 

@@ -9,6 +9,8 @@ from tensorferry.errors import InvalidArgument
 
 Triple: TypeAlias = tuple[int, int, int]
 
+STRINGS: Triple = (128, 8, 1)
+
 BY_NAME: dict[str, Triple] = {
     _core.dtype_name(triple): triple
     for triple in [

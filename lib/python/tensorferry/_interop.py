@@ -6,8 +6,9 @@ import contextlib
 import functools
 import importlib
 import operator
+import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,45 @@ class Pages:
             raise InvalidArgument("pages and their axis count from 0, within the tensor's shape")
 
 
+class Strings:
+    """An array of byte strings to send, which is BYTES to a gateway's clients. Text becomes UTF-8.
+
+    It takes one string, nested lists of them, or a NumPy array. `Tensor.strings` reads it.
+    """
+
+    __slots__ = ("encoded",)
+
+    def __init__(self, values: object) -> None:
+        array = np.asarray(values, dtype=object)
+        parts = [struct.pack(f"<I{array.ndim}q", array.ndim, *array.shape)]
+        for value in array.ravel():
+            data = value.encode() if isinstance(value, str) else value
+            if not isinstance(data, bytes):
+                raise InvalidArgument(f"strings are str or bytes, not {type(value).__name__}")
+            parts += (struct.pack("<I", len(data)), data)
+        self.encoded = b"".join(parts)
+
+
+def with_strings(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """For handlers and clients, to whom a str, a list or an array of text is a tensor."""
+
+    def is_text(value: object) -> bool:
+        is_array = isinstance(value, np.ndarray) and value.dtype.kind in "OSTU"
+        return is_array or isinstance(value, str | list)
+
+    converted = dict(tensors.items())
+    for name, value in converted.items():
+        try:
+            converted[name] = Strings(value) if is_text(value) else value
+        except ValueError as error:
+            raise InvalidArgument(f"tensor {name!r}: {error}") from None
+    return converted
+
+
+def object_array(values: list[bytes], shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+    return np.array(values, dtype=object).reshape(shape)
+
+
 class Adapted(NamedTuple):
     carrier: object  # An ndarray of a built-in dtype, a DLPack capsule, a Tensor or a Buffer.
     dtype: _dtypes.Triple | None = None  # In place of the carrier's, which is as wide.
@@ -56,6 +96,8 @@ def adapt(name: str, value: Any, stream: object, for_writing: bool) -> Adapted:
         if inner.pages is not None:
             raise InvalidArgument(f"tensor {name!r}: it has pages of pages")
         return inner._replace(pages=value.indices, axis=value.axis)
+    if isinstance(value, Strings):
+        return Adapted(np.frombuffer(value.encoded, np.uint8), _dtypes.STRINGS)
     torch = sys.modules.get("torch")
     try:
         if isinstance(value, _core.Tensor | _core.Buffer):
@@ -199,6 +241,8 @@ def to_torch(view: _core.Tensor, device: Any, copy: bool | None, stream: object)
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "strings":
+        raise InvalidArgument("the tensor holds strings, which strings() gives")
     if not name.startswith(("bfloat16", "float8_")) or name not in _dtypes.BY_NAME:
         raise InvalidArgument(f"NumPy has no {name}. raw() gives the bytes")
     try:

@@ -30,7 +30,7 @@ def test_a_new_environment_runs_the_readme_and_the_demo(tmp_path, source, monkey
     for binary in (*package.glob("_core*.so"), package / "bin/tensorferry"):
         lines = run("ldd", binary).stdout.splitlines()
         outside = [line.split()[0] for line in lines if "=>" in line and str(tmp_path) not in line]
-        base = {"libc", "libm", "libstdc++", "libgcc_s", "libz", "libresolv"}
+        base = {"libc", "libm", "libpthread", "libstdc++", "libgcc_s", "libz", "libresolv"}
         assert {name.split(".so")[0] for name in outside} <= base
     # The wheel has its own copies of libzmq and protobuf.
     others = "torch, grpc, zmq, google.protobuf.descriptor_pb2"

@@ -1,8 +1,9 @@
+#include "base/yaml_file.h"
+
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <unistd.h>
 #include <yaml-cpp/eventhandler.h>
-#include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <array>
@@ -18,22 +19,23 @@
 #include "tensorferry/error.h"
 
 namespace tensorferry {
+namespace base {
 namespace {
 
-std::string ReadText(const std::string& path) {
+std::string ReadWhole(const std::string& path, std::string_view kind) {
   const auto unreadable = [&](const std::string& why) {
-    return ConfigError(fmt::format("cannot read the settings file {}: {}", base::Quote(path), why));
+    return ConfigError(fmt::format("cannot read the {} {}: {}", kind, Quote(path), why));
   };
   // Without O_NONBLOCK, opening a pipe could wait while Fd::Open keeps forks out.
   const auto file =
-      base::Fd::Open([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); });
-  if (!file || ::fcntl(file.get(), F_SETFL, 0) != 0) throw unreadable(base::FormatErrno(errno));
+      Fd::Open([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); });
+  if (!file || ::fcntl(file.get(), F_SETFL, 0) != 0) throw unreadable(FormatErrno(errno));
   std::string text;
   std::array<char, 4096> block{};
   while (text.size() <= kMiB) {
     const ssize_t got = ::read(file.get(), block.data(), block.size());
     if (got == 0) return text;
-    if (got < 0 && errno != EINTR) throw unreadable(base::FormatErrno(errno));
+    if (got < 0 && errno != EINTR) throw unreadable(FormatErrno(errno));
     if (got > 0) text.append(block.data(), static_cast<std::size_t>(got));
   }
   throw unreadable("it is larger than 1 MiB");
@@ -60,7 +62,7 @@ std::string Explain(const YAML::Exception& error, const std::string& text) {
   std::string line;
   for (int index = 0; index <= error.mark.line; ++index) std::getline(lines, line);
   if (line.find('\t') < line.find_first_not_of(" \t")) return "indent with spaces, not tabs";
-  return fmt::format("{} in {}", base::Printable(error.msg), base::Quote(line));
+  return fmt::format("{} in {}", Printable(error.msg), Quote(line));
 }
 
 // Notes where the first scalar is.
@@ -99,45 +101,31 @@ std::optional<YAML::Mark> FindLaterDocument(const std::string& text) {
 }
 
 bool IsSection(const std::string& key) {
-  const auto settings = base::Settings();
-  return std::any_of(settings.begin(), settings.end(), [&](const base::Setting& setting) {
-    return setting.key.starts_with(key + ".");
-  });
+  const auto settings = Settings();
+  return std::any_of(settings.begin(), settings.end(),
+                     [&](const Setting& setting) { return setting.key.starts_with(key + "."); });
 }
 
-class FileReader {
+class SettingsReader {
  public:
-  FileReader(std::string path, Config& config) : path_(std::move(path)), config_(config) {}
+  explicit SettingsReader(const YamlFile& file) : file_(file) {}
 
-  void Read() {
-    const std::string text = Normalize(ReadText(path_));
-    try {
-      const YAML::Node root = YAML::Load(text);
-      if (!root.IsNull() && !root.IsMap()) {
-        Fail(root.Mark(), "expected lines of 'key: value', with a space after the colon");
-      }
-      if (const auto later = FindLaterDocument(text)) Fail(*later, "expected one YAML document");
-      ReadSection("", root);
-    } catch (const YAML::Exception& error) {
-      Fail(error.mark, "not valid YAML: " + Explain(error, text));
-    }
+  YamlFile::Settings Read(const YAML::Node& section) {
+    ReadSection("", section);
+    return std::move(settings_);
   }
 
  private:
-  [[noreturn]] void Fail(const YAML::Mark& at, const std::string& problem) const {
-    const std::string line = at.is_null() ? "" : fmt::format(", line {}", at.line + 1);
-    throw ConfigError(fmt::format("{}{}: {}", base::Quote(path_), line, problem));
-  }
-
   void ReadSection(const std::string& prefix, const YAML::Node& section) {
     for (const auto& entry : section) {
       const YAML::Mark at = entry.first.Mark();
-      if (!entry.first.IsScalar()) Fail(at, "expected the name of a setting before the colon");
+      if (!entry.first.IsScalar())
+        file_.Fail(at, "expected the name of a setting before the colon");
       const std::string key = prefix + entry.first.Scalar();
       const YAML::Node& value = entry.second;
       if (IsSection(key) && (value.IsMap() || value.IsNull())) {
         ReadSection(key + ".", value);
-      } else if (base::FindSetting(key) != nullptr) {
+      } else if (FindSetting(key) != nullptr) {
         Set(at, key, Text(at, key, value));
       } else {
         // Under a mistyped section, the first key says which setting was meant.
@@ -150,10 +138,10 @@ class FileReader {
   std::string Text(const YAML::Mark& at, const std::string& key, const YAML::Node& value) const {
     if (value.IsNull()) return "";
     if (value.IsScalar()) return value.Scalar();
-    if (base::FindSetting(key)->value_name != "LIST") Fail(at, key + ": expected a single value");
+    if (FindSetting(key)->value_name != "LIST") file_.Fail(at, key + ": expected a single value");
     std::string list;
     for (const auto& item : value) {
-      if (value.IsMap() || !item.IsScalar()) Fail(at, key + ": expected a list of names");
+      if (value.IsMap() || !item.IsScalar()) file_.Fail(at, key + ": expected a list of names");
       list += item.Scalar() + ",";
     }
     return list;
@@ -161,25 +149,49 @@ class FileReader {
 
   void Set(const YAML::Mark& at, const std::string& key, const std::string& value) {
     const auto [first, fresh] = lines_.emplace(key, at.line + 1);
-    if (!fresh) Fail(at, fmt::format("{} is already set on line {}", key, first->second));
+    if (!fresh) file_.Fail(at, fmt::format("{} is already set on line {}", key, first->second));
     try {
-      config_.Set(key, value);
+      Config().Set(key, value);
+      settings_.emplace_back(key, value);
     } catch (const ConfigError& error) {
-      Fail(at, error.what());
+      file_.Fail(at, error.what());
     }
   }
 
-  std::string path_;
-  Config& config_;
+  const YamlFile& file_;
+  YamlFile::Settings settings_;
   std::map<std::string, int> lines_;
 };
 
 }  // namespace
 
+YamlFile::YamlFile(std::string path, std::string_view kind) : path_(std::move(path)) {
+  const std::string text = Normalize(ReadWhole(path_, kind));
+  try {
+    root_ = YAML::Load(text);
+    if (!root_.IsNull() && !root_.IsMap()) {
+      Fail(root_.Mark(), "expected lines of 'key: value', with a space after the colon");
+    }
+    if (const auto later = FindLaterDocument(text)) Fail(*later, "expected one YAML document");
+  } catch (const YAML::Exception& error) {
+    Fail(error.mark, "not valid YAML: " + Explain(error, text));
+  }
+}
+
+void YamlFile::Fail(const YAML::Mark& at, const std::string& problem) const {
+  const std::string line = at.is_null() ? "" : fmt::format(", line {}", at.line + 1);
+  throw ConfigError(fmt::format("{}{}: {}", Quote(path_), line, problem));
+}
+
+YamlFile::Settings YamlFile::ReadSettings(const YAML::Node& section) const {
+  return SettingsReader(*this).Read(section);
+}
+
+}  // namespace base
+
 void Config::ApplyFile(const std::string& yaml_path) {
-  Config changed = *this;
-  FileReader(yaml_path, changed).Read();
-  *this = std::move(changed);
+  const base::YamlFile file(yaml_path, "settings file");
+  for (const auto& [key, value] : file.ReadSettings(file.root())) Set(key, value);
 }
 
 }  // namespace tensorferry

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "base/clock.h"
+#include "metrics/board.h"
+#include "metrics/exporter.h"
+#include "tensorferry/endpoint.h"
+#include "tensorferry/pipeline/v1/pipeline.pb.h"
+
+namespace tensorferry::pipeline {
+
+namespace pb = v1;
+
+Peer ToPeer(const pb::Party& party);
+pb::Party ToParty(const Peer& peer);
+pb::Envelope About(const std::string& request);
+
+// "request 'r1' (traceparent 00-...)"
+std::string DescribeRequest(const std::string& client_id, const std::string& traceparent);
+
+// What a worker and a gateway share: an endpoint, metrics and readiness.
+class Service {
+ public:
+  Service(const std::string& name, const Config& config);
+
+  Endpoint& endpoint() { return *endpoint_; }
+  const Peer& self() const;
+  const Config& config() const { return config_; }
+  metrics::Board& board() { return board_; }
+  // Equal for services that share a run_dir.
+  const std::string& node() const { return node_; }
+  void SetReady(bool ready) { ready_ = ready; }
+
+  // Gives each envelope that arrives to `handle`, and calls `tick` between them, until that returns
+  // nothing. Otherwise it returns how soon it is next due; an envelope makes that kBusyTick at
+  // most.
+  static constexpr Duration kBusyTick = std::chrono::milliseconds(50);
+  void Serve(const std::function<void(pb::Envelope&, const Message&)>& handle,
+             const std::function<std::optional<Duration>()>& tick);
+
+  // Sends an envelope alone, and never waits. `done` runs later, or at once.
+  using Done = std::function<void(const std::optional<Error>&)>;
+  void Tell(const Target& to, const pb::Envelope& envelope, Done done = nullptr);
+
+  // The instances of the peers that are up.
+  std::set<std::uint64_t> LivePeers();
+
+  // Gives what has been sent a moment to arrive, and closes. No callback runs after this.
+  void Close(Duration patience);
+
+ private:
+  Config config_;
+  metrics::Board board_;
+  std::atomic<bool> ready_{false};
+  std::string node_;
+  std::optional<metrics::Exporter> exporter_;
+  std::optional<Endpoint> endpoint_;
+};
+
+}  // namespace tensorferry::pipeline

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace tensorferry::pipeline {
+
+// How a request ended. The numbers are gRPC's.
+enum class Code : std::uint8_t {
+  kOk = 0,
+  kCancelled = 1,
+  kInvalidArgument = 3,
+  kDeadlineExceeded = 4,
+  kNotFound = 5,
+  kResourceExhausted = 8,
+  kFailedPrecondition = 9,
+  kInternal = 13,
+  kUnavailable = 14,
+  kDataLoss = 15,
+  kUnauthenticated = 16,
+};
+
+// "RESOURCE_EXHAUSTED" and so on.
+std::string_view NameOf(Code code);
+// A number from a peer. kInternal unless it is one of the failures above.
+Code FailureCode(std::uint32_t number);
+
+class Failure : public std::runtime_error {
+ public:
+  Failure(Code code, const std::string& text) : std::runtime_error(text), code_(code) {}
+
+  // From whatever a handler or the transport threw.
+  static Failure Of(const std::exception& error);
+
+  Code code() const { return code_; }
+
+ private:
+  Code code_;
+};
+
+}  // namespace tensorferry::pipeline

@@ -1,0 +1,131 @@
+// For tensorferry.client: tensors to the chunks of the gateway's call, and back.
+
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+#include <new>
+
+#include "core/convert.h"
+#include "core/gil.h"
+#include "core/operands.h"
+#include "device/geometry.h"
+#include "endpoint/access.h"
+#include "tensorferry/copy.h"
+
+namespace tensorferry::python {
+namespace {
+
+protocol::Payload Allocate(std::uint64_t size) {
+  constexpr std::align_val_t kAlignment{256};
+  const std::shared_ptr<void> keep(::operator new(size, kAlignment),
+                                   [](void* data) { ::operator delete(data, kAlignment); });
+  return {keep, static_cast<std::byte*>(keep.get()), size};
+}
+
+class Chunker {
+ public:
+  // What is not dense host memory is copied now, on the caller's thread and stream.
+  explicit Chunker(nb::handle tensors)
+      : sources_(operands_.Sources(tensors)), layout_(sources_.size()) {
+    for (TensorRef& source : sources_) {
+      const device::View view = device::View::Of(source);
+      view.CheckAsSource();
+      const std::vector<std::int64_t> shape = view.PackedShape();
+      layout_.Add(source.name, source.dtype, shape);
+      if (view.IsDense() && !source.device) continue;
+      const protocol::Payload copy = Allocate(ByteSize(source.dtype, shape));
+      WithoutGil([&] {
+        CopyTensor(source, {.data = copy.data, .dtype = source.dtype, .shape = shape}).Wait();
+      });
+      source.data = copy.data;
+      source.owner = copy.keep;
+    }
+    left_ = layout_.nbytes();
+  }
+
+  nb::list Header() const {
+    nb::list header;
+    for (std::size_t i = 0; i < layout_.size(); ++i) {
+      const protocol::Layout::Item item = layout_[i];
+      header.append(nb::make_tuple(
+          ToBytes(item.name), nb::make_tuple(item.dtype.code, item.dtype.bits, item.dtype.lanes),
+          ToTuple(item.shape)));
+    }
+    return header;
+  }
+
+  // Empty at the end.
+  nb::object Read(std::uint64_t most) {
+    const std::uint64_t size = std::min(most, left_);
+    nb::object chunk = Checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
+    cursor_.Advance(
+        layout_, size,
+        [&](std::size_t index, std::uint64_t within, std::uint64_t done, std::uint64_t count) {
+          std::memcpy(PyBytes_AS_STRING(chunk.ptr()) + done,
+                      static_cast<const char*>(sources_[index].data) + within, count);
+        });
+    left_ -= size;
+    return chunk;
+  }
+
+ private:
+  Operands operands_{Py_None};
+  std::vector<TensorRef> sources_;
+  protocol::Layout layout_;
+  protocol::Cursor cursor_;
+  std::uint64_t left_ = 0;
+};
+
+class Assembler {
+ public:
+  Assembler(const nb::list& header, nb::handle request_id, nb::handle meta) {
+    *contents_ = {.request_id = Text(request_id, "request_id"),
+                  .meta = Bytes(meta, "meta"),
+                  .layout = protocol::Layout(header.size())};
+    for (const nb::handle tensor : header) {
+      contents_->layout.Add(Bytes(tensor[0], "a name"), ToDType(tensor[1]),
+                            nb::cast<std::vector<std::int64_t>>(tensor[2]));
+    }
+    payload_ = Allocate(contents_->layout.end());
+    left_ = contents_->layout.nbytes();
+  }
+
+  // The message, once it is whole.
+  nb::object Write(const nb::bytes& chunk) {
+    if (chunk.size() > left_)
+      throw Corrupt("the gateway has sent more bytes than its tensors hold");
+    const protocol::Layout& layout = contents_->layout;
+    cursor_.Advance(
+        layout, chunk.size(),
+        [&](std::size_t index, std::uint64_t within, std::uint64_t done, std::uint64_t count) {
+          std::memcpy(payload_.data + layout[index].offset + within, chunk.c_str() + done, count);
+        });
+    left_ -= chunk.size();
+    if (left_ > 0) return nb::none();
+    return Wrap(internal::Access::MakeMessage({std::make_shared<Peer>(Peer{.name = "gateway"}),
+                                               {contents_, payload_},
+                                               Path::kInline,
+                                               true}));
+  }
+
+ private:
+  std::shared_ptr<protocol::Contents> contents_ = std::make_shared<protocol::Contents>();
+  protocol::Payload payload_;
+  protocol::Cursor cursor_;
+  std::uint64_t left_ = 0;
+};
+
+}  // namespace
+
+void BindChunks(nb::module_& module) {
+  const auto any = nb::arg().none();
+  nb::class_<Chunker>(module, "Chunker")
+      .def(nb::init<nb::handle>(), any)
+      .def("header", &Chunker::Header)
+      .def("read", &Chunker::Read);
+  nb::class_<Assembler>(module, "Assembler")
+      .def(nb::init<const nb::list&, nb::handle, nb::handle>())
+      .def("write", &Assembler::Write);
+}
+
+}  // namespace tensorferry::python

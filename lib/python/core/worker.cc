@@ -1,0 +1,121 @@
+// The calls behind tensorferry._worker and tensorferry.Request.
+
+#include "pipeline/worker.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/log.h"
+#include "core/convert.h"
+#include "core/gil.h"
+#include "core/operands.h"
+
+namespace tensorferry::python {
+namespace {
+
+constexpr Duration kSignalCheck = std::chrono::milliseconds(100);
+
+void AwaitCancel(const Request& request, base::Time until) {
+  while (base::Clock::now() < until && !base::Interrupt::Raised()) {
+    if (request.WaitCancelled(std::min<Duration>(until - base::Clock::now(), kSignalCheck))) return;
+  }
+}
+
+nb::object StateOf(const Request& request) {
+  std::any& state = request.state();
+  if (!state.has_value()) state = std::make_shared<Held>(nb::dict());
+  return nb::borrow(std::any_cast<std::shared_ptr<Held>&>(state)->get());
+}
+
+void EmitTensors(const Request& request, nb::handle tensors, nb::handle meta, nb::handle stream) {
+  Operands operands(stream, false);
+  const std::vector<TensorRef> sources = operands.Sources(tensors);
+  WithoutGil([&, bytes = Bytes(meta, "meta")] { request.Emit(sources, bytes); });
+}
+
+struct Running {
+  explicit Running(const nb::list& arguments) {
+    std::vector<std::string> texts;
+    for (const nb::handle argument : arguments) texts.push_back(Bytes(argument, "an argument"));
+    launch = pipeline::Launch::FromArguments(texts);
+    WithoutGil([&] { worker.emplace(launch); });
+  }
+
+  pipeline::Launch launch;
+  std::optional<pipeline::Worker> worker;
+};
+
+using Task = pipeline::Worker::Task;
+
+void FinishTask(Running& self, Task& task, int code, nb::handle text) {
+  std::optional<pipeline::Failure> failure;
+  if (!text.is_none())
+    failure = pipeline::Failure::Of(Error(static_cast<ErrorCode>(code), Text(text, "a failure")));
+  WithoutGil([&] { self.worker->Finish(std::move(task), failure); });
+}
+
+void BindJob(nb::module_& module) {
+  const auto any = nb::arg().none();
+  nb::class_<Request>(module, "Job")
+      .def("id", [](const Request& self) { return Str(self.id()); })
+      .def("traceparent", [](const Request& self) { return Str(self.traceparent()); })
+      .def("parameters", [](const Request& self) { return Str(self.parameters()); })
+      .def("remaining", [](const Request& self) { return base::Seconds(self.remaining()); })
+      .def("cancelled", &Request::cancelled)
+      .def(
+          "wait_cancelled",
+          [](const Request& self, nb::handle seconds) {
+            const base::Time until = base::After(
+                base::Clock::now(), Seconds(seconds, "seconds").value_or(Duration::max()));
+            WithoutGil([&] { AwaitCancel(self, until); });
+            return self.cancelled();
+          },
+          any)
+      .def("state", StateOf)
+      .def("emit", EmitTensors, any, any, any)
+      .def("empty",
+           [](const Request& self, const std::vector<std::int64_t>& shape, nb::handle dtype) {
+             return WithoutGil([&, type = ToDType(dtype)] { return self.Empty(shape, type); });
+           });
+  module.def("describe_request", [](const Request& request) {
+    return Str(pipeline::DescribeRequest(request.id(), request.traceparent()));
+  });
+}
+
+}  // namespace
+
+void BindWorker(nb::module_& module) {
+  BindJob(module);
+  nb::class_<Task>(module, "Task")
+      .def("job", [](const Task& self) { return Request(self.job); })
+      .def("take_message", [](Task& self) {
+        std::optional<Message> message = std::exchange(self.message, std::nullopt);
+        return message ? Wrap(std::move(*message)) : nb::none();
+      });
+  nb::class_<Running>(module, "Worker")
+      .def(nb::init<const nb::list&>())
+      .def("stage",
+           [](const Running& self) {
+             const pipeline::StageSpec& stage = self.launch.stage;
+             return nb::make_tuple(Str(self.launch.spec.directory), Str(stage.handler),
+                                   Str(stage.options_json), stage.concurrency);
+           })
+      .def("set_ready", [](Running& self) { WithoutGil([&] { self.worker->SetReady(); }); })
+      .def("next", [](Running& self) { return WithoutGil([&] { return self.worker->Next(); }); })
+      .def("finish", FinishTask, nb::arg(), nb::arg(), nb::arg().none())
+      .def("drain", [](Running& self) { WithoutGil([&] { self.worker->Drain(); }); })
+      .def("await_stop",
+           [](Running& self) {
+             WithoutGil([&] {
+               while (!self.worker->AwaitStop(kSignalCheck) && !base::Interrupt::Raised()) {
+               }
+             });
+           })
+      .def("close", [](Running& self) { return WithoutGil([&] { return self.worker->Close(); }); });
+  module.def("log_to_stderr", [] { SetLogSink(nullptr); });
+  module.def("log", [](int level, nb::handle line) {
+    base::LogLine(static_cast<LogLevel>(level), Text(line, "a line"));
+  });
+}
+
+}  // namespace tensorferry::python

@@ -1,0 +1,120 @@
+// A gateway and three `echo` stages beside a bare gRPC echo, and the gateway's memory under
+// overload.
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <future>
+
+#include "base/text.h"
+#include "bench/comparison.h"
+#include "cli/command.h"
+#include "cli/stop.h"
+#include "cli/trial.h"
+#include "cli/worker.h"
+#include "gateway/echo_trial.h"
+#include "memory/kernel_files.h"
+
+namespace tensorferry::bench {
+namespace {
+
+using Method = gateway::EchoClient::Method;
+
+// The limits admit this many requests, of this size, and ten times as many clients call.
+constexpr std::uint64_t kAdmitted = 4;
+constexpr std::uint64_t kOverloadBytes = 32 * kMiB;
+constexpr std::uint64_t kOverloadMessage = kOverloadBytes + kMiB;
+constexpr std::uint64_t kClients = 10 * kAdmitted;
+constexpr int kCallsEach = 4;
+
+std::string RandomBytes(std::uint64_t count) {
+  const TensorRef tensor = cli::RandomTensors(1, {static_cast<std::int64_t>(count / 2)}, 1).at(0);
+  return {static_cast<const char*>(tensor.data), count / 2 * 2};
+}
+
+// Its heap, its arena, and what it has mapped of the last stage's.
+std::uint64_t MemoryOf(pid_t pid) {
+  const std::string status = memory::ReadText(fmt::format("/proc/{}/status", pid));
+  return memory::Field(status, "RssAnon:").value_or(0) + memory::Field(status, "RssShmem:").value_or(0);
+}
+
+Overload MeasureOverload(const std::string& name, Method method, const Config& config) {
+  gateway::EchoFleet echo(config, fmt::format("{{max_bytes: {}, max_message: {}}}",
+                                              kAdmitted * kOverloadBytes, kOverloadMessage));
+  const std::string bytes = RandomBytes(kOverloadBytes);
+  std::atomic<std::uint64_t> served{0};
+  std::vector<std::future<void>> clients;
+  const pid_t pid = echo.fleet().gateway_pid();
+  const std::uint64_t idle = MemoryOf(pid);
+  while (clients.size() < kClients) {
+    clients.push_back(std::async(std::launch::async, [&] {
+      const gateway::EchoClient client(echo.fleet().address());
+      for (int call = 0; call < kCallsEach && !cli::StopRequested(); ++call) {
+        try {
+          client.Echo(method, bytes);
+          ++served;
+        } catch (const Exhausted&) {
+          continue;
+        }
+      }
+    }));
+  }
+  Overload result{.call = name,
+                  .calls = kClients * kCallsEach,
+                  .bound = kAdmitted * kOverloadBytes + 2 * kOverloadMessage};
+  for (std::future<void>& client : clients) {
+    while (client.wait_for(std::chrono::milliseconds(2)) == std::future_status::timeout) {
+      result.peak = std::max(result.peak, std::max(MemoryOf(pid), idle) - idle);
+    }
+    client.get();
+  }
+  cli::ThrowIfStopRequested();
+  result.served = served;
+  return result;
+}
+
+int RunBareEcho(const cli::Invocation&) {
+  const cli::Channel channel = cli::Channel::ToParent();
+  const gateway::BareEcho server;
+  channel.Write(server.port());
+  int never = 0;
+  return channel.TryRead(never) ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+cli::Command BareEchoCommand() {
+  return {.name = "bench-bare-echo", .kind = cli::Kind::kWorker, .run = RunBareEcho};
+}
+
+const cli::Registration kBareEchoRegistration(BareEchoCommand);
+
+}  // namespace
+
+Comparisons CompareGateway(std::uint64_t size, std::uint64_t rounds, const Config& config) {
+  if (size > kGiB) throw cli::UsageError("--size takes up to 1GiB with --gateway");
+  Comparisons results{"loopback, without TLS"};
+  {
+    const std::string bytes = RandomBytes(size);
+    gateway::EchoFleet echo(config, "{max_message: 2000MiB}");
+    cli::Worker server("bench-bare-echo", config);
+    int port = 0;
+    server.Read(port);
+    const gateway::EchoClient bare(fmt::format("127.0.0.1:{}", port));
+    const gateway::EchoClient piped(echo.fleet().address());
+    for (const Method method : {Method::kUnary, Method::kChunks}) {
+      results.jobs.push_back(Comparison{
+          method == Method::kUnary ? "ModelInfer" : "Infer, in chunks",
+          size,
+          {{"bare gRPC", [&] { return bare.Echo(method, bytes); }},
+           {"gateway and 3 stages", [&] {
+              return piped.Echo(method, bytes);
+            }}}}.Measure(rounds));
+    }
+  }
+  results.overloads = {MeasureOverload("ModelInfer", Method::kUnary, config),
+                       MeasureOverload("ModelStreamInfer", Method::kOpenStream, config),
+                       MeasureOverload("Infer", Method::kChunks, config)};
+  return results;
+}
+
+}  // namespace tensorferry::bench

@@ -1,0 +1,39 @@
+#include <cstdlib>
+
+#include "cli/pipeline_file.h"
+#include "gateway/server.h"
+
+namespace tensorferry::cli {
+namespace {
+
+void UnderlayGateway(Invocation& invocation) {
+  const pipeline::Spec spec = ReadSpec(invocation);
+  spec.Apply(spec.gateway.settings, invocation.config);
+}
+
+int RunGatewayCommand(const Invocation& invocation) {
+  pipeline::Spec spec = ReadSpec(invocation);
+  if (invocation.Has("--grpc-listen")) spec.gateway.grpc_listen = invocation.Get("--grpc-listen");
+  gateway::RunGateway(std::move(spec),
+                      invocation.Has("--name") ? invocation.Get("--name") : "gateway",
+                      ServiceConfig(invocation, true));
+  return EXIT_SUCCESS;
+}
+
+Command GatewayCommand() {
+  return {.name = "gateway",
+          .summary = "Serve the pipelines of a file over gRPC",
+          .examples = {"tensorferry gateway pipelines.yaml --grpc-listen 127.0.0.1:8001"},
+          .parameters = {FileParameter(),
+                         GrpcListenParameter(),
+                         {"--name", "NAME", "Its endpoint's name. Default: gateway."},
+                         LocalParameter()},
+          .kind = Kind::kService,
+          .underlay = UnderlayGateway,
+          .run = RunGatewayCommand};
+}
+
+const Registration kGatewayRegistration(GatewayCommand);
+
+}  // namespace
+}  // namespace tensorferry::cli

@@ -1,0 +1,116 @@
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include "base/settings.h"
+#include "base/text.h"
+#include "cli/pipeline_file.h"
+#include "cli/stop.h"
+#include "link/address.h"
+#include "pipeline/launch.h"
+#include "worker/echo.h"
+
+namespace tensorferry::cli {
+namespace {
+
+using pipeline::ReplicaSpec;
+using pipeline::StageSpec;
+
+const StageSpec& ChosenStage(const pipeline::Spec& spec, const Invocation& invocation) {
+  if (invocation.Has("--stage")) return spec.Stage(invocation.Get("--stage"));
+  if (spec.stages.size() == 1) return spec.stages[0];
+  std::vector<std::string> names;
+  names.reserve(spec.stages.size());
+  for (const StageSpec& stage : spec.stages) names.push_back(stage.name);
+  throw UsageError(fmt::format("give --stage, with one of: {}", fmt::join(names, ", ")));
+}
+
+const ReplicaSpec& ChosenReplica(const StageSpec& stage, const Invocation& invocation) {
+  if (!invocation.Has("--replica") && stage.replicas.size() == 1) return stage.replicas[0];
+  const std::string wanted = invocation.Has("--replica") ? invocation.Get("--replica") : "";
+  if (const auto found = std::ranges::find(stage.replicas, wanted, &ReplicaSpec::text);
+      found != stage.replicas.end())
+    return *found;
+  std::vector<std::string> choices;
+  for (const ReplicaSpec& replica : stage.replicas) {
+    if (wanted == std::to_string(choices.size())) return replica;
+    choices.push_back(fmt::format("{} or {}", choices.size(), replica.text));
+  }
+  throw UsageError(fmt::format("give --replica, with one of: {}", fmt::join(choices, ", ")));
+}
+
+void UnderlayWorker(Invocation& invocation) {
+  const pipeline::Spec spec = ReadSpec(invocation);
+  const StageSpec& stage = ChosenStage(spec, invocation);
+  const ReplicaSpec& replica = ChosenReplica(stage, invocation);
+  spec.Apply({}, invocation.config);
+  if (replica.kind != ReplicaSpec::Kind::kName) {
+    const bool is_dns = replica.kind == ReplicaSpec::Kind::kDns;
+    invocation.config.listen =
+        link::Address{.host = is_dns ? "0.0.0.0" : replica.host, .port = replica.port}.ToString();
+  }
+  for (const auto& [key, value] : stage.settings) invocation.config.Set(key, value);
+}
+
+[[noreturn]] void Become(std::vector<std::string> line, const pipeline::Launch& launch) {
+  for (std::string& argument : launch.ToArguments()) line.push_back(std::move(argument));
+  std::vector<char*> argv;
+  argv.reserve(line.size() + 1);
+  for (std::string& argument : line) argv.push_back(argument.data());
+  argv.push_back(nullptr);
+  ::execvp(argv[0], argv.data());
+  throw ConfigError(fmt::format("stage {}: cannot run {}: {}", base::Quote(launch.stage.name),
+                                base::Quote(line[0]), base::FormatErrno(errno)));
+}
+
+int RunWorkerCommand(const Invocation& invocation) {
+  pipeline::Launch launch{.spec = ReadSpec(invocation)};
+  const StageSpec& stage = launch.stage = ChosenStage(launch.spec, invocation);
+  const ReplicaSpec& replica = ChosenReplica(stage, invocation);
+  if (invocation.Has("--name") && replica.kind == ReplicaSpec::Kind::kName) {
+    throw UsageError(fmt::format("the gateway knows this replica as {}, so it takes no --name",
+                                 base::Quote(replica.name)));
+  }
+  launch.name = invocation.Has("--name") ? invocation.Get("--name") : replica.name;
+  const bool has_own_port = std::ranges::count(stage.settings, "metrics.listen",
+                                               &pipeline::Settings::value_type::first) > 0;
+  launch.config = ServiceConfig(invocation, has_own_port && stage.replicas.size() == 1);
+
+  // Until its handler has loaded, a worker holds nothing, and a signal may end it at once.
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+  ThrowIfStopRequested();
+  if (stage.language == StageSpec::Language::kProgram) Become({stage.handler}, launch);
+  if (stage.language == StageSpec::Language::kPython) {
+    const char* python = std::getenv(base::kPythonVariable);
+    Become({python != nullptr && *python != '\0' ? python : "python3", "-m", "tensorferry._worker"},
+           launch);
+  }
+  pipeline::RunWorker(launch, [&](const StageOptions&) { return worker::MakeEcho(stage.delay); });
+  return EXIT_SUCCESS;
+}
+
+Command WorkerCommand() {
+  return {
+      .name = "worker",
+      .summary = "Run one replica of one stage of a pipeline file",
+      .examples = {"tensorferry worker pipelines.yaml --stage prefill",
+                   "tensorferry worker pipelines.yaml --stage decode --replica 1"},
+      .parameters =
+          {FileParameter(),
+           {"--stage", "NAME", "Needed if the file has several."},
+           {"--replica", "WHICH",
+            "As the stage lists it, or its place from 0. Needed if the stage lists several."},
+           {"--name", "NAME",
+            "For a replica that is listed by address: its endpoint's name. Default: STAGE.PLACE."},
+           LocalParameter()},
+      .kind = Kind::kService,
+      .underlay = UnderlayWorker,
+      .run = RunWorkerCommand};
+}
+
+const Registration kWorkerRegistration(WorkerCommand);
+
+}  // namespace
+}  // namespace tensorferry::cli

@@ -1,0 +1,182 @@
+#include "gateway/inference.h"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/interrupt.h"
+#include "base/log.h"
+#include "base/random.h"
+#include "base/text.h"
+#include "pipeline/families.h"
+
+namespace tensorferry::gateway {
+namespace {
+
+constexpr std::size_t kLongestId = 1024;
+constexpr std::size_t kLongestParameters = kMiB;
+// A byte of protobuf can be a 64-bit number.
+constexpr std::uint64_t kParsedGrowth = 8;
+// A client's own timer and ours do not run out at the same instant.
+constexpr Duration kDeadlineSlack = std::chrono::milliseconds(10);
+
+// W3C Trace Context has one that is malformed ignored.
+bool IsTraceparent(std::string_view text) {
+  constexpr std::string_view kForm = "00-00000000000000000000000000000000-0000000000000000-00";
+  return std::ranges::equal(text, kForm, [](char c, char form) {
+    return form == '-' ? c == '-' : (c >= '0' && c <= '9') || (c >= 'a' && c <= 'f');
+  });
+}
+
+bool IsJsonObject(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
+  return first != std::string_view::npos && text[first] == '{' &&
+         text.find('\0') == std::string_view::npos && nlohmann::json::accept(text);
+}
+
+LogLevel LevelOf(Code code) {
+  return code == Code::kInternal || code == Code::kUnavailable || code == Code::kDataLoss
+             ? LogLevel::kWarning
+             : LogLevel::kDebug;
+}
+
+}  // namespace
+
+Inference::Inference(Core& core, Call& call)
+    : core_(core), call_(call), deadline_(call.Deadline(core.spec.gateway.request_timeout)) {
+  about_.set_client_id(HeaderOf(call.context(), "x-request-id"));
+  if (const std::string trace = HeaderOf(call.context(), "traceparent"); IsTraceparent(trace))
+    about_.set_traceparent(trace);
+}
+
+Inference::~Inference() {
+  const std::string name = pipeline_ != nullptr ? pipeline_->name : "";
+  core_.service.board().Add(pipeline::kGatewayRequests, {name, std::string(NameOf(outcome_))});
+  if (outcome_ != Code::kOk) return;
+  core_.service.board().Observe(pipeline::kGatewaySeconds, {name}, base::Clock::now() - started_);
+  base::Log(LogLevel::kDebug, "{} is done",
+            pipeline::DescribeRequest(about_.client_id(), about_.traceparent()));
+}
+
+std::optional<Failure> Inference::Attempt(const std::function<void()>& steps) {
+  try {
+    const base::Interrupt interrupt(
+        [this] { return base::Clock::now() >= deadline_ || call_.IsCancelled(); });
+    steps();
+    return std::nullopt;
+  } catch (const std::exception& error) {
+    exchange_.reset();
+    inputs_.reset();
+    Failure failure = Failure::Of(error);
+    if (base::Clock::now() + kDeadlineSlack >= deadline_) {
+      failure = {Code::kDeadlineExceeded,
+                 "the call's deadline, or gateway.request_timeout, has passed"};
+    } else if (call_.IsCancelled()) {
+      failure = {Code::kCancelled, "the client has gone"};
+    }
+    outcome_ = failure.code();
+    base::Log(LevelOf(outcome_), "{} ends with {}: {}",
+              pipeline::DescribeRequest(about_.client_id(), about_.traceparent()), NameOf(outcome_),
+              failure.what());
+    return failure;
+  }
+}
+
+void Inference::Admit() {
+  core_.Authenticate(call_.context());
+  pass_.emplace(core_.admission);
+}
+
+IncomingFrame Inference::ReadFirst(int bulk_field) {
+  pass_->BeginRead(base::After(base::Clock::now(), core_.service.config().send_timeout));
+  std::optional<IncomingFrame> frame = Read(bulk_field);
+  if (!frame) throw InvalidArgument("the call has no request");
+  return std::move(*frame);
+}
+
+std::optional<IncomingFrame> Inference::Read(int bulk_field) {
+  grpc::ByteBuffer buffer;
+  if (!call_.Read(buffer, [this] { return base::Clock::now() > deadline_; })) return std::nullopt;
+  return Open(buffer, bulk_field);
+}
+
+IncomingFrame Inference::Open(grpc::ByteBuffer& buffer, int bulk_field) const {
+  if (buffer.Length() > limits().max_message) {
+    throw Failure(
+        Code::kResourceExhausted,
+        fmt::format("a message of {} bytes is over gateway.max_message ({}). {}", buffer.Length(),
+                    base::FormatBytes(limits().max_message), kUseChunks));
+  }
+  return {buffer, bulk_field};
+}
+
+void Inference::Parse(const IncomingFrame& frame, google::protobuf::MessageLite& message) {
+  if (frame.rest_size() > 4 * kKiB) pass_->Charge(kParsedGrowth * frame.rest_size());
+  frame.ParseRest(message);
+}
+
+void Inference::Describe(const std::string& pipeline, const std::string& id,
+                         const std::string& parameters) {
+  if (!id.empty()) about_.set_client_id(id);
+  if (about_.client_id().empty()) about_.set_client_id(fmt::format("{:016x}", base::RandomId()));
+  pipeline_ = &core_.Find(pipeline);
+  if (about_.client_id().size() > kLongestId)
+    throw InvalidArgument(fmt::format("a request's id has at most {} bytes", kLongestId));
+  if (parameters.size() > kLongestParameters ||
+      (!parameters.empty() && !IsJsonObject(parameters))) {
+    throw InvalidArgument("the parameters must be a JSON object of at most 1 MiB");
+  }
+  about_.set_parameters(parameters.empty() ? "{}" : parameters);
+  for (const pipeline::TensorSpec& output : pipeline_->outputs.tensors) {
+    if (!output.optional) unseen_.insert(output.name);
+  }
+}
+
+Inputs& Inference::Expect(protocol::Layout layout) {
+  return inputs_.emplace(std::move(layout), pipeline_->inputs, *pass_, core_.service.endpoint());
+}
+
+void Inference::Send(const std::string& meta) {
+  const std::vector<TensorRef> tensors = inputs_->Finish();
+  exchange_.emplace(core_.dispatcher, *pipeline_, about_, deadline_).Send(tensors, meta);
+  inputs_.reset();
+}
+
+std::optional<Message> Inference::Next() {
+  std::optional<Message> message = exchange_->Next();
+  if (!message && !unseen_.empty()) {
+    throw Failure(Code::kInternal, fmt::format("stage {} ended without the output {}",
+                                               base::Quote(pipeline_->stages.back()),
+                                               base::Quote(*unseen_.begin())));
+  }
+  for (std::size_t i = 0; message && i < message->size(); ++i) CheckOutput(message->at(i));
+  return message;
+}
+
+void Inference::CheckOutput(const Tensor& tensor) {
+  try {
+    std::string_view bytes(static_cast<const char*>(tensor.data()), tensor.nbytes());
+    const std::vector<std::int64_t> shape =
+        OuterShape(tensor.name(), tensor.dtype(), tensor.shape(), bytes);
+    if (const auto problem =
+            pipeline_->outputs.Check("output", tensor.name(), tensor.dtype(), shape))
+      throw InvalidArgument(*problem);
+  } catch (const InvalidArgument& error) {
+    throw Failure(Code::kInternal,
+                  fmt::format("stage {}: {}", base::Quote(pipeline_->stages.back()), error.what()));
+  }
+  if (const auto found = unseen_.find(tensor.name()); found != unseen_.end()) unseen_.erase(found);
+}
+
+grpc::Status ServeOne(Core& core, grpc::ServerContext& context, RawStream& stream,
+                      void (*steps)(Inference&)) {
+  Call call(core.watchdog, context, stream);
+  Inference inference(core, call);
+  const std::optional<Failure> failure = inference.Attempt([&] {
+    inference.Admit();
+    steps(inference);
+  });
+  return failure ? ToStatus(*failure) : grpc::Status::OK;
+}
+
+}  // namespace tensorferry::gateway

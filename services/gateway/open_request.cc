@@ -1,0 +1,219 @@
+#include "gateway/open_request.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "endpoint/strings.h"
+#include "pipeline/signature.h"
+
+namespace tensorferry::gateway {
+namespace {
+
+using InputTensor = inference::ModelInferRequest::InferInputTensor;
+using Parameters = google::protobuf::Map<std::string, inference::InferParameter>;
+
+constexpr const char* kAsksForFinal = "triton_enable_empty_final_response";
+
+[[noreturn]] void RefuseInput(const InputTensor& input, std::string_view why) {
+  throw InvalidArgument(fmt::format("input {}: {}", base::Quote(input.name()), why));
+}
+
+std::string ToJson(const Parameters& parameters) {
+  auto json = nlohmann::json::object();
+  for (const auto& [key, value] : parameters) {
+    if (key == kAsksForFinal) continue;
+    if (value.has_double_param() && !std::isfinite(value.double_param())) {
+      throw InvalidArgument(
+          fmt::format("the parameter {} is not a finite number", base::Quote(key)));
+    }
+    nlohmann::json& out = json[key];
+    if (value.has_bool_param()) out = value.bool_param();
+    if (value.has_int64_param()) out = value.int64_param();
+    if (value.has_uint64_param()) out = value.uint64_param();
+    if (value.has_double_param()) out = value.double_param();
+    if (value.has_string_param()) out = value.string_param();
+  }
+  return json.dump();
+}
+
+// To pass over these would give other bytes than the client means.
+void RefuseExtensions(const std::string& name, const Parameters& parameters) {
+  for (const char* key : {"shared_memory_region", "classification"}) {
+    if (parameters.contains(key))
+      throw InvalidArgument(
+          fmt::format("tensor {}: the gateway has no {} extension", base::Quote(name), key));
+  }
+}
+
+template <typename Element, typename Wide>
+std::string Narrow(const InputTensor& input, const google::protobuf::RepeatedField<Wide>& values) {
+  std::string bytes;
+  bytes.reserve(values.size() * sizeof(Element));
+  for (const Wide value : values) {
+    if constexpr (!std::is_same_v<Element, Wide>) {
+      if (!std::in_range<Element>(value))
+        RefuseInput(input, fmt::format("{} is no {}", value, input.datatype()));
+    }
+    const auto element = static_cast<Element>(value);
+    bytes.append(reinterpret_cast<const char*>(&element), sizeof element);
+  }
+  return bytes;
+}
+
+// What the input would be in raw_input_contents.
+std::string FromContents(const InputTensor& input, DType dtype) {
+  const inference::InferTensorContents& contents = input.contents();
+  if (dtype == kBool) return Narrow<bool>(input, contents.bool_contents());
+  if (dtype == kInt8) return Narrow<std::int8_t>(input, contents.int_contents());
+  if (dtype == kInt16) return Narrow<std::int16_t>(input, contents.int_contents());
+  if (dtype == kInt32) return Narrow<std::int32_t>(input, contents.int_contents());
+  if (dtype == kInt64) return Narrow<std::int64_t>(input, contents.int64_contents());
+  if (dtype == kUInt8) return Narrow<std::uint8_t>(input, contents.uint_contents());
+  if (dtype == kUInt16) return Narrow<std::uint16_t>(input, contents.uint_contents());
+  if (dtype == kUInt32) return Narrow<std::uint32_t>(input, contents.uint_contents());
+  if (dtype == kUInt64) return Narrow<std::uint64_t>(input, contents.uint64_contents());
+  if (dtype == kFloat32) return Narrow<float>(input, contents.fp32_contents());
+  if (dtype == kFloat64) return Narrow<double>(input, contents.fp64_contents());
+  if (dtype != kStrings && contents.ByteSizeLong() > 0)
+    RefuseInput(input, input.datatype() + " goes in raw_input_contents");
+  std::string bytes;
+  for (const std::string& value : contents.bytes_contents()) {
+    const auto size = static_cast<std::uint32_t>(value.size());
+    bytes.append(reinterpret_cast<const char*>(&size), sizeof size).append(value);
+  }
+  return bytes;
+}
+
+// Adds an input to the layout. Returns those of its bytes that are not in `raw`, and come first.
+std::string Place(const InputTensor& input, const Pieces* raw, protocol::Layout& layout) {
+  RefuseExtensions(input.name(), input.parameters());
+  const std::optional<DType> dtype = pipeline::FromInferenceName(input.datatype());
+  if (!dtype) RefuseInput(input, base::Quote(input.datatype()) + " is no datatype of the protocol");
+  if (raw != nullptr && input.contents().ByteSizeLong() > 0)
+    RefuseInput(input, "it has contents, and the request has raw_input_contents");
+  const std::vector<std::int64_t> shape(input.shape().begin(), input.shape().end());
+  std::string bytes = dtype == kStrings ? internal::StringsHeader(shape) : "";
+  if (raw == nullptr) bytes += FromContents(input, *dtype);
+  const std::uint64_t size = bytes.size() + (raw != nullptr ? raw->size : 0);
+  layout.Add(input.name(), *dtype,
+             dtype == kStrings ? std::vector{static_cast<std::int64_t>(size)} : shape);
+  if (const std::uint64_t needed = layout[layout.size() - 1].nbytes; needed != size) {
+    RefuseInput(input, fmt::format("{}[{}] has {} bytes, and {} came", input.datatype(),
+                                   fmt::join(shape, ", "), needed, size));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void CheckModelVersion(const std::string& version) {
+  if (version.empty() || version == kModelVersion) return;
+  throw Failure(Code::kNotFound, fmt::format("a pipeline has only version {}, and not {}",
+                                             kModelVersion, base::Quote(version)));
+}
+
+void OpenRequest::Identify(const IncomingFrame& frame) {
+  if (frame.rest_size() <= 64 * kKiB) frame.ParseRest(request_);
+}
+
+void OpenRequest::Stage(const IncomingFrame& frame) {
+  inference_.Parse(frame, request_);
+  inference_.Describe(request_.model_name(), request_.id(), ToJson(request_.parameters()));
+  CheckModelVersion(request_.model_version());
+  const std::vector<pipeline::TensorSpec>& declared = inference_.pipeline().outputs.tensors;
+  for (const auto& output : request_.outputs()) {
+    RefuseExtensions(output.name(), output.parameters());
+    if (!declared.empty() &&
+        std::ranges::count(declared, output.name(), &pipeline::TensorSpec::name) == 0) {
+      throw InvalidArgument(
+          fmt::format("the pipeline has no output {}", base::Quote(output.name())));
+    }
+    wanted_.emplace(output.name(), wanted_.size());
+  }
+
+  const std::vector<Pieces>& raw = frame.bulk();
+  if (!raw.empty() && std::ssize(raw) != request_.inputs_size()) {
+    throw InvalidArgument(fmt::format("there are {} inputs and {} raw_input_contents",
+                                      request_.inputs_size(), raw.size()));
+  }
+  protocol::Layout layout(request_.inputs_size());
+  std::vector<std::string> heads;
+  for (const InputTensor& input : request_.inputs())
+    heads.push_back(Place(input, raw.empty() ? nullptr : &raw[heads.size()], layout));
+  Inputs& inputs = inference_.Expect(std::move(layout));
+  for (std::size_t i = 0; i < heads.size(); ++i) {
+    inputs.Append(heads[i]);
+    if (raw.empty()) continue;
+    for (const std::string_view part : raw[i].parts) inputs.Append(part);
+  }
+}
+
+std::vector<Tensor> OpenRequest::Select(const Message& message) {
+  answered_ = true;
+  std::vector<Tensor> tensors = message.tensors();
+  if (wanted_.empty()) return tensors;
+  std::erase_if(tensors, [&](const Tensor& tensor) { return !wanted_.contains(tensor.name()); });
+  for (const Tensor& tensor : tensors) given_.emplace(tensor.name());
+  return tensors;
+}
+
+void OpenRequest::CheckComplete() const {
+  const std::string stage = base::Quote(inference_.pipeline().stages.back());
+  if (!answered_)
+    throw Failure(Code::kInternal, fmt::format("stage {} ended without any output", stage));
+  for (const auto& [name, place] : wanted_) {
+    if (!given_.contains(name))
+      throw InvalidArgument(
+          fmt::format("stage {} ended without the requested output {}", stage, base::Quote(name)));
+  }
+}
+
+OutgoingFrame OpenRequest::Respond(std::vector<Tensor> outputs,
+                                   std::optional<bool> is_final) const {
+  if (!wanted_.empty())
+    std::ranges::sort(outputs, {},
+                      [&](const Tensor& tensor) { return wanted_.find(tensor.name())->second; });
+  inference::ModelInferResponse response;
+  response.set_model_name(request_.model_name());
+  response.set_model_version(kModelVersion);
+  response.set_id(request_.id());
+  if (is_final) (*response.mutable_parameters())["triton_final_response"].set_bool_param(*is_final);
+  std::vector<OutgoingFrame> contents;
+  for (const Tensor& tensor : outputs) {
+    const std::string name(tensor.name());
+    const std::string_view datatype = pipeline::InferenceName(tensor.dtype());
+    if (datatype.empty() || base::Printable(name) != name) {
+      throw Failure(Code::kFailedPrecondition,
+                    fmt::format("this protocol cannot carry the {} output {}. {}",
+                                ToString(tensor.dtype()), base::Quote(name), kUseChunks));
+    }
+    std::string_view bytes(static_cast<const char*>(tensor.data()), tensor.nbytes());
+    const std::vector<std::int64_t> shape = OuterShape(name, tensor.dtype(), tensor.shape(), bytes);
+    auto& output = *response.add_outputs();
+    output.set_name(name);
+    output.set_datatype(std::string(datatype));
+    output.mutable_shape()->Add(shape.begin(), shape.end());
+    contents.emplace_back().Append(tensor, std::as_bytes(std::span(bytes)));
+  }
+  OutgoingFrame frame(response);
+  for (OutgoingFrame& one : contents)
+    frame.AppendField(inference::ModelInferResponse::kRawOutputContentsFieldNumber, std::move(one));
+  // With room for what a stream wraps it in.
+  if (frame.size() > std::numeric_limits<int>::max() - kKiB) {
+    throw Failure(Code::kResourceExhausted,
+                  fmt::format("outputs of {} do not fit a protobuf message. {}",
+                              base::FormatBytes(frame.size()), kUseChunks));
+  }
+  return frame;
+}
+
+bool OpenRequest::wants_final_response() const {
+  const auto found = request_.parameters().find(kAsksForFinal);
+  return found != request_.parameters().end() && found->second.bool_param();
+}
+
+}  // namespace tensorferry::gateway

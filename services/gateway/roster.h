@@ -1,0 +1,58 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "gateway/discovery.h"
+#include "pipeline/service.h"
+
+namespace tensorferry::gateway {
+
+namespace pb = pipeline::pb;
+
+// The workers that a gateway knows of, and how busy each is. Its owner locks it.
+class Roster {
+ public:
+  Roster(const pipeline::Spec& spec, pipeline::Service& service)
+      : spec_(spec), service_(service), discovery_(spec) {}
+
+  void OnStatus(const Peer& sender, const pb::Status& status);
+  // Forgets workers that are not among `live`, probes, and releases each that is draining and is
+  // not `needed`.
+  void Tick(const std::set<std::uint64_t>& live, const std::function<bool(std::uint64_t)>& needed);
+
+  // The first stage with no ready replica, or null.
+  const std::string* Lacking(const pipeline::PipelineSpec& pipeline) const;
+  // For a pipeline that lacks nothing.
+  void Choose(const pipeline::PipelineSpec& pipeline, pb::Route& route);
+  void AddLoad(std::uint64_t instance, int requests);
+
+ private:
+  struct Replica {
+    pb::Party party;
+    pb::Status status;
+    base::Time heard;
+    int load = 0;
+    std::uint64_t last_chosen = 0;
+    bool released = false;
+  };
+
+  void Probe();
+  std::size_t CountReady(const std::string& stage) const;
+
+  const pipeline::Spec& spec_;
+  pipeline::Service& service_;
+  Discovery discovery_;
+  std::multimap<std::string, std::string> listed_;
+  std::map<std::string, std::shared_ptr<std::atomic<bool>>> probing_;  // By address.
+  std::map<std::uint64_t, Replica> replicas_;
+  std::set<std::string> misplaced_;
+  base::Time next_probe_;
+  std::uint64_t choices_ = 0;
+};
+
+}  // namespace tensorferry::gateway

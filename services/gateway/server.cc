@@ -1,0 +1,163 @@
+#include "gateway/server.h"
+
+#include <fmt/core.h>
+#include <grpc/grpc.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <malloc.h>
+
+#include <future>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "cli/stop.h"
+#include "cli/terminal.h"
+#include "gateway/services.h"
+#include "link/address.h"
+
+namespace tensorferry::gateway {
+namespace {
+
+constexpr Duration kSweepInterval = std::chrono::milliseconds(200);
+constexpr Duration kQuickSweep = std::chrono::milliseconds(20);
+constexpr Duration kLastStatuses = std::chrono::seconds(1);
+constexpr int kWindowBytes = 512 * 1024;
+constexpr int kSpareThreads = 64;
+
+link::Address ParseListen(const std::string& text) {
+  try {
+    link::Address address = link::Address::ParseTcp("tcp://" + text);
+    if (address.port && address.key.empty()) return address;
+  } catch (const InvalidArgument&) {
+    // That would speak of tcp://.
+  }
+  throw ConfigError("gateway.grpc_listen: expected HOST:PORT, such as 127.0.0.1:8001, not " +
+                    base::Quote(text));
+}
+
+std::string HostAndPort(const link::Address& address) {
+  return address.ToString().substr(std::string_view("tcp://").size());
+}
+
+std::shared_ptr<grpc::ServerCredentials> Credentials(const pipeline::GatewaySpec& spec,
+                                                     const link::Address& address) {
+  const std::vector<std::string> hosts = LookUp(address.host);
+  if (spec.tls_cert.empty() != spec.tls_key.empty() ||
+      (spec.tls_cert.empty() && !spec.tls_client_ca.empty())) {
+    throw ConfigError("TLS needs both gateway.tls_cert and gateway.tls_key");
+  }
+  if (spec.tls_cert.empty()) {
+    const auto is_loopback = [](const std::string& host) {
+      return host == "::1" || host.starts_with("127.");
+    };
+    if (spec.insecure || std::ranges::all_of(hosts, is_loopback))
+      return grpc::InsecureServerCredentials();
+    throw ConfigError(
+        fmt::format("gRPC at {} would be open to other machines without TLS. Set gateway.tls_cert "
+                    "and gateway.tls_key, "
+                    "or gateway.insecure: true if the network is trusted",
+                    base::Quote(spec.grpc_listen)));
+  }
+  grpc::SslServerCredentialsOptions options;
+  options.pem_key_cert_pairs.push_back(
+      {ReadSecret("tls_key", spec.tls_key), ReadSecret("tls_cert", spec.tls_cert)});
+  if (!spec.tls_client_ca.empty()) {
+    options.pem_root_certs = ReadSecret("tls_client_ca", spec.tls_client_ca);
+    options.client_certificate_request = GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
+  }
+  return grpc::SslServerCredentials(options);
+}
+
+void Configure(grpc::ServerBuilder& builder, const pipeline::GatewaySpec& spec) {
+  // gRPC would check a size only once it had the whole message, and could not say what to use
+  // instead.
+  builder.SetMaxReceiveMessageSize(-1);
+  grpc::ResourceQuota quota;
+  quota.Resize(spec.max_bytes + 2 * spec.max_message + std::uint64_t{2} * spec.max_requests * kWindowBytes)
+      .SetMaxThreads(2 * static_cast<int>(spec.max_requests) + kSpareThreads);
+  builder.SetResourceQuota(quota);
+  // gRPC would widen its windows until calls that wait their turn had arrived whole.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
+  // A second gateway on the port must be an error.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // These find clients that have vanished, and let others keep their connections warm.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+}
+
+// Returns whether every pipeline is ready.
+bool PublishHealth(Core& core, grpc::Server& server, std::map<std::string, bool>& published) {
+  bool all = true;
+  for (const pipeline::PipelineSpec& one : core.spec.pipelines) {
+    const bool ready = core.IsReady(one);
+    const auto [entry, fresh] = published.emplace(one.name, ready);
+    if (std::exchange(entry->second, ready) != ready || fresh)
+      server.GetHealthCheckService()->SetServingStatus(one.name, ready);
+    all = all && ready;
+  }
+  return all;
+}
+
+void Drain(Core& core, grpc::Server& server) {
+  const Duration patience = core.spec.gateway.drain_timeout;
+  base::Log(LogLevel::kInfo, "draining, for up to {}", base::FormatDuration(patience));
+  core.service.SetReady(false);
+  server.GetHealthCheckService()->Shutdown();
+  core.admission.Close();
+  auto stopped = std::async(std::launch::async, [&] { server.Shutdown(); });
+  const base::Time deadline = base::After(base::Clock::now(), patience);
+  while (stopped.wait_for(kQuickSweep) == std::future_status::timeout &&
+         base::Clock::now() < deadline && core.admission.requests() + core.open_streams > 0) {
+    core.watchdog.Sweep();
+  }
+  if (const std::uint32_t left = core.admission.requests())
+    base::Log(LogLevel::kWarning, "stopping with {} requests in flight", left);
+  // Those who watch our health would stay for ever.
+  if (stopped.wait_for(kLastStatuses) == std::future_status::timeout)
+    grpc_server_cancel_all_calls(server.c_server());
+}
+
+}  // namespace
+
+void RunGateway(pipeline::Spec spec, const std::string& name, const Config& config) {
+  // With a heap for each thread, each would keep the most that it had ever held.
+  ::mallopt(M_ARENA_MAX, 1);
+  link::Address address = ParseListen(spec.gateway.grpc_listen);
+  const auto credentials = Credentials(spec.gateway, address);
+  Core core(std::move(spec), name, config);
+  const std::array services = {MakeChunkedService(core), MakeOpenInferenceService(core)};
+
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  int port = 0;
+  builder.AddListeningPort(HostAndPort(address), credentials, &port);
+  Configure(builder, core.spec.gateway);
+  for (const auto& service : services) builder.RegisterService(service.get());
+  const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  if (!server) {
+    throw ConfigError(fmt::format(
+        "cannot serve gRPC at {}: the port is taken, or the address is not this machine's{}",
+        base::Quote(core.spec.gateway.grpc_listen),
+        core.spec.gateway.tls_cert.empty()
+            ? ""
+            : ", or the TLS files are not PEM that belongs together"));
+  }
+  address.port = port;
+  std::map<std::string, bool> published;
+  PublishHealth(core, *server, published);
+  core.service.SetReady(true);
+  cli::Print("{}{}", kListening, HostAndPort(address));
+
+  for (bool announced = false; !cli::AwaitStop(announced ? kSweepInterval : kQuickSweep);) {
+    core.watchdog.Sweep();
+    if (PublishHealth(core, *server, published) && !std::exchange(announced, true))
+      cli::PrintLine(kReady);
+  }
+  Drain(core, *server);
+}
+
+}  // namespace tensorferry::gateway
