@@ -20,7 +20,7 @@ endfunction()
 
 # What clang-tidy needs on disk before it can read the sources.
 add_custom_target(lint_inputs)
-add_dependencies(lint_inputs tensorferry_wire_sources tensorferry_rpc_sources)
+add_dependencies(lint_inputs tensorferry_wire_sources tensorferry_health_sources tensorferry_rpc_sources)
 
 # What the sanitizer presets build: the suites of the library, and the programs beside them.
 if(TENSORFERRY_TESTS)

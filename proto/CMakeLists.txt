@@ -30,7 +30,8 @@ endfunction()
 
 tensorferry_proto(tensorferry_wire STEMS tensorferry/wire/v1/wire tensorferry/pipeline/v1/pipeline
                   LINKS protobuf::libprotobuf-lite)
+tensorferry_proto(tensorferry_health STEMS grpc/health/v1/health LINKS protobuf::libprotobuf)
 tensorferry_proto(tensorferry_rpc GRPC STEMS inference/inference tensorferry/gateway/v1/gateway
-                  LINKS PkgConfig::grpc protobuf::libprotobuf)
+                  LINKS tensorferry_health PkgConfig::grpc)
 # They only move pointers to the bytes, and optimising them takes long.
 target_compile_options(tensorferry_rpc PRIVATE $<$<CONFIG:Release>:-O1>)

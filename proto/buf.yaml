@@ -2,4 +2,4 @@ version: v2
 lint:
   use: [STANDARD]
   # The Open Inference Protocol fixes the names there.
-  ignore: [inference]
+  ignore: [grpc, inference]

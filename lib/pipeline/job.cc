@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "pipeline/families.h"
+#include "metrics/families.h"
 #include "tensorferry/stage.h"
 
 namespace tensorferry {
@@ -74,7 +74,7 @@ bool Job::End(Code code) {
   outcome_ = code;
   queue_.clear();
   changed_.notify_all();
-  service_->board().Add(kStageRequests, {stage_, std::string(NameOf(code))});
+  service_->board().Add(metrics::kStageRequests, {stage_, std::string(NameOf(code))});
   return true;
 }
 

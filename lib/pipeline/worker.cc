@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "base/thread.h"
-#include "pipeline/families.h"
+#include "metrics/families.h"
 
 namespace tensorferry::pipeline {
 namespace {
@@ -17,7 +17,7 @@ constexpr Duration kLastWords = std::chrono::seconds(2);
 
 Worker::Worker(const Launch& launch)
     : stage_(launch.stage), service_(std::make_shared<Service>(launch.name, launch.config)) {
-  service_->board().Add(kStageRequests, {stage_.name, "OK"}, 0);
+  service_->board().Add(metrics::kStageRequests, {stage_.name, "OK"}, 0);
   thread_ = base::StartThread("tf-stage", [this] {
     service_->Serve(
         [this](const pb::Envelope& envelope, const Message& message) { Handle(envelope, message); },
@@ -140,7 +140,7 @@ std::optional<Worker::Task> Worker::Next() {
       const base::Time now = base::Clock::now();
       ++running_;
       if (item->message)
-        service_->board().Observe(kStageQueueSeconds, {stage_.name}, now - item->arrived);
+        service_->board().Observe(metrics::kStageQueueSeconds, {stage_.name}, now - item->arrived);
       const bool is_end = !item->message;
       return Task{job, std::move(item->message), is_end, now};
     }
@@ -153,7 +153,8 @@ void Worker::Finish(Task task, const std::optional<Failure>& failure) {
   const bool is_end = task.is_end;
   task.message.reset();
   if (!is_end)
-    service_->board().Observe(kStageSeconds, {stage_.name}, base::Clock::now() - task.started);
+    service_->board().Observe(metrics::kStageSeconds, {stage_.name},
+                              base::Clock::now() - task.started);
   if (failure) task.job->Fail(*failure);
   try {
     if (is_end) task.job->Finish();
@@ -185,8 +186,8 @@ std::optional<Duration> Worker::Tick() {
     }
     queued += job.backlog().items;
   }
-  service_->board().Set(kStageQueued, {stage_.name}, static_cast<double>(queued));
-  service_->board().Set(kStageActive, {stage_.name}, static_cast<double>(entries_.size()));
+  service_->board().Set(metrics::kStageQueued, {stage_.name}, static_cast<double>(queued));
+  service_->board().Set(metrics::kStageActive, {stage_.name}, static_cast<double>(entries_.size()));
 
   const bool released =
       std::ranges::all_of(callers_, [](const auto& caller) { return caller.second.released; });

@@ -2,7 +2,11 @@
 // overload.
 
 #include <fmt/core.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <future>
@@ -15,6 +19,7 @@
 #include "cli/worker.h"
 #include "gateway/echo_trial.h"
 #include "memory/kernel_files.h"
+#include "metrics/listener.h"
 
 namespace tensorferry::bench {
 namespace {
@@ -33,20 +38,45 @@ std::string RandomBytes(std::uint64_t count) {
   return {static_cast<const char*>(tensor.data), count / 2 * 2};
 }
 
-// Its heap, its arena, and what it has mapped of the last stage's.
-std::uint64_t MemoryOf(pid_t pid) {
-  const std::string status = memory::ReadText(fmt::format("/proc/{}/status", pid));
-  return memory::Field(status, "RssAnon:").value_or(0) + memory::Field(status, "RssShmem:").value_or(0);
+std::string Scrape(std::uint16_t port) {
+  const base::Fd socket =
+      base::Fd::Open([] { return ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); });
+  const sockaddr_in address{
+      .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  cli::Require(
+      ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0,
+      "reach the gateway's metrics");
+  cli::WriteAll(socket, std::as_bytes(std::span(std::string_view("GET /metrics HTTP/1.0\r\n\r\n"))),
+                "/metrics");
+  std::string text;
+  std::array<char, 4096> block{};
+  for (ssize_t got = 0; (got = ::read(socket.get(), block.data(), block.size())) > 0;)
+    text.append(block.data(), got);
+  return text;
+}
+
+// Its heap, and what is in use of its arena and its spill files.
+std::uint64_t MemoryOf(pid_t pid, std::uint16_t metrics_port) {
+  const std::string metrics = Scrape(metrics_port);
+  const auto gauge = [&](const std::string& name) {
+    const std::size_t labels_end = metrics.find('}', metrics.find("\ntensorferry_" + name + "{"));
+    return static_cast<std::uint64_t>(std::stod(metrics.substr(labels_end).substr(1)));
+  };
+  return memory::Field(memory::ReadText(fmt::format("/proc/{}/status", pid)), "RssAnon:").value() +
+         gauge("arena_used_bytes") + gauge("spill_bytes");
 }
 
 Overload MeasureOverload(const std::string& name, Method method, const Config& config) {
-  gateway::EchoFleet echo(config, fmt::format("{{max_bytes: {}, max_message: {}}}",
-                                              kAdmitted * kOverloadBytes, kOverloadMessage));
+  const std::uint16_t port = metrics::Listener::Bind({"127.0.0.1", 0}).address.port;
+  gateway::EchoFleet echo(config,
+                          fmt::format("{{max_bytes: {}, max_message: {}}}",
+                                      kAdmitted * kOverloadBytes, kOverloadMessage),
+                          fmt::format("127.0.0.1:{}", port));
   const std::string bytes = RandomBytes(kOverloadBytes);
   std::atomic<std::uint64_t> served{0};
   std::vector<std::future<void>> clients;
   const pid_t pid = echo.fleet().gateway_pid();
-  const std::uint64_t idle = MemoryOf(pid);
+  const std::uint64_t idle = MemoryOf(pid, port);
   while (clients.size() < kClients) {
     clients.push_back(std::async(std::launch::async, [&] {
       const gateway::EchoClient client(echo.fleet().address());
@@ -64,8 +94,8 @@ Overload MeasureOverload(const std::string& name, Method method, const Config& c
                   .calls = kClients * kCallsEach,
                   .bound = kAdmitted * kOverloadBytes + 2 * kOverloadMessage};
   for (std::future<void>& client : clients) {
-    while (client.wait_for(std::chrono::milliseconds(2)) == std::future_status::timeout) {
-      result.peak = std::max(result.peak, std::max(MemoryOf(pid), idle) - idle);
+    while (client.wait_for(std::chrono::milliseconds(5)) == std::future_status::timeout) {
+      result.peak = std::max(result.peak, std::max(MemoryOf(pid, port), idle) - idle);
     }
     client.get();
   }

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "gateway/waiting.h"
-#include "pipeline/families.h"
+#include "metrics/families.h"
 #include "pipeline/status.h"
 
 namespace tensorferry::gateway {
@@ -40,13 +40,16 @@ Admission::Ear::Ear(Admission& admission, base::Time until) : admission_(admissi
   const pipeline::GatewaySpec& limits = admission.limits_;
   std::unique_lock lock(admission.mutex_);
   const auto has_room = [&] {
-    return admission.ears_ == 0 || ((admission.ears_ + 1) * limits.max_message <= limits.max_bytes / 4 * 3 &&
-                                    admission.Used() + limits.max_message <= limits.max_bytes);
+    return admission.ears_ == 0 ||
+           ((admission.ears_ + 1) * limits.max_message <= limits.max_bytes / 4 * 3 &&
+            admission.Used() + limits.max_message <= limits.max_bytes);
   };
   if (!Await(admission.freed_, lock, until, has_room)) {
     throw Failure(Code::kResourceExhausted,
-                  fmt::format("{} streams are open, and each sets gateway.max_message ({}) aside. Lower that, or raise gateway.max_bytes ({})",
-                              admission.ears_, base::FormatBytes(limits.max_message), base::FormatBytes(limits.max_bytes)));
+                  fmt::format("{} streams are open, and each sets gateway.max_message ({}) aside. "
+                              "Lower that, or raise gateway.max_bytes ({})",
+                              admission.ears_, base::FormatBytes(limits.max_message),
+                              base::FormatBytes(limits.max_bytes)));
   }
   ++admission.ears_;
 }
@@ -58,8 +61,8 @@ Admission::Ear::~Ear() {
 }
 
 void Admission::Publish() {
-  board_.Set(pipeline::kGatewayInFlight, {}, requests_);
-  board_.Set(pipeline::kGatewayBytes, {}, static_cast<double>(bytes_));
+  board_.Set(metrics::kGatewayInFlight, {}, requests_);
+  board_.Set(metrics::kGatewayBytes, {}, static_cast<double>(bytes_));
 }
 
 Admission::Pass::Pass(Admission& admission) : admission_(admission) {
@@ -118,8 +121,7 @@ void Admission::Pass::Charge(std::uint64_t bytes) {
                               base::FormatBytes(bytes_ + bytes), base::FormatBytes(limit)));
   }
   const std::lock_guard lock(all.mutex_);
-  const std::uint64_t used =
-      all.Used();
+  const std::uint64_t used = all.Used();
   if (used + bytes > limit) {
     throw Failure(
         Code::kResourceExhausted,

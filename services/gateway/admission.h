@@ -33,8 +33,8 @@ class Admission {
     bool reading_ = false;
   };
 
-  // The same room for a stream on which a request may come at any time. There is always room for one,
-  // and streams leave a quarter of max_bytes to others.
+  // The same room for a stream on which a request may come at any time. There is always room for
+  // one, and streams leave a quarter of max_bytes to others.
   class Ear {
    public:
     Ear(Admission& admission, base::Time until);

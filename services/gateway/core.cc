@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "base/words.h"
 #include "memory/kernel_files.h"
-#include "pipeline/families.h"
+#include "metrics/families.h"
 
 namespace tensorferry::gateway {
 namespace {
@@ -46,7 +46,7 @@ std::string ReadSecret(std::string_view key, const std::string& path) {
 Core::Core(pipeline::Spec file, const std::string& name, const Config& config)
     : spec(std::move(file)), token(ReadToken(spec.gateway.token_file)), service(name, config) {
   for (const pipeline::PipelineSpec& one : spec.pipelines)
-    service.board().Add(pipeline::kGatewayRequests, {one.name, "OK"}, 0);
+    service.board().Add(metrics::kGatewayRequests, {one.name, "OK"}, 0);
 }
 
 void Core::Authenticate(const grpc::ServerContext& context) const {

@@ -58,7 +58,8 @@ Duration Dispatcher::Tick() {
   const std::lock_guard lock(mutex_);
   const std::set<std::uint64_t> live = service_.LivePeers();
   for (const auto& [id, exchange] : exchanges_) exchange->CheckHolders(live);
-  roster_.Tick(live, [this](std::uint64_t instance) {
+  roster_.ForgetAllBut(live);
+  roster_.Tick([this](std::uint64_t instance) {
     return std::ranges::any_of(exchanges_,
                                [&](const auto& entry) { return entry.second->Needs(instance); });
   });
@@ -82,6 +83,7 @@ Dispatcher::Exchange::Exchange(Dispatcher& dispatcher, const pipeline::PipelineS
     : dispatcher_(dispatcher) {
   Roster& roster = dispatcher.roster_;
   std::unique_lock lock(dispatcher.mutex_);
+  roster.ForgetAllBut(dispatcher.service_.LivePeers());
   const base::Time give_up =
       base::After(base::Clock::now(), dispatcher.service_.config().peer_timeout);
   if (!Await(dispatcher.roster_changed_, lock, give_up,

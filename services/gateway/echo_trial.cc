@@ -110,7 +110,8 @@ class BareChunks final : public v1::GatewayService::Service {
 
 }  // namespace
 
-EchoFleet::EchoFleet(const Config& config, const std::string& limits)
+EchoFleet::EchoFleet(const Config& config, const std::string& limits,
+                     const std::string& metrics_listen)
     : directory_(config.spill_dir) {
   const std::string path = directory_.path() + "/echo.yaml";
   const std::string text = "gateway: " + limits + R"(
@@ -121,7 +122,12 @@ pipelines:
   cli::WriteAll(cli::OpenFile(path, O_WRONLY | O_CREAT), std::as_bytes(std::span(text)), path);
   std::vector<std::string> flags = cli::ToFlags(config);
   flags.emplace_back("--metrics-listen=none");
-  fleet_.emplace(path, up::Fleet::Options{flags, {"--grpc-listen=127.0.0.1:0"}, true}).AwaitReady();
+  fleet_
+      .emplace(
+          path,
+          up::Fleet::Options{
+              flags, {"--grpc-listen=127.0.0.1:0", "--metrics-listen=" + metrics_listen}, true})
+      .AwaitReady();
 }
 
 struct EchoClient::Stubs {
@@ -150,8 +156,7 @@ Duration EchoClient::Echo(Method method, std::string_view bytes) const {
           ? EchoChunks(*stubs_->chunked, context, bytes)
           : (method == Method::kUnary ? EchoUnary : EchoOpenStream)(*stubs_->open, context, bytes);
   const std::string why = "the gRPC call failed: " + base::Printable(echoed.status.error_message());
-  if (echoed.status.error_code() == grpc::RESOURCE_EXHAUSTED)
-    throw Exhausted(why);
+  if (echoed.status.error_code() == grpc::RESOURCE_EXHAUSTED) throw Exhausted(why);
   if (!echoed.status.ok()) throw PeerLost(why);
   if (!echoed.same) throw Corrupt("the bytes that came back differ");
   return echoed.time;

@@ -18,7 +18,8 @@ namespace tensorferry::gateway {
 class EchoFleet {
  public:
   // `limits` is the file's `gateway:` mapping.
-  explicit EchoFleet(const Config& config, const std::string& limits = "{}");
+  explicit EchoFleet(const Config& config, const std::string& limits = "{}",
+                     const std::string& metrics_listen = "none");
 
   up::Fleet& fleet() { return *fleet_; }
 

@@ -39,7 +39,8 @@ void OpenStream::Serve() {
 void OpenStream::Listen() {
   const Admission::Ear ear = [this] {
     const base::Interrupt interrupt([this] { return call_.IsCancelled(); });
-    return Admission::Ear(core_.admission, base::After(base::Clock::now(), core_.service.config().send_timeout));
+    return Admission::Ear(core_.admission,
+                          base::After(base::Clock::now(), core_.service.config().send_timeout));
   }();
   for (grpc::ByteBuffer buffer; Read(buffer); buffer.Clear()) {
     runners_.remove_if([](Runner& runner) {

@@ -5,7 +5,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "pipeline/families.h"
+#include "metrics/families.h"
 
 namespace tensorferry::gateway {
 namespace {
@@ -51,8 +51,7 @@ void Roster::OnStatus(const Peer& sender, const pb::Status& status) {
   replica.heard = base::Clock::now();
 }
 
-void Roster::Tick(const std::set<std::uint64_t>& live,
-                  const std::function<bool(std::uint64_t)>& needed) {
+void Roster::ForgetAllBut(const std::set<std::uint64_t>& live) {
   std::erase_if(replicas_, [&](const auto& entry) {
     const auto& [instance, replica] = entry;
     if (live.contains(instance)) return false;
@@ -60,6 +59,9 @@ void Roster::Tick(const std::set<std::uint64_t>& live,
               base::Quote(replica.party.name()), base::Quote(replica.status.stage()));
     return true;
   });
+}
+
+void Roster::Tick(const std::function<bool(std::uint64_t)>& needed) {
   for (auto& [instance, replica] : replicas_) {
     if (replica.status.state() != pb::STATE_DRAINING || replica.released || needed(instance))
       continue;
@@ -70,7 +72,7 @@ void Roster::Tick(const std::set<std::uint64_t>& live,
   }
   if (base::Clock::now() >= next_probe_) Probe();
   for (const pipeline::StageSpec& stage : spec_.stages) {
-    service_.board().Set(pipeline::kGatewayReplicas, {stage.name},
+    service_.board().Set(metrics::kGatewayReplicas, {stage.name},
                          static_cast<double>(CountReady(stage.name)));
   }
 }

@@ -21,9 +21,9 @@ class Roster {
       : spec_(spec), service_(service), discovery_(spec) {}
 
   void OnStatus(const Peer& sender, const pb::Status& status);
-  // Forgets workers that are not among `live`, probes, and releases each that is draining and is
-  // not `needed`.
-  void Tick(const std::set<std::uint64_t>& live, const std::function<bool(std::uint64_t)>& needed);
+  void ForgetAllBut(const std::set<std::uint64_t>& live);
+  // Probes, and releases each worker that is draining and is not `needed`.
+  void Tick(const std::function<bool(std::uint64_t)>& needed);
 
   // The first stage with no ready replica, or null.
   const std::string* Lacking(const pipeline::PipelineSpec& pipeline) const;

@@ -14,6 +14,7 @@
 #include "cli/stop.h"
 #include "cli/terminal.h"
 #include "gateway/services.h"
+#include "grpc/health/v1/health.pb.h"
 #include "link/address.h"
 
 namespace tensorferry::gateway {
@@ -74,7 +75,9 @@ void Configure(grpc::ServerBuilder& builder, const pipeline::GatewaySpec& spec) 
   // instead.
   builder.SetMaxReceiveMessageSize(-1);
   grpc::ResourceQuota quota;
-  quota.Resize(spec.max_bytes + 2 * spec.max_message + std::uint64_t{2} * spec.max_requests * kWindowBytes)
+  quota
+      .Resize(spec.max_bytes + 2 * spec.max_message +
+              std::uint64_t{2} * spec.max_requests * kWindowBytes)
       .SetMaxThreads(2 * static_cast<int>(spec.max_requests) + kSpareThreads);
   builder.SetResourceQuota(quota);
   // gRPC would widen its windows until calls that wait their turn had arrived whole.
@@ -131,6 +134,7 @@ void RunGateway(pipeline::Spec spec, const std::string& name, const Config& conf
   const std::array services = {MakeChunkedService(core), MakeOpenInferenceService(core)};
 
   grpc::EnableDefaultHealthCheckService(true);
+  grpc::health::v1::HealthCheckRequest::descriptor();  // This links it in, for reflection.
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   int port = 0;

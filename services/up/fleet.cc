@@ -28,7 +28,7 @@ Fleet::Fleet(const std::string& file, const Options& options) : quiet_(options.q
   spec.Localize();
   const auto add = [&](const std::string& name, std::vector<std::string> arguments,
                        Duration drain_timeout) {
-    arguments.insert(arguments.end(), options.flags.begin(), options.flags.end());
+    arguments.insert(arguments.begin() + 1, options.flags.begin(), options.flags.end());
     arguments.insert(arguments.end(), {"--local", file.starts_with('-') ? "./" + file : file});
     Member& member = members_.emplace_back();
     member.name = name;

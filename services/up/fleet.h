@@ -17,9 +17,9 @@ namespace tensorferry::up {
 class Fleet {
  public:
   struct Options {
-    std::vector<std::string> flags;  // For them all.
-    std::vector<std::string> gateway_flags;
-    bool quiet = false;  // Show only what they log.
+    std::vector<std::string> flags;          // For them all.
+    std::vector<std::string> gateway_flags;  // These beat those.
+    bool quiet = false;                      // Show only what they log.
   };
 
   Fleet(const std::string& file, const Options& options);

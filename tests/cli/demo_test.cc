@@ -42,7 +42,8 @@ TEST_F(Demo, MovesGeneratedTensorsOnEveryPath) {
   const std::string output = Output(0, {"demo"});
   EXPECT_EQ(Paths(output, "hidden states"), (Strings{"shm", "file", "inline"})) << output;
   EXPECT_EQ(Paths(output, "decode step"), (Strings{"inline", "inline", "inline"})) << output;
-  for (const char* part : {"RATE", "FRAGMENTATION", "PINNED", "SPILLED", "Every byte verified"}) {
+  for (const char* part :
+       {"RATE", "FRAGMENTATION", "PINNED", "SPILLED", "3 echo stages", "Every byte verified"}) {
     EXPECT_TRUE(Contains(output, part));
   }
   EXPECT_EQ(ListDirectory(fmt::format("{}/tensorferry-{}", node_.shm.path(), ::geteuid())),

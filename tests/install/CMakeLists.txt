@@ -1,6 +1,8 @@
-# The test builds its own copy. This one gives the example our warnings, and clang-tidy.
-add_executable(quickstart ${PROJECT_SOURCE_DIR}/docs/examples/quickstart.cc)
-target_link_libraries(quickstart PRIVATE tensorferry::tensorferry)
+# The test builds its own copies. These give the examples our warnings, and clang-tidy.
+foreach(example quickstart upper)
+  add_executable(${example} ${PROJECT_SOURCE_DIR}/docs/examples/${example}.cc)
+  target_link_libraries(${example} PRIVATE tensorferry::tensorferry)
+endforeach()
 
 add_test(NAME Install.AnotherProjectUsesThePackage
          COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh ${PROJECT_BINARY_DIR})

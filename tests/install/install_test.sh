@@ -27,3 +27,11 @@ cmake --build "$work/build"
 output=$(TENSORFERRY_RUN_DIR=$work/run "$work/build/quickstart")
 [[ $output == "2097152 bytes from prefill by shm, starting with 0.5" ]] ||
   fail "the example printed: $output"
+
+echo "pipelines: {upper: {stages: [{name: upper, handler: build/upper}]}}" >"$work/upper.yaml"
+coproc "$work/prefix/bin/tensorferry" up "$work/upper.yaml" --run-dir "$work/run" \
+  --grpc-listen 127.0.0.1:0 --metrics-listen none
+up=$COPROC_PID
+grep -q 'every pipeline is ready' <&"${COPROC[0]}" || fail "the example stage did not start"
+kill "$up"
+wait "$up" || true

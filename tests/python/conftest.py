@@ -1,9 +1,11 @@
+import contextlib
 import os
 import tempfile
 
 import pytest
 
 import tensorferry
+from services import Site
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +41,9 @@ def carry(sender, receiver):
         return receiver.recv(timeout=60)["x"]
 
     return carry
+
+
+@pytest.fixture
+def site(tmp_path, node):
+    with contextlib.closing(Site(tmp_path)) as made:
+        yield made

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -38,10 +39,22 @@ def run_script(directory, code, *arguments, prefix=(), **options):
     return run(*prefix, sys.executable, path, *arguments, cwd=directory, **options)
 
 
+def lacking(what):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(what)
+
+
+def need_program(name):
+    return shutil.which(name) or lacking(f"{name} is not installed")
+
+
+def need_namespaces():
+    if subprocess.run(["unshare", "-mn", "true"], capture_output=True, check=False).returncode:
+        lacking("this user cannot make namespaces")
+
+
 def with_tmpfs(directory, size):
     """A command's prefix that mounts a tmpfs at `directory`, for that command alone."""
-    if subprocess.run(["unshare", "-m", "true"], capture_output=True, check=False).returncode:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("this user cannot mount")
+    need_namespaces()
     script = f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"'
     return ["unshare", "-m", "sh", "-c", script, directory]
 

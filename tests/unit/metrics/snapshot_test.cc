@@ -1,11 +1,12 @@
 #include "metrics/snapshot.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <set>
 
 #include "metrics/catalog.h"
+#include "metrics/families.h"
 #include "unit/base/helpers.h"
 
 namespace tensorferry::metrics {
@@ -87,6 +88,12 @@ TEST(Catalog, ReferencePageIsCurrent) {
     table += fmt::format(
         "| `{}` | {} | {} | {} |\n", metric.name, kTypes[static_cast<std::size_t>(TypeOf(metric))],
         metric.label.empty() ? "" : fmt::format("`{}`", metric.label), metric.help);
+  }
+  for (const Family* family : kFamilies) {
+    table += fmt::format(
+        "| `{}` | {} | {} | {} |\n", family->name, kTypes[static_cast<std::size_t>(family->type)],
+        family->labels.empty() ? "" : fmt::format("`{}`", fmt::join(family->labels, "`, `")),
+        family->help);
   }
   testing::ExpectGeneratedTable("metrics.md", table);
 }

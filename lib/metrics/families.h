@@ -5,48 +5,42 @@
 #include "metrics/board.h"
 
 // The metrics of workers and gateways. docs/metrics.md has its table from here.
-namespace tensorferry::pipeline {
-
-using metrics::Family;
+namespace tensorferry::metrics {
 
 inline const Family kGatewayRequests{"gateway_requests_total",
-                                     metrics::Type::kCounter,
+                                     Type::kCounter,
                                      {"pipeline", "status"},
                                      "Requests that have ended, by their gRPC status."};
 inline const Family kGatewaySeconds{
     "gateway_request_seconds",
-    metrics::Type::kHistogram,
+    Type::kHistogram,
     {"pipeline"},
     "The time from a call to its last output, for those that succeeded."};
-inline const Family kGatewayInFlight{"gateway_requests_in_flight",
-                                     metrics::Type::kGauge,
-                                     {},
-                                     "Requests admitted and not yet ended."};
+inline const Family kGatewayInFlight{
+    "gateway_requests_in_flight", Type::kGauge, {}, "Requests admitted and not yet ended."};
 inline const Family kGatewayBytes{
-    "gateway_bytes_in_flight", metrics::Type::kGauge, {}, "What those count against max_bytes."};
+    "gateway_bytes_in_flight", Type::kGauge, {}, "What those count against max_bytes."};
 inline const Family kGatewayReplicas{
-    "gateway_ready_replicas", metrics::Type::kGauge, {"stage"}, "Replicas that take new requests."};
+    "gateway_ready_replicas", Type::kGauge, {"stage"}, "Replicas that take new requests."};
 inline const Family kStageRequests{"stage_requests_total",
-                                   metrics::Type::kCounter,
+                                   Type::kCounter,
                                    {"stage", "status"},
                                    "Requests that have ended at this worker."};
 inline const Family kStageSeconds{"stage_handler_seconds",
-                                  metrics::Type::kHistogram,
+                                  Type::kHistogram,
                                   {"stage"},
                                   "The time that the handler took for a message."};
 inline const Family kStageQueueSeconds{"stage_queue_seconds",
-                                       metrics::Type::kHistogram,
+                                       Type::kHistogram,
                                        {"stage"},
                                        "The time that a message waited for the handler."};
-inline const Family kStageQueued{"stage_queued_messages",
-                                 metrics::Type::kGauge,
-                                 {"stage"},
-                                 "Messages that wait for the handler."};
+inline const Family kStageQueued{
+    "stage_queued_messages", Type::kGauge, {"stage"}, "Messages that wait for the handler."};
 inline const Family kStageActive{
-    "stage_active_requests", metrics::Type::kGauge, {"stage"}, "Requests that this worker holds."};
+    "stage_active_requests", Type::kGauge, {"stage"}, "Requests that this worker holds."};
 
 inline const std::array kFamilies = {
     &kGatewayRequests, &kGatewaySeconds, &kGatewayInFlight,   &kGatewayBytes, &kGatewayReplicas,
     &kStageRequests,   &kStageSeconds,   &kStageQueueSeconds, &kStageQueued,  &kStageActive};
 
-}  // namespace tensorferry::pipeline
+}  // namespace tensorferry::metrics

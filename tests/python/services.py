@@ -1,0 +1,171 @@
+"""Runs the program's services for a test."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import urllib.error
+import urllib.request
+
+import grpc
+import pytest
+
+from helpers import PATIENT, ROOT, eventually, need_namespaces, run
+from tensorferry.client import Client
+
+PROGRAM = [sys.executable, "-m", "tensorferry"]
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextlib.contextmanager
+def fails(code, *parts):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield
+    assert caught.value.code().name == code, caught.value.details()
+    for part in parts:
+        assert part in caught.value.details()
+
+
+def stage(name, handler="echo", **keys):
+    return {"name": name, "handler": handler, **keys}
+
+
+class Process:
+    def __init__(self, log, command, prefix=(), **options):
+        self.path = log
+        self.prefix = list(prefix)
+        with log.open("wb") as out:
+            self.popen = subprocess.Popen([*prefix, *command], stdout=out, stderr=out, **options)
+
+    @property
+    def log(self):
+        return self.path.read_text()
+
+    def expect(self, pattern):
+        eventually(lambda: self.popen.poll() is not None or re.search(pattern, self.log))
+        found = re.search(pattern, self.log)
+        assert found, self.log
+        return found
+
+    def get(self, path):
+        url = self.expect(r"metrics at (\S+)/metrics")[1] + path
+        if self.prefix:
+            return 200, run(*self.prefix, "curl", "-sf", "--noproxy", "*", url).stdout
+        try:
+            with _DIRECT.open(url) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, ""
+
+    def metric(self, name, **labels):
+        lines = re.findall(rf"^tensorferry_{name}{{(.*)}} (\S+)$", self.get("/metrics")[1], re.M)
+        wanted = [f'{key}="{value}"' for key, value in labels.items()]
+        assert lines or labels, name
+        return sum(float(value) for have, value in lines if all(w in have for w in wanted))
+
+    def stop(self, number=signal.SIGTERM):
+        self.popen.send_signal(number)
+        return self.popen.wait(PATIENT)
+
+
+class Site:
+    """A pipeline file in a directory that has handlers.py, and the processes started from it."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.file = directory / "pipelines.yaml"
+        self.processes = []
+        self.services = []
+        self.workers = {}
+        self._stack = contextlib.ExitStack()
+        shutil.copy(ROOT / "tests/python/handlers.py", directory)
+
+    def define(self, *stages, gateway=None, settings=None, **pipeline):
+        """One pipeline, which is named p."""
+        self.stages = stages
+        whole = {"gateway": gateway, "settings": settings}
+        self.write(json.dumps(whole | {"pipelines": {"p": {"stages": stages, **pipeline}}}))
+
+    def write(self, text):
+        self.file.write_text(textwrap.dedent(text))
+
+    def spawn(self, *command, **options):
+        log = self.directory / f"{len(self.processes)}.log"
+        self.processes.append(Process(log, command, **options))
+        return self.processes[-1]
+
+    def start(self, command, *flags, **options):
+        ports = ["--metrics-listen=127.0.0.1:0"]
+        ports += [] if command == "worker" else ["--grpc-listen=127.0.0.1:0"]
+        self.services.append(self.spawn(*PROGRAM, command, self.file, *ports, *flags, **options))
+        return self.services[-1]
+
+    def refusal(self, command, *flags, status=78):
+        process = self.start(command, *flags)
+        assert process.popen.wait(PATIENT) == status, process.log
+        return process.log
+
+    def start_worker(self, name, replica=0, *flags, **options):
+        worker = self.start("worker", "--stage", name, "--replica", str(replica), *flags, **options)
+        self.workers[name, replica] = worker
+        return worker
+
+    def start_gateway(self, *flags, **options):
+        self.gateway = self.start("gateway", *flags, **options)
+        self.address = self.gateway.expect(r"gRPC is at (\S+)")[1]
+        self.client = self._stack.enter_context(Client(self.address))
+
+    def serve(self, *stages, **keys):
+        """Defines a pipeline and starts it all. Returns a client."""
+        self.define(*stages, **keys)
+        counts = {one["name"]: one.get("replicas", 1) for one in stages}
+        for name, count in counts.items():
+            for replica in range(count):
+                self.start_worker(name, replica)
+        self.start_gateway()
+        for name, count in counts.items():
+            self.await_replicas(name, count)
+        return self.client
+
+    def await_replicas(self, name, count):
+        eventually(lambda: self.gateway.metric("gateway_ready_replicas", stage=name) == count)
+
+    def await_rest(self):
+        """Until no live service holds anything of any request."""
+        for service in self.services:
+            if service.popen.poll() is None:
+                own = "gateway_requests_in_flight" if service is self.gateway else None
+                for name in ("arena_live_slots", "spill_bytes", "inbox_bytes"):
+                    eventually(lambda s=service, n=name: s.metric(n) == 0)
+                eventually(lambda s=service, n=own or "stage_active_requests": s.metric(n) == 0)
+        assert self.gateway.metric("gateway_bytes_in_flight") == 0
+
+    def nodes(self, count):
+        """Command prefixes for nodes 10.9.0.1 and up: each a network namespace and a run_dir."""
+        need_namespaces()
+        pids = []
+        for _ in range(count):
+            holder = self.spawn("unshare", "-n", "sh", "-c", "echo in; exec sleep 900")
+            holder.expect("in")
+            pids.append(holder.popen.pid)
+        inside = [["nsenter", f"--net=/proc/{pid}/ns/net"] for pid in pids]
+        run(*inside[0], "ip", "link", "add", "eth", "type", "bridge")
+        for index, pid in enumerate(pids[1:]):
+            veth = f"link add v{index} master eth up type veth peer name eth netns {pid}"
+            run(*inside[0], "ip", *veth.split())
+        for index, prefix in enumerate(inside):
+            script = f"link set lo up\naddr add 10.9.0.{index + 1}/24 dev eth\nlink set eth up\n"
+            run(*prefix, "ip", "-batch", "-", input=script)
+        shm = os.environ["TENSORFERRY_SHM_DIR"]
+        return [[*p, "env", f"TENSORFERRY_RUN_DIR={shm}/node{i}"] for i, p in enumerate(inside)]
+
+    def close(self):
+        self._stack.close()
+        for process in self.processes:
+            process.stop(signal.SIGKILL)
+            print(f"--- {process.popen.args}\n{process.log[-4000:]}")
