@@ -36,6 +36,7 @@ class Switchboard {
   Progress Reach(const Address& address);
   // Who last answered at `address`, or 0. It does not dial.
   protocol::PeerId LastPeerAt(const Address& address) const;
+  bool IsConnected(protocol::PeerId peer) { return connections_.Newest(peer, false) != nullptr; }
 
   void Transmit(protocol::PeerId to, const pb::Frame& frame,
                 const protocol::Payload* chunk = nullptr);

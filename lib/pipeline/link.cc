@@ -39,6 +39,7 @@ void Outlet::Post(pb::Data data, TensorList tensors) {
   *envelope.mutable_data()->mutable_route() = setup_.route;
   const auto& replicas = setup_.route.hops(static_cast<int>(setup_.position)).replicas();
   for (int i = 0; i + 1 < replicas.size(); ++i) {
+    if (service_.IsCutOff(replicas[i].instance())) continue;
     try {
       return PostTo(replicas[i], envelope, tensors,
                     std::min(config.send_timeout, config.peer_timeout));

@@ -118,6 +118,8 @@ std::set<std::uint64_t> Service::LivePeers() {
   return live;
 }
 
+bool Service::IsCutOff(std::uint64_t instance) const { return internal::Access::IsCutOff(*endpoint_, instance); }
+
 void Service::Close(Duration patience) {
   ready_ = false;
   try {

@@ -51,6 +51,9 @@ class Service {
   // The instances of the peers that are up.
   std::set<std::uint64_t> LivePeers();
 
+  // Whether the connection to one of them is broken for now.
+  bool IsCutOff(std::uint64_t instance) const;
+
   // Gives what has been sent a moment to arrive, and closes. No callback runs after this.
   void Close(Duration patience);
 

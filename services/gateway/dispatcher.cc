@@ -56,9 +56,10 @@ void Dispatcher::Handle(const pb::Envelope& envelope, const Message& message) {
 
 Duration Dispatcher::Tick() {
   const std::lock_guard lock(mutex_);
-  const std::set<std::uint64_t> live = service_.LivePeers();
-  for (const auto& [id, exchange] : exchanges_) exchange->CheckHolders(live);
+  std::set<std::uint64_t> live = service_.LivePeers();
   roster_.ForgetAllBut(live);
+  std::erase_if(live, [this](std::uint64_t instance) { return roster_.IsGivenUp(instance); });
+  for (const auto& [id, exchange] : exchanges_) exchange->CheckHolders(live);
   roster_.Tick([this](std::uint64_t instance) {
     return std::ranges::any_of(exchanges_,
                                [&](const auto& entry) { return entry.second->Needs(instance); });

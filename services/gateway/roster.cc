@@ -116,7 +116,7 @@ void Roster::Choose(const pipeline::PipelineSpec& pipeline, pb::Route& route) {
   const auto rank = [&](const Replica* replica) {
     const double busy = (replica->load + static_cast<double>(replica->status.other_requests())) /
                         std::max(replica->status.concurrency(), 1U);
-    return std::tuple(now - replica->heard > kSuspectAfter, busy >= 1,
+    return std::tuple(replica->suspect, busy >= 1,
                       replica->status.node() != node, busy, replica->last_chosen);
   };
   for (const std::string& stage : pipeline.stages) {
@@ -124,6 +124,9 @@ void Roster::Choose(const pipeline::PipelineSpec& pipeline, pb::Route& route) {
     for (auto& [instance, replica] : replicas_) {
       if (replica.status.state() == pb::STATE_READY && replica.status.stage() == stage)
         ready.push_back(&replica);
+    }
+    for (Replica* replica : ready) {
+      replica->suspect = now - replica->heard > kSuspectAfter || service_.IsCutOff(replica->party.instance());
     }
     std::ranges::sort(ready, {}, rank);
     ready.resize(std::min(ready.size(), kCandidates));
@@ -133,6 +136,12 @@ void Roster::Choose(const pipeline::PipelineSpec& pipeline, pb::Route& route) {
     ready.at(0)->last_chosen = ++choices_;
     node = ready[0]->status.node();
   }
+}
+
+bool Roster::IsGivenUp(std::uint64_t instance) const {
+  const auto found = replicas_.find(instance);
+  const Duration patience = std::max(service_.config().peer_timeout / 10 * 9, kSuspectAfter);
+  return found != replicas_.end() && base::Clock::now() - found->second.heard > patience && service_.IsCutOff(instance);
 }
 
 void Roster::AddLoad(std::uint64_t instance, int requests) {

@@ -29,6 +29,8 @@ class Roster {
   const std::string* Lacking(const pipeline::PipelineSpec& pipeline) const;
   // For a pipeline that lacks nothing.
   void Choose(const pipeline::PipelineSpec& pipeline, pb::Route& route);
+  // A little before it counts as lost, so that its clients hear within peer_timeout.
+  bool IsGivenUp(std::uint64_t instance) const;
   void AddLoad(std::uint64_t instance, int requests);
 
  private:
@@ -38,6 +40,7 @@ class Roster {
     base::Time heard;
     int load = 0;
     std::uint64_t last_chosen = 0;
+    bool suspect = false;
     bool released = false;
   };
 

@@ -39,3 +39,12 @@ def test_the_split_model_gives_the_unsplit_tokens(path, taken):
     assert report["decode"].startswith("tcp://" if path == "tcp" else "local://")
     assert len(set(report["tokens"])) > 5
     assert report["tokens"] == unsplit_tokens(report["model"], tuple(report["prompt"]), 20)
+
+
+def test_the_service_snippets_run(site):
+    site.file = ROOT / "docs/examples/echo.yaml"
+    up = site.start("up")
+    up.expect("every pipeline is ready")
+    code = "\n".join(snippets("docs/gateway.md"))
+    code = code.replace("127.0.0.1:8001", up.expect(r"gRPC is at (\S+)")[1])
+    assert run_script(site.directory, code).stdout == "[0 1 2 3] [b'hello']\n[1. 1.]\n[0 1 2 3]\n"

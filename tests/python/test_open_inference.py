@@ -169,7 +169,7 @@ def test_grpcurl(site):
         (request("BYTES", [1], bytes_contents=["aGk="]), "AgAAAGhp"),
     ]:
         response = json.loads(grpcurl(site, f"{OPEN}/ModelInfer", data=data))
-        assert response["rawOutputContents"] == [raw]
+        assert response["raw_output_contents"] == [raw]
     for data, why in [
         (request("INT8", [1], int_contents=[128]), "128 is no INT8"),
         (request("FP32", [2], fp32_contents=[1]), "has 8 bytes, and 4 came"),

@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import threading
-import time
 
 import grpc
 import numpy as np
@@ -210,12 +209,9 @@ def test_a_rolling_restart_fails_nothing_and_a_kill_little(site, pool, way):
         assert set(go_on()) == {"OK"}
 
         site.workers["b", 1].stop(signal.SIGKILL)
-        killed = time.monotonic()
         site.await_replicas("b", 1)
-        print(f"the gateway knew after {time.monotonic() - killed:.3f} s")
         go_on()
         failures = go_on() - collections.Counter(OK=10**9)
-        print(failures)
         assert all(why.startswith("UNAVAILABLE") for why in failures)
         assert failures.total() <= 32
         assert go_on() - collections.Counter(OK=10**9) == failures
