@@ -23,7 +23,7 @@ int RunUp(const Invocation& invocation) {
   for (const base::Setting& setting : base::Settings())
     pass_on(base::FlagName(setting), options.flags);
   // A handler's print would otherwise show late, or never.
-  ::setenv("PYTHONUNBUFFERED", "1", 0);
+  ::setenv("PYTHONUNBUFFERED", "1", 0);  // NOLINT(concurrency-mt-unsafe): there is one thread.
 
   up::Fleet fleet(invocation.Get("FILE"), options);
   while (!StopRequested()) fleet.Step();

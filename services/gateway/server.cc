@@ -127,7 +127,7 @@ void Drain(Core& core, grpc::Server& server) {
 
 void RunGateway(pipeline::Spec spec, const std::string& name, const Config& config) {
   // With a heap for each thread, each would keep the most that it had ever held.
-  ::mallopt(M_ARENA_MAX, 1);
+  ::mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe): there is no other thread yet.
   link::Address address = ParseListen(spec.gateway.grpc_listen);
   const auto credentials = Credentials(spec.gateway, address);
   Core core(std::move(spec), name, config);

@@ -85,7 +85,8 @@ nb::object CopyToTargets(const Received& self, nb::handle outs, nb::handle strea
   Operands operands(stream);
   const std::vector<TensorOut> targets = operands.Targets(outs);
   const Patience patience = Seconds(timeout);
-  const Message message = self.message();  // Another thread may release it meanwhile.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): another thread may release it.
+  const Message message = self.message();
   return Interop("Copy")(WithoutGil([&] { return message.CopyTo(targets, patience); }));
 }
 

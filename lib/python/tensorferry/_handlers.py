@@ -69,7 +69,7 @@ def _takes_request(name: str, target: Callable[..., object]) -> bool:
     raise ConfigError(f"{name} must be callable with (message) or (message, request)")
 
 
-def _emit(output: object, request: Request) -> None:
+def _emit(output: Any, request: Request) -> None:
     match output:
         case None:
             pass
