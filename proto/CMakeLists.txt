@@ -29,7 +29,7 @@ function(tensorferry_proto target)
 endfunction()
 
 tensorferry_proto(tensorferry_wire STEMS tensorferry/wire/v1/wire tensorferry/pipeline/v1/pipeline
-                  LINKS protobuf::libprotobuf-lite)
+                  tensorferry/report/v1/report LINKS protobuf::libprotobuf-lite)
 tensorferry_proto(tensorferry_health STEMS grpc/health/v1/health LINKS protobuf::libprotobuf)
 tensorferry_proto(tensorferry_rpc GRPC STEMS inference/inference tensorferry/gateway/v1/gateway
                   LINKS tensorferry_health PkgConfig::grpc)

@@ -11,6 +11,8 @@ constexpr const char* kNoCuda = "this build of Tensorferry was made without the 
 
 std::unique_ptr<memory::Registrar> MakeCudaRegistrar(int) { throw ConfigError(kNoCuda); }
 
+int CountCudaDevices() { throw ConfigError(kNoCuda); }
+
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 std::unique_ptr<Transfer> PlanCudaTransfer(Direction, std::vector<Move>, Later) {
   throw ConfigError(kNoCuda);

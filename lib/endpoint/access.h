@@ -29,9 +29,7 @@ struct BufferState {
 };
 
 struct Access {
-  static const Peer& Self(const Endpoint& endpoint);
-  // Whether a peer that is not yet lost has no connection, as just after its process has died.
-  static bool IsCutOff(const Endpoint& endpoint, std::uint64_t instance);
+  static Core& CoreOf(const Endpoint& endpoint) { return endpoint.core(); }
   static Message MakeMessage(MessageBody body);
   static Message WithMeta(const Message& message, std::string meta);
   static Tensor MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index);

@@ -55,14 +55,6 @@ internal::Core& Endpoint::core() const {
   return *core_;
 }
 
-const Peer& internal::Access::Self(const Endpoint& endpoint) { return endpoint.core().self(); }
-
-bool internal::Access::IsCutOff(const Endpoint& endpoint, std::uint64_t instance) {
-  Engine& engine = endpoint.core().engine();
-  const Section section(engine.reactor());
-  return engine.phase() != Engine::Phase::kClosed && engine.Usable(instance) != nullptr && !engine.switchboard().IsConnected(instance);
-}
-
 const std::string& Endpoint::name() const { return core().self().name; }
 
 const std::string& Endpoint::address() const { return core().self().address; }

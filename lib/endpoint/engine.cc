@@ -48,6 +48,7 @@ Engine::Engine(std::string name, const Config& config)
   };
   handoffs_.emplace(*presence_, reactor_.poller(), node_, staging_, on_malformed);
   switchboard_.emplace(*presence_, reactor_.poller(), node_, on_malformed);
+  window_.emplace(*this);
   if (config_.cuda_device) device::StartRegistration(*config_.cuda_device);
   if (config_.arena_max) staging_.Warm();
   reactor_.Start(*this);
@@ -107,6 +108,8 @@ protocol::Post Engine::Address(protocol::PeerId to, protocol::Parcel parcel,
   const Path path = slot == nullptr
                         ? Path::kInline
                         : directory_.Find(to)->route.PathFrom(slot->tier).value_or(Path::kInline);
+  if (slot != nullptr && slot->use.kind != "ticket")
+    slot->use = {"sent", parcel.contents->request_id, to};
   protocol::Post post{.may_embed = slot == nullptr};
   if (path != Path::kInline) {
     post.loan = handoffs_->Lend(to, *slot, std::exchange(parcel.payload, {}), exclusive);
@@ -190,6 +193,7 @@ std::optional<Error> Engine::Close(base::Time deadline) {
   strands_.Finish();
 
   Reactor::Section section(reactor_);
+  window_.reset();
   switchboard_.reset();
   handoffs_.reset();
   presence_.reset();

@@ -13,6 +13,7 @@
 #include "endpoint/directory.h"
 #include "endpoint/reactor.h"
 #include "endpoint/strands.h"
+#include "endpoint/window.h"
 #include "link/handoffs.h"
 #include "link/presence.h"
 #include "link/switchboard.h"
@@ -46,6 +47,9 @@ class Engine : private protocol::Host, private Reactor::Driver {
   Reactor& reactor() { return reactor_; }
   Strands& strands() { return strands_; }
   memory::Staging& staging() { return staging_; }
+  // From now on, messages that come inline take at most half of the arena, or one message. For an
+  // endpoint that must send before it can let go of what it has received.
+  void KeepRoomForSends() { keeps_room_ = true; }
   Phase phase() const { return phase_; }
   // Throws Closed if the endpoint is past `latest`.
   void RequirePhase(Phase latest = Phase::kOpen) const;
@@ -87,7 +91,8 @@ class Engine : private protocol::Host, private Reactor::Driver {
   void Recall(protocol::PeerId to) override;
   protocol::Borrowed Borrow(protocol::PeerId from, const protocol::Loan& loan,
                             std::uint64_t size) override;
-  void FindRoom(protocol::LandingId landing, std::uint64_t size) override;
+  void FindRoom(protocol::LandingId landing, std::uint64_t size,
+                const std::string& request_id) override;
   void Copy(protocol::LandingId landing, protocol::Payload from, protocol::Payload to) override;
   void Serve(protocol::Grant grant) override;
   void OnPeer(const protocol::Profile& profile, protocol::PeerState state,
@@ -99,10 +104,14 @@ class Engine : private protocol::Host, private Reactor::Driver {
   // Takes a section, and calls `step` if the message is still being pulled.
   bool WithLanding(protocol::LandingId landing,
                    const std::function<void(protocol::Session&)>& step);
+  std::shared_ptr<memory::Slot> ReserveLanding(const memory::Request& request);
   void LogRoute(const Directory::Entry& entry);
 
   const Config config_;
   std::atomic<Phase> phase_{Phase::kOpen};
+  std::atomic<bool> keeps_room_{false};
+  const std::shared_ptr<std::atomic<std::uint64_t>> landed_bytes_ =
+      std::make_shared<std::atomic<std::uint64_t>>();
   Reactor reactor_;
   Strands strands_;
   Counters counters_;
@@ -115,6 +124,7 @@ class Engine : private protocol::Host, private Reactor::Driver {
   memory::Staging staging_;
   std::optional<link::Handoffs> handoffs_;
   std::optional<link::Switchboard> switchboard_;
+  std::optional<Window> window_;
 
   base::Time links_due_ = base::kNever;
   std::uint64_t seen_activity_ = 0;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cstring>
+#include <thread>
 #include <utility>
 
 #include "base/text.h"
@@ -51,7 +52,32 @@ bool Engine::WithLanding(protocol::LandingId landing, const std::function<void(S
   return true;
 }
 
-void Engine::FindRoom(protocol::LandingId landing, std::uint64_t size) {
+std::shared_ptr<memory::Slot> Engine::ReserveLanding(const memory::Request& request) {
+  if (!keeps_room_) return staging_.Reserve(request);
+  const std::uint64_t share = staging_.stats().arena_limit_bytes / 2;
+  for (std::uint64_t landed = *landed_bytes_;; landed = *landed_bytes_) {
+    const bool fits = landed == 0 || landed + request.bytes <= share;
+    if (fits && landed_bytes_->compare_exchange_strong(landed, landed + request.bytes)) break;
+    if (base::Clock::now() >= request.deadline) {
+      throw Exhausted(
+          fmt::format("messages from other nodes hold {}, and may have half of arena.max",
+                      base::FormatBytes(landed)));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    request.on_wait();
+  }
+  using Holder = std::shared_ptr<memory::Slot>;
+  const std::shared_ptr<Holder> holder(
+      new Holder, [total = landed_bytes_, bytes = request.bytes](Holder* held) {
+        delete held;
+        *total -= bytes;
+      });
+  *holder = staging_.Reserve(request);
+  return {holder, holder->get()};
+}
+
+void Engine::FindRoom(protocol::LandingId landing, std::uint64_t size,
+                      const std::string& request_id) {
   const memory::Request request{.bytes = size,
 
                                 .deadline = base::After(node_.now(), config_.send_timeout),
@@ -59,11 +85,12 @@ void Engine::FindRoom(protocol::LandingId landing, std::uint64_t size) {
                                   if (!WithLanding(landing, nullptr))
                                     throw Cancelled("no longer wanted");
                                 }};
-  strands_.Post(fmt::format("room {}", landing.peer), [this, landing, request] {
+  strands_.Post(fmt::format("room {}", landing.peer), [this, landing, request, request_id] {
     try {
       request.on_wait();
-      auto slot = staging_.Reserve(request);
+      auto slot = ReserveLanding(request);
       WithLanding(landing, [&](Session& session) {
+        slot->use = {"received", request_id, landing.peer};
         session.OnRoom(landing.seq, PayloadOf(std::exchange(slot, nullptr)));
       });
     } catch (const std::exception& error) {

@@ -134,11 +134,13 @@ std::string Put(Engine& engine, TensorList tensors, const PutOptions& options) {
                   .deadline = engine.Deadline(options.timeout),
                   .on_wait = check});
   }
+  const memory::Slot* const place = slot.get();
   protocol::Parcel parcel{contents, PayloadOf(std::exchange(slot, nullptr))};
   if (engine.config().checksum) contents->checksum = Checksum(*contents, parcel.payload.data);
 
   const Section section(engine.reactor());
   require_wanted();
+  if (place != nullptr) place->use = {"ticket", options.request_id};
   const std::uint64_t id = engine.node().tickets().Put(std::move(parcel), terms, section.now());
   buffers.Keep();
   return protocol::EncodeTicket({engine.self().instance, id, engine.self().address});

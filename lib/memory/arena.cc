@@ -76,6 +76,14 @@ const Room* Arena::Grow(std::uint64_t bytes, base::Time since, bool can_wait) {
   return refused && !can_wait ? &*refusal_ : nullptr;
 }
 
+std::vector<const Segment*> Arena::Segments() const {
+  std::vector<const Segment*> segments;
+  for (const auto& [id, member] : members_) {
+    if (member.segment) segments.push_back(member.segment.get());
+  }
+  return segments;
+}
+
 void Arena::Warm() {
   if (!members_.empty() || !demands_.empty() || ahead_need_ != 0 || !StartThread()) return;
   ahead_need_ = PageSize();

@@ -48,6 +48,7 @@ class Arena {
   // Ends the thread, and leaves each segment to the slots in it. Only Give may follow.
   void Close();
 
+  std::vector<const Segment*> Segments() const;
   const Allocator& books() const { return books_; }
   const Room& ceiling() const { return ceiling_; }
   std::uint64_t cap() const { return supply_ ? supply_->cap() : 0; }

@@ -91,7 +91,7 @@ std::shared_ptr<Slot> Ladder::Reserve(const Request& request) {
     attempt.holding.bytes = RoundUp(std::min(request.bytes, kUnlimited + 1), kSlotAlignment);
     attempt.waiter = {.tiers = TiersFor(attempt), .since = now};
     Place(lock, attempt);
-    attempt.holding.birth = births_.insert(births_.end(), attempt.now);
+    attempt.holding.birth = births_.insert(births_.end(), {attempt.now, slot.get()});
     slot->Hold(shared_from_this(), attempt.holding);
     if (request.tiers.arena && slot->tier != Tier::kArena) {
       ++spills_[static_cast<std::size_t>(attempt.shortage)];
@@ -212,7 +212,7 @@ Ladder::Step Ladder::Try(Tier tier, Attempt& attempt) {
 
 void Ladder::Wait(Lock& lock, Attempt& attempt, Step step) {
   if (step == Step::kFull) {
-    const base::Time youngest = births_.empty() ? base::Time::min() : births_.back();
+    const base::Time youngest = births_.empty() ? base::Time::min() : births_.back().time;
     if (turns_.Refused(attempt.waiter, youngest, attempt.now)) monitor_.room_changed.notify_all();
   }
   // Not while waiting for growth, or a slow answer from one tier would outdate the other's.

@@ -30,11 +30,16 @@ class Ladder : public std::enable_shared_from_this<Ladder> {
   std::shared_ptr<Slot> Reserve(const Request& request);
   void Warm();
   Stats stats();
+  Survey TakeSurvey(std::size_t slots);
   void Close();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
-  using Births = std::pmr::list<base::Time>;
+  struct Birth {
+    base::Time time;
+    const Slot* slot;
+  };
+  using Births = std::pmr::list<Birth>;
 
   enum class Step : std::uint8_t {
     kPlaced,

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "memory/ladder.h"
+#include "memory/sizes.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::memory {
@@ -28,7 +29,7 @@ Stats Ladder::stats() {
   stats.arena_fragmentation_ratio = books.fragmentation();
   stats.arena_segments = books.segments();
   stats.live_slots = births_.size();
-  if (!births_.empty()) stats.oldest_slot_age = base::Clock::now() - births_.front();
+  if (!births_.empty()) stats.oldest_slot_age = base::Clock::now() - births_.front().time;
   for (std::size_t i = 0; i < spills_.size(); ++i) {
     stats.spills_by_reason[kShortageNames[i]] = spills_[i];
   }
@@ -37,6 +38,29 @@ Stats Ladder::stats() {
   stats.heap_bytes = heap_.used_bytes();
   stats.waited = waited_;
   return stats;
+}
+
+Survey Ladder::TakeSurvey(std::size_t slots) {
+  Survey survey;
+  const Lock lock(monitor_.mutex);
+  const base::Time now = base::Clock::now();
+  for (const Arena* arena : {&arena_, spill_ ? &*spill_ : nullptr}) {
+    if (arena == nullptr) continue;
+    for (const Segment* segment : arena->Segments())
+      survey.segments[segment->id()] = {segment->tier(), segment->size()};
+  }
+  for (const auto& [born, slot] : births_) {
+    if (survey.oldest.size() < slots)
+      survey.oldest.push_back({slot, now - born, slot->size, slot->tier, slot->use});
+    if (!slot->segment) continue;
+    auto& used = survey.segments[slot->segment->id()].used;
+    const std::uint64_t part = slot->segment->size() / used.size();
+    for (std::uint64_t at = slot->offset, end = at + slot->size; at < end;
+         at = RoundDown(at, part) + part) {
+      used.at(at / part) += std::min(end, RoundDown(at, part) + part) - at;
+    }
+  }
+  return survey;
 }
 
 // Settles the reason that a spill would be counted under, and warns of it.
@@ -98,10 +122,10 @@ void Ladder::FailAtDeadline(const Attempt& attempt, Step step) const {
         "{} was still preparing a segment for {} after {}. Try again, or allow more time", subject_,
         bytes, waited));
   }
-  const std::string slots = births_.empty()
-                                ? ""
-                                : fmt::format(" Live slots: {}, the oldest for {}.", births_.size(),
-                                              base::FormatDuration(attempt.now - births_.front()));
+  const std::string slots =
+      births_.empty() ? ""
+                      : fmt::format(" Live slots: {}, the oldest for {}.", births_.size(),
+                                    base::FormatDuration(attempt.now - births_.front().time));
   throw Exhausted(fmt::format(
       "{} found no room for {} in {}: {}.{} Release messages sooner, or raise one of these limits",
       subject_, bytes, waited, DescribeObstacles(attempt), slots));

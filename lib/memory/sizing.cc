@@ -20,14 +20,14 @@ constexpr std::uint64_t kFirstSegment = 4 * kMiB;
 
 std::uint64_t Mebibytes(std::uint64_t bytes) { return bytes / kMiB + (bytes % kMiB != 0 ? 1 : 0); }
 
+}  // namespace
+
 std::string HowToEnlargeShm(std::uint64_t bytes) {
   return fmt::format(
       "enlarge shm_dir: with Docker, --shm-size={0}m; in Kubernetes, mount an emptyDir there with "
       "medium: Memory and sizeLimit: {0}Mi",
       Mebibytes(bytes));
 }
-
-}  // namespace
 
 void Claim(std::uint64_t bytes, bool overcommit, const Directory& shm, const MemoryLimits& limits,
            Ledger& ledger) {

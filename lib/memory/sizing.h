@@ -14,6 +14,9 @@ namespace tensorferry::memory {
 void Claim(std::uint64_t bytes, bool overcommit, const Directory& shm, const MemoryLimits& limits,
            Ledger& ledger);
 
+// What to do for shm_dir to hold so much.
+std::string HowToEnlargeShm(std::uint64_t bytes);
+
 // The most that an `auto` arena may map beside `others`.
 Room AutoShare(const Directory& shm, const Ledger::Totals& others);
 

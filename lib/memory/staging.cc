@@ -28,6 +28,8 @@ Stats Staging::stats() const {
   return stats;
 }
 
+Survey Staging::TakeSurvey(std::size_t slots) const { return ladder().TakeSurvey(slots); }
+
 void Staging::Close() {
   if (!birthplace_.inherited()) ladder_->Close();
 }

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "base/clock.h"
 #include "base/fork.h"
@@ -25,6 +28,33 @@ struct Slot {
   Tier tier = Tier::kHeap;
   std::shared_ptr<Segment> segment;  // Null on the heap.
   std::uint64_t offset = 0;          // Within the segment.
+
+  // What it is for. The owner of the Staging guards this, and Survey, with a lock of its own.
+  struct Use {
+    std::string_view kind = "buffer";
+    std::string request_id;
+    std::uint64_t peer = 0;
+  };
+  mutable Use use;
+};
+
+// What lies where, for people.
+struct Survey {
+  struct SegmentMap {
+    Tier tier = Tier::kArena;
+    std::uint64_t size = 0;
+    std::array<std::uint64_t, 64> used{};  // Bytes, in each of so many equal parts.
+  };
+  struct OldSlot {
+    const void* identity = nullptr;  // The Slot's address.
+    Duration age{0};
+    std::uint64_t size = 0;
+    Tier tier = Tier::kHeap;
+    Slot::Use use;
+  };
+
+  std::map<std::uint64_t, SegmentMap> segments;
+  std::vector<OldSlot> oldest;
 };
 
 struct Tiers {
@@ -94,6 +124,8 @@ class Staging {
   void PinPeerSegment(const std::shared_ptr<Segment>& segment);
 
   Stats stats() const;
+  // With at most so many slots.
+  Survey TakeSurvey(std::size_t slots) const;
 
   // Stops the threads, wakes Reserve, and frees every segment that no slot holds; the others go
   // with their last slot. Peers may still be reading, so the contents are left as they are.

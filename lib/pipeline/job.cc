@@ -53,6 +53,7 @@ void Job::Receive(const pb::Data& data, const Message& message) {
     const std::lock_guard lock(mutex_);
     if (outcome_) return;
     queue_.push_back({inlet_.Accept(data, message), base::Clock::now()});
+    has_had_end_ = data.end();
   } catch (const Failure& failure) {
     return Fail(failure);
   }
@@ -97,11 +98,15 @@ std::optional<Job::Item> Job::Take() {
   Item item = std::move(queue_.front());
   queue_.pop_front();
   const auto credit = item.message ? inlet_.Take(id(), *item.message) : std::nullopt;
-  // After the end has come, the sender needs none, and may have gone.
-  const bool wanted = queue_.empty() || queue_.back().message;
   const Peer sender = inlet_.sender();
   lock.unlock();
-  if (credit && wanted) service_->Tell(sender, *credit);
+  if (credit && !has_had_end_) {
+    // Without it the sender would wait for ever. One that has sent its end may well have gone.
+    service_->Tell(sender, *credit, [weak = weak_from_this()](const std::optional<Error>& error) {
+      const auto job = error ? weak.lock() : nullptr;
+      if (job && !job->has_had_end_) job->Fail(Failure::Of(*error));
+    });
+  }
   return item;
 }
 

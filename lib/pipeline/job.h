@@ -1,6 +1,7 @@
 #pragma once
 
 #include <any>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -73,6 +74,7 @@ class Job : public std::enable_shared_from_this<Job> {
   std::deque<Item> queue_;
   std::int64_t unacknowledged_ = 0;  // Credit can arrive before its send has returned.
   std::optional<Code> outcome_;
+  std::atomic<bool> has_had_end_{false};
 };
 
 // Logs a failure at this stage, and tells the gateway.

@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <map>
+
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "device/geometry.h"
 #include "endpoint/access.h"
@@ -37,19 +40,26 @@ void Outlet::Post(pb::Data data, TensorList tensors) {
   }
 
   *envelope.mutable_data()->mutable_route() = setup_.route;
-  const auto& replicas = setup_.route.hops(static_cast<int>(setup_.position)).replicas();
-  for (int i = 0; i + 1 < replicas.size(); ++i) {
-    if (service_.IsCutOff(replicas[i].instance())) continue;
+  std::multimap<Service::Reach, const pb::Party*> candidates;
+  for (const pb::Party& party : setup_.route.hops(static_cast<int>(setup_.position)).replicas()) {
+    candidates.emplace(service_.ReachOf(party.instance()), &party);
+  }
+  std::size_t left = candidates.size();
+  for (const auto& [reach, party] : candidates) {
+    const Duration patience =
+        --left == 0 ? config.send_timeout : std::min(config.send_timeout, config.peer_timeout);
     try {
-      return PostTo(replicas[i], envelope, tensors,
-                    std::min(config.send_timeout, config.peer_timeout));
+      return PostTo(*party, envelope, tensors,
+                    reach == Service::Reach::kLost ? Duration::zero() : patience);
     } catch (const Error& error) {
       // A send that throws has sent nothing, so the next replica can have the request.
       if (error.code() != ErrorCode::kPeerLost && error.code() != ErrorCode::kTimeout) throw;
+      if (base::Clock::now() >= setup_.deadline || base::Interrupt::Raised()) throw;
+      service_.NoteUnanswered(party->instance());
+      if (left == 0) throw;
     }
   }
-  if (replicas.empty()) throw Corrupt("the route names no replica for the next stage");
-  PostTo(*replicas.rbegin(), envelope, tensors, config.send_timeout);
+  throw Corrupt("the route names no replica for the next stage");
 }
 
 void Outlet::PostTo(const pb::Party& party, pb::Envelope& envelope, TensorList tensors,

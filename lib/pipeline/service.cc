@@ -7,11 +7,16 @@
 #include "base/run_dir.h"
 #include "base/text.h"
 #include "endpoint/access.h"
+#include "endpoint/core.h"
 #include "memory/kernel_files.h"
 #include "pipeline/ports.h"
 
 namespace tensorferry::pipeline {
 namespace {
+
+internal::Engine& EngineOf(const Endpoint& endpoint) {
+  return internal::Access::CoreOf(endpoint).engine();
+}
 
 std::string NodeOf(const Config& config) {
   struct stat status {};
@@ -58,13 +63,14 @@ Service::Service(const std::string& name, const Config& config) {
     config_.metrics_listen = exporter_->address();
   });
   endpoint_.emplace(name, config_);
+  if (config_.on_full == OnFull::kWait) EngineOf(*endpoint_).KeepRoomForSends();
   node_ = NodeOf(config_);
   base::Log(
       LogLevel::kInfo, "{} is at {}{}", base::Quote(name), base::Printable(endpoint_->address()),
       exporter_ ? fmt::format(", with metrics at http://{}/metrics", exporter_->address()) : "");
 }
 
-const Peer& Service::self() const { return internal::Access::Self(*endpoint_); }
+const Peer& Service::self() const { return internal::Access::CoreOf(*endpoint_).self(); }
 
 void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& handle,
                     const std::function<std::optional<Duration>()>& tick) {
@@ -118,7 +124,28 @@ std::set<std::uint64_t> Service::LivePeers() {
   return live;
 }
 
-bool Service::IsCutOff(std::uint64_t instance) const { return internal::Access::IsCutOff(*endpoint_, instance); }
+Service::Reach Service::ReachOf(std::uint64_t instance) {
+  internal::Engine& engine = EngineOf(*endpoint_);
+  const internal::Reactor::Section section(engine.reactor());
+  if (engine.phase() == internal::Engine::Phase::kClosed) return Reach::kLost;
+  if (engine.Usable(instance) != nullptr)
+    return engine.switchboard().IsConnected(instance) ? Reach::kFine : Reach::kCutOff;
+  std::erase_if(unanswered_, [&](const auto& entry) { return entry.second < section.now(); });
+  const protocol::Session* session = engine.node().Find(instance);
+  const bool is_lost = session != nullptr && session->state() == protocol::PeerState::kLost;
+  return is_lost || unanswered_.contains(instance) ? Reach::kLost : Reach::kFine;
+}
+
+void Service::NoteUnanswered(std::uint64_t instance) {
+  const internal::Reactor::Section section(EngineOf(*endpoint_).reactor());
+  unanswered_.emplace(instance, base::After(section.now(), config_.send_timeout));
+}
+
+bool Service::IsCancelled(const std::string& request) {
+  internal::Engine& engine = EngineOf(*endpoint_);
+  const internal::Reactor::Section section(engine.reactor());
+  return engine.node().Cancellation(request).has_value();
+}
 
 void Service::Close(Duration patience) {
   ready_ = false;

@@ -2,7 +2,7 @@
 
 #include <atomic>
 #include <functional>
-#include <mutex>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -51,8 +51,15 @@ class Service {
   // The instances of the peers that are up.
   std::set<std::uint64_t> LivePeers();
 
-  // Whether the connection to one of them is broken for now.
-  bool IsCutOff(std::uint64_t instance) const;
+  // Best first. A peer is cut off while it has no connection and is not yet lost, as just after its
+  // process has died.
+  enum class Reach : std::uint8_t { kFine, kCutOff, kLost };
+  Reach ReachOf(std::uint64_t instance);
+  // It then counts as lost for a while, or until it connects.
+  void NoteUnanswered(std::uint64_t instance);
+
+  // Whether the transport's cancel has come. Unlike an envelope, that waits for a peer to return.
+  bool IsCancelled(const std::string& request);
 
   // Gives what has been sent a moment to arrive, and closes. No callback runs after this.
   void Close(Duration patience);
@@ -62,6 +69,7 @@ class Service {
   metrics::Board board_;
   std::atomic<bool> ready_{false};
   std::string node_;
+  std::map<std::uint64_t, base::Time> unanswered_;  // Under the endpoint's lock.
   std::optional<metrics::Exporter> exporter_;
   std::optional<Endpoint> endpoint_;
 };

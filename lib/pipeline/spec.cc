@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <set>
 
 #include "base/setting_kinds.h"
 #include "base/text.h"
@@ -157,6 +158,7 @@ class SpecReader {
         const std::string name = item.value().IsScalar() ? item.Text() : ReadStage(item);
         if (std::ranges::count(pipeline.stages, name) > 0)
           item.Fail(base::Quote(name) + " is in this pipeline twice");
+        if (!pipeline.stages.empty()) AddLink(item, pipeline.stages.back(), name);
         pipeline.stages.push_back(name);
       }
     };
@@ -165,6 +167,24 @@ class SpecReader {
                 {"outputs", [&](const Field& f) { pipeline.outputs = ReadSignature(f); }}});
     if (pipeline.stages.empty()) field.Fail("it needs a list of stages");
     spec_.pipelines.push_back(std::move(pipeline));
+  }
+
+  // In a circle of stages, each could be waiting for the next to take its output.
+  void AddLink(const Field& field, const std::string& from, const std::string& to) {
+    std::set<std::string> reached = {to};
+    for (std::vector<std::string> open = {to}; !open.empty();) {
+      const std::set<std::string>& onward = links_[open.back()];
+      open.pop_back();
+      std::ranges::copy_if(onward, std::back_inserter(open),
+                           [&](const std::string& next) { return reached.insert(next).second; });
+    }
+    if (reached.contains(from)) {
+      field.Fail(
+          fmt::format("{} comes before {} in other pipelines, so they could deadlock. Define a "
+                      "second stage with its handler",
+                      base::Quote(to), base::Quote(from)));
+    }
+    links_[from].insert(to);
   }
 
   std::string ReadStage(const Field& field) {
@@ -256,6 +276,7 @@ class SpecReader {
   base::YamlFile file_;
   Spec spec_;
   std::vector<Field> references_;
+  std::map<std::string, std::set<std::string>> links_;
   std::map<std::string, int> stage_lines_;
   std::map<std::string, int> replica_lines_;
 };
@@ -283,6 +304,17 @@ void Spec::Localize() {
   for (StageSpec& stage : stages) {
     for (ReplicaSpec& replica : stage.replicas) replica = {replica.name, replica.name};
   }
+}
+
+void Spec::Apply(const StageSpec& stage, const ReplicaSpec& replica, Config& config) const {
+  Settings own = stage.settings;
+  if (replica.kind != ReplicaSpec::Kind::kName) {
+    const bool is_dns = replica.kind == ReplicaSpec::Kind::kDns;
+    own.emplace(
+        own.begin(), "listen",
+        link::Address{.host = is_dns ? "0.0.0.0" : replica.host, .port = replica.port}.ToString());
+  }
+  Apply(own, config);
 }
 
 void Spec::Apply(const Settings& own, Config& config) const {

@@ -77,6 +77,8 @@ struct Spec {
 
   // Applies the file's settings, and then `own`.
   void Apply(const Settings& own, Config& config) const;
+  // The same for a replica, which by default listens where it is listed.
+  void Apply(const StageSpec& stage, const ReplicaSpec& replica, Config& config) const;
 
   std::string path;
   std::string directory;  // Of the file, and absolute. The paths in it start here.

@@ -113,6 +113,10 @@ void Worker::Abandon(Entry& entry) {
 void Worker::Settle(const std::string& id, Lock& lock) {
   std::any state;  // Destroying it runs the handler's code.
   const auto found = entries_.find(id);
+  if (found != entries_.end() && found->second.job->outcome() &&
+      std::erase(ready_, found->second.job) > 0) {
+    found->second.scheduled = false;
+  }
   if (found != entries_.end() && !found->second.scheduled) {
     Entry& entry = found->second;
     const Job::Backlog backlog = entry.job->backlog();
@@ -179,6 +183,10 @@ std::optional<Duration> Worker::Tick() {
     const bool orphaned = !live.contains(job.gateway().instance());
     if (now >= drain_deadline_) {
       job.Fail({Code::kUnavailable, "the worker is stopping, and its drain_timeout has passed"});
+    } else if (!entry.forget && service_->IsCancelled(id)) {
+      job.Cancel();
+      entry.forget = true;
+      ended.push_back(id);
     } else if (orphaned || now >= job.deadline()) {
       job.Fail({Code::kUnavailable, "the worker has lost touch with the gateway"});
       Abandon(entry);

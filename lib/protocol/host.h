@@ -63,7 +63,7 @@ class Host {
   // recalled.
   virtual Borrowed Borrow(PeerId from, const Loan& loan, std::uint64_t size) = 0;
   // Finds room for a message, in the order asked, and then calls Session::OnRoom or OnNoRoom.
-  virtual void FindRoom(LandingId landing, std::uint64_t size) = 0;
+  virtual void FindRoom(LandingId landing, std::uint64_t size, const std::string& request_id) = 0;
   // Copies a chunk to its place, and then calls Session::OnCopied.
   virtual void Copy(LandingId landing, Payload from, Payload to) = 0;
 

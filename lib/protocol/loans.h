@@ -26,6 +26,7 @@ class Loans {
 
   std::optional<Payload> Find(std::uint64_t id) const;
 
+  const std::map<std::uint64_t, Payload>& outstanding() const { return outstanding_; }
   std::uint64_t last_id() const { return last_id_; }
   std::uint64_t bytes() const { return bytes_; }
   bool empty() const { return outstanding_.empty(); }

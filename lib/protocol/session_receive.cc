@@ -164,7 +164,7 @@ void Session::ReceivePost(std::uint64_t seq, pb::Post& post) {
   }
   pull = pull && !letter.gap;
   arrivals_.Add(std::move(letter), pull);
-  if (pull) host_.FindRoom({id(), epoch_, seq}, post.size());
+  if (pull) host_.FindRoom({id(), epoch_, seq}, post.size(), post.request_id());
   Advance();
 }
 

@@ -47,6 +47,7 @@ enum class Kind : std::uint8_t {
   kTool,     // Takes the settings.
   kService,  // The same, and serves metrics by default.
   kWorker,   // Started by another command, through Worker. Hidden.
+  kChecker,  // Has the settings' flags, and reads them itself, so that it can report on them.
   kPlain,    // Takes no settings.
 };
 

@@ -130,7 +130,8 @@ std::optional<CommandLine> ParseCommandLine(int argc, const char* const* argv) {
   for (const CLI::Option* option : chosen.get_options()) {
     line.invocation.values[option->get_name()] = option->results();
   }
-  if (line.command.kind != Kind::kPlain) ResolveSettings(line.command, line.invocation);
+  if (line.command.kind != Kind::kPlain && line.command.kind != Kind::kChecker)
+    ResolveSettings(line.command, line.invocation);
   return line;
 }
 

@@ -32,6 +32,11 @@ void ComplainLine(std::string_view line) {
 }
 
 void PrintTable(const std::vector<Row>& rows, std::size_t text_columns) {
+  for (const std::string& line : FormatTable(rows, text_columns)) PrintLine(line);
+}
+
+std::vector<std::string> FormatTable(const std::vector<Row>& rows, std::size_t text_columns) {
+  std::vector<std::string> lines;
   std::vector<std::size_t> widths;
   for (const Row& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -46,8 +51,9 @@ void PrintTable(const std::vector<Row>& rows, std::size_t text_columns) {
                                : fmt::format("{:>{}}  ", row[i], widths[i]);
     }
     line.erase(line.find_last_not_of(' ') + 1);
-    PrintLine(line);
+    lines.push_back(std::move(line));
   }
+  return lines;
 }
 
 std::string FormatCount(std::uint64_t count, std::string_view noun) {

@@ -30,6 +30,7 @@ void Complain(fmt::format_string<Args...> format, Args&&... args) {
 // Prints rows in columns. The first `text_columns` are aligned left, and the figures right.
 using Row = std::vector<std::string>;
 void PrintTable(const std::vector<Row>& rows, std::size_t text_columns);
+std::vector<std::string> FormatTable(const std::vector<Row>& rows, std::size_t text_columns);
 
 std::string FormatCount(std::uint64_t count, std::string_view noun);  // "1 tensor", "2 tensors"
 std::string FormatTime(Duration time);                                // "85.2 us", "1.31 ms"

@@ -8,7 +8,6 @@
 #include "base/text.h"
 #include "cli/pipeline_file.h"
 #include "cli/stop.h"
-#include "link/address.h"
 #include "pipeline/launch.h"
 #include "worker/echo.h"
 
@@ -44,14 +43,7 @@ const ReplicaSpec& ChosenReplica(const StageSpec& stage, const Invocation& invoc
 void UnderlayWorker(Invocation& invocation) {
   const pipeline::Spec spec = ReadSpec(invocation);
   const StageSpec& stage = ChosenStage(spec, invocation);
-  const ReplicaSpec& replica = ChosenReplica(stage, invocation);
-  spec.Apply({}, invocation.config);
-  if (replica.kind != ReplicaSpec::Kind::kName) {
-    const bool is_dns = replica.kind == ReplicaSpec::Kind::kDns;
-    invocation.config.listen =
-        link::Address{.host = is_dns ? "0.0.0.0" : replica.host, .port = replica.port}.ToString();
-  }
-  for (const auto& [key, value] : stage.settings) invocation.config.Set(key, value);
+  spec.Apply(stage, ChosenReplica(stage, invocation), invocation.config);
 }
 
 [[noreturn]] void Become(std::vector<std::string> line, const pipeline::Launch& launch) {

@@ -94,7 +94,10 @@ void Admission::Pass::BeginRead(base::Time until) {
     return all.readers_ == 0 ||
            all.Used() + (all.readers_ + 2) * all.limits_.max_message <= all.limits_.max_bytes;
   };
-  if (!Await(all.freed_, lock, until, has_room)) {
+  ++all.waiting_;
+  const bool admitted = Await(all.freed_, lock, until, has_room);
+  --all.waiting_;
+  if (!admitted) {
     throw Failure(
         Code::kResourceExhausted,
         fmt::format(

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -52,6 +53,7 @@ class Admission {
   void Close();
   bool closed() const;
   std::uint32_t requests() const;
+  bool has_waiting_readers() const { return waiting_ > 0; }
 
  private:
   // With what is set aside for messages that are yet to come, but for the first of each kind.
@@ -65,6 +67,7 @@ class Admission {
   std::uint32_t requests_ = 0;
   std::uint32_t readers_ = 0;
   std::uint32_t ears_ = 0;
+  std::atomic<std::uint32_t> waiting_{0};
   std::uint64_t bytes_ = 0;
   bool closed_ = false;
 };

@@ -11,18 +11,6 @@
 namespace tensorferry::gateway {
 namespace {
 
-std::string ReadToken(const std::string& path) {
-  if (path.empty()) return "";
-  const std::string text = ReadSecret("token_file", path);
-  const std::string_view token =
-      base::Trim(std::string_view(text).substr(text.starts_with("\ufeff") ? 3 : 0));
-  if (token.empty() || !std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; })) {
-    throw ConfigError(fmt::format("gateway.token_file: {} must hold one word of printable ASCII",
-                                  base::Quote(path)));
-  }
-  return std::string(token);
-}
-
 // Its time does not depend on where they differ.
 bool IsSecret(std::string_view given, std::string_view secret) {
   volatile unsigned difference = given.size() == secret.size() ? 0 : 1;
@@ -41,6 +29,18 @@ std::string ReadSecret(std::string_view key, const std::string& path) {
   if (text.empty())
     throw ConfigError(fmt::format("gateway.{}: cannot read {}: {}", key, base::Quote(path), why));
   return text;
+}
+
+std::string ReadToken(const std::string& path) {
+  if (path.empty()) return "";
+  const std::string text = ReadSecret("token_file", path);
+  const std::string_view token =
+      base::Trim(std::string_view(text).substr(text.starts_with("\ufeff") ? 3 : 0));
+  if (token.empty() || !std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; })) {
+    throw ConfigError(fmt::format("gateway.token_file: {} must hold one word of printable ASCII",
+                                  base::Quote(path)));
+  }
+  return std::string(token);
 }
 
 Core::Core(pipeline::Spec file, const std::string& name, const Config& config)

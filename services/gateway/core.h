@@ -30,5 +30,7 @@ struct Core {
 
 // The contents of a file that `key` names. Throws ConfigError.
 std::string ReadSecret(std::string_view key, const std::string& path);
+// Empty if the path is.
+std::string ReadToken(const std::string& path);
 
 }  // namespace tensorferry::gateway

@@ -14,6 +14,7 @@ namespace {
 
 constexpr Duration kIdleTick = std::chrono::milliseconds(400);
 constexpr Duration kLastWords = std::chrono::seconds(2);
+constexpr Duration kTimeForCause = std::chrono::milliseconds(250);
 // So much of the client's id shows in the transport's.
 constexpr std::size_t kShownIdBytes = 128;
 
@@ -59,7 +60,7 @@ Duration Dispatcher::Tick() {
   std::set<std::uint64_t> live = service_.LivePeers();
   roster_.ForgetAllBut(live);
   std::erase_if(live, [this](std::uint64_t instance) { return roster_.IsGivenUp(instance); });
-  for (const auto& [id, exchange] : exchanges_) exchange->CheckHolders(live);
+  for (const auto& [id, exchange] : exchanges_) exchange->Check(live);
   roster_.Tick([this](std::uint64_t instance) {
     return std::ranges::any_of(exchanges_,
                                [&](const auto& entry) { return entry.second->Needs(instance); });
@@ -146,14 +147,14 @@ std::optional<Message> Dispatcher::Exchange::Next() {
 void Dispatcher::Exchange::Handle(const pb::Envelope& envelope, const Message& message) {
   if (ended_) return;
   if (envelope.has_failure()) {
-    Fail({pipeline::FailureCode(envelope.failure().code()), envelope.failure().text()});
+    OnFailure({pipeline::FailureCode(envelope.failure().code()), envelope.failure().text()});
   } else if (envelope.has_passed()) {
     OnPassed(envelope.passed().position(), envelope.passed().replica());
   } else if (envelope.has_complete()) {
     // Word that it was passed on may have died with the hop before.
     OnPassed(std::size_t{envelope.complete().position()} + 1, pipeline::ToParty(message.sender()));
     OnComplete(envelope.complete().position());
-  } else if (envelope.has_data()) {
+  } else if (envelope.has_data() && !failure_) {
     try {
       std::optional<Message> output = inlet_.Accept(envelope.data(), message);
       if (output) outputs_.push_back(std::move(*output));
@@ -161,9 +162,17 @@ void Dispatcher::Exchange::Handle(const pb::Envelope& envelope, const Message& m
       ended_ = envelope.data().end();
       changed_.notify_all();
     } catch (const Failure& failure) {
-      Fail(failure);
+      OnFailure(failure);
     }
   }
+}
+
+// A receiver sees only a gap. Its sender, who may be about to report, knows the cause.
+void Dispatcher::Exchange::OnFailure(const Failure& failure) {
+  if (failure.code() != Code::kDataLoss) return Fail(failure);
+  if (failure_) return;
+  failure_ = failure;
+  fail_at_ = base::Clock::now() + kTimeForCause;
 }
 
 void Dispatcher::Exchange::OnPassed(std::size_t position, const pb::Party& replica) {
@@ -202,7 +211,11 @@ void Dispatcher::Exchange::CancelEverywhere() {
   }
 }
 
-void Dispatcher::Exchange::CheckHolders(const std::set<std::uint64_t>& live) {
+void Dispatcher::Exchange::Check(const std::set<std::uint64_t>& live) {
+  if (ended_) return;
+  if (base::Clock::now() >= fail_at_) Fail(Failure(*failure_));
+  if (dispatcher_.service_.IsCancelled(id()))
+    Fail({Code::kUnavailable, "a worker lost touch with the gateway, and gave the request up"});
   for (std::size_t i = 0; i < hops_.size(); ++i) {
     const Hop& hop = hops_[i];
     if (!hop.holds || hop.complete || live.contains(hop.replica.instance())) continue;

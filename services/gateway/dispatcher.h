@@ -80,7 +80,8 @@ class Dispatcher::Exchange {
   void OnPassed(std::size_t position, const pb::Party& replica);
   void OnComplete(std::size_t position);
   void Fail(const Failure& failure);
-  void CheckHolders(const std::set<std::uint64_t>& live);
+  void OnFailure(const Failure& failure);
+  void Check(const std::set<std::uint64_t>& live);
   bool Needs(std::uint64_t instance) const;
   void CancelEverywhere();
 
@@ -93,6 +94,7 @@ class Dispatcher::Exchange {
   std::vector<Hop> hops_;
   std::deque<Message> outputs_;
   std::optional<Failure> failure_;
+  base::Time fail_at_ = base::kNever;
   bool ended_ = false;  // Well or badly. Outputs may still be waiting.
 };
 

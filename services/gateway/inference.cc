@@ -89,9 +89,15 @@ void Inference::Admit() {
 
 IncomingFrame Inference::ReadFirst(int bulk_field) {
   pass_->BeginRead(base::After(base::Clock::now(), core_.service.config().send_timeout));
-  std::optional<IncomingFrame> frame = Read(bulk_field);
-  if (!frame) throw InvalidArgument("the call has no request");
-  return std::move(*frame);
+  // A silent client must not keep others out.
+  const base::Time yield_at = base::After(base::Clock::now(), core_.service.config().peer_timeout);
+  const auto overdue = [&] {
+    return base::Clock::now() >
+           (core_.admission.has_waiting_readers() ? std::min(yield_at, deadline_) : deadline_);
+  };
+  grpc::ByteBuffer buffer;
+  if (!call_.Read(buffer, overdue)) throw InvalidArgument("the call has no request");
+  return Open(buffer, bulk_field);
 }
 
 std::optional<IncomingFrame> Inference::Read(int bulk_field) {

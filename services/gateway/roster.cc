@@ -48,6 +48,7 @@ void Roster::OnStatus(const Peer& sender, const pb::Status& status) {
               status.state() == pb::STATE_READY ? "ready" : "draining");
   }
   replica.status = status;
+  replica.released = false;  // It is still there, so it may not have heard.
   replica.heard = base::Clock::now();
 }
 
@@ -55,8 +56,9 @@ void Roster::ForgetAllBut(const std::set<std::uint64_t>& live) {
   std::erase_if(replicas_, [&](const auto& entry) {
     const auto& [instance, replica] = entry;
     if (live.contains(instance)) return false;
-    base::Log(replica.released ? LogLevel::kInfo : LogLevel::kWarning, "{} of stage {} has gone",
-              base::Quote(replica.party.name()), base::Quote(replica.status.stage()));
+    base::Log(replica.status.state() == pb::STATE_DRAINING ? LogLevel::kInfo : LogLevel::kWarning,
+              "{} of stage {} has gone", base::Quote(replica.party.name()),
+              base::Quote(replica.status.stage()));
     return true;
   });
 }
@@ -116,8 +118,8 @@ void Roster::Choose(const pipeline::PipelineSpec& pipeline, pb::Route& route) {
   const auto rank = [&](const Replica* replica) {
     const double busy = (replica->load + static_cast<double>(replica->status.other_requests())) /
                         std::max(replica->status.concurrency(), 1U);
-    return std::tuple(replica->suspect, busy >= 1,
-                      replica->status.node() != node, busy, replica->last_chosen);
+    return std::tuple(replica->suspect, busy >= 1, replica->status.node() != node, busy,
+                      replica->last_chosen);
   };
   for (const std::string& stage : pipeline.stages) {
     std::vector<Replica*> ready;
@@ -126,7 +128,9 @@ void Roster::Choose(const pipeline::PipelineSpec& pipeline, pb::Route& route) {
         ready.push_back(&replica);
     }
     for (Replica* replica : ready) {
-      replica->suspect = now - replica->heard > kSuspectAfter || service_.IsCutOff(replica->party.instance());
+      replica->suspect =
+          now - replica->heard > kSuspectAfter ||
+          service_.ReachOf(replica->party.instance()) != pipeline::Service::Reach::kFine;
     }
     std::ranges::sort(ready, {}, rank);
     ready.resize(std::min(ready.size(), kCandidates));
@@ -141,12 +145,13 @@ void Roster::Choose(const pipeline::PipelineSpec& pipeline, pb::Route& route) {
 bool Roster::IsGivenUp(std::uint64_t instance) const {
   const auto found = replicas_.find(instance);
   const Duration patience = std::max(service_.config().peer_timeout / 10 * 9, kSuspectAfter);
-  return found != replicas_.end() && base::Clock::now() - found->second.heard > patience && service_.IsCutOff(instance);
+  return found != replicas_.end() && base::Clock::now() - found->second.heard > patience &&
+         service_.ReachOf(instance) != pipeline::Service::Reach::kFine;
 }
 
 void Roster::AddLoad(std::uint64_t instance, int requests) {
   if (const auto found = replicas_.find(instance); found != replicas_.end())
-    found->second.load += requests;
+    found->second.load = std::max(found->second.load + requests, 0);
 }
 
 }  // namespace tensorferry::gateway

@@ -74,9 +74,10 @@ void Configure(grpc::ServerBuilder& builder, const pipeline::GatewaySpec& spec) 
   // gRPC would check a size only once it had the whole message, and could not say what to use
   // instead.
   builder.SetMaxReceiveMessageSize(-1);
+  // Past its quota, gRPC resets calls at random. No one message, however large, is to cause that.
   grpc::ResourceQuota quota;
   quota
-      .Resize(spec.max_bytes + 2 * spec.max_message +
+      .Resize(spec.max_bytes + 2 * spec.max_message + 4 * kGiB +
               std::uint64_t{2} * spec.max_requests * kWindowBytes)
       .SetMaxThreads(2 * static_cast<int>(spec.max_requests) + kSpareThreads);
   builder.SetResourceQuota(quota);
@@ -124,6 +125,11 @@ void Drain(Core& core, grpc::Server& server) {
 }
 
 }  // namespace
+
+void CheckGateway(const pipeline::GatewaySpec& spec) {
+  Credentials(spec, ParseListen(spec.grpc_listen));
+  ReadToken(spec.token_file);
+}
 
 void RunGateway(pipeline::Spec spec, const std::string& name, const Config& config) {
   // With a heap for each thread, each would keep the most that it had ever held.

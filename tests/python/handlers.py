@@ -116,6 +116,18 @@ class Gather:
         return {"seen": out, "most": np.array(self.most)}, b"the end"
 
 
+class Hoard:
+    def __init__(self):
+        self.kept = []
+
+    def __call__(self, message, request):
+        if request.parameters.get("keep"):
+            self.kept.append(message)
+        if request.parameters.get("thin"):
+            del self.kept[::2]
+        return {}
+
+
 class Parent:
     def __init__(self):
         note(subprocess.Popen(["sleep", "600"]).pid)

@@ -15,7 +15,7 @@ import urllib.request
 import grpc
 import pytest
 
-from helpers import PATIENT, ROOT, eventually, need_namespaces, run
+from helpers import PATIENT, ROOT, eventually, need_namespaces, need_program, run
 from tensorferry.client import Client
 
 PROGRAM = [sys.executable, "-m", "tensorferry"]
@@ -33,6 +33,22 @@ def fails(code, *parts):
 
 def stage(name, handler="echo", **keys):
     return {"name": name, "handler": handler, **keys}
+
+
+def fetch(url):
+    try:
+        with _DIRECT.open(url) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, ""
+
+
+def certificate(directory, name):
+    key, cert = directory / f"{name}.key", directory / f"{name}.pem"
+    request = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name}"
+    alternative = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    run(need_program("openssl"), *request.split(), *alternative, "-keyout", key, "-out", cert)
+    return key.read_bytes(), cert.read_bytes()
 
 
 class Process:
@@ -56,11 +72,7 @@ class Process:
         url = self.expect(r"metrics at (\S+)/metrics")[1] + path
         if self.prefix:
             return 200, run(*self.prefix, "curl", "-sf", "--noproxy", "*", url).stdout
-        try:
-            with _DIRECT.open(url) as response:
-                return response.status, response.read().decode()
-        except urllib.error.HTTPError as error:
-            return error.code, ""
+        return fetch(url)
 
     def metric(self, name, **labels):
         lines = re.findall(rf"^tensorferry_{name}{{(.*)}} (\S+)$", self.get("/metrics")[1], re.M)
@@ -161,7 +173,7 @@ class Site:
         for index, prefix in enumerate(inside):
             script = f"link set lo up\naddr add 10.9.0.{index + 1}/24 dev eth\nlink set eth up\n"
             run(*prefix, "ip", "-batch", "-", input=script)
-        shm = os.environ["TENSORFERRY_SHM_DIR"]
+        shm = os.environ.get("TENSORFERRY_SHM_DIR", self.directory)
         return [[*p, "env", f"TENSORFERRY_RUN_DIR={shm}/node{i}"] for i, p in enumerate(inside)]
 
     def close(self):

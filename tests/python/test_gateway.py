@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import queue
 import zlib
 
 import grpc
@@ -11,7 +12,7 @@ import pytest
 
 import tensorferry
 from helpers import MIB, eventually, need_program, run
-from services import fails, stage
+from services import certificate, fails, stage
 from tensorferry import client as client_module
 from tensorferry.client import AsyncClient, Client
 
@@ -141,6 +142,16 @@ def test_admission(site):
     assert site.gateway.metric("gateway_requests_total", status="RESOURCE_EXHAUSTED") == 3
 
 
+def test_a_silent_client_does_not_keep_others_out(site):
+    client = site.serve(stage("a"), gateway={"max_bytes": "16MiB"}, settings={"peer_timeout": "1s"})
+    never = queue.Queue()
+    silent = client._infer(iter(never.get, None))
+    eventually(lambda: site.gateway.metric("gateway_requests_in_flight") == 1)
+    assert len(client.infer("p", ONE)) == 1
+    assert silent.code().name == "CANCELLED"
+    never.put(None)
+
+
 def test_a_slow_client_holds_the_stages_back(site):
     client = site.serve(stage("a", "handlers:count"), stage("b"))
     stream = client.stream("p", ONE, parameters={"n": 400, "size": MIB})
@@ -161,14 +172,6 @@ def test_request_timeout_ends_a_client_that_stalls(site):
     assert site.gateway.metric("gateway_requests_total", status="DEADLINE_EXCEEDED") == 1
     with pytest.raises(grpc.RpcError):
         list(stream)
-
-
-def certificate(directory, name):
-    key, cert = directory / f"{name}.key", directory / f"{name}.pem"
-    request = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name}"
-    alternative = ["-addext", "subjectAltName=IP:127.0.0.1"]
-    run(need_program("openssl"), *request.split(), *alternative, "-keyout", key, "-out", cert)
-    return key.read_bytes(), cert.read_bytes()
 
 
 def test_mutual_tls_and_token(site):

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -28,8 +29,9 @@ def notes(site):
 
 @pytest.fixture
 def pool():
-    with concurrent.futures.ThreadPoolExecutor(40) as made:
-        yield made
+    made = concurrent.futures.ThreadPoolExecutor(40)
+    yield made
+    made.shutdown(wait=False)
 
 
 def test_fault_10_cancel_and_deadline_at_every_stage(site):
@@ -151,6 +153,81 @@ def test_workers_let_go_when_the_gateway_dies(site, pool):
     site.await_rest()
 
 
+def serve_apart(site, *stages, **keys):
+    """As Site.serve, but each replica is a node of its own, which the others reach by TCP."""
+    # Each has an address of its own in 127/8, so one free port does for all.
+    port = 20_000 + os.getpid() % 10_000
+    for index, one in enumerate(stages):
+        one["replicas"] = [
+            f"tcp://127.9.{index}.{n + 1}:{port}" for n in range(one.get("replicas", 1))
+        ]
+    site.define(*stages, **keys)
+    site.start_gateway()
+    for one in stages:
+        for replica in range(len(one["replicas"])):
+            start_apart(site, one["name"], replica)
+        site.await_replicas(one["name"], len(one["replicas"]))
+    return site.client
+
+
+def start_apart(site, name, replica):
+    site.start_worker(
+        name, replica, f"--run-dir={os.environ['TENSORFERRY_SHM_DIR']}/{name}{replica}"
+    )
+
+
+def test_fault_22_across_nodes(site, pool):
+    strict = {"arena.max": "4MiB", "on_full": "wait"}
+    slow = stage("a", "delay", options={"time": "20ms"}, settings=strict)
+    client = serve_apart(site, slow, stage("b", "handlers:grow"), stage("c", settings=strict))
+    calls = [pool.submit(client.infer, "p", BIG, parameters={"size": MIB}) for _ in range(16)]
+    assert [call.result().nbytes for call in calls] == [MIB] * 16
+    for _ in range(5):
+        with fails("RESOURCE_EXHAUSTED", "arena.max"):
+            client.infer("p", BIG, parameters={"size": 5 * MIB})
+    site.await_rest()
+
+
+def test_queued_requests_do_not_each_wait_for_a_dead_node(site, pool):
+    client = serve_apart(site, holder("a"), stage("b", replicas=2), settings={"peer_timeout": "1s"})
+    # Half of them are routed to it. At a second each, they would pass their deadline.
+    keys = {"parameters": {"at": "a"}, "timeout": 15}
+    calls = [pool.submit(client.infer, "p", {}, **keys) for _ in range(40)]
+    eventually(lambda: site.workers["a", 0].metric("stage_active_requests") == 40)
+    site.workers["b", 0].stop(signal.SIGKILL)
+    site.await_replicas("b", 1)
+    (site.directory / "go").touch()
+    assert [len(call.result()) for call in calls] == [0] * 40
+
+
+@pytest.mark.parametrize("who", ["worker", "gateway"])
+def test_a_long_pause_ends_the_request_on_both_sides(site, pool, who):
+    client = site.serve(holder("a"), settings={"peer_timeout": "500ms"})
+    call = pool.submit(client.infer, "p", BIG, request_id="r", parameters={"at": "a"})
+    eventually(lambda: "holding" in notes(site))
+    paused, awake = site.services[:: 1 if who == "worker" else -1]
+    paused.popen.send_signal(signal.SIGSTOP)
+    # Its word of the failure has timed out too.
+    eventually(lambda: awake.metric("errors_total") >= (4 if who == "worker" else 1))
+    paused.popen.send_signal(signal.SIGCONT)
+    with fails("UNAVAILABLE"):
+        call.result(PATIENT)
+    eventually(lambda: "cancelled r" in notes(site))
+    site.await_rest()
+
+
+def test_cancelled_requests_do_not_pile_up_behind_a_busy_handler(site, pool):
+    client = site.serve(holder("a"))
+    call = pool.submit(client.infer, "p", BIG, parameters={"at": "a"})
+    eventually(lambda: "holding" in notes(site))
+    for _ in range(5):
+        with fails("DEADLINE_EXCEEDED"):
+            client.infer("p", BIG, timeout=0.05)
+    eventually(lambda: site.workers["a", 0].metric("stage_active_requests") == 1)
+    (site.directory / "go").touch()
+    assert call.result().nbytes == MIB
+
+
 @contextlib.contextmanager
 def load(client, pool):
     """32 clients that call without a pause. Yields a function that waits for more calls."""
@@ -182,24 +259,12 @@ def load(client, pool):
 
 @pytest.mark.parametrize("way", ["shm", "tcp"])
 def test_a_rolling_restart_fails_nothing_and_a_kill_little(site, pool, way):
-    # Each replica has an address of its own in 127/8, so one free port does for all.
-    port = 20_000 + os.getpid() % 10_000
-    delay = {"handler": "delay", "options": {"time": "2ms"}, "concurrency": 4}
-    stages = []
-    for index, name in enumerate("abc"):
-        listed = [f"tcp://127.9.{index}.{host}:{port}" for host in (1, 2)]
-        stages.append(stage(name, **delay, replicas=listed if way == "tcp" else 2))
-    site.define(*stages, settings={"peer_timeout": "2s"})
-
-    def start(name, replica):
-        run_dir = f"--run-dir={os.environ['TENSORFERRY_SHM_DIR']}/{name}{replica}"
-        site.start_worker(name, replica, *([run_dir] if way == "tcp" else []))
-
-    site.start_gateway()
-    for name in "abc":
-        start(name, 0)
-        start(name, 1)
-        site.await_replicas(name, 2)
+    stages = [
+        stage(name, "delay", options={"time": "2ms"}, concurrency=4, replicas=2) for name in "abc"
+    ]
+    serve = functools.partial(serve_apart, site) if way == "tcp" else site.serve
+    start = functools.partial(start_apart, site) if way == "tcp" else site.start_worker
+    serve(*stages, settings={"peer_timeout": "2s"})
     with load(site.client, pool) as go_on:
         for name, replica in list(site.workers):
             go_on()

@@ -137,13 +137,14 @@ def test_errors_in_the_file_give_the_line(site):
         ("      - {name: b, handler: ecko}", "expected echo, delay"),
         ("      - {name: a b, handler: echo}", "expected a name"),
         ("    inputs: {x: float33}", "one of"),
+        ("  q: {stages: [a, {name: b, handler: echo}]}\n  r: {stages: [b, a]}", "deadlock"),
         ("version: 2", "version 1"),
         ("gateway: {max_bytes: lots}", "max_bytes"),
         ("\tgateway:", "tabs"),
     ]:
         site.write(start + rest)
         log = site.refusal("gateway")
-        assert "pipelines.yaml', line 6: " in log
+        assert f"pipelines.yaml', line {5 + len(rest.splitlines())}: " in log
         assert why in log
     site.write(start + "        replicas: 2\n      - {name: b, handler: echo}")
     assert "a, b" in site.refusal("worker", status=64)

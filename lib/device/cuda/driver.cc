@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
+#include "device/backend.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::device {
@@ -50,6 +51,11 @@ std::string Driver::Describe(CUresult result) const {
   const char* name = nullptr;
   if (call_cuGetErrorName(result, &name) != CUDA_SUCCESS || name == nullptr) name = "CUDA error";
   return fmt::format("{} ({})", name, static_cast<int>(result));
+}
+
+int CountCudaDevices() {
+  int count = 0;
+  return Driver().call_cuDeviceGetCount(&count) == CUDA_SUCCESS ? count : 0;
 }
 
 }  // namespace tensorferry::device

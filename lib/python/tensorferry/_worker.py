@@ -49,8 +49,8 @@ def _run(handler: Handler, task: _core.Task, options: Mapping[str, Any]) -> tupl
         code = errors._BY_CODE.index(type(error)) if type(error) in errors._BY_CODE else 0
         if not request.cancelled and not isinstance(error, errors.InvalidArgument):
             _events.logger.exception("the handler raised")
-        text = traceback.format_exception_only(error)[-1].strip()
-        text = text.removeprefix(f"{type(error).__module__}.")
+        lines = traceback.format_exception_only(error)
+        text = "".join(lines).strip().removeprefix(f"{type(error).__module__}.")
         return code, text.encode(errors="backslashreplace").decode()
     finally:
         request._open = False

@@ -144,7 +144,7 @@ class Victim : private protocol::Host {
     return {Bytes(size), loan.segment % 2 == 1 ? Path::kShm : Path::kFile};
   }
 
-  void FindRoom(LandingId landing, std::uint64_t size) override {
+  void FindRoom(LandingId landing, std::uint64_t size, const std::string&) override {
     TF_CHECK(size != 0 && size <= protocol::kMaxPayloadBytes);
     Later(landing, [landing, size](Session& session) {
       if (size > kRoom) return session.OnNoRoom(landing.seq, Exhausted("no room"));

@@ -71,7 +71,7 @@ class Process : private protocol::Host {
   std::optional<Payload> FindLent(PeerId to, const protocol::Loan& loan) override;
   void Recall(PeerId to) override;
   protocol::Borrowed Borrow(PeerId from, const protocol::Loan& loan, std::uint64_t size) override;
-  void FindRoom(protocol::LandingId landing, std::uint64_t size) override;
+  void FindRoom(protocol::LandingId landing, std::uint64_t size, const std::string&) override;
   void Copy(protocol::LandingId landing, Payload from, Payload to) override;
   void Serve(protocol::Grant grant) override;
   void OnPeer(const protocol::Profile& peer, protocol::PeerState state,

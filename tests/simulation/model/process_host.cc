@@ -36,7 +36,7 @@ Session* Process::Pulling(LandingId landing) {
   return session != nullptr && session->IsPulling(landing.seq) ? session : nullptr;
 }
 
-void Process::FindRoom(LandingId landing, std::uint64_t size) {
+void Process::FindRoom(LandingId landing, std::uint64_t size, const std::string&) {
   const bool full = !network_.healed() && world_.Percent(15);
   const bool fails = full && world_.Percent(50);
   At(rooms_[landing.peer].Next(world_, full ? kPeerTimeout : 1ms), [this, landing, size, fails] {

@@ -1,0 +1,52 @@
+#include "inspect/census.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "base/run_dir.h"
+#include "link/address.h"
+#include "link/sockets.h"
+
+namespace tensorferry::inspect {
+namespace {
+
+constexpr auto kTimeToAnswer = std::chrono::milliseconds(500);
+
+bool ReadReport(const base::Fd& socket, base::Time deadline, Report& report) {
+  pollfd readable{socket.get(), POLLIN, 0};
+  const auto patience = std::chrono::ceil<std::chrono::milliseconds>(deadline - base::Clock::now());
+  if (!socket || ::poll(&readable, 1, std::max(static_cast<int>(patience.count()), 0)) <= 0)
+    return false;
+  std::string packet(256 * kKiB, '\0');
+  const ssize_t size = ::recv(socket.get(), packet.data(), packet.size(), MSG_DONTWAIT);
+  return size > 0 && report.ParseFromArray(packet.data(), static_cast<int>(size));
+}
+
+}  // namespace
+
+Census Census::Take(const Config& config) {
+  const base::RunDir run_dir(config);
+  Census census{run_dir.path(), base::Clock::now()};
+  std::map<std::string, base::Fd> calls;
+  for (const std::string& file : run_dir.List()) {
+    if (file.ends_with(link::kReportSuffix))
+      calls[file.substr(0, file.find('.'))] = link::ConnectUnix(run_dir, file);
+  }
+  for (const auto& [stem, socket] : calls) {
+    if (Report report; ReadReport(socket, census.time + kTimeToAnswer, report)) {
+      census.reports[stem] = std::move(report);
+    } else if (run_dir.IsLive(stem)) {
+      ++census.silent;
+    }
+  }
+  return census;
+}
+
+double FigureOf(const Report& report, std::string_view name) {
+  const auto found = std::ranges::find(report.figures(), name, &report::v1::Figure::name);
+  return found == report.figures().end() ? 0 : found->value();
+}
+
+}  // namespace tensorferry::inspect

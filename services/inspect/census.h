@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <string>
+
+#include "base/clock.h"
+#include "tensorferry/config.h"
+#include "tensorferry/report/v1/report.pb.h"
+
+namespace tensorferry::inspect {
+
+using report::v1::Report;
+
+// What the live endpoints of a run_dir say of themselves.
+struct Census {
+  // It waits half a second at most. Throws ConfigError if run_dir is not this user's.
+  static Census Take(const Config& config);
+
+  std::string run_dir;
+  base::Time time;
+  std::map<std::string, Report> reports;  // By an id of the instance.
+  std::size_t silent = 0;                 // Alive, but stopped or stuck.
+};
+
+// 0 if it has none of that name.
+double FigureOf(const Report& report, std::string_view name);
+
+}  // namespace tensorferry::inspect

@@ -1,0 +1,207 @@
+#include "inspect/checks.h"
+
+#include <fmt/core.h>
+#include <sys/resource.h>
+#include <sys/vfs.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/text.h"
+#include "base/words.h"
+#include "device/backend.h"
+#include "inspect/census.h"
+#include "memory/kernel_files.h"
+#include "memory/sizes.h"
+#include "memory/sizing.h"
+
+namespace tensorferry::inspect {
+namespace {
+
+using base::FormatBytes;
+using Level = Finding::Level;
+
+constexpr std::uint64_t kSmallShm = kGiB;
+
+Finding Warning(std::string detail, std::string fix) {
+  return {"", Level::kWarning, std::move(detail), std::move(fix)};
+}
+
+Finding CheckShm(const Config& config) {
+  const memory::Directory shm("shm_dir", config.shm_dir);
+  const base::RunDir run_dir(config);
+  const auto [size, free] = shm.space();
+  const memory::Ledger::Totals others = memory::Ledger(run_dir, "", shm.device()).Others();
+  const std::string detail =
+      fmt::format("{}: {}, {} free, {} claimed by live endpoints", base::Quote(config.shm_dir),
+                  size >= memory::kUnlimited ? "no limit" : FormatBytes(size), FormatBytes(free),
+                  FormatBytes(others.claimed_bytes));
+  const std::uint64_t wanted = others.claimed_bytes + config.arena_max.value_or(0);
+  if (wanted > size) {
+    return {"",
+            config.arena_overcommit && config.arena_max.value_or(0) <= size ? Level::kWarning
+                                                                            : Level::kError,
+            fmt::format("{}. With arena.max, the claims are {}", detail, FormatBytes(wanted)),
+            "lower arena.max, or " + memory::HowToEnlargeShm(wanted)};
+  }
+  if (!shm.in_memory())
+    return Warning(detail + ". It is on a disk, so segments get written back",
+                   "set shm_dir to a tmpfs");
+  if (!config.arena_max && size - others.claimed_bytes < kSmallShm) {
+    return Warning(fmt::format("{}. Arenas that are auto share {}, and then spill", detail,
+                               FormatBytes((size - others.claimed_bytes) / 2)),
+                   memory::HowToEnlargeShm(others.claimed_bytes + 16 * kGiB));
+  }
+  if (free < config.arena_max.value_or(size / 10)) {
+    return Warning(detail + ", so messages may spill",
+                   "remove what else fills it (du -a), or " + memory::HowToEnlargeShm(2 * size));
+  }
+  return {.detail = detail};
+}
+
+Finding CheckCgroup(const Config& config) {
+  const memory::MemoryLimits limits;
+  const std::uint64_t limit = limits.Limit().bytes;
+  const std::string detail = fmt::format(
+      "{}; arenas could take {} more now",
+      limit >= memory::kUnlimited ? "no memory limit" : "a memory limit of " + FormatBytes(limit),
+      FormatBytes(limits.Headroom().bytes));
+  const std::uint64_t wanted = config.arena_max.value_or(kSmallShm / 4);
+  if (wanted <= limits.Headroom().bytes) return {.detail = detail};
+  return {"", config.arena_max > limit ? Level::kError : Level::kWarning,
+          fmt::format("{}, which is less than {}", detail, FormatBytes(wanted)),
+          limit >= memory::kUnlimited
+              ? "free memory on this machine, or lower arena.max"
+              : "raise the limit to cover the arena, the process and 1 GiB: with Docker, --memory; "
+                "in Kubernetes, resources.limits.memory"};
+}
+
+bool MayLockFreely() {
+  constexpr unsigned kCapIpcLock = 14;
+  const std::string status = memory::ReadText("/proc/self/status");
+  const std::size_t at = status.find("CapEff:");
+  // In a user namespace, the capability does not lift the limit.
+  const bool is_outermost =
+      memory::ReadText("/proc/self/uid_map").find("4294967295") != std::string::npos;
+  return is_outermost && at != std::string::npos &&
+         (std::stoull(status.substr(at + 7), nullptr, 16) >> kCapIpcLock & 1U) != 0;
+}
+
+Finding CheckMemlock(const Config& config) {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_MEMLOCK, &limit);
+  if (limit.rlim_cur == RLIM_INFINITY || MayLockFreely()) return {.detail = "no limit applies"};
+  const std::string detail = fmt::format("{} may be locked, and pin.max is {}",
+                                         FormatBytes(limit.rlim_cur), FormatBytes(config.pin_max));
+  if (limit.rlim_cur >= config.pin_max) return {.detail = detail};
+  return Warning(
+      detail + ". Segments can be swapped out, unless CUDA has registered them",
+      "ulimit -l unlimited; with Docker, --ulimit memlock=-1; in Kubernetes, LimitMEMLOCK=infinity "
+      "in the container runtime's unit. Without swap, it does no harm");
+}
+
+Finding CheckCompaction(const Config&) {
+  std::string detail;
+  std::string settings;
+  for (const std::string name : {"compact_unevictable_allowed", "compaction_proactiveness"}) {
+    const auto value = memory::LeadingNumber(memory::ReadText("/proc/sys/vm/" + name));
+    detail += fmt::format("{}vm.{} is {}", detail.empty() ? "" : " and ", name,
+                          value ? std::to_string(*value) : "absent");
+    if (value.value_or(0) != 0) settings += fmt::format(" vm.{}=0", name);
+  }
+  if (settings.empty()) return {.detail = detail};
+  return Warning(detail + ", so the kernel moves locked pages, which can stall copies",
+                 "on the host, sysctl -w" + settings);
+}
+
+Finding CheckSpill(const Config& config) {
+  if (config.on_full == OnFull::kWait || config.spill_max == 0 || !config.Allows(Path::kFile))
+    return {.detail = "these settings never spill to a file"};
+  constexpr std::array<std::uint32_t, 2> kCopyOnWrite = {0x9123683e, 0x2fc12fc1};  // btrfs and ZFS.
+  const std::string fix =
+      "set spill_dir to a writable directory on a local ext4 or XFS disk; in Kubernetes, an "
+      "emptyDir";
+  try {
+    const memory::Directory spill("spill_dir", config.spill_dir);
+    const std::string detail =
+        fmt::format("{}: {} free, and spill.max is {}", base::Quote(config.spill_dir),
+                    FormatBytes(spill.space().free), FormatBytes(config.spill_max));
+    struct statfs system {};
+    ::statfs(config.spill_dir.c_str(), &system);
+    if (spill.in_memory())
+      return Warning(detail + ". It is in memory, so spilling frees none", fix);
+    if (std::ranges::count(kCopyOnWrite, static_cast<std::uint32_t>(system.f_type)) > 0)
+      return Warning(detail + ". It is copy-on-write, so a full disk can be SIGBUS", fix);
+    if (spill.space().free < config.spill_max)
+      return Warning(detail + ", so spilling can fill the disk",
+                     "lower spill.max, or free some space");
+    return {.detail = detail};
+  } catch (const ConfigError& error) {
+    return {"", config.spill_dir == Config().spill_dir ? Level::kWarning : Level::kError,
+            error.what(), fix};
+  }
+}
+
+Finding CheckGpu(const Config& config) {
+  const std::string fix =
+      "for GPU tensors, install NVIDIA's driver; with Docker, --gpus all; in Kubernetes, request "
+      "nvidia.com/gpu. Host tensors need none";
+  try {
+    const int count = device::CountCudaDevices();
+    const std::string detail =
+        fmt::format("the CUDA driver shows {} GPU{}", count, count == 1 ? "" : "s");
+    if (config.cuda_device >= count)
+      return Warning(fmt::format("{}, and cuda.device is {}", detail, *config.cuda_device),
+                     "count cuda.device from 0, among CUDA_VISIBLE_DEVICES");
+    return count == 0 ? Warning(detail, fix) : Finding{.detail = detail};
+  } catch (const ConfigError& error) {
+    return Warning(error.what(), fix);
+  }
+}
+
+Finding CheckPinBudgets(const Config& config) {
+  std::map<std::uint64_t, std::uint64_t> budgets;
+  for (const auto& [id, report] : Census::Take(config).reports) {
+    budgets[report.process()] =
+        std::max(budgets[report.process()],
+                 static_cast<std::uint64_t>(FigureOf(report, "pinned_limit_bytes")));
+  }
+  std::uint64_t total = config.pin_max;
+  for (const auto& [process, budget] : budgets)
+    total += std::min(budget, memory::kUnlimited - std::min(total, memory::kUnlimited));
+  const std::uint64_t ram =
+      memory::Field(memory::ReadText("/proc/meminfo"), "MemTotal:").value_or(memory::kUnlimited);
+  const std::string detail =
+      fmt::format("pin.max and the budgets of {} live processes are {}, of {} of RAM",
+                  budgets.size(), FormatBytes(total), FormatBytes(ram));
+  if (total <= ram / 2) return {.detail = detail};
+  return Warning(
+      detail + ". Locked memory turns pressure into OOM kills",
+      fmt::format("lower pin.max, so that the budgets come to at most {}", FormatBytes(ram / 2)));
+}
+
+}  // namespace
+
+std::vector<Finding> CheckMachine(const Config& config) {
+  const std::array<std::pair<const char*, Finding (*)(const Config&)>, 7> checks = {
+      {{"shm_dir", CheckShm},
+       {"cgroup", CheckCgroup},
+       {"memlock", CheckMemlock},
+       {"compaction", CheckCompaction},
+       {"spill_dir", CheckSpill},
+       {"gpu", CheckGpu},
+       {"pin_budgets", CheckPinBudgets}}};
+  std::vector<Finding> findings;
+  for (const auto& [name, check] : checks) {
+    try {
+      findings.push_back(check(config));
+    } catch (const ConfigError& error) {
+      findings.push_back({"", Level::kError, error.what(),
+                          "set shm_dir to a writable tmpfs, and run as the user who owns run_dir"});
+    }
+    findings.back().check = name;
+  }
+  return findings;
+}
+
+}  // namespace tensorferry::inspect

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "tensorferry/config.h"
+
+namespace tensorferry::inspect {
+
+struct Finding {
+  enum class Level : std::uint8_t { kOk, kWarning, kError };
+
+  std::string check;
+  Level level = Level::kOk;
+  std::string detail;
+  std::string fix;  // Unless it is kOk.
+};
+
+// How well this machine, as this process sees it, suits an endpoint with these settings.
+std::vector<Finding> CheckMachine(const Config& config);
+
+}  // namespace tensorferry::inspect

@@ -1,0 +1,203 @@
+#include "inspect/view.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "cli/terminal.h"
+
+namespace tensorferry::inspect {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::size_t kMapWidth = 64;
+constexpr std::size_t kShownSlots = 10;
+constexpr std::array kPathNames = {"shm", "file", "inline"};
+
+struct Sighting {
+  double Rate(const std::string& counter) const {
+    return earlier == nullptr ? 0
+                              : (FigureOf(*now, counter) - FigureOf(*earlier, counter)) / seconds;
+  }
+
+  const Report* now;
+  const Report* earlier;
+  double seconds;
+  std::string label;
+};
+
+std::vector<Sighting> Sightings(const Census& census, const Census& before) {
+  std::vector<Sighting> all;
+  for (const auto& [id, report] : census.reports) {
+    const auto earlier = before.reports.find(id);
+    all.push_back(
+        {&report, earlier == before.reports.end() ? nullptr : &earlier->second,
+         base::Seconds(census.time - before.time),
+         base::Escape((report.group() == "default" ? "" : report.group() + "/") + report.name())});
+  }
+  std::ranges::sort(all, {}, &Sighting::label);
+  return all;
+}
+
+std::string Size(double bytes) { return base::FormatBytes(static_cast<std::uint64_t>(bytes)); }
+
+// A character for each equal share of the segments of a tier, laid end to end.
+std::string MapOf(const Report& report, std::string_view tier) {
+  std::uint64_t total = 0;
+  for (const auto& segment : report.segments())
+    total += segment.tier() == tier ? segment.size() : 0;
+  if (total == 0) return "";
+  std::array<double, kMapWidth> cells{};
+  double at = 0;
+  for (const auto& segment : report.segments()) {
+    if (segment.tier() != tier) continue;
+    for (const char percent : segment.occupancy()) {
+      const double end = at + static_cast<double>(segment.size() * kMapWidth) /
+                                  static_cast<double>(total * segment.occupancy().size());
+      for (auto cell = static_cast<std::size_t>(at);
+           cell < kMapWidth && static_cast<double>(cell) < end; ++cell) {
+        cells[cell] += percent * (std::min(end, static_cast<double>(cell + 1)) -
+                                  std::max(at, static_cast<double>(cell)));
+      }
+      at = end;
+    }
+  }
+  std::string map;
+  for (const double percent : cells) map += percent < 1e-6 ? '.' : (percent < 99 ? '+' : '#');
+  return map;
+}
+
+std::string Flow(const Sighting& one, const std::string& counter) {
+  std::vector<std::string> parts;
+  for (const char* path : kPathNames) {
+    if (const double rate = one.Rate(counter + "." + path); rate > 0)
+      parts.push_back(fmt::format("{}/s {}", Size(rate), path));
+  }
+  return parts.empty() ? "-" : fmt::format("{}", fmt::join(parts, ", "));
+}
+
+std::vector<cli::Row> EndpointRows(const std::vector<Sighting>& all) {
+  std::vector<cli::Row> rows = {{"ENDPOINT", "PID", "USED", "MAPPED", "LIMIT", "FRAG", "SLOTS",
+                                 "SPILLED", "SPILLS/s", "PINNED", "INBOX", "SENDING", "RECEIVING"}};
+  for (const Sighting& one : all) {
+    const auto figure = [&](const char* name) { return FigureOf(*one.now, name); };
+    rows.push_back({one.label, std::to_string(one.now->pid()), Size(figure("arena_used_bytes")),
+                    Size(figure("arena_mapped_bytes")), Size(figure("arena_limit_bytes")),
+                    fmt::format("{:.2f}", figure("arena_fragmentation_ratio")),
+                    fmt::format("{:.0f}", figure("arena_live_slots")), Size(figure("spill_bytes")),
+                    fmt::format("{:.1f}", one.Rate("spills_total")), Size(figure("pinned_bytes")),
+                    Size(figure("inbox_bytes")), Flow(one, "sent_bytes_total"),
+                    Flow(one, "received_bytes_total")});
+  }
+  return rows;
+}
+
+std::vector<cli::Row> MapRows(const std::vector<Sighting>& all) {
+  std::vector<cli::Row> rows = {{"ENDPOINT", "TIER", "MAP (# full, + partly used, . free)"}};
+  for (const Sighting& one : all) {
+    for (const char* tier : {"arena", "spill"}) {
+      if (const std::string map = MapOf(*one.now, tier); !map.empty())
+        rows.push_back({one.label, tier, map});
+    }
+  }
+  return rows;
+}
+
+std::vector<cli::Row> SlotRows(const std::vector<Sighting>& all) {
+  std::multimap<double, cli::Row, std::greater<>> by_age;
+  for (const Sighting& one : all) {
+    for (const auto& slot : one.now->oldest_slots()) {
+      by_age.emplace(slot.age_seconds(),
+                     cli::Row{one.label, base::Quote(slot.request_id()),
+                              base::Escape(fmt::format("{}", fmt::join(slot.holders(), ", "))),
+                              slot.kind(), slot.tier(), base::FormatBytes(slot.size()),
+                              fmt::format("{:.1f} s", slot.age_seconds())});
+    }
+  }
+  std::vector<cli::Row> rows = {
+      {"OLDEST SLOTS OF", "REQUEST", "HELD BY", "KIND", "TIER", "SIZE", "AGE"}};
+  for (auto& [age, row] : by_age) {
+    if (rows.size() <= kShownSlots) rows.push_back(std::move(row));
+  }
+  return rows;
+}
+
+std::vector<cli::Row> PeerRows(const std::vector<Sighting>& all) {
+  std::vector<cli::Row> rows = {{"ENDPOINT", "PEER", "PATH", "HOLDS", "WHY NOT SHM"}};
+  for (const Sighting& one : all) {
+    for (const auto& peer : one.now->peers()) {
+      rows.push_back({one.label, base::Escape(peer.name()), peer.up() ? peer.path() : "down",
+                      base::FormatBytes(peer.held_bytes()), base::Printable(peer.reason())});
+    }
+  }
+  return rows;
+}
+
+Json EndpointJson(const Sighting& one) {
+  const Report& report = *one.now;
+  Json json = {{"name", report.name()},
+               {"group", report.group()},
+               {"address", report.address()},
+               {"pid", report.pid()}};
+  for (const auto& figure : report.figures()) {
+    json["stats"][figure.name()] = figure.value();
+    if (figure.name().find("_total") != std::string::npos)
+      json["rates"][figure.name()] = one.Rate(figure.name());
+  }
+  json["segments"] = json["peers"] = json["oldest_slots"] = Json::array();
+  for (const auto& segment : report.segments()) {
+    json["segments"].push_back({{"tier", segment.tier()},
+                                {"bytes", segment.size()},
+                                {"used_percent", std::vector<int>(segment.occupancy().begin(),
+                                                                  segment.occupancy().end())}});
+  }
+  for (const auto& peer : report.peers()) {
+    json["peers"].push_back({{"name", peer.name()},
+                             {"up", peer.up()},
+                             {"path", peer.path()},
+                             {"reason", peer.reason()},
+                             {"held_bytes", peer.held_bytes()}});
+  }
+  for (const auto& slot : report.oldest_slots()) {
+    json["oldest_slots"].push_back(
+        {{"age_seconds", slot.age_seconds()},
+         {"bytes", slot.size()},
+         {"tier", slot.tier()},
+         {"kind", slot.kind()},
+         {"request_id", slot.request_id()},
+         {"holders", std::vector<std::string>(slot.holders().begin(), slot.holders().end())}});
+  }
+  return json;
+}
+
+}  // namespace
+
+std::vector<std::string> DrawCensus(const Census& census, const Census& before) {
+  const std::vector<Sighting> all = Sightings(census, before);
+  std::vector<std::string> lines = {fmt::format(
+      "{} in {}{}", cli::FormatCount(all.size(), "endpoint"), base::Quote(census.run_dir),
+      census.silent == 0 ? "" : fmt::format(", and {} alive but not answering", census.silent))};
+  const auto add = [&](const std::vector<cli::Row>& rows, std::size_t text_columns) {
+    if (rows.size() == 1) return;
+    lines.emplace_back();
+    for (std::string& line : cli::FormatTable(rows, text_columns)) lines.push_back(std::move(line));
+  };
+  add(EndpointRows(all), 1);
+  add(MapRows(all), 3);
+  add(SlotRows(all), 5);
+  add(PeerRows(all), 5);
+  return lines;
+}
+
+std::string CensusJson(const Census& census, const Census& before) {
+  Json json = {
+      {"run_dir", census.run_dir}, {"not_answering", census.silent}, {"endpoints", Json::array()}};
+  for (const Sighting& one : Sightings(census, before))
+    json["endpoints"].push_back(EndpointJson(one));
+  return json.dump(2, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace tensorferry::inspect

@@ -1,0 +1,152 @@
+"""The dashboards against a real Prometheus, and the alerts under promtool."""
+
+import json
+import math
+import re
+import socket
+import urllib.parse
+
+import numpy as np
+import pytest
+import yaml
+
+from helpers import MIB, ROOT, eventually, need_program, run
+from services import fetch, stage
+
+RULES = ROOT / "deploy/prometheus/rules.yaml"
+ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]}
+BOARDS = [json.loads(path.read_text()) for path in sorted((ROOT / "dashboards").glob("*.json"))]
+PANELS = [panel for board in BOARDS for panel in board["panels"] if panel["type"] != "row"]
+
+
+def start_prometheus(site):
+    targets = [service.expect(r"metrics at http://([^/]+)")[1] for service in site.services]
+    job = {"job_name": "t", "static_configs": [{"targets": targets, "labels": {"node": "n"}}]}
+    often = {"scrape_interval": "200ms", "evaluation_interval": "200ms"}
+    config = {"global": often, "scrape_configs": [job], "rule_files": [str(RULES)]}
+    (site.directory / "prometheus.yml").write_text(json.dumps(config))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = [
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        f"--web.listen-address={address}",
+    ]
+    site.spawn(need_program("prometheus"), *flags, cwd=site.directory).expect("ready to receive")
+
+    def query(expression):
+        status, body = fetch(
+            f"http://{address}/api/v1/query?query={urllib.parse.quote(expression)}"
+        )
+        assert status == 200, expression
+        return [
+            one
+            for one in json.loads(body)["data"]["result"]
+            if math.isfinite(float(one["value"][1]))
+        ]
+
+    return query
+
+
+def test_every_dashboard_query_has_data(site):
+    small = {"arena.max": "8MiB", "arena.segment": "8MiB", "pin.max": "1MiB"}
+    client = site.serve(stage("a", settings=small), stage("b", "handlers:Hoard"))
+    query = start_prometheus(site)
+    # Stage b keeps the first ones, and then lets every other one go, which leaves holes.
+    for _ in range(32):
+        client.infer("p", {"x": np.zeros(MIB // 4, np.uint8)}, parameters={"keep": True})
+    client.infer("p", {}, parameters={"thin": True})
+
+    def after_traffic(expression):
+        client.infer("p", {"x": np.zeros(MIB, np.uint8)})
+        return query(expression)
+
+    eventually(lambda: after_traffic('rate(tensorferry_spills_total{reason="fragmented"}[1m]) > 0'))
+    for alert in ("SustainedSpill", "ArenaFragmented", "PinBudgetReached"):
+        eventually(lambda alert=alert: after_traffic(f'ALERTS{{alertname="Tensorferry{alert}"}}'))
+    assert {one["metric"]["endpoint"] for one in query("ALERTS")} == {"a"}
+
+    values = {"group": "default", "node": "n", "endpoint": ".*", "__rate_interval": "1m"}
+
+    def fill(text):
+        return re.sub(r"\$(\w+)", lambda name: values[name[1]], text)
+
+    for board in BOARDS:
+        for variable in board["templating"]["list"][1:]:
+            series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+            assert all(label in one["metric"] for one in query(fill(series)) or [{"metric": ""}])
+    for target in (target for panel in PANELS for target in panel["targets"]):
+        results = query(fill(target["expr"]))
+        assert results, target["expr"]
+        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(results[0]["metric"])
+    for rule in ALERTS.values():
+        assert all(query(name) for name in re.findall(r"tensorferry_\w+", rule["expr"]))
+
+
+def test_panels_have_units_and_descriptions():
+    assert len(BOARDS) == 2
+    assert all(p["description"] and p["fieldConfig"]["defaults"]["unit"] for p in PANELS)
+
+
+FULL = {"arena_mapped_bytes": "100x40", "arena_limit_bytes": "100x40"}
+OK = 'gateway_requests_total{status="OK"}'
+
+# Series with a sample a minute: for which each alert fires after 25 minutes, and for which it is silent.
+CASES = {
+    "SustainedSpill": (
+        {'spills_total{reason="cap"}': "0+1x40"},
+        {'spills_total{reason="cap"}': "0x20 9x20"},
+    ),
+    "ArenaFragmented": (
+        FULL | {"arena_fragmentation_ratio": "0.9x40"},
+        FULL | {"arena_fragmentation_ratio": "0.9x40", "arena_mapped_bytes": "50x40"},
+    ),
+    "UnexpectedFallback": (
+        {'path_fallbacks_total{reason="handoff_failed"}': "1x40"},
+        {'path_fallbacks_total{reason="remote"}': "0+1x40"},
+    ),
+    "PinBudgetReached": (
+        {'pin_failures_total{reason="budget"}': "0x10 1x30"},
+        {'pin_failures_total{reason="mlock"}': "0+1x40"},
+    ),
+    "OldSlot": ({"oldest_slot_age_seconds": "0+60x40"}, {"oldest_slot_age_seconds": "600x40"}),
+    "MessagesExpiring": ({"expired_total": "0x20 1x20"}, {"expired_total": "7x40"}),
+    "PeerDown": ({'peer_up{peer="b"}': "1x20 0x20"}, {'peer_up{peer="b"}': "1x23 0 0 1x10"}),
+    "StageDown": ({"gateway_ready_replicas": "1x15 0x25"}, {"gateway_ready_replicas": "2x15 1x25"}),
+    "GatewayErrors": (
+        {OK: "0+90x40", 'gateway_requests_total{status="UNAVAILABLE"}': "0+10x40"},
+        {OK: "0+90x40", 'gateway_requests_total{status="INVALID_ARGUMENT"}': "0+50x40"},
+    ),
+}
+
+
+@pytest.mark.parametrize("alert", ALERTS)
+def test_an_alert_fires_and_stays_silent_and_has_a_runbook(tmp_path, alert):
+    tests = []
+    count = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}})'
+    for series, samples in zip(
+        CASES[alert.removeprefix("Tensorferry")], [[{"value": 1}], []], strict=True
+    ):
+        tests.append(
+            {
+                "interval": "1m",
+                "input_series": [
+                    {"series": f"tensorferry_{k}", "values": v} for k, v in series.items()
+                ],
+                "promql_expr_test": [
+                    {
+                        "expr": count,
+                        "eval_time": "25m",
+                        "exp_samples": [s | {"labels": "{}"} for s in samples],
+                    }
+                ],
+            }
+        )
+    (tmp_path / "cases.yaml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": tests}))
+    run(need_program("promtool"), "test", "rules", tmp_path / "cases.yaml")
+
+    page, anchor = ALERTS[alert]["annotations"]["runbook"].split("#")
+    sections = re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", (ROOT / page).read_text(), re.M)
+    assert any(
+        title.lower().replace(" ", "-") == anchor and alert in text for title, text in sections
+    )
