@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: Tensorferry, type: file, folder: Tensorferry, options: {path: /etc/grafana/dashboards}}

@@ -1,0 +1,71 @@
+{{/* The settings of one process of the model. */}}
+{{- define "tensorferry.settings" -}}
+{{- $settings := dict "metrics.listen" (printf "0.0.0.0:%d" (int .metricsPort)) -}}
+{{- range $key, $size := dict "arena.max" .arenaMi "spill.max" .spillMi "heap.max" .heapMi "pin.max" .pinMi -}}
+{{- $_ := set $settings $key (printf "%dMiB" (int $size)) -}}
+{{- end -}}
+{{- range $key, $value := .settings }}{{ $_ := set $settings $key $value }}{{ end -}}
+{{- toJson $settings -}}
+{{- end -}}
+
+{{/* The pipeline file. */}}
+{{- define "tensorferry.file" -}}
+{{- $model := include "tensorferry.model" . | fromJson -}}
+{{- $drain := printf "%ds" (int .Values.drainSeconds) -}}
+{{- $settings := deepCopy .Values.settings -}}
+{{- $_ := set $settings "group" .Release.Name -}}
+{{- if .Values.keys.insecure -}}
+{{- $_ = set $settings "insecure" true -}}
+{{- else -}}
+{{- $_ = set $settings "curve.key" "/run/secrets/keys/cluster.key" -}}
+{{- $_ = set $settings "curve.allow" "/run/secrets/keys/cluster.pub" -}}
+{{- end -}}
+version: 1
+settings: {{ toJson $settings }}
+{{- with $model.gateway }}
+gateway:
+  grpc_listen: 0.0.0.0:8001
+  max_requests: {{ int .maxRequests }}
+  max_bytes: {{ .maxBytes }}B
+  max_message: {{ .maxMessage }}B
+  request_timeout: {{ toJson .requestTimeout }}
+  drain_timeout: {{ $drain }}
+  {{- if .insecure }}
+  insecure: true
+  {{- else }}
+  tls_cert: /run/secrets/tls/tls.crt
+  tls_key: /run/secrets/tls/tls.key
+  {{- end }}
+  {{- if .mutualTls }}
+  tls_client_ca: /run/secrets/tls/ca.crt
+  {{- end }}
+  {{- if .tokenSecretName }}
+  token_file: /run/secrets/token/token
+  {{- end }}
+  settings: {{ include "tensorferry.settings" . }}
+{{- end }}
+pipelines:
+{{- $defined := dict }}
+{{- range .Values.pipelines }}
+  {{ toJson .name }}:
+    inputs: {{ toJson (.inputs | default dict) }}
+    outputs: {{ toJson (.outputs | default dict) }}
+    stages:
+    {{- range $name := .stages }}
+    {{- if hasKey $defined $name }}
+      - {{ toJson $name }}
+    {{- else }}
+    {{- $_ = set $defined $name true }}
+    {{- with get $model.stages $name }}
+      - name: {{ toJson .name }}
+        handler: {{ toJson .handler }}
+        options: {{ toJson .options }}
+        concurrency: {{ int .concurrency }}
+        drain_timeout: {{ $drain }}
+        replicas: ["dns://{{ include "tensorferry.name" (list $ .pool) }}.{{ $.Release.Namespace }}.svc:{{ int .port }}"]
+        settings: {{ include "tensorferry.settings" . }}
+    {{- end }}
+    {{- end }}
+    {{- end }}
+{{- end }}
+{{- end -}}
