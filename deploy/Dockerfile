@@ -12,12 +12,14 @@ WORKDIR /src
 COPY dev .
 RUN ./dev packages
 COPY . .
-# One build gives both the package and the program, which is inside it.
+# One build gives both the package and the program, which is inside it. /packages lists the
+# Debian packages whose libraries they load.
 RUN python3 -m venv /opt/tensorferry \
     && /opt/tensorferry/bin/pip install --no-cache-dir '.[client]' \
-    && install -s /opt/tensorferry/lib/python3*/site-packages/tensorferry/bin/tensorferry /tensorferry \
-    && ldd /tensorferry | grep -oE '/\S+' | xargs -n 1 realpath | sed 's|^/usr|*|' | xargs dpkg-query -S \
-       | grep -v '^diversion' | cut -d : -f 1 | sort -u >/packages
+    && cd /opt/tensorferry/lib/python3*/site-packages/tensorferry \
+    && install -s bin/tensorferry /tensorferry \
+    && ldd /tensorferry _core*.so | grep -oP '=> \K/\S+' | xargs realpath | sed 's|^/usr|*|' \
+       | xargs dpkg-query -S | grep -v '^diversion' | cut -d : -f 1 | sort -u >/packages
 
 FROM ${BASE} AS libraries
 COPY --from=build /packages /tmp/packages
