@@ -152,7 +152,9 @@ def test_a_silent_client_does_not_keep_others_out(site):
     never.put(None)
 
 
-def test_a_slow_client_holds_the_stages_back(site):
+def test_a_slow_client_holds_the_stages_back(site, monkeypatch):
+    # Otherwise the client's own gRPC reads far ahead.
+    monkeypatch.setattr(client_module, "_OPTIONS", [("grpc.http2.bdp_probe", 0)])
     client = site.serve(stage("a", "handlers:count"), stage("b"))
     stream = client.stream("p", ONE, parameters={"n": 400, "size": MIB})
     for read, message in enumerate(stream):
