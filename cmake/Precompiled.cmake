@@ -28,6 +28,7 @@ set(common_headers
 tensorferry_targets(layers ${PROJECT_SOURCE_DIR}/lib)
 list(FILTER layers EXCLUDE REGEX "^_core$|^nanobind") # Python.h must come first.
 tensorferry_targets(services ${PROJECT_SOURCE_DIR}/services)
+list(REMOVE_ITEM services tensorferry_cli) # It has no source of its own.
 tensorferry_precompile(product_headers HEADERS ${common_headers} LINKS fmt::fmt
                        FOR ${layers} ${services})
 

@@ -12,14 +12,13 @@ target_link_libraries(tensorferry_formats PUBLIC tensorferry_base
 # Commands register themselves, so their objects must not pass through a static library.
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.cc *.h)
 list(REMOVE_ITEM cli_sources ${format_sources})
-add_executable(tensorferry_cli ${cli_sources})
-set_target_properties(tensorferry_cli PROPERTIES OUTPUT_NAME tensorferry)
-target_compile_definitions(tensorferry_cli PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
+add_library(tensorferry_commands OBJECT ${cli_sources})
+target_compile_definitions(tensorferry_commands PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
 # The full protobuf comes before the lite one, so that one copy of their common part is used.
-target_link_libraries(tensorferry_cli PRIVATE protobuf::libprotobuf tensorferry_rpc
+target_link_libraries(tensorferry_commands PUBLIC protobuf::libprotobuf tensorferry_rpc
                       ${GRPC_REFLECTION} tensorferry_pipeline tensorferry_formats CLI11::CLI11
                       nlohmann_json::nlohmann_json PkgConfig::zmq)
-set_target_properties(tensorferry_cli PROPERTIES UNITY_BUILD_MODE GROUP)
+set_target_properties(tensorferry_commands PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS cli_sources)
   # As one file, they would take the longest of all to compile, on one core.
   if(source MATCHES "/services/gateway/[^/]*$")
@@ -28,6 +27,10 @@ foreach(source IN LISTS cli_sources)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP tools)
   endif()
 endforeach()
+
+add_executable(tensorferry_cli)
+set_target_properties(tensorferry_cli PROPERTIES OUTPUT_NAME tensorferry)
+target_link_libraries(tensorferry_cli PRIVATE tensorferry_commands)
 if(SKBUILD)
   install(TARGETS tensorferry_cli DESTINATION tensorferry/bin COMPONENT python)
 else()

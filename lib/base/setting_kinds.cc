@@ -15,6 +15,7 @@ namespace {
 using Names = std::span<const std::string_view>;
 constexpr std::array<std::string_view, 3> kPathNames = {"shm", "file", "inline"};
 constexpr std::array<std::string_view, 2> kPolicyNames = {"spill", "wait"};
+constexpr std::array<std::string_view, 2> kLaneNames = {"zeromq", "ring"};
 constexpr std::array<std::string_view, 5> kLevelNames = {"debug", "info", "warning", "error",
                                                          "off"};
 constexpr std::array<std::string_view, 2> kFormatNames = {"text", "json"};
@@ -118,6 +119,16 @@ std::string Paths::Show(const std::vector<Path>& paths) {
 OnFull FullPolicy::Read(std::string_view text) { return Choose<OnFull>(text, kPolicyNames); }
 
 std::string FullPolicy::Show(OnFull policy) { return std::string(NameOf(policy, kPolicyNames)); }
+
+Lane LaneName::Read(std::string_view text) { return Choose<Lane>(text, kLaneNames); }
+
+std::string LaneName::Show(Lane lane) { return std::string(NameOf(lane, kLaneNames)); }
+
+Duration Spin::Read(std::string_view text) {
+  const Duration spin = Interval::Read(text);
+  if (spin > std::chrono::milliseconds(10)) Expected("a duration of at most 10ms", text);
+  return spin;
+}
 
 LogLevel Level::Read(std::string_view text) {
   return IsOneOf(text, {"warn"}) ? LogLevel::kWarning : Choose<LogLevel>(text, kLevelNames);

@@ -97,6 +97,16 @@ struct FullPolicy {
   static std::string Show(OnFull policy);
 };
 
+struct LaneName {
+  static constexpr std::string_view kName = "LANE";
+  static Lane Read(std::string_view text);
+  static std::string Show(Lane lane);
+};
+
+struct Spin : Interval<> {
+  static Duration Read(std::string_view text);
+};
+
 struct Level {
   static constexpr std::string_view kName = "LEVEL";
   static LogLevel Read(std::string_view text);

@@ -63,6 +63,12 @@ constexpr std::array kTable = {
     Row<&Config::peer_timeout, Interval<10>>(
         "peer_timeout", "How long a peer may be out of reach before it counts as lost."),
     Row<&Config::checksum, Bool>("checksum", "Check each message with xxh3, end to end."),
+    Row<&Config::lane, LaneName>("lane",
+                                 "zeromq, or ring: shared memory carries descriptors between "
+                                 "same-node peers that both set it."),
+    Row<&Config::spin, Spin>("spin",
+                             "How long a waiting call watches the rings before it sleeps, up to "
+                             "10ms. It needs a free core."),
 
     Row<&Config::listen, TextOrNone>("listen", "ADDRESS",
                                      "Accept peers at tcp://HOST:PORT. Port 0 picks one."),

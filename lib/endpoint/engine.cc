@@ -16,6 +16,8 @@ namespace {
 // How long Close waits for peers to answer its goodbye, which carries the last acknowledgements.
 constexpr Duration kGoodbye = std::chrono::milliseconds(500);
 
+constexpr Duration kAttentionSpan = std::chrono::milliseconds(1);
+
 constexpr Duration kThreadRetry = std::chrono::milliseconds(50);
 
 Config Applied(Config config) {
@@ -29,7 +31,8 @@ protocol::Profile ProfileOf(const Peer& self, const Config& config) {
   protocol::Profile profile{.peer = self,
                             .inbox_max = config.inbox_max,
                             .checksum = config.checksum,
-                            .peer_timeout = config.peer_timeout};
+                            .peer_timeout = config.peer_timeout,
+                            .ring = config.lane == Lane::kRing};
   for (const Path path : config.paths) profile.paths = profile.paths.With(path);
   return profile;
 }
@@ -51,7 +54,7 @@ Engine::Engine(std::string name, const Config& config)
   window_.emplace(*this);
   if (config_.cuda_device) device::StartRegistration(*config_.cuda_device);
   if (config_.arena_max) staging_.Warm();
-  reactor_.Start(*this);
+  reactor_.Start(*this, config_.lane == Lane::kRing ? config_.spin : Duration::zero());
 }
 
 Engine::~Engine() { Close(base::Clock::now()); }
@@ -67,6 +70,8 @@ base::Time Engine::Deadline(const Patience& timeout) const {
 
 Reactor::Step Engine::Advance() {
   const base::Time now = node_.now();
+  const bool attended = now < attended_until_;
+  const bool ring_has_more = handoffs_->ReadRings(!attended);
   if (now >= node_.next_tick()) node_.Tick();
   const bool switchboard_asks = switchboard_->TakeTickRequest();
   if (handoffs_->TakeTickRequest() || switchboard_asks || now >= links_due_) {
@@ -83,8 +88,17 @@ Reactor::Step Engine::Advance() {
              : ::eventfd_read(inbox_event_.get(), &ignored);
   }
   return {.changed = std::exchange(seen_activity_, node_.activity()) != node_.activity(),
-          .more = more,
-          .next = std::min({links_due_, strands_due, node_.next_tick()})};
+          .more = more || ring_has_more,
+          .next = std::min({attended ? attended_until_ : base::kNever, links_due_, strands_due,
+                            node_.next_tick()})};
+}
+
+// While callers spin, and for a moment after, peers ring no bell: a caller that is between two
+// receives would otherwise lose its message to the progress thread, at the cost of two wake-ups.
+Reactor::Driver::Rings Engine::Attend(bool attends) {
+  attends = attends && handoffs_->rings();
+  attended_until_ = attends ? node_.now() + config_.spin + kAttentionSpan : base::Time::min();
+  return attends ? handoffs_->rings() : nullptr;
 }
 
 int Engine::InboxDescriptor() {

@@ -80,6 +80,7 @@ class Engine : private protocol::Host, private Reactor::Driver {
  private:
   void SetTime(base::Time now) override { node_.SetTime(now); }
   Reactor::Step Advance() override;
+  Rings Attend(bool attends) override;
   void Retire(std::uint64_t segment);
   void Refuse(std::string_view from, std::string_view why);
 
@@ -126,6 +127,7 @@ class Engine : private protocol::Host, private Reactor::Driver {
   std::optional<link::Switchboard> switchboard_;
   std::optional<Window> window_;
 
+  base::Time attended_until_ = base::Time::min();
   base::Time links_due_ = base::kNever;
   std::uint64_t seen_activity_ = 0;
   base::Fd inbox_event_;

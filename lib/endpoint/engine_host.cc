@@ -17,7 +17,11 @@ using protocol::PeerId;
 using protocol::PeerState;
 using protocol::Session;
 
-void Engine::Transmit(PeerId to, const pb::Frame& frame) { switchboard_->Transmit(to, frame); }
+void Engine::Transmit(PeerId to, const pb::Frame& frame) {
+  const link::Lender* lender = config_.lane == Lane::kRing ? handoffs_->LenderTo(to) : nullptr;
+  if (lender != nullptr && lender->frames() != nullptr) return lender->frames()->Send(frame);
+  switchboard_->Transmit(to, frame);
+}
 
 void Engine::TransmitChunk(PeerId to, const pb::Frame& frame, protocol::Payload bytes) {
   switchboard_->Transmit(to, frame, &bytes);
@@ -125,7 +129,7 @@ void Engine::LogRoute(const Directory::Entry& entry) {
 void Engine::OnPeer(const protocol::Profile& profile, PeerState state, std::string_view why) {
   const Peer& peer = profile.peer;
   if (state == PeerState::kOpening) {
-    const int error = handoffs_->Connect(peer.instance);
+    const int error = handoffs_->Connect(peer.instance, node_.self().ring && profile.ring);
     return directory_.Add({.peer = peer,
                            .route = Route::Between(node_.self(), profile, error),
                            .same_node = error == 0,

@@ -21,8 +21,9 @@ constexpr Duration kLongestPause = std::chrono::seconds(1);
 
 }  // namespace
 
-void Reactor::Start(Driver& driver) {
+void Reactor::Start(Driver& driver, Duration spin) {
   const std::lock_guard lock(mutex_);
+  spin_ = spin;
   driver_ = &driver;
   thread_ = base::StartThread("tf-progress", [this] { Run(); });
 }
@@ -92,6 +93,7 @@ bool Reactor::Settle() {
   if (!std::exchange(changed_, false)) return false;
   for (const auto& watcher : std::exchange(watchers_, {})) watcher();
   if (sleepers_ > 0) changes_.notify_all();
+  if (caller_is_spinning_) spinner_must_look_.store(true, std::memory_order_relaxed);
   if (caller_is_polling_) poller_.Wake(Role::kCaller);
   return true;
 }
@@ -112,6 +114,39 @@ bool Reactor::Section::Ask() {
   return !interrupted_;
 }
 
+// Watches the rings, without the lock, for `spin` in all. False if it is time to sleep instead.
+bool Reactor::Section::Spin(base::Time deadline) {
+  Reactor& reactor = reactor_;
+  if (reactor.spin_ == Duration::zero() || reactor.driver_ == nullptr ||
+      reactor.caller_is_spinning_ || spin_until_ == base::kNever)
+    return false;
+  if (spin_until_ == base::Time::min()) spin_until_ = reactor.now_ + reactor.spin_;
+  const Driver::Rings rings = reactor.driver_->Attend(reactor.now_ < spin_until_);
+  if (!rings) {
+    spin_until_ = base::kNever;
+    return true;  // The next Settle asks for bells.
+  }
+  for (const std::shared_ptr<link::Ring>& ring : *rings) ring->WaitForInput(false);
+  deadline = std::min(deadline, spin_until_);
+  reactor.caller_is_spinning_ = true;
+  reactor.spinner_must_look_.store(false, std::memory_order_relaxed);
+  lock_.unlock();
+  const auto has_input = [](const std::shared_ptr<link::Ring>& ring) { return ring->HasInput(); };
+  for (unsigned turn = 1; !reactor.spinner_must_look_.load(std::memory_order_relaxed) &&
+                          std::ranges::none_of(*rings, has_input);
+       ++turn) {
+    if (turn % 64 == 0 && base::Clock::now() >= deadline) break;
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+  lock_.lock();
+  reactor.caller_is_spinning_ = false;
+  reactor.ReadClock();
+  reactor.Settle();
+  return true;
+}
+
 // False once the deadline has passed, or the thread has been interrupted.
 bool Reactor::Section::Pause(base::Time deadline) {
   Reactor& reactor = reactor_;
@@ -124,6 +159,7 @@ bool Reactor::Section::Pause(base::Time deadline) {
   }
   if (reactor.now_ >= deadline) return false;
   const base::Time until = std::min({deadline, ask_at, reactor.now_ + kLongestPause});
+  if (Spin(until)) return Ask();
   if (reactor.caller_is_polling_ || reactor.driver_ == nullptr) {
     ++reactor.sleepers_;
     reactor.changes_.wait_until(lock_, until);

@@ -10,6 +10,7 @@
 
 #include "base/clock.h"
 #include "link/poller.h"
+#include "link/ring.h"
 
 namespace tensorferry::internal {
 
@@ -29,6 +30,9 @@ class Reactor {
     virtual void SetTime(base::Time now) = 0;
     // Does whatever is due, apart from the poller's handlers.
     virtual Step Advance() = 0;
+    // Whether a caller is about to watch the rings. If so, returns them, or null if there is none.
+    using Rings = std::shared_ptr<const std::vector<std::shared_ptr<link::Ring>>>;
+    virtual Rings Attend(bool attends) = 0;
   };
 
   // Holds the lock. What a section leaves to be done is done before the lock is let go.
@@ -61,13 +65,15 @@ class Reactor {
     friend class Reactor;
     bool Ask();
     bool Pause(base::Time deadline);
+    bool Spin(base::Time deadline);
 
     Reactor& reactor_;
     std::unique_lock<std::mutex> lock_;
     bool interrupted_ = false;
+    base::Time spin_until_ = base::Time::min();
   };
 
-  void Start(Driver& driver);
+  void Start(Driver& driver, Duration spin);
   // Ends the progress thread. After this, sections still lock and wait, but drive nothing.
   void Stop();
 
@@ -89,6 +95,9 @@ class Reactor {
   base::Time timer_ = base::kNever;
   bool changed_ = false;
   bool caller_is_polling_ = false;
+  Duration spin_{0};
+  bool caller_is_spinning_ = false;
+  std::atomic<bool> spinner_must_look_{false};
   int sleepers_ = 0;
   std::atomic<std::uint64_t> turns_{0};
   std::thread thread_;

@@ -37,7 +37,8 @@ Borrower::Borrower(base::Fd socket, memory::Staging& staging, Poller& poller,
                    std::function<void()> on_ready)
     : socket_(
           base::MakeProcessBound<HandoffSocket>(std::move(socket), poller, std::move(on_ready))),
-      staging_(staging) {}
+      staging_(staging),
+      poller_(poller) {}
 
 Borrower::~Borrower() { socket_->Detach(); }
 
@@ -69,6 +70,8 @@ bool Borrower::Handle(const pb::Handoff& packet, base::Fd fd) {
            std::move(fd));
       return true;
     }
+    case pb::Handoff::kRing:
+      return TakeRing(packet.ring(), std::move(fd));
     case pb::Handoff::kRetireSegment:
       return segments_.erase(packet.retire_segment()) != 0;
     case pb::Handoff::kRecallThroughLoan:
@@ -78,6 +81,39 @@ bool Borrower::Handle(const pb::Handoff& packet, base::Fd fd) {
     default:
       return false;
   }
+}
+
+bool Borrower::TakeRing(int signal, base::Fd fd) {
+  if (has_had_ring_) return false;
+  if (signal == pb::Handoff::RING_SIGNAL_MEMORY) {
+    offered_ = RingPair::Map(fd);
+    return true;
+  }
+  has_had_ring_ = true;
+  try {
+    if (!offered_ || !fd) throw Exhausted("it is out of file descriptors or of memory");
+    socket_->UseRings(ring_.emplace(std::move(offered_), std::move(fd), poller_).rings());
+  } catch (const Exhausted& error) {
+    base::Log(LogLevel::kWarning, "this process cannot take a peer's ring, so ZeroMQ is used: {}",
+              error.what());
+    socket_->Signal(pb::Handoff::RING_SIGNAL_REFUSED);
+  }
+  return true;
+}
+
+void Borrower::ReadRing(const std::function<bool(pb::Frame&)>& take,
+                        const OnMalformed& on_malformed) {
+  // Only over ZeroMQ can a peer that we have forgotten be told to say hello again.
+  bool forgotten = false;
+  const bool sound = ring_->ReadFrames(*socket_, [&](pb::Frame& frame) {
+    const bool has_session = take(frame);
+    forgotten = has_had_session_ && !has_session;
+    has_had_session_ = has_had_session_ || has_session;
+  });
+  if (!sound) on_malformed("its ring of frames is corrupt");
+  if (sound && !forgotten) return;
+  ring_.reset();
+  socket_->Signal(pb::Handoff::RING_SIGNAL_REFUSED);
 }
 
 void Borrower::Take(std::uint64_t id, memory::Tier tier, base::Fd fd) {

@@ -28,15 +28,26 @@ class Borrower {
   // As protocol::Host::Borrow.
   protocol::Borrowed Open(const protocol::Loan& loan, std::uint64_t size);
 
+  // Null unless frames come by ring.
+  const RingReader* ring() const { return ring_ ? &*ring_ : nullptr; }
+  // Gives `take` the frames in the ring. It returns whether there is a session for them.
+  void ReadRing(const std::function<bool(pb::Frame&)>& take, const OnMalformed& on_malformed);
+
   protocol::PeerId lender() const { return lender_; }  // 0 until it has said.
   bool hung_up() const { return hung_up_; }
 
  private:
   bool Handle(const pb::Handoff& packet, base::Fd fd);
+  bool TakeRing(int signal, base::Fd fd);
   void Take(std::uint64_t id, memory::Tier tier, base::Fd fd);
 
   std::shared_ptr<HandoffSocket> socket_;
   memory::Staging& staging_;
+  Poller& poller_;
+  std::shared_ptr<RingPair> offered_;
+  std::optional<RingReader> ring_;
+  bool has_had_ring_ = false;
+  bool has_had_session_ = false;
   protocol::PeerId lender_ = 0;
   bool hung_up_ = false;
   protocol::LoanCursor cursor_;

@@ -56,7 +56,35 @@ void HandoffSocket::Send(const pb::Handoff& packet) {
   Queue({.packet = packet.SerializeAsString()});
 }
 
+void HandoffSocket::Signal(int ring_signal) {
+  pb::Handoff packet;
+  packet.set_ring(static_cast<pb::Handoff::RingSignal>(ring_signal));
+  Send(packet);
+}
+
+void HandoffSocket::UseRings(std::shared_ptr<RingPair> rings) {
+  const std::lock_guard lock(mutex_);
+  rings_ = std::move(rings);
+}
+
+bool HandoffSocket::ReleaseByRing(protocol::LoanRange loans) {
+  std::unique_lock lock(mutex_);
+  if (!rings_) return false;
+  pb::Handoff packet;
+  packet.mutable_release()->set_first(loans.first);
+  packet.mutable_release()->set_last(loans.last);
+  record_.clear();
+  AppendRecord(packet, record_);
+  if (!rings_->releases.HasRoom(record_.size())) return false;
+  rings_->releases.Write(record_);
+  const bool must_wake = rings_->releases.TakeReaderWait();
+  lock.unlock();
+  if (must_wake) Signal(pb::Handoff::RING_SIGNAL_LOOK);
+  return true;
+}
+
 void HandoffSocket::Release(protocol::LoanRange loans, bool skipped) {
+  if (!skipped && ReleaseByRing(loans)) return;
   Queue(skipped ? Waiting{.packet = ReleasePacket(loans, true)} : Waiting{.released = loans});
 }
 

@@ -9,6 +9,7 @@
 
 #include "base/fd.h"
 #include "link/poller.h"
+#include "link/ring.h"
 #include "protocol/loans.h"
 #include "protocol/wire_fwd.h"
 
@@ -27,6 +28,9 @@ class HandoffSocket {
 
   void Send(const pb::Handoff& packet);
   void Release(protocol::LoanRange loans, bool skipped);
+  void Signal(int ring_signal);
+  // Releases go through these from now on, while there is room.
+  void UseRings(std::shared_ptr<RingPair> rings);
   // Passes a descriptor, or says when to try again. Nothing is kept.
   Passed Pass(const pb::Handoff& packet, int fd);
   // Sends what has been waiting.
@@ -46,6 +50,7 @@ class HandoffSocket {
   };
 
   int Write(const std::string& packet, int fd = -1) const;
+  bool ReleaseByRing(protocol::LoanRange loans);
   void Queue(Waiting waiting);
   void FlushLocked();
   void WantWrite(bool wanted);
@@ -55,6 +60,8 @@ class HandoffSocket {
   std::optional<Poller::Watch> watch_;
   std::deque<Waiting> backlog_;
   bool wants_write_ = false;
+  std::shared_ptr<RingPair> rings_;
+  std::string record_;
 };
 
 }  // namespace tensorferry::link

@@ -31,17 +31,19 @@ Handoffs::Handoffs(Presence& presence, Poller& poller, protocol::Node& node,
 
 // The socket's name holds the peer's random instance number, and only this user can enter its
 // directory. So a connection proves that the peer shares this kernel, whatever the host names say.
-int Handoffs::Connect(protocol::PeerId peer) {
+int Handoffs::Connect(protocol::PeerId peer, bool with_ring) {
   if (lenders_.contains(peer)) return 0;
   base::Fd socket = ConnectUnix(run_dir_, HandoffSocketFile(peer));
   if (!socket) return errno;
   if (!IsOwnUser(socket)) return EACCES;
   try {
-    lenders_.emplace(peer, std::make_unique<Lender>(std::move(socket), node_.self().peer.instance,
-                                                    poller_, [this, peer] { PumpLender(peer); }));
+    lenders_.emplace(
+        peer, std::make_unique<Lender>(std::move(socket), node_.self().peer.instance, with_ring,
+                                       poller_, [this, peer] { PumpLender(peer); }));
   } catch (const Exhausted&) {
     return ENOSPC;
   }
+  rings_changed_ = true;
   return 0;
 }
 
@@ -62,6 +64,7 @@ void Handoffs::PumpLender(protocol::PeerId peer) {
   Lender& lender = *lenders_.at(peer);
   if (!lender.Pump([&](std::string_view why) { on_malformed_(peer, why); })) {
     lenders_.erase(peer);
+    rings_changed_ = true;
     return OnHangUp(peer);
   }
   wants_tick_ = wants_tick_ || lender.needs_retry();
@@ -92,6 +95,7 @@ void Handoffs::Accept() {
 void Handoffs::PumpBorrower(std::uint64_t number) {
   Borrower& borrower = *borrowers_.at(number);
   borrower.Pump([&](std::string_view why) { on_malformed_(borrower.lender(), why); });
+  rings_changed_ = true;
   if (borrower.lender() != 0) {
     std::uint64_t& newest = borrower_of_[borrower.lender()];
     newest = std::max(newest, number);
@@ -126,6 +130,45 @@ protocol::Borrowed Handoffs::Borrow(protocol::PeerId from, const protocol::Loan&
   return borrower.Open(loan, size);
 }
 
+void Handoffs::ListRings() {
+  std::vector<std::shared_ptr<Ring>> rings;
+  for (const auto& [number, borrower] : borrowers_) {
+    if (const auto* end = borrower->ring()) rings.emplace_back(end->rings(), &end->rings()->frames);
+  }
+  for (const auto& [peer, lender] : lenders_) {
+    if (const auto* end = lender->ring()) rings.emplace_back(end->rings(), &end->rings()->releases);
+  }
+  rings_ = rings.empty()
+               ? nullptr
+               : std::make_shared<const std::vector<std::shared_ptr<Ring>>>(std::move(rings));
+}
+
+bool Handoffs::ReadRings(bool then_sleep) {
+  if (std::exchange(rings_changed_, false)) ListRings();
+  if (!rings_) return false;
+  const auto has_input = [](const std::shared_ptr<Ring>& ring) { return ring->HasInput(); };
+  if (std::ranges::any_of(*rings_, has_input)) {
+    for (const auto& [peer, lender] : lenders_) {
+      if (lender->ring() == nullptr || !lender->ring()->rings()->releases.HasInput()) continue;
+      lender->ReadRing([this, peer = peer](std::string_view why) { on_malformed_(peer, why); });
+      rings_changed_ = rings_changed_ || lender->ring() == nullptr;
+    }
+    for (const auto& [number, borrower] : borrowers_) {
+      if (borrower->ring() == nullptr || !borrower->ring()->rings()->frames.HasInput()) continue;
+      const protocol::PeerId peer = borrower->lender();
+      const auto take = [this, peer](pb::Frame& frame) {
+        const bool has_session = node_.Find(peer) != nullptr;
+        node_.Receive(peer, frame, {});
+        return has_session;
+      };
+      borrower->ReadRing(take, [this, peer](std::string_view why) { on_malformed_(peer, why); });
+      rings_changed_ = rings_changed_ || borrower->ring() == nullptr;
+    }
+  }
+  for (const std::shared_ptr<Ring>& ring : *rings_) ring->WaitForInput(then_sleep);
+  return rings_changed_ || (then_sleep && std::ranges::any_of(*rings_, has_input));
+}
+
 base::Time Handoffs::Tick() {
   const base::Time now = node_.now();
   base::Time next = base::kNever;
@@ -157,6 +200,7 @@ base::Time Handoffs::Tick() {
     if (!borrower.hung_up() || HasHungUp(borrower.lender())) return false;
     const auto newest = borrower_of_.find(borrower.lender());
     if (newest != borrower_of_.end() && newest->second == entry.first) borrower_of_.erase(newest);
+    rings_changed_ = true;
     return true;
   });
   wants_tick_ = false;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string_view>
 #include <unordered_map>
+#include <vector>
 
 #include "base/fd.h"
 #include "base/run_dir.h"
@@ -29,7 +30,7 @@ class Handoffs {
 
   // Connects to `peer`, unless connected. Returns 0 or errno: ENOENT means that it is on another
   // node.
-  int Connect(protocol::PeerId peer);
+  int Connect(protocol::PeerId peer, bool with_ring);
   Lender* LenderTo(protocol::PeerId peer) const;
   const std::map<protocol::PeerId, std::unique_ptr<Lender>>& lenders() const { return lenders_; }
 
@@ -41,6 +42,13 @@ class Handoffs {
   // Whether `peer` has hung up. Its session ends once its last frames have had time to arrive.
   bool HasHungUp(protocol::PeerId peer) const { return hung_up_.contains(peer); }
 
+  // The rings that this endpoint reads. They stay mapped for as long as the list is held.
+  using RingList = std::shared_ptr<const std::vector<std::shared_ptr<Ring>>>;
+  const RingList& rings() const { return rings_; }
+  // Takes in what they hold. With `then_sleep`, peers will wake us for more, and it returns whether
+  // more has come meanwhile.
+  bool ReadRings(bool then_sleep);
+
   // Returns when it is next needed.
   base::Time Tick();
   bool TakeTickRequest() { return std::exchange(wants_tick_, false); }
@@ -50,6 +58,7 @@ class Handoffs {
   void PumpLender(protocol::PeerId peer);
   void PumpBorrower(std::uint64_t number);
   void OnHangUp(protocol::PeerId peer);
+  void ListRings();
 
   const base::RunDir& run_dir_;
   Poller& poller_;
@@ -64,6 +73,8 @@ class Handoffs {
   std::map<std::uint64_t, std::unique_ptr<Borrower>> borrowers_;  // By the order accepted.
   std::unordered_map<protocol::PeerId, std::uint64_t> borrower_of_;
   std::map<protocol::PeerId, base::Time> hung_up_;
+  RingList rings_;  // Null if there is none.
+  bool rings_changed_ = false;
   bool accept_failed_ = false;
   bool wants_tick_ = false;
 };

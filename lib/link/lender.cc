@@ -15,12 +15,13 @@ constexpr int kPacketsPerTurn = 1024;
 
 }  // namespace
 
-Lender::Lender(base::Fd socket, protocol::PeerId self, Poller& poller,
+Lender::Lender(base::Fd socket, protocol::PeerId self, bool with_ring, Poller& poller,
                std::function<void()> on_ready)
     : socket_(std::move(socket), poller, std::move(on_ready)) {
   pb::Handoff packet;
   packet.set_lender_instance(self);
   socket_.Send(packet);
+  if (with_ring) ring_ = RingWriter::Offer(socket_);
 }
 
 protocol::Loan Lender::Lend(const memory::Slot& slot, protocol::Payload payload, bool exclusive) {
@@ -61,6 +62,27 @@ void Lender::Recall() {
   socket_.Send(packet);
 }
 
+void Lender::Handle(const pb::Handoff* packet, const OnMalformed& on_malformed) {
+  if (packet != nullptr && packet->has_release()) {
+    const auto& release = packet->release();
+    if (!loans_.Release({release.first(), release.last()}) && !release.skipped())
+      on_malformed("it released what it does not hold");
+  } else if (packet != nullptr && packet->has_segment_taken() && unacknowledged_ > 0) {
+    --unacknowledged_;
+  } else if (packet != nullptr && packet->has_ring()) {
+    if (packet->ring() == pb::Handoff::RING_SIGNAL_REFUSED) sends_frames_ = false;
+    if (frames() != nullptr) ring_->Flush();
+  } else {
+    on_malformed("a packet on its handoff socket is malformed");
+  }
+}
+
+void Lender::ReadRing(const OnMalformed& on_malformed) {
+  if (ring_->ReadReleases([&](const pb::Handoff* packet) { Handle(packet, on_malformed); })) return;
+  on_malformed("its ring of releases is corrupt");
+  ring_.reset();
+}
+
 bool Lender::Pump(const OnMalformed& on_malformed) {
   socket_.Flush();
   for (int count = 1;; ++count) {
@@ -69,17 +91,7 @@ bool Lender::Pump(const OnMalformed& on_malformed) {
     const auto received = socket_.Receive(packet, unexpected);
     if (received == HandoffSocket::Received::kHangUp) return false;
     if (received == HandoffSocket::Received::kNothing) break;
-    const bool parsed = received == HandoffSocket::Received::kPacket;
-    if (parsed && packet.has_release()) {
-      const auto& release = packet.release();
-      if (!loans_.Release({release.first(), release.last()}) && !release.skipped()) {
-        on_malformed("it released what it does not hold");
-      }
-    } else if (parsed && packet.has_segment_taken() && unacknowledged_ > 0) {
-      --unacknowledged_;
-    } else {
-      on_malformed("a packet on its handoff socket is malformed");
-    }
+    Handle(received == HandoffSocket::Received::kPacket ? &packet : nullptr, on_malformed);
     if (count == kPacketsPerTurn) {
       socket_.MarkReady();
       break;

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "link/handoff_socket.h"
+#include "link/ring_ends.h"
 #include "memory/staging.h"
 #include "protocol/loans.h"
 #include "protocol/parcel.h"
@@ -21,7 +22,8 @@ using OnMalformed = std::function<void(std::string_view why)>;
 // once that peer has hung up, or once none of our memory will be reused.
 class Lender {
  public:
-  Lender(base::Fd socket, protocol::PeerId self, Poller& poller, std::function<void()> on_ready);
+  Lender(base::Fd socket, protocol::PeerId self, bool with_ring, Poller& poller,
+         std::function<void()> on_ready);
 
   // `payload` lies in `slot`, which it keeps.
   protocol::Loan Lend(const memory::Slot& slot, protocol::Payload payload, bool exclusive);
@@ -34,12 +36,21 @@ class Lender {
   // Whether Pump must be called again soon, since no event will come.
   bool needs_retry() const { return needs_retry_; }
 
+  // Null unless frames go by ring.
+  RingWriter* frames() const { return sends_frames_ ? ring_.get() : nullptr; }
+  // Null unless releases may come by ring.
+  const RingWriter* ring() const { return ring_.get(); }
+  void ReadRing(const OnMalformed& on_malformed);
+
   const protocol::Loans& loans() const { return loans_; }
 
  private:
   void PassSegments();
+  void Handle(const pb::Handoff* packet, const OnMalformed& on_malformed);
 
   HandoffSocket socket_;
+  std::unique_ptr<RingWriter> ring_;
+  bool sends_frames_ = true;
   protocol::Loans loans_;
   std::map<std::uint64_t, std::shared_ptr<memory::Segment>> to_pass_;
   std::set<std::uint64_t> passed_;

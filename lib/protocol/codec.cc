@@ -89,6 +89,7 @@ void Encode(const Profile& profile, pb::Hello& out) {
   out.set_inbox_max(profile.inbox_max);
   out.set_paths(profile.paths.bits());
   out.set_checksum(profile.checksum);
+  out.set_ring(profile.ring);
   out.set_peer_timeout_ns(profile.peer_timeout.count());
 }
 
@@ -107,7 +108,8 @@ Profile Decode(const pb::Hello& hello) {
           .inbox_max = hello.inbox_max(),
           .paths = PathSet(hello.paths()),
           .checksum = hello.checksum(),
-          .peer_timeout = DecodeDuration(hello.peer_timeout_ns())};
+          .peer_timeout = DecodeDuration(hello.peer_timeout_ns()),
+          .ring = hello.ring()};
 }
 
 void Encode(const Post& post, pb::Post& out) {

@@ -127,6 +127,7 @@ struct Profile {
   PathSet paths;
   bool checksum = false;
   Duration peer_timeout{0};
+  bool ring = false;
 };
 
 }  // namespace tensorferry::protocol

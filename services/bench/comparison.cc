@@ -41,6 +41,7 @@ Comparison& Comparison::Measure(std::uint64_t rounds) {
   for (std::size_t i = 0; i < ways.size(); ++i) {
     std::ranges::sort(samples[i]);
     ways[i].median = samples[i][rounds / 2];
+    ways[i].p99 = samples[i][(rounds * 99 + 99) / 100 - 1];
     ways[i].run = nullptr;
   }
   return *this;
@@ -49,10 +50,10 @@ Comparison& Comparison::Measure(std::uint64_t rounds) {
 void Comparisons::PrintTables() const {
   for (const Comparison& job : jobs) {
     std::vector<cli::Row> rows = {
-        {fmt::format("{}, {}", job.job, base::FormatBytes(job.bytes)), "MEDIAN", "GB/s"}};
+        {fmt::format("{}, {}", job.job, base::FormatBytes(job.bytes)), "MEDIAN", "P99", "GB/s"}};
     for (std::size_t i = 0; i < job.baselines; ++i) rows[0].push_back("x " + job.ways[i].name);
     for (const Comparison::Way& way : job.ways) {
-      rows.push_back({"  " + way.name, cli::FormatTime(way.median),
+      rows.push_back({"  " + way.name, cli::FormatTime(way.median), cli::FormatTime(way.p99),
                       fmt::format("{:.1f}", GigabytesPerSecond(job, way))});
       for (std::size_t i = 0; i < job.baselines; ++i) {
         rows.back().push_back(fmt::format("{:.2f}", Speed(way, job.ways[i])));
@@ -79,7 +80,8 @@ void Comparisons::PrintJson() const {
   for (const Comparison& job : jobs) {
     auto& entry = json["jobs"][job.job] = {{"bytes", job.bytes}};
     for (const Comparison::Way& way : job.ways) {
-      auto& figures = entry["ways"][way.name] = {{"median_us", base::Seconds(way.median) * 1e6}};
+      auto& figures = entry["ways"][way.name] = {{"median_us", base::Seconds(way.median) * 1e6},
+                                                 {"p99_us", base::Seconds(way.p99) * 1e6}};
       for (std::size_t i = 0; i < job.baselines; ++i) {
         figures["speed_against"][job.ways[i].name] = Speed(way, job.ways[i]);
       }

@@ -18,6 +18,7 @@ struct Comparison {
     std::string name;
     std::function<Duration()> run;  // Returns the part of its time that counts.
     Duration median{};
+    Duration p99{};
   };
 
   // The ways take turns, after two rounds of warm-up.
@@ -50,6 +51,7 @@ struct Comparisons {
 // Each moves `bytes` at a time, and checks the bytes that it moved.
 Comparisons CompareDeviceCopies(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 Comparisons CompareGateway(std::uint64_t size, std::uint64_t rounds, const Config& config);
+Comparisons CompareLoads(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 Comparisons ComparePages(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 Comparisons ComparePinning(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 

@@ -17,7 +17,8 @@ struct Side {
   bool leads;  // The one that sends first, and keeps the times.
   const cli::Channel& other;
   const Config& config;
-  std::string scratch;  // A directory in `shm_dir`, which the two share.
+  std::string
+      scratch;  // A directory that the two share: in `shm_dir`, or at the cap in `spill_dir`.
 };
 
 // A way to move tensors. Both processes make one for each workload, at the same step. Only Send and
@@ -39,12 +40,20 @@ class Contender {
   virtual std::string_view ReceivedPath() const { return {}; }
   virtual void Release() {}
 
+  // After the last Send of a turn, for one whose messages move only while it is called.
+  virtual void Push() {}
   // Waits for the other process's Release to take effect.
   virtual void Settle() {}
 };
 
-// Each is in a file of its own.
+// Memory of this size that both processes map.
+base::Fd ShareMemory(const Side& side, std::uint64_t bytes);
+
 std::unique_ptr<Contender> MakeTensorferry(const Side& side, const Workload& workload);
+std::unique_ptr<Contender> MakeSleepingRing(const Side& side, const Workload& workload);
+std::unique_ptr<Contender> MakeSpinningRing(const Side& side, const Workload& workload);
+std::unique_ptr<Contender> MakeFutex(const Side& side, const Workload& workload);
+std::unique_ptr<Contender> MakeSocket(const Side& side, const Workload& workload);
 std::unique_ptr<Contender> MakeMemcpy(const Side& side, const Workload& workload);
 std::unique_ptr<Contender> MakeFiles(const Side& side, const Workload& workload);
 std::unique_ptr<Contender> MakeZeromq(const Side& side, const Workload& workload);
@@ -55,13 +64,10 @@ struct Entrant {
 };
 
 // The first is the baseline of the ratios.
-inline std::vector<Entrant> Entrants(Pattern pattern) {
-  const Entrant tensorferry{"tensorferry", MakeTensorferry};
-  const Entrant files{"file_per_tensor", MakeFiles};
-  const Entrant zeromq{"zeromq", MakeZeromq};
-  if (pattern == Pattern::kRoundTrip) return {zeromq, tensorferry, files};
-  return {{"memcpy", MakeMemcpy}, tensorferry, files, zeromq};
-}
+std::vector<Entrant> Entrants(Pattern pattern);
+
+// Enters a contender that only some builds have, before main.
+std::vector<std::pair<Pattern, Entrant>>& GuestEntrants();
 
 // How long a contender waits for the other process, which may have died.
 inline constexpr std::chrono::milliseconds kPatience{30'000};

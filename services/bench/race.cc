@@ -1,7 +1,11 @@
 #include "bench/race.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
+#include <cstring>
+#include <ctime>
+#include <map>
 #include <numeric>
 #include <random>
 
@@ -16,8 +20,28 @@ constexpr const char* kFollower = "bench-receiver";
 constexpr std::uint64_t kWarmUpRounds = 3;
 constexpr std::string_view kNoPath = "-";
 
-// One process's part. In a turn the leader names a contender; then, for each one-way message, the
-// follower says when it is ready, and afterwards when it had the message.
+Duration CpuTime() {
+  timespec time{};
+  ::clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + Duration(time.tv_nsec);
+}
+
+void ReadEveryByte(const std::vector<formats::Bytes>& parts) {
+  std::array<std::uint64_t, 8> sums{};
+  for (const formats::Bytes part : parts) {
+    for (std::size_t at = 0; at + sizeof sums <= part.size(); at += sizeof sums) {
+      decltype(sums) words;
+      std::memcpy(words.data(), part.data() + at, sizeof words);
+#pragma GCC unroll 8
+      for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += words[i];
+    }
+  }
+  [[maybe_unused]] const volatile std::uint64_t sum =
+      std::accumulate(sums.begin(), sums.end(), std::uint64_t{0});
+}
+
+// One process's part. In a turn the leader names a contender. The follower says when it is ready,
+// and afterwards when it had the last message.
 class Racer {
  public:
   Racer(Side side, const Workload& workload)
@@ -37,44 +61,63 @@ class Racer {
   void LeadTurn(std::size_t index, Series& series) {
     Contender& contender = *contenders_[index];
     side_.other.Write(index);
+    side_.other.Await();
+    const Duration cpu = CpuTime();
+    const base::Time first = base::Clock::now();
+    base::Time start = first;
+    std::optional<base::Time> early_end;
     for (int i = 0; i < workload_.batch; ++i) {
-      if (one_way() || i == 0) side_.other.Await();
       payload_.Advance();
-      std::string path;
-      const base::Time start = base::Clock::now();
-      const std::optional<base::Time> early_end = contender.Send(payload_);
-      std::int64_t end = 0;
-      if (one_way()) {
-        side_.other.Read(end, path);
-      } else {
-        contender.Receive();
-        end = cli::Ticks(base::Clock::now());
-        path = Consume(index);
-      }
-      series.samples.push_back(early_end ? *early_end - start : Duration(end - cli::Ticks(start)));
-      if (path != kNoPath) series.paths.insert(path);
-      contender.Settle();
+      if (workload_.pattern != Pattern::kStream) start = base::Clock::now();
+      early_end = contender.Send(payload_);
+      if (workload_.pattern != Pattern::kRoundTrip) continue;
+      contender.Receive();
+      series.samples.push_back(base::Clock::now() - start);
+      Verify(index);
     }
+    contender.Push();
+    std::int64_t receipt = 0;
+    std::int64_t consumed = 0;
+    std::int64_t their_cpu = 0;
+    std::string path;
+    side_.other.Read(receipt, consumed, their_cpu, path);
+    series.cpu.push_back((CpuTime() - cpu + Duration(their_cpu)) / workload_.batch);
+    if (workload_.pattern != Pattern::kRoundTrip) {
+      series.samples.push_back(early_end ? *early_end - start
+                                         : Duration(receipt - cli::Ticks(start)) / workload_.batch);
+    }
+    if (workload_.batch == 1) series.consumed.emplace_back(consumed - cli::Ticks(start));
+    if (path != kNoPath) series.paths.insert(path);
+    contender.Settle();
   }
 
   void FollowTurn(std::size_t index) {
     Contender& contender = *contenders_.at(index);
+    const Duration cpu = CpuTime();
+    side_.other.Write("ready");
+    base::Time receipt;
+    base::Time consumed;
+    Duration cpu_used{};
+    std::string_view path;
     for (int i = 0; i < workload_.batch; ++i) {
       payload_.Advance();
-      if (one_way() || i == 0) side_.other.Write("ready");
       contender.Receive();
-      const base::Time receipt = base::Clock::now();
-      if (!one_way()) contender.Send(payload_);
-      const std::string_view path = Consume(index);
-      if (one_way()) side_.other.Write(cli::Ticks(receipt), path);
+      if (workload_.pattern == Pattern::kRoundTrip) contender.Send(payload_);
+      if (i + 1 == workload_.batch) {
+        receipt = base::Clock::now();
+        ReadEveryByte(contender.Received());
+        consumed = base::Clock::now();
+        cpu_used = CpuTime() - cpu;
+      }
+      path = Verify(index);
     }
+    contender.Push();
+    side_.other.Write(cli::Ticks(receipt), cli::Ticks(consumed), cpu_used.count(), path);
   }
 
  private:
-  bool one_way() const { return workload_.pattern == Pattern::kOneWay; }
-
   // Verifies and releases what was received, and returns its path.
-  std::string_view Consume(std::size_t index) {
+  std::string_view Verify(std::size_t index) {
     Contender& contender = *contenders_[index];
     if (!payload_.Matches(contender.Received())) {
       throw Corrupt(
@@ -115,9 +158,34 @@ const cli::Registration kRaceRegistration(RaceCommand);
 
 }  // namespace
 
+std::vector<std::pair<Pattern, Entrant>>& GuestEntrants() {
+  static std::vector<std::pair<Pattern, Entrant>> guests;
+  return guests;
+}
+
+std::vector<Entrant> Entrants(Pattern pattern) {
+  const Entrant tensorferry{"tensorferry", MakeTensorferry};
+  const Entrant ring{"ring", MakeSleepingRing};
+  const Entrant spinning{"ring_spinning", MakeSpinningRing};
+  const Entrant files{"file_per_tensor", MakeFiles};
+  const Entrant zeromq{"zeromq", MakeZeromq};
+  const std::map<Pattern, std::vector<Entrant>> own = {
+      {Pattern::kOneWay, {{"memcpy", MakeMemcpy}, tensorferry, ring, files, zeromq}},
+      {Pattern::kRoundTrip, {zeromq, tensorferry, ring, spinning, {"futex", MakeFutex}, files}},
+      {Pattern::kStream, {zeromq, tensorferry, ring, spinning}},
+      {Pattern::kOverTcp, {{"socket", MakeSocket}, tensorferry}},
+      {Pattern::kAtTheCap, {files, tensorferry}}};
+  std::vector<Entrant> all = own.at(pattern);
+  for (const auto& [wanted, guest] : GuestEntrants()) {
+    if (wanted == pattern) all.push_back(guest);
+  }
+  return all;
+}
+
 Race RunRace(std::size_t workload, std::uint64_t rounds, const Config& config,
              const std::function<void(std::uint64_t)>& on_round) {
-  const cli::ScratchDir scratch(config.shm_dir);
+  const bool at_the_cap = Workloads()[workload].pattern == Pattern::kAtTheCap;
+  const cli::ScratchDir scratch(at_the_cap ? config.spill_dir : config.shm_dir);
   cli::Worker follower(kFollower, config, {"--scratch=" + scratch.path()});
   follower.channel().Write(workload);
   Race race{Workloads()[workload]};

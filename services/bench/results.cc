@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <thread>
 
@@ -21,6 +22,12 @@ constexpr bool kOptimized = true;
 #else
 constexpr bool kOptimized = false;
 #endif
+
+// By Pattern.
+constexpr std::array kHeadings = {"SEND TO RECEIPT", "ROUND TRIP", "EACH MESSAGE",
+                                  "SEND TO RECEIPT", "SEND TO RECEIPT"};
+constexpr std::array kMeasures = {"send_to_receipt", "round_trip", "stream", "send_to_receipt",
+                                  "send_to_receipt"};
 
 // By nearest rank.
 template <typename T>
@@ -48,7 +55,9 @@ cli::Row ToRow(const Series& series, const Race& race) {
           fmt::format("{}", fmt::join(series.paths, "+")),
           cli::FormatTime(Median(series.samples)),
           cli::FormatTime(Percentile(series.samples, 99)),
-          fmt::format("{:.2f} x", Ratio(series, race))};
+          fmt::format("{:.2f} x", Ratio(series, race)),
+          series.consumed.empty() ? "" : cli::FormatTime(Median(series.consumed)),
+          cli::FormatTime(Median(series.cpu))};
 }
 
 Json ToJson(const Series& series, const Race& race) {
@@ -56,7 +65,12 @@ Json ToJson(const Series& series, const Race& race) {
   Json json = {{"samples", series.samples.size()},
                {"median_us", Microseconds(Median(series.samples))},
                {"p99_us", Microseconds(Percentile(series.samples, 99))},
-               {"ratio", Ratio(series, race)}};
+               {"ratio", Ratio(series, race)},
+               {"cpu_us", Microseconds(Median(series.cpu))}};
+  if (!series.consumed.empty()) {
+    json["consumed_median_us"] = Microseconds(Median(series.consumed));
+    json["consumed_p99_us"] = Microseconds(Percentile(series.consumed, 99));
+  }
   if (!series.paths.empty()) json["paths"] = series.paths;
   return json;
 }
@@ -70,8 +84,8 @@ void PrintTables(const Results& results) {
   for (const Race& race : results.races) {
     if (previous == nullptr || previous->workload.pattern != race.workload.pattern) {
       if (previous != nullptr) rows.emplace_back();
-      rows.push_back({race.workload.pattern == Pattern::kOneWay ? "SEND TO RECEIPT" : "ROUND TRIP",
-                      "CONTENDER", "PATH", "MEDIAN", "P99", "RATIO"});
+      rows.push_back({kHeadings.at(static_cast<std::size_t>(race.workload.pattern)), "CONTENDER",
+                      "PATH", "MEDIAN", "P99", "RATIO", "CONSUMED", "CPU"});
     }
     previous = &race;
     for (const Series& series : race.series) {
@@ -99,12 +113,11 @@ void PrintJson(const Results& results) {
                {"rounds", results.rounds}};
   for (const Race& race : results.races) {
     const Workload& workload = race.workload;
-    Json entry = {
-        {"name", workload.name},
-        {"measures", workload.pattern == Pattern::kOneWay ? "send_to_receipt" : "round_trip"},
-        {"tensors", workload.tensors},
-        {"bytes", workload.bytes()},
-        {"baseline", race.series.front().contender}};
+    Json entry = {{"name", workload.name},
+                  {"measures", kMeasures.at(static_cast<std::size_t>(workload.pattern))},
+                  {"tensors", workload.tensors},
+                  {"bytes", workload.bytes()},
+                  {"baseline", race.series.front().contender}};
     for (const Series& series : race.series) {
       entry["contenders"][series.contender] = ToJson(series, race);
     }

@@ -15,6 +15,8 @@ struct Series {
   std::string obstacle;         // Why there are no samples.
   std::set<std::string> paths;  // Those that its messages took, where it has a choice.
   std::vector<Duration> samples;
+  std::vector<Duration> consumed;  // Until the receiver had read every byte.
+  std::vector<Duration> cpu;       // Of both processes, for a message.
 };
 
 struct Race {

@@ -9,7 +9,6 @@
 #include "cli/system.h"
 
 namespace tensorferry::bench {
-namespace {
 
 // A memfd is the same memory as a file in `shm_dir`, but is not limited by that directory's size.
 base::Fd ShareMemory(const Side& side, std::uint64_t bytes) {
@@ -25,6 +24,8 @@ base::Fd ShareMemory(const Side& side, std::uint64_t bytes) {
       fmt::format("{}/fd/{}", std::filesystem::canonical("/proc/self").native(), fd.get()));
   return fd;
 }
+
+namespace {
 
 // The floor: only the copy is timed. The other process reads it afterwards, as it does for the
 // rest, so that all meet their caches in the same state.

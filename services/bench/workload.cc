@@ -15,6 +15,9 @@ std::span<const Workload> Workloads() {
       {"1 x 64 MiB", Pattern::kOneWay, 1, 64 * kMiB, 1, 1},
       {"128 B", Pattern::kRoundTrip, 1, 128, 1, 100},
       {"8 KiB", Pattern::kRoundTrip, 1, 8 * kKiB, 1, 100},
+      {"128 B stream", Pattern::kStream, 1, 128, 1, 2000},
+      {"64 MiB by TCP", Pattern::kOverTcp, 1, 64 * kMiB, 1, 1},
+      {"4 x 2 MiB spilt", Pattern::kAtTheCap, 4, 2 * kMiB, 4, 1},
   });
   return kWorkloads;
 }

@@ -12,6 +12,9 @@ namespace tensorferry::bench {
 enum class Pattern : std::uint8_t {
   kOneWay,     // From before the send until the receive has returned in the other process.
   kRoundTrip,  // The same there and back.
+  kStream,     // One way without a pause, as the time for each message.
+  kOverTcp,    // As kOneWay, between what could be two nodes.
+  kAtTheCap,   // As kOneWay, through spill_dir.
 };
 
 struct Workload {

@@ -8,6 +8,7 @@
 #include "bench/idle.h"
 #include "bench/race.h"
 #include "bench/scale.h"
+#include "bench/trace.h"
 #include "cli/command.h"
 #include "cli/terminal.h"
 #include "cli/worker.h"
@@ -39,23 +40,26 @@ struct Mode {
 
 constexpr std::array kModes = {
     Mode{"--device", 256 * kMiB, CompareDeviceCopies}, Mode{"--gateway", 64 * kMiB, CompareGateway},
-    Mode{"--pages", 64 * kMiB, ComparePages}, Mode{"--pin", 4 * kGiB, ComparePinning}};
+    Mode{"--loads", kGiB, CompareLoads}, Mode{"--pages", 64 * kMiB, ComparePages},
+    Mode{"--pin", 4 * kGiB, ComparePinning}};
 
 // Null unless one was asked for.
 const Mode* ChooseMode(const cli::Invocation& invocation) {
   const auto asked = [&](const Mode& mode) { return invocation.Has(mode.flag); };
   const auto count = std::ranges::count_if(kModes, asked);
-  if (count > (invocation.Has("--scale") ? 0 : 1)) {
-    throw cli::UsageError("give only one of --device, --gateway, --pages, --pin and --scale");
+  if (count + (invocation.Has("--scale") ? 1 : 0) + (invocation.Has("--trace") ? 1 : 0) > 1) {
+    throw cli::UsageError(
+        "give only one of --device, --gateway, --loads, --pages, --pin, --scale and --trace");
   }
   if (count == 1) return std::ranges::find_if(kModes, asked);
-  if (invocation.Has("--size"))
-    throw cli::UsageError("--size goes with --device, --gateway, --pages or --pin");
+  if (invocation.Has("--size") && !invocation.Has("--trace"))
+    throw cli::UsageError(
+        "--size goes with --device, --gateway, --loads, --pages, --pin or --trace");
   return nullptr;
 }
 
-std::uint64_t SizeFor(const Mode& mode, const cli::Invocation& invocation) {
-  if (!invocation.Has("--size")) return mode.default_size;
+std::uint64_t SizeFor(std::uint64_t by_default, const cli::Invocation& invocation) {
+  if (!invocation.Has("--size")) return by_default;
   try {
     const std::uint64_t size = base::ParseSize(invocation.Get("--size"));
     if (size >= kMiB && size <= 64 * kGiB) return size;
@@ -69,8 +73,14 @@ int RunBench(const cli::Invocation& invocation) {
   const std::uint64_t rounds = invocation.Count("--rounds").value_or(kDefaultRounds);
   const Config config = cli::PrivateConfig(invocation.config, "bench");
   if (const Mode* mode = ChooseMode(invocation)) {
-    const Comparisons results = mode->compare(SizeFor(*mode, invocation), rounds, config);
+    const Comparisons results =
+        mode->compare(SizeFor(mode->default_size, invocation), rounds, config);
     invocation.Has("--json") ? results.PrintJson() : results.PrintTables();
+    return EXIT_SUCCESS;
+  }
+  if (invocation.Has("--trace")) {
+    ReplayTrace(invocation.Get("--trace"), SizeFor(64 * kMiB, invocation), config,
+                invocation.Has("--json"));
     return EXIT_SUCCESS;
   }
   if (invocation.Has("--scale")) {
@@ -87,18 +97,20 @@ cli::Command BenchCommand() {
   return {.name = "bench",
           .summary = "Time messages beside memcpy, a file per tensor and plain ZeroMQ",
           .examples = {"tensorferry bench", "tensorferry bench --json --rounds 100"},
-          .parameters = {{"--json", "", "Print JSON instead of tables."},
-                         {"--scale", "",
-                          "Instead, time large loads beside small ones, and recovery from a kill."},
-                         {"--device", "", "Instead, time copies between a GPU and the arena."},
-                         {"--gateway", "",
-                          "Instead, time a gateway beside bare gRPC, and overload it."},
-                         {"--pages", "", "Instead, time a paged cache beside a dense tensor."},
-                         {"--pin", "", "Instead, time pinning a file's mapping beside mlock."},
-                         {"--size", "SIZE",
-                          "The bytes for those four. Defaults: 256MiB, 64MiB, 64MiB and 4GiB."},
-                         {"--rounds", "N",
-                          fmt::format("Rounds after the warm-up. Default: {}.", kDefaultRounds)}},
+          .parameters =
+              {{"--json", "", "Print JSON instead of tables."},
+               {"--scale", "",
+                "Instead, time large loads beside small ones, and recovery from a kill."},
+               {"--device", "", "Instead, time copies between a GPU and the arena."},
+               {"--gateway", "", "Instead, time a gateway beside bare gRPC, and overload it."},
+               {"--loads", "",
+                "Instead, time buffers, many receivers, and small messages beside a large one."},
+               {"--trace", "FILE", "Instead, replay requests as KV transfers."},
+               {"--pages", "", "Instead, time a paged cache beside a dense tensor."},
+               {"--pin", "", "Instead, time pinning a file's mapping beside mlock."},
+               {"--size", "SIZE", "The largest message of one of those modes."},
+               {"--rounds", "N",
+                fmt::format("Rounds after the warm-up. Default: {}.", kDefaultRounds)}},
           .run = RunBench};
 }
 

@@ -21,6 +21,10 @@ class EchoFleet {
   explicit EchoFleet(const Config& config, const std::string& limits = "{}",
                      const std::string& metrics_listen = "none");
 
+  ~EchoFleet() { fleet_->Stop(); }
+  EchoFleet(const EchoFleet&) = delete;
+  EchoFleet& operator=(const EchoFleet&) = delete;
+
   up::Fleet& fleet() { return *fleet_; }
 
  private:

@@ -1,3 +1,4 @@
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "cli/program.h"
@@ -15,10 +16,9 @@ TEST_F(Bench, ReportsEveryContenderOfEveryWorkloadAsJson) {
   Strings workloads;
   for (const auto& workload : report.at("workloads")) {
     workloads.push_back(workload.at("name"));
-    const bool one_way = workload.at("measures") == "send_to_receipt";
     const auto& contenders = workload.at("contenders");
-    EXPECT_EQ(contenders.size(), one_way ? 4 : 3);
-    EXPECT_EQ(contenders.at(one_way ? "memcpy" : "zeromq").at("ratio"), 1.0);
+    EXPECT_GE(contenders.size(), 2);
+    EXPECT_EQ(contenders.at(workload.at("baseline").get<std::string>()).at("ratio"), 1.0);
     EXPECT_FALSE(contenders.at("tensorferry").at("paths").empty());
     for (const auto& figures : contenders) {
       if (figures.contains("skipped")) continue;
@@ -26,10 +26,27 @@ TEST_F(Bench, ReportsEveryContenderOfEveryWorkloadAsJson) {
       EXPECT_GE(figures.at("p99_us"), figures.at("median_us"));
     }
   }
-  EXPECT_EQ(workloads, (Strings{"32 x 64 KiB", "4 x 2 MiB", "1 x 64 MiB", "128 B", "8 KiB"}));
+  EXPECT_EQ(workloads, (Strings{"32 x 64 KiB", "4 x 2 MiB", "1 x 64 MiB", "128 B", "8 KiB",
+                                "128 B stream", "64 MiB by TCP", "4 x 2 MiB spilt"}));
+  EXPECT_EQ(report["workloads"][6]["contenders"]["tensorferry"]["paths"][0], "inline");
+  EXPECT_EQ(report["workloads"][7]["contenders"]["tensorferry"]["paths"][0], "file");
   EXPECT_TRUE(report.at("idle").at("start_us").is_number());
   EXPECT_GT(report.at("idle").at("rss_bytes"), 0);
   EXPECT_EQ(ListDirectory(node_.shm.path()).size(), 1) << "only run_dir may stay";
+}
+
+TEST_F(Bench, ReplaysATraceAndCountsItsSpills) {
+  std::ofstream(PathOf("trace")) << R"({"timestamp": 0, "input_length": 1000, "output_length": 9})"
+                                 << "\r\n\n"
+                                 << R"({"timestamp": 5, "input_length": 9000, "output_length": 1})";
+  const Running bench =
+      Start({"bench", "--trace", "trace", "--json", "--size", "9MiB", "--arena-max", "4MiB"});
+  ASSERT_TRUE(bench->Exits(0));
+  const auto report = nlohmann::json::parse(bench->out());
+  EXPECT_EQ(report.at("requests"), 2);
+  EXPECT_EQ(report.at("spills"), 1);
+  std::ofstream(PathOf("trace"), std::ios::app) << "\n{\"timestamp\": 1}";
+  EXPECT_NE(Output(1, {"bench", "--trace", "trace"}).find("line 4"), std::string::npos);
 }
 
 TEST_F(Bench, ComparesPagesAndPinning) {

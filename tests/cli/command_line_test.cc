@@ -54,7 +54,7 @@ TEST_F(CommandLine, EveryCommandHasExamplesThatParse) {
       // Settings are read once the rest has parsed, and before anything runs.
       example.erase(example.begin());
       example.insert(example.end(), {"--config", "absent.yaml"});
-      EXPECT_TRUE(Contains(Output(EX_CONFIG, example), "absent.yaml"));
+      EXPECT_TRUE(Contains(Output(EX_CONFIG, example), ".yaml': ENOENT"));
     }
   }
 }

@@ -23,6 +23,12 @@ TEST_F(Soak, PassesTwentySecondsOfKillsAndStops) {
   EXPECT_GT(std::count(series.begin(), series.end(), '\n'), 4);
 }
 
+TEST_F(Soak, PassesOnTheRingLane) {
+  const std::string output = Output(0, {"soak", "--duration", "10s", "--fault-interval", "500ms",
+                                        "--lane", "ring", "--spin", "20us"});
+  EXPECT_NE(output.find("Passed"), std::string::npos) << output;
+}
+
 TEST_F(Soak, FailsWhenAPlayerDiesUnasked) {
   const Running soak =
       Start({"soak", "--max-size", "1MiB", "--duration", "10m", "--fault-interval", "10m"});

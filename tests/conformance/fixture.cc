@@ -20,6 +20,12 @@ void Placement::Read(const Tensor& tensor, std::span<std::byte> out) const { ten
 
 std::vector<Way> Ways(const Placement* placement) {
   return {{"Shm", Path::kShm, true, [](Config&) {}, placement},
+          {"ShmByRing", Path::kShm, true,
+           [](Config& config) {
+             config.lane = Lane::kRing;
+             config.spin = 20us;
+           },
+           placement},
           {"File", Path::kFile, true,
            [](Config& config) {
              config.paths = {Path::kFile, Path::kInline};

@@ -67,6 +67,11 @@ Config Sandbox::config() const {
   Config config;
   config.shm_dir = shm.path();
   config.spill_dir = spill.path();
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  if (const char* spin = std::getenv("TEST_RING_SPIN")) {
+    config.lane = Lane::kRing;
+    config.Set("spin", spin);
+  }
   return config;
 }
 

@@ -35,6 +35,9 @@ TENSORFERRY_API std::string_view ToString(Path path);
 // What a send does when the arena is full.
 enum class OnFull : std::uint8_t { kSpill, kWait };
 
+// What carries descriptors and releases between peers on one node.
+enum class Lane : std::uint8_t { kZeromq, kRing };
+
 // An endpoint's settings. The field `arena_max` is the key `arena.max`, and so on;
 // docs/settings.md describes each. Every method throws ConfigError, naming the key.
 struct TENSORFERRY_API Config {
@@ -74,6 +77,9 @@ struct TENSORFERRY_API Config {
   // When set, starting an endpoint applies these to the library's logger.
   std::optional<LogLevel> log_level;
   std::optional<LogFormat> log_format;
+
+  Lane lane = Lane::kZeromq;
+  Duration spin{0};
 
   // The defaults, then the file that TENSORFERRY_CONFIG names, then TENSORFERRY_* variables.
   static Config FromEnvironment();
