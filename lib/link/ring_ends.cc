@@ -2,7 +2,7 @@
 
 #include <sys/eventfd.h>
 
-#include "tensorferry/wire/v1/wire.pb.h"
+#include "protocol/scratch_frame.h"
 
 namespace tensorferry::link {
 
@@ -55,20 +55,16 @@ bool RingWriter::ReadReleases(const std::function<void(const pb::Handoff*)>& tak
 
 // The bell only wakes a thread, which then looks at every ring.
 RingReader::RingReader(std::shared_ptr<RingPair> rings, base::Fd bell, Poller& poller)
-    : rings_(std::move(rings)),
-      bell_(std::move(bell)),
-      watch_(poller, bell_.get(), true, [] {}),
-      frame_(std::make_unique<pb::Frame>()) {}
-
-RingReader::~RingReader() = default;
+    : rings_(std::move(rings)), bell_(std::move(bell)), watch_(poller, bell_.get(), true, [] {}) {}
 
 bool RingReader::ReadFrames(HandoffSocket& socket, const std::function<void(pb::Frame&)>& take) {
   if (!frames_.Fill(rings_->frames)) return false;
   if (rings_->frames.TakeWriterWait()) socket.Signal(pb::Handoff::RING_SIGNAL_LOOK);
   while (const auto record = frames_.Next()) {
-    if (!frame_->ParseFromArray(record->data(), static_cast<int>(record->size()))) return false;
-    if (frame_->epoch() == 0 || frame_->body_case() == pb::Frame::kChunk) return false;
-    take(*frame_);
+    protocol::ScratchFrame frame;
+    if (!frame->ParseFromArray(record->data(), static_cast<int>(record->size()))) return false;
+    if (frame->epoch() == 0 || frame->body_case() == pb::Frame::kChunk) return false;
+    take(*frame);
   }
   return true;
 }

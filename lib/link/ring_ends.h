@@ -40,9 +40,6 @@ class RingWriter {
 class RingReader {
  public:
   RingReader(std::shared_ptr<RingPair> rings, base::Fd bell, Poller& poller);
-  ~RingReader();
-  RingReader(const RingReader&) = delete;
-  RingReader& operator=(const RingReader&) = delete;
 
   // Gives `take` what is in the ring now. False if that is corrupt.
   bool ReadFrames(HandoffSocket& socket, const std::function<void(pb::Frame&)>& take);
@@ -53,7 +50,6 @@ class RingReader {
   const base::Fd bell_;
   const Poller::Watch watch_;
   RecordReader frames_;
-  const std::unique_ptr<pb::Frame> frame_;
 };
 
 }  // namespace tensorferry::link

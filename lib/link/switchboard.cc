@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "protocol/codec.h"
-#include "tensorferry/wire/v1/wire.pb.h"
+#include "protocol/scratch_frame.h"
 
 namespace tensorferry::link {
 namespace {
@@ -115,7 +115,8 @@ void Switchboard::OnBroken(Dial& dial, Dial::Lane& lane) {
 }
 
 void Switchboard::ReceiveOne(ZmqSocket& socket, Dial* dial, Dial::Lane* lane) {
-  pb::Frame frame;
+  protocol::ScratchFrame scratch;
+  pb::Frame& frame = *scratch;
   ZmqSocket::Incoming incoming = socket.Receive(frame);
   const Connection connection{&socket, std::move(incoming.route)};
   const PeerId peer = connections_.PeerAt(connection);

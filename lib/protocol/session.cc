@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "protocol/codec.h"
 #include "protocol/limits.h"
-#include "tensorferry/wire/v1/wire.pb.h"
+#include "protocol/scratch_frame.h"
 
 namespace tensorferry::protocol {
 namespace {
@@ -63,8 +63,8 @@ void Session::Hurry() {
 void Session::Flush() {
   while (const Outbox::Item* item = state_ == PeerState::kUp ? outbox_.next() : nullptr) {
     if (item->post.loan && !host_.HasPassed(id(), *item->post.loan)) return;
-    pb::Frame frame;
-    pb::Entry& entry = *frame.mutable_entry();
+    ScratchFrame frame;
+    pb::Entry& entry = *frame->mutable_entry();
     if (item->control) {
       entry = *item->control;
     } else {
@@ -72,7 +72,7 @@ void Session::Flush() {
     }
     outbox_.Advance();
     entry.set_seq(outbox_.sent());
-    Transmit(frame);
+    Transmit(*frame);
   }
 }
 

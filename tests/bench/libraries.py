@@ -164,7 +164,11 @@ class MooncakeTcp(Library):
     """The same, over its TCP transport."""
 
     def start(self):
-        os.environ |= {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(1 << 20), "GLOG_minloglevel": "2"}
+        os.environ |= {
+            "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+            "MC_TCP_SLICE_SIZE": str(1 << 20),
+            "GLOG_minloglevel": "2",
+        }
         from mooncake.engine import TransferEngine
 
         self.engine = TransferEngine()

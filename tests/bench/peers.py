@@ -125,7 +125,8 @@ def race(rounds):
     sources()
     samples = {(shape, name): [] for shape in SHAPES for name in LIBRARIES}
     with contextlib.ExitStack() as stack:
-        tempfile.tempdir = os.environ["TMPDIR"] = stack.enter_context(tempfile.TemporaryDirectory())
+        tempfile.tempdir = stack.enter_context(tempfile.TemporaryDirectory())
+        os.environ |= {"TMPDIR": tempfile.tempdir, "HOME": tempfile.tempdir}
         pairs = {name: start(kind, stack) for name, kind in LIBRARIES.items()}
         skipped = {name: why for name, orders in pairs.items() if (why := answer(orders))}
         for index, shape in enumerate(SHAPES):

@@ -2,6 +2,7 @@
 
 import ast
 import logging
+import os
 import queue
 import select
 import threading
@@ -205,3 +206,19 @@ def test_the_stub_names_what_the_module_has():
             members = {node.name for node in stub[name].body if hasattr(node, "name")}
             members = members.union(*(inherited[ast.unparse(base)] for base in stub[name].bases))
             assert public(members) == public(dir(getattr(tensorferry._core, name))), name
+
+
+@pytest.mark.parametrize("lanes", [("ring", "ring"), ("ring", "zeromq")])
+def test_the_ring_lane_is_used_only_if_both_ask_for_it(lanes):
+    with (
+        tensorferry.Endpoint("a", config={"lane": lanes[0]}) as a,
+        tensorferry.Endpoint("b", config={"lane": lanes[1]}) as b,
+    ):
+        meta = os.urandom(3 << 20)  # Many times the ring's size.
+        for index in range(3):
+            a.send("b", {"i": np.array(index)}, meta=meta)
+        for index in range(3):
+            message = b.recv(timeout=60)
+            assert (message["i"].numpy(), message.meta) == (index, meta)
+        with open("/proc/self/maps") as maps:
+            assert maps.read().count("tensorferry-ring") == (4 if lanes[1] == "ring" else 0)
