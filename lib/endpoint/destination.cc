@@ -22,6 +22,11 @@ PeerId Destination::Known(Engine& engine) const {
   return engine.directory().FindLocal(address_.group, address_.name);
 }
 
+bool Destination::IsAbsent(Engine& engine) const {
+  return instance() == 0 && address_.is_local() && engine.Usable(Known(engine)) == nullptr &&
+         !engine.run_dir().IsLive(link::NameStem(address_.group, address_.name));
+}
+
 Session* Destination::Reach(Engine& engine) const {
   if (instance() != 0) return ReachInstance(engine);
   Session* neighbour = address_.is_local() ? engine.Usable(Known(engine)) : nullptr;

@@ -32,6 +32,8 @@ class Destination {
   // The same for every spelling of one name or address.
   std::string Key() const;
   std::string Quoted() const;
+  // Whether it is a name on this node that nobody has.
+  bool IsAbsent(Engine& engine) const;
 
  private:
   protocol::Session* ReachInstance(Engine& engine) const;

@@ -107,6 +107,12 @@ Message Endpoint::Get(const Target& owner, std::string_view key, const GetOption
                  [&](Engine& engine) { return internal::Get(engine, owner, key, options); });
 }
 
+std::optional<Message> Endpoint::TryGet(const Target& owner, std::string_view key,
+                                        const GetOptions& options) {
+  return Counted(core(),
+                 [&](Engine& engine) { return internal::TryGet(engine, owner, key, options); });
+}
+
 void Endpoint::Renew(std::string_view ticket, std::optional<Duration> ttl, Patience timeout) {
   Counted(core(), [&](Engine& engine) { internal::Renew(engine, ticket, ttl, timeout); });
 }

@@ -57,7 +57,7 @@ Target OwnerOf(const protocol::TicketId& ticket) {
   return Peer{.address = ticket.address, .instance = ticket.owner};
 }
 
-Message Fetch(Engine& engine, const Target& owner, Ask ask, const GetOptions& options) {
+protocol::Letter AskFor(Engine& engine, const Target& owner, Ask ask, const GetOptions& options) {
   protocol::CheckName("key", ask.key);
   if (options.select.size() > protocol::kMaxTensors) {
     throw InvalidArgument(fmt::format("{} tensors are selected, and the limit is {}",
@@ -66,7 +66,11 @@ Message Fetch(Engine& engine, const Target& owner, Ask ask, const GetOptions& op
   for (const Selection& selection : options.select)
     protocol::CheckName("tensor name", selection.name);
   ask.select = options.select;
-  protocol::Letter letter = Call(engine, owner, std::move(ask), options.timeout);
+  return Call(engine, owner, std::move(ask), options.timeout);
+}
+
+Message Fetch(Engine& engine, const Target& owner, Ask ask, const GetOptions& options) {
+  protocol::Letter letter = AskFor(engine, owner, std::move(ask), options);
   if (!letter.parcel.contents) throw Corrupt("the ticket's owner answered a get without a message");
   return OpenLetter(std::move(letter));
 }
@@ -153,6 +157,27 @@ Message Get(Engine& engine, std::string_view ticket, const GetOptions& options) 
 
 Message Get(Engine& engine, const Target& owner, std::string_view key, const GetOptions& options) {
   return Fetch(engine, owner, {.key = std::string(key)}, options);
+}
+
+std::optional<Message> TryGet(Engine& engine, const Target& owner, std::string_view key,
+                              const GetOptions& options) {
+  constexpr Duration kTimeToConnect = std::chrono::milliseconds(20);
+  {
+    const Destination destination(owner, engine.self().group);
+    Section section(engine.reactor());
+    engine.RequirePhase();
+    if (destination.IsAbsent(engine)) return std::nullopt;
+    const auto reached = [&] {
+      engine.RequirePhase();
+      return destination.Reach(engine) != nullptr;
+    };
+    if (!section.WaitUntil(
+            std::min(engine.Deadline(options.timeout), section.now() + kTimeToConnect), reached))
+      return std::nullopt;
+  }
+  protocol::Letter letter =
+      AskFor(engine, owner, {.key = std::string(key), .at_once = true}, options);
+  return letter.parcel.contents ? std::optional(OpenLetter(std::move(letter))) : std::nullopt;
 }
 
 void Renew(Engine& engine, std::string_view ticket, std::optional<Duration> ttl,

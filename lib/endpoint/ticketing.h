@@ -13,6 +13,8 @@ std::string Put(Engine& engine, TensorList tensors, const PutOptions& options);
 
 Message Get(Engine& engine, std::string_view ticket, const GetOptions& options);
 Message Get(Engine& engine, const Target& owner, std::string_view key, const GetOptions& options);
+std::optional<Message> TryGet(Engine& engine, const Target& owner, std::string_view key,
+                              const GetOptions& options);
 void Renew(Engine& engine, std::string_view ticket, std::optional<Duration> ttl,
            const Patience& timeout);
 void Drop(Engine& engine, std::string_view ticket, const Patience& timeout);

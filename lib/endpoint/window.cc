@@ -43,7 +43,7 @@ void AddFigures(const metrics::Snapshot& snapshot, Report& report) {
 }
 
 void AddPeers(std::vector<PeerStatus> peers, Report& report) {
-  std::ranges::stable_sort(peers, std::greater(), &PeerStatus::held_bytes);
+  std::ranges::sort(peers, std::greater(), &PeerStatus::held_bytes);
   for (const PeerStatus& status : peers) {
     if (report.peers_size() == kReportedPeers) break;
     auto& peer = *report.add_peers();

@@ -163,6 +163,7 @@ void Encode(const Ask& ask, pb::Ask& out) {
   out.set_call(ask.call);
   out.set_ticket(ask.ticket);
   out.set_key(ask.key);
+  out.set_at_once(ask.at_once);
   if (ask.ttl) out.set_ttl_ns(ask.ttl->count());
   for (const Selection& selection : ask.select) {
     AddName(selection.name, *out.mutable_select());
@@ -182,7 +183,8 @@ Ask Decode(const pb::Ask& ask) {
   Ask out{.verb = static_cast<Ask::Verb>(ask.verb()),
           .call = ask.call(),
           .ticket = ask.ticket(),
-          .key = ask.key()};
+          .key = ask.key(),
+          .at_once = ask.at_once()};
   if (ask.has_ttl_ns()) out.ttl = DecodeDuration(ask.ttl_ns());
   const auto bound = [&](int index) {
     return ask.bounds(index) == kNoBound ? std::nullopt : std::optional(ask.bounds(index));

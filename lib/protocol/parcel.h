@@ -102,6 +102,7 @@ struct Ask {
   std::string key;
   std::optional<Duration> ttl;
   std::vector<Selection> select;
+  bool at_once = false;
 };
 
 class PathSet {

@@ -136,7 +136,8 @@ bool Tickets::TryGet(const Caller& caller) try {
   if (id == 0) {
     if (ended_keys_.Find(ask.key) != nullptr) throw HasEnded("the key " + base::Quote(ask.key));
     const auto keyed = by_key_.find(ask.key);
-    if (keyed == by_key_.end()) return false;
+    if (keyed == by_key_.end() && ask.at_once) answers_.push_back({caller, std::nullopt});
+    if (keyed == by_key_.end()) return ask.at_once;
     id = keyed->second;
   }
   const auto found = tickets_.find(id);

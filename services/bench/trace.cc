@@ -49,7 +49,7 @@ std::vector<TracedRequest> ReadTrace(const std::string& path) {
     requests.push_back({field("timestamp"), field("input_length"), field("output_length")});
   }
   if (requests.empty()) throw InvalidArgument(base::Quote(path) + " holds no request");
-  std::ranges::stable_sort(requests, {}, &TracedRequest::arrival_ms);
+  std::ranges::sort(requests, {}, &TracedRequest::arrival_ms);
   return requests;
 }
 

@@ -111,5 +111,16 @@ TEST_P(Conformance, NeverServesAnOldTicketFromARestartedOwner) {
   EXPECT_TRUE(Raises<PeerLost>([&] { receiver().Get(ticket); }));
 }
 
+TEST_P(Conformance, TryGetDoesNotWaitForThePut) {
+  EXPECT_FALSE(receiver().TryGet("nobody", "k"));
+  Send(1, 1).Wait(kPatient);
+  const Peer owner = Recv().sender();
+  EXPECT_FALSE(receiver().TryGet(owner, "k"));
+  sender().Put({Source(kMiB, 2)}, {.key = "k"});
+  EXPECT_TRUE(Holds(receiver().TryGet(owner, "k").value()["x"], kMiB, 2));
+  EXPECT_TRUE(AllSlotsReturn());
+  EXPECT_THROW(receiver().TryGet(owner, "k"), Expired);
+}
+
 }  // namespace
 }  // namespace tensorferry::testing

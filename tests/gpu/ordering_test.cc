@@ -84,6 +84,7 @@ TEST_F(SlowStream, WorkQueuedAfterACopyFromTheDeviceFollowsIt) {
     stream.Fill(source, 0);
     copy.Wait(kPatient);
     ASSERT_TRUE(HasPattern({static_cast<const std::byte*>(host.data), kSize}, kSize, seed));
+    stream.Synchronize();  // Before the source is freed.
   }
 }
 

@@ -160,6 +160,9 @@ class TENSORFERRY_API Endpoint {
   Message Get(std::string_view ticket, const GetOptions& options = {});
   // Fetches by key, waiting for the owner to put it.
   Message Get(const Target& owner, std::string_view key, const GetOptions& options = {});
+  // The same, but std::nullopt if the key has not been put yet, or no owner connects within 20 ms.
+  std::optional<Message> TryGet(const Target& owner, std::string_view key,
+                                const GetOptions& options = {});
   // Restarts a ticket's TTL, or gives it a new one. Throws Expired once it has ended.
   void Renew(std::string_view ticket, std::optional<Duration> ttl = {}, Patience timeout = {});
   // Ends a ticket, if it has not ended.

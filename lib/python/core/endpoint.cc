@@ -119,12 +119,24 @@ nb::bytes Put(Owned& self, Any tensors, Any request_id, Any key, Any meta,
   return ToBytes(WithoutGil([&] { return self->Put(sources, options); }));
 }
 
-nb::object Get(Owned& self, Any source, Any key, const std::vector<Rows>& select, Any timeout,
-               Any check) {
+GetOptions ToGetOptions(const std::vector<Rows>& select, Any timeout) {
   GetOptions options{.timeout = Seconds(timeout)};
   for (const auto& [name, begin, end] : select) {
     options.select.push_back({Text(name, "a tensor's name"), begin, end});
   }
+  return options;
+}
+
+nb::object TryGet(Owned& self, Any owner, Any key, const std::vector<Rows>& select, Any timeout) {
+  auto message = WithoutGil(
+      [&self, target = ToTarget(owner, "the owner"), text = Text(key, "key"),
+       options = ToGetOptions(select, timeout)] { return self->TryGet(target, text, options); });
+  return message ? Wrap(std::move(*message)) : nb::none();
+}
+
+nb::object Get(Owned& self, Any source, Any key, const std::vector<Rows>& select, Any timeout,
+               Any check) {
+  const GetOptions options = ToGetOptions(select, timeout);
   if (key.is_none()) {
     const std::string ticket = Bytes(source, "without a key, the ticket");
     return Wrap(WithoutGil([&] { return self->Get(ticket, options); }, check));
@@ -208,6 +220,7 @@ void BindEndpoint(nb::module_& module) {
       .def("empty", Empty, any, any, any)
       .def("put", Put, any, any, any, any, any, any, any, any)
       .def("get", Get, any, any, any, any, any)
+      .def("try_get", TryGet, any, any, any, any)
       .def("renew", Renew, any, any, any)
       .def("drop", Drop, any, any)
       .def(

@@ -208,6 +208,12 @@ class Endpoint:
         """
         return self._core.get(ticket, key, _selections(select), timeout, None)
 
+    def try_get(
+        self, owner: Target, key: str, select: Select = None, timeout: float | None = None
+    ) -> Message | None:
+        """As `get` by key, but None if that has not been put yet, or the owner is not up."""
+        return self._core.try_get(owner, key, _selections(select), timeout)
+
     async def get_async(
         self,
         ticket: bytes | Target,
