@@ -91,7 +91,7 @@ def test_panels_have_units_and_descriptions():
 FULL = {"arena_mapped_bytes": "100x40", "arena_limit_bytes": "100x40"}
 OK = 'gateway_requests_total{status="OK"}'
 
-# Series with a sample a minute: for which each alert fires after 25 minutes, and for which it is silent.
+# Series with a sample a minute: those that fire each alert after 25 minutes, and those that do not.
 CASES = {
     "SustainedSpill": (
         {'spills_total{reason="cap"}': "0+1x40"},

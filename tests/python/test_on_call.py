@@ -133,7 +133,8 @@ def test_doctor_on_limits_and_directories(node, tmp_path):
 
 @pytest.mark.parametrize(("value", "status"), [("0", "ok"), ("1", "warning")])
 def test_doctor_reads_the_compaction_sysctls(value, status):
-    fill = 'cd /proc/sys/vm; echo $0 | tee compact_unevictable_allowed > compaction_proactiveness; exec "$@"'
+    files = "compact_unevictable_allowed > compaction_proactiveness"
+    fill = f'cd /proc/sys/vm; echo $0 | tee {files}; exec "$@"'
     found = doctor(prefix=[*with_tmpfs("/proc/sys/vm", "1m"), "sh", "-c", fill, value])
     assert found["compaction"].startswith(status)
 
