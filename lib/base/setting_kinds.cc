@@ -130,6 +130,15 @@ Duration Spin::Read(std::string_view text) {
   return spin;
 }
 
+int Threads::Read(std::string_view text) {
+  const char* const end = text.data() + text.size();
+  int count = 0;
+  if (std::from_chars(text.data(), end, count).ptr != end || count < 1 || count > 16) {
+    Expected("a whole number from 1 to 16", text);
+  }
+  return count;
+}
+
 LogLevel Level::Read(std::string_view text) {
   return IsOneOf(text, {"warn"}) ? LogLevel::kWarning : Choose<LogLevel>(text, kLevelNames);
 }

@@ -107,6 +107,12 @@ struct Spin : Interval<> {
   static Duration Read(std::string_view text);
 };
 
+struct Threads {
+  static constexpr std::string_view kName = "COUNT";
+  static int Read(std::string_view text);
+  static std::string Show(int count) { return std::to_string(count); }
+};
+
 struct Level {
   static constexpr std::string_view kName = "LEVEL";
   static LogLevel Read(std::string_view text);

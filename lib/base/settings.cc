@@ -69,6 +69,9 @@ constexpr std::array kTable = {
     Row<&Config::spin, Spin>("spin",
                              "How long a waiting call watches the rings before it sleeps, up to "
                              "10ms. It needs a free core."),
+    Row<&Config::copy_threads, Threads>(
+        "copy.threads",
+        "The most threads that stage a message of 1MiB or more, with the caller's."),
 
     Row<&Config::listen, TextOrNone>("listen", "ADDRESS",
                                      "Accept peers at tcp://HOST:PORT. Port 0 picks one."),

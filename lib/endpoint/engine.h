@@ -9,6 +9,7 @@
 
 #include "base/log.h"
 #include "endpoint/counters.h"
+#include "endpoint/crew.h"
 #include "endpoint/deliveries.h"
 #include "endpoint/directory.h"
 #include "endpoint/reactor.h"
@@ -57,6 +58,7 @@ class Engine : private protocol::Host, private Reactor::Driver {
 
   protocol::Node& node() { return node_; }
   Directory& directory() { return directory_; }
+  Crew& crew() { return crew_; }
   Deliveries& deliveries() { return deliveries_; }
   Counters& counters() { return counters_; }
   // These three last until kClosed.
@@ -115,6 +117,7 @@ class Engine : private protocol::Host, private Reactor::Driver {
       std::make_shared<std::atomic<std::uint64_t>>();
   Reactor reactor_;
   Strands strands_;
+  Crew crew_{strands_, config_.copy_threads};
   Counters counters_;
   Directory directory_;
   Deliveries deliveries_{strands_};

@@ -41,7 +41,8 @@ std::shared_ptr<protocol::Contents> Describe(TensorList tensors, const std::stri
       protocol::Contents{request_id, key, meta, std::move(layout)});
 }
 
-Packer::Packer(TensorList tensors, const protocol::Contents& contents) : contents_(contents) {
+Packer::Packer(TensorList tensors, const protocol::Contents& contents, Crew& crew)
+    : contents_(contents), crew_(crew) {
   std::vector<device::Move> moves;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const TensorRef& tensor = tensors[i];
@@ -55,6 +56,8 @@ Packer::Packer(TensorList tensors, const protocol::Contents& contents) : content
 }
 
 void Packer::PackHostTensors(TensorList tensors, std::byte* payload) const {
+  const bool is_large = contents_.layout.end() >= Crew::kLeastBytes;
+  std::vector<Crew::Run> shared;
   std::uint64_t end = 0;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const protocol::Layout::Item item = contents_.layout[i];
@@ -62,12 +65,16 @@ void Packer::PackHostTensors(TensorList tensors, std::byte* payload) const {
     end = item.offset + item.nbytes;
     if (item.nbytes == 0 || tensors[i].device) continue;
     const View view = View::Of(tensors[i]);
-    if (view.IsDense()) {
-      std::memcpy(payload + item.offset, view.data, item.nbytes);
-    } else {
+    if (!view.IsDense()) {
       Geometry(view).Gather(view.data, payload + item.offset);
+    } else if (is_large) {
+      shared.push_back(
+          {payload + item.offset, static_cast<const std::byte*>(view.data), item.nbytes});
+    } else {
+      std::memcpy(payload + item.offset, view.data, item.nbytes);
     }
   }
+  if (!shared.empty()) crew_.Copy(shared);
 }
 
 void Packer::Pack(TensorList tensors, const protocol::Payload& payload,

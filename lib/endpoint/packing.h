@@ -5,6 +5,7 @@
 #include <string>
 
 #include "device/transfer.h"
+#include "endpoint/crew.h"
 #include "protocol/parcel.h"
 #include "tensorferry/endpoint.h"
 
@@ -20,7 +21,7 @@ class Packer {
  public:
   // Make it on the caller's thread: tensors on GPUs are read after the work that their streams hold
   // at this moment. `contents` must outlive it.
-  Packer(TensorList tensors, const protocol::Contents& contents);
+  Packer(TensorList tensors, const protocol::Contents& contents, Crew& crew);
 
   // Whether Pack may wait.
   bool uses_device() const { return transfer_ != nullptr; }
@@ -33,6 +34,7 @@ class Packer {
   void PackHostTensors(TensorList tensors, std::byte* payload) const;
 
   const protocol::Contents& contents_;
+  Crew& crew_;
   std::unique_ptr<device::Transfer> transfer_;
 };
 

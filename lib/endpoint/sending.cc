@@ -85,7 +85,7 @@ Sending::Sending(Engine& engine, Turns& turns, std::span<const Target> to, Tenso
       ttl_(CheckedTtl(options.ttl.value_or(engine.config().ttl))),
       contents_(Describe(tensors, options.request_id, options.key, options.meta)),
       cost_(contents_->Cost()),
-      packer_(tensors, *contents_),
+      packer_(tensors, *contents_, engine.crew()),
       buffers_(tensors) {
   if (to.empty() || to.size() > kMaxReceivers) {
     throw InvalidArgument(

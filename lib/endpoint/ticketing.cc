@@ -107,7 +107,7 @@ void Restage(Engine& engine, protocol::Grant& grant, const memory::Request& requ
   }
   const auto contents = Describe(parts, whole.request_id, whole.key, whole.meta);
   contents->checksum = whole.checksum;
-  Packer packer(parts, *contents);
+  Packer packer(parts, *contents, engine.crew());
   const auto slot = Stage(engine, parts, packer, *contents, request);
   grant.parcel = {contents, PayloadOf(slot)};
 }
@@ -120,7 +120,7 @@ std::string Put(Engine& engine, TensorList tensors, const PutOptions& options) {
                                        CheckedTtl(options.ttl.value_or(engine.config().ttl))};
   const auto contents =
       Describe(tensors, options.request_id, options.key.value_or(""), options.meta);
-  Packer packer(tensors, *contents);
+  Packer packer(tensors, *contents, engine.crew());
   BufferClaim buffers(tensors);
   const auto require_wanted = [&] {
     engine.RequirePhase();

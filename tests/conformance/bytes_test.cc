@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <numeric>
+#include <thread>
 #include <vector>
 
 #include "conformance/fixture.h"
@@ -31,6 +32,26 @@ TEST_P(Conformance, CarriesEverySizeAroundEachThreshold) {
     }
   }
   EXPECT_TRUE(AllSlotsReturn());
+}
+
+TEST_P(Conformance, CallersThatShareCopyThreadsEachSendTheirOwnBytes) {
+  sender_config.copy_threads = 3;
+  const std::string to = receiver().address();
+  const auto size_of = [](std::uint64_t seed) { return (seed == 0 ? 25 : 2) * kMiB + seed; };
+  std::vector<std::jthread> callers;
+  for (std::uint64_t caller = 0; caller < 3; ++caller) {
+    callers.emplace_back([&, caller, &from = sender()] {
+      for (std::uint64_t seed = caller; seed < 6; seed += 3) {
+        from.Send(to, {Source(77, seed, "odd"), Source(size_of(seed), seed)},
+                  {.request_id = std::to_string(seed)});
+      }
+    });
+  }
+  for (std::uint64_t seed = 0; seed < 6; ++seed) {
+    const Message message = Recv({.request_id = std::to_string(seed)});
+    EXPECT_TRUE(Holds(message["odd"], 77, seed));
+    EXPECT_TRUE(Holds(message["x"], size_of(seed), seed));
+  }
 }
 
 TEST_P(Conformance, CarriesAMessageLargerThanASegment) {

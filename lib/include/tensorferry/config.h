@@ -80,6 +80,7 @@ struct TENSORFERRY_API Config {
 
   Lane lane = Lane::kZeromq;
   Duration spin{0};
+  int copy_threads = 2;
 
   // The defaults, then the file that TENSORFERRY_CONFIG names, then TENSORFERRY_* variables.
   static Config FromEnvironment();

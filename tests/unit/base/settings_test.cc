@@ -53,7 +53,8 @@ TEST(Settings, EachKeySetsItsOwnField) {
                            .log_level = LogLevel::kOff,
                            .log_format = LogFormat::kJson,
                            .lane = Lane::kRing,
-                           .spin = 2ms};
+                           .spin = 2ms,
+                           .copy_threads = 3};
   EXPECT_EQ(Describe(expected), R"(shm_dir=/a
 spill_dir=/b
 run_dir=/c
@@ -76,6 +77,7 @@ peer_timeout=250ms
 checksum=true
 lane=ring
 spin=2ms
+copy.threads=3
 listen=tcp://[::1]:0
 advertise=tcp://decode
 insecure=false
