@@ -4,7 +4,9 @@
 #include <zmq.hpp>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
+#include <new>
 #include <set>
 #include <utility>
 #include <vector>
@@ -54,6 +56,16 @@ zmq::message_t WithoutCopy(const protocol::Payload& payload) {
       [](void*, void* held) { delete static_cast<std::shared_ptr<void>*>(held); }, hold.get());
   static_cast<void>(hold.release());
   return part;
+}
+
+// ZeroMQ mallocs each chunk. glibc gives freed memory back to the kernel once it has twice the
+// largest block that it has seen freed, so nearly every chunk would be faulted in anew. Freeing one
+// block the size of a window of pulls raises that limit, unless the program has set its own.
+void KeepChunkMemory() {
+  static std::atomic<bool> done;
+  if (done.exchange(true)) return;
+  void* volatile block = ::operator new(8 * protocol::kChunkBytes, std::nothrow);
+  ::operator delete(block);
 }
 
 [[noreturn]] void Exhaust(const zmq::error_t& error) {
@@ -247,6 +259,7 @@ ZmqSocket::Incoming ZmqSocket::Receive(pb::Frame& frame) {
     more = part->more();
     incoming.chunk = {part, part->data<std::byte>(), part->size()};
   }
+  if (incoming.chunk.size == protocol::kChunkBytes) KeepChunkMemory();
   if (!frame.ParseFromArray(head.data(), static_cast<int>(head.size()))) {
     incoming.malformed = "a frame is not a valid protobuf";
   } else if (parts != (frame.has_chunk() ? 2 : 1)) {
