@@ -15,6 +15,8 @@ import torch
 
 
 class Library:
+    spins_when_idle = False
+
     def __init__(self, leads, link, sources):
         self.leads, self.link, self.sources = leads, link, sources
         self.start()
@@ -127,6 +129,8 @@ class Iceoryx2(Library):
 
 class Nixl(Library):
     """The receiver reads, between buffers that are registered once."""
+
+    spins_when_idle = True
 
     def start(self):
         from nixl_cu12._api import nixl_agent, nixl_agent_config

@@ -22,6 +22,7 @@ from libraries import LIBRARIES
 SHAPES = {"32 x 64 KiB": (32, 64 << 10), "4 x 2 MiB": (4, 2 << 20), "1 x 64 MiB": (1, 64 << 20)}
 WARM_UP = 3
 PATIENCE = 120
+SPINNERS = {}
 
 
 @functools.cache
@@ -99,7 +100,18 @@ def start(kind, stack):
         process = context.Process(target=play, args=(kind, leads, link, theirs))
         process.start()
         stack.callback(os.killpg, process.pid, signal.SIGKILL)
+        if kind.spins_when_idle:
+            SPINNERS.setdefault(kind, []).append(process.pid)
     return ours
+
+
+def take_turn(kind, orders, shape):
+    """Those that would take a core from the others run only in their own turn."""
+    for spinner, pids in SPINNERS.items():
+        for pid in pids:
+            os.killpg(pid, signal.SIGCONT if spinner is kind else signal.SIGSTOP)
+    orders.send(shape)
+    return answer(orders)
 
 
 def answer(orders):
@@ -133,8 +145,8 @@ def race(rounds):
             for _ in range(WARM_UP + rounds):
                 for name in random.sample(list(pairs), len(pairs)):
                     if name not in skipped:
-                        pairs[name].send(index)
-                        samples[shape, name].append(result := answer(pairs[name]))
+                        result = take_turn(LIBRARIES[name], pairs[name], index)
+                        samples[shape, name].append(result)
                         if isinstance(result, str):
                             skipped[name] = result
     figures = {
