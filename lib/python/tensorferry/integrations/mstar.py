@@ -1,0 +1,133 @@
+"""M*'s tensors, carried by Tensorferry. Call `enable` at the top of the script that starts M*."""
+
+from __future__ import annotations
+
+import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from mstar.communication import tensors
+
+import tensorferry
+
+# M* says when a tensor has ended, and keeps some for as long as a session lasts.
+_FOR_GOOD = 365 * 86400
+_FACTORY = "create_tensor_communication_manager"
+
+
+class TensorferryManager(tensors.TensorCommunicationManager):
+    """A registered tensor is a ticket for any number of readers, with its UUID as the key."""
+
+    def __init__(
+        self,
+        my_entity_id: str,
+        hostname: str,
+        device: str,
+        communicator: Any,
+        enable_prof: bool = False,
+        config: dict[str, Any] | str | None = None,
+    ) -> None:
+        self.endpoint = tensorferry.Endpoint(config=config)
+        engine = tensors.LocalTransferEngine(hostname)
+        super().__init__(
+            my_entity_id, self.endpoint.address, device, communicator, engine, enable_prof
+        )
+        self._tickets: dict[tuple[str, str], bytes] = {}
+        self._reads: dict[tuple[str, str], Future[None]] = {}
+        self._readers = ThreadPoolExecutor(4, "tensorferry-read")
+
+    def register_for_send(
+        self, request_id: str, tensor_infos: list[Any], skip_cuda_sync: bool = False
+    ) -> None:
+        for info in tensor_infos:
+            if (request_id, info.uuid) in self._tickets:
+                continue
+            start = time.perf_counter()
+            tensor = self.tensor_store.get_tensor(request_id, info.uuid)
+            stream = torch.cuda.default_stream(tensor.device) if tensor.is_cuda else None
+            self._tickets[request_id, info.uuid] = self.endpoint.put(
+                {"t": tensor}, request_id, info.uuid, readers=None, ttl=_FOR_GOOD, stream=stream
+            )
+            self.tensor_store.set_metadata(request_id, info.uuid, mem_registered=True)
+            if self.enable_prof:
+                self._record_tx(request_id, info.uuid, tensor.nbytes, time.perf_counter() - start)
+
+    def start_read_tensors(
+        self, request_id: str, graph_edges: list[Any], graph_walk: str | None = None
+    ) -> list[Future[None]]:
+        futures = []
+        for edge in (edge for edge in graph_edges if edge.tensor_info):
+            targets, earlier = [], []
+            for info in edge.tensor_info:
+                if info.source_entity == self.my_entity_id:
+                    self._slice_existing_tensor(
+                        request_id, edge.name, edge.next_node, graph_walk, info
+                    )
+                elif not self.tensor_store.check_uuid_presence(request_id, info.uuid):
+                    targets.append(
+                        (info, torch.empty(info.dims, dtype=info.dtype, device=self.device))
+                    )
+                    self.tensor_store.put_tensor(request_id, info.uuid, targets[-1][1])
+                    self.tensor_store.increment_ref(request_id, info.uuid)  # While in transit.
+                elif read := self._reads.get((request_id, info.uuid)):
+                    earlier.append(read)
+                self.tensor_store.increment_ref(request_id, info.uuid)
+            future = (
+                self._readers.submit(self._read, targets, earlier) if targets or earlier else None
+            )
+            self.pending.append(
+                tensors.FutureAndPointers(future=future, graph_edges=[edge], request_id=request_id)
+            )
+            if future is not None:
+                self._reads |= {(request_id, info.uuid): future for info, _ in targets}
+                futures.append(future)
+        return futures
+
+    @torch.inference_mode()
+    def _read(self, targets: list[tuple[Any, Any]], earlier: list[Future[None]]) -> None:
+        # Each reader gets a copy of its own, since M*'s nodes may write to their inputs.
+        for info, target in targets:
+            if target.numel() == 0:
+                continue
+            rows = None
+            if target.ndim > 0:
+                first, rest = divmod(info.offset, target[0].nbytes)
+                if rest:
+                    raise tensorferry.InvalidArgument(
+                        f"tensor {info.uuid}: a shard must start at a row"
+                    )
+                rows = slice(first, first + len(target))
+            with self.endpoint.get(info.source_session_id, {"t": rows}, info.uuid) as message:
+                message["t"].copy_to(target).wait()
+        for read in earlier:
+            read.result()
+
+    def _cleanup_by_uuid(self, request_id: str, uuid: str) -> None:
+        super()._cleanup_by_uuid(request_id, uuid)
+        self._reads.pop((request_id, uuid), None)
+        if ticket := self._tickets.pop((request_id, uuid), None):
+            self.endpoint.drop(ticket)
+        if self.tensor_store.check_uuid_presence(request_id, uuid):
+            self.tensor_store.remove_tensor(request_id, uuid)
+
+
+def enable(config: dict[str, Any] | str | None = None) -> None:
+    """Has M* use Tensorferry in this process, with these settings, whatever its protocol is."""
+
+    def create(
+        protocol: object,
+        my_entity_id: str,
+        hostname: str,
+        device: str,
+        communicator: Any,
+        **options: Any,
+    ) -> TensorferryManager:
+        profiles = options.get("enable_prof", False)
+        return TensorferryManager(my_entity_id, hostname, device, communicator, profiles, config)
+
+    # M* has no hook, and its modules import the factory by name.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("mstar.") and hasattr(module, _FACTORY):
+            setattr(module, _FACTORY, create)
