@@ -13,7 +13,7 @@ from mstar.communication.communicator import CommProtocol, ZMQCommunicator
 from mstar.graph.base import GraphEdge
 
 import tensorferry
-from helpers import MIB, PATIENT, eventually
+from helpers import MIB, PATIENT, eventually, run_script, snippets
 from tensorferry.integrations import mstar
 
 STOCK = tensors.create_tensor_communication_manager
@@ -125,6 +125,28 @@ def test_a_tensor_that_has_gone_is_an_error(pair):
     producer("cleanup", "r", True)
     with pytest.raises(tensorferry.Expired):
         read(consumer, "r", infos)
+
+
+def test_the_manuals_launcher_reaches_spawned_workers(tmp_path):
+    (launcher,) = snippets("docs/engines/mstar.md")
+    probe = """
+def probe():
+    from mstar.api_server import data_worker
+    from mstar.worker import worker
+    for module in (data_worker, worker):
+        made = module.create_tensor_communication_manager(None, "w", "h", "cpu", None)
+        print(type(made).__name__)
+
+if __name__ == "__main__":
+    import multiprocessing
+    child = multiprocessing.get_context("spawn").Process(target=probe)
+    child.start()
+    child.join()
+"""
+    script = launcher.replace("if __name__", probe + "if __name__")
+    output = run_script(tmp_path, script, "--help").stdout
+    assert output.count("TensorferryManager") == 2
+    assert "usage: mstar" in output
 
 
 def test_a_thousand_requests_with_aborts_leave_nothing(pair):

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import statistics
 import sys
 import time
 
@@ -20,45 +21,55 @@ PREFILL, DECODE = 8100, 8200
 PROMPT = "A ferry takes 40 cars and crosses 9 times a day. " * 6 + "The ferry"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def servers(tmp_path_factory):
+def ours(port):
+    settings = {"metrics.listen": f"127.0.0.1:{port + 1}", "ttl": "5s", "send_timeout": "5s"}
+    return {
+        "kv_connector": "TensorferryConnector",
+        "kv_connector_module_path": "tensorferry.integrations.vllm",
+        "kv_connector_extra_config": {"settings": settings},
+    }
+
+
+def nixl(port):
+    return {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
+
+
+def signal_all(servers, number):
+    for server in servers:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.popen.pid, number)
+
+
+@contextlib.contextmanager
+def serving(directory, connector, ports):
     environment = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     environment |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     environment |= {"OMP_NUM_THREADS": "1", "VLLM_PLUGINS": "", "VLLM_TARGET_DEVICE": "cpu"}
-    with contextlib.closing(Site(tmp_path_factory.mktemp("vllm"))) as site:
-        for port, role in ((PREFILL, "kv_producer"), (DECODE, "kv_consumer")):
-            settings = {
-                "metrics.listen": f"127.0.0.1:{port + 1}",
-                "ttl": "5s",
-                "send_timeout": "5s",
-            }
-            transfer = {
-                "kv_connector": "TensorferryConnector",
-                "kv_connector_module_path": "tensorferry.integrations.vllm",
-                "kv_role": role,
-                "kv_connector_extra_config": {"settings": settings},
-            }
-            flags = f"""--model {MODEL} --host 127.0.0.1 --port {port} --dtype float32 --enforce-eager
-                --max-model-len 512 --block-size 32 --max-num-batched-tokens 64 --max-num-seqs 32
-                --disable-uvicorn-access-log --kv-transfer-config"""
-            module = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
+    site = Site(directory)
+    try:
+        for port, role in zip(ports, ("kv_producer", "kv_consumer"), strict=True):
+            flags = f"""--model {MODEL} --host 127.0.0.1 --port {port} --dtype float32
+                --max-model-len 1024 --block-size 32 --max-num-batched-tokens 64 --max-num-seqs 32
+                --enforce-eager --disable-uvicorn-access-log --kv-transfer-config"""
             site.spawn(
-                *module,
-                *flags.split(),
-                json.dumps(transfer),
-                env=os.environ | environment,
+                *f"{sys.executable} -m vllm.entrypoints.openai.api_server {flags}".split(),
+                json.dumps(connector(port) | {"kv_role": role}),
+                env=os.environ | environment | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 2)},
                 start_new_session=True,
             )
-        try:
-            for server in site.processes:
-                while "startup complete" not in server.log:
-                    assert server.popen.poll() is None, server.log[-6000:]
-                    time.sleep(0.5)
-            yield
-        finally:
-            for server in site.processes:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(server.popen.pid, signal.SIGKILL)
+        for server in site.processes:
+            while "startup complete" not in server.log:
+                assert server.popen.poll() is None, server.log[-9000:]
+                time.sleep(0.5)
+        yield site.processes
+    finally:
+        signal_all(site.processes, signal.SIGKILL)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def servers(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("vllm"), ours, (PREFILL, DECODE)) as processes:
+        yield processes
 
 
 def complete(port, prompt, tokens, parameters=None, hang_up=False):
@@ -70,8 +81,8 @@ def complete(port, prompt, tokens, parameters=None, hang_up=False):
         return None if hang_up else json.load(response)
 
 
-def prefill(prompt):
-    return complete(PREFILL, prompt, 1, {"do_remote_decode": True})["kv_transfer_params"]
+def prefill(prompt, port=PREFILL):
+    return complete(port, prompt, 1, {"do_remote_decode": True})["kv_transfer_params"]
 
 
 def text_of(response):
@@ -119,3 +130,24 @@ def test_a_thousand_requests_with_aborts_leave_nothing():
     for port in (PREFILL, DECODE):
         eventually(lambda port=port: metric(port + 1, "tensorferry_arena_live_slots") == 0)
         eventually(lambda port=port: metric(port, "vllm:kv_cache_usage_perc") == 0)
+
+
+def test_both_transports_give_the_same(servers, tmp_path):
+    """With -s, this prints decode's time to its first token. Each pair is stopped in between."""
+    signal_all(servers, signal.SIGSTOP)
+    with serving(tmp_path, nixl, (8300, 8400)) as others:
+        pairs = {"tensorferry": (servers, PREFILL, DECODE), "nixl": (others, 8300, 8400)}
+        times = {name: [] for name in pairs}
+        for index in range(9):
+            prompt, texts = f"{index} boats. " + PROMPT * 8, set()
+            for name, (processes, first, second) in pairs.items():
+                signal_all(processes, signal.SIGCONT)
+                parameters = prefill(prompt, first)
+                start = time.perf_counter()
+                texts.add(text_of(complete(second, prompt, 1, parameters)))
+                times[name].append(time.perf_counter() - start)
+                signal_all(processes, signal.SIGSTOP)
+            assert len(texts) == 1
+        signal_all(servers + others, signal.SIGCONT)
+        assert metric(8400, "vllm:external_prefix_cache_hits_total") > 9 * 700
+    print({name: f"{statistics.median(all_) * 1e3:.1f} ms" for name, all_ in times.items()})

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -49,7 +50,9 @@ class TensorferryConnector(KVConnectorBase_V1):
         transfer = vllm_config.kv_transfer_config
         extra = transfer.kv_connector_extra_config
         settings = extra.get("settings", {})
-        self._model = f"{vllm_config.model_config.model} {vllm_config.cache_config.cache_dtype}"
+        model = vllm_config.model_config
+        cache_dtype = vllm_config.cache_config.cache_dtype
+        self._model = (model.model, model.revision, model.quantization, cache_dtype)
         self._block_size: int = vllm_config.cache_config.block_size
         self._block_count: int = kv_cache_config.num_blocks
         ranks = vllm_config.parallel_config.world_size
@@ -67,7 +70,8 @@ class TensorferryConnector(KVConnectorBase_V1):
         self._rank: int = vllm_config.parallel_config.rank % ranks
         listen = self._owners[self._rank] if address else None
         self._endpoint = tensorferry.Endpoint(names[self._rank], listen=listen, config=settings)
-        self._readers = ThreadPoolExecutor(4, "tensorferry-load")
+        # Many, since a load from a prefill that has died waits for send_timeout.
+        self._readers = ThreadPoolExecutor(64, "tensorferry-load")
         self._loading: dict[str, tuple[_Transfer, Future[None]]] = {}
         self._failed_blocks: set[int] = set()
 
@@ -145,6 +149,9 @@ class TensorferryConnector(KVConnectorBase_V1):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        # Each backend orders the values of a block in its own way.
+        backends = get_current_attn_backends(self._vllm_config)
+        self._layout = " ".join(backend.get_name() for backend in backends).encode()
         self._layers = {}
         for name, cache in kv_caches.items():
             if self._block_count not in cache.shape[:2]:
@@ -169,8 +176,10 @@ class TensorferryConnector(KVConnectorBase_V1):
             raise tensorferry.ConfigError("prefill and decode have different numbers of workers")
         rows = dict.fromkeys(self._layers, slice(load.first_block, None))
         with self._endpoint.get(load.owners[self._rank], rows, load.key) as message:
-            if message.meta != load.digest:
-                raise tensorferry.InvalidArgument("the cache is of another prompt or model")
+            if message.meta != load.digest + self._layout:
+                raise tensorferry.InvalidArgument(
+                    "the cache is of another prompt, model or attention backend"
+                )
             message.copy_to(self._pages(load), stream).wait()
 
     def _discard(self, transfer: _Transfer) -> None:
@@ -187,7 +196,7 @@ class TensorferryConnector(KVConnectorBase_V1):
     def wait_for_save(self) -> None:
         for save in self._get_connector_metadata().saves:
             try:
-                self._endpoint.put(self._pages(save), key=save.key, meta=save.digest)
+                self._endpoint.put(self._pages(save), key=save.key, meta=save.digest + self._layout)
             except tensorferry.Error as error:
                 _logger.error("cannot save a KV cache, so its load will fail: %s", error)
 
