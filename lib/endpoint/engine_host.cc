@@ -7,9 +7,11 @@
 #include <utility>
 
 #include "base/text.h"
+#include "device/run_copier.h"
 #include "endpoint/access.h"
 #include "endpoint/engine.h"
 #include "endpoint/ticketing.h"
+#include "protocol/limits.h"
 
 namespace tensorferry::internal {
 
@@ -108,7 +110,12 @@ void Engine::FindRoom(protocol::LandingId landing, std::uint64_t size,
 void Engine::Copy(protocol::LandingId landing, protocol::Payload from, protocol::Payload to) {
   strands_.Post("copy", [this, landing, from = std::move(from), to = std::move(to)]() mutable {
     const std::uint64_t size = to.size;
-    std::memcpy(to.data, from.data, size);
+    if (size == protocol::kChunkBytes) {
+      // Past the caches, which the kernel and ZeroMQ need for the chunks to come.
+      device::RunCopier().Add(to.data, from.data, size);
+    } else {
+      std::memcpy(to.data, from.data, size);
+    }
     from = to = {};
     WithLanding(landing, [&](Session& session) { session.OnCopied(landing.seq, size); });
   });

@@ -184,6 +184,7 @@ def main():
     parser.add_argument("program")
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--chart", type=Path, help="draw the figures from Python into this file")
     options = parser.parse_args()
     command = [options.program, "bench", "--json", f"--rounds={options.rounds}"]
     report = {"native": json.loads(subprocess.check_output(command)), "iperf3_gb_s": iperf3()}
@@ -195,6 +196,10 @@ def main():
         print(f"{name} did not run: {why}")
     if options.json:
         options.json.write_text(json.dumps(report, indent=2))
+    if options.chart:
+        import chart  # Not before the players are forked.
+
+        chart.draw(report["python"]["workloads"], options.chart)
     sys.stdout.flush()
 
 
