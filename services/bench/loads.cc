@@ -2,7 +2,7 @@
 
 #include <zmq.hpp>
 
-#include <atomic>
+#include <cerrno>
 #include <cstring>
 #include <future>
 #include <set>
@@ -24,6 +24,14 @@ void RequireSame(const Tensor& tensor, const TensorRef& source) {
     throw Corrupt("the bytes differ");
 }
 
+// Calls zmq_msg_send or zmq_msg_recv, again if a signal interrupts it.
+bool Pass(decltype(::zmq_msg_send)& call, zmq::socket_t& socket, zmq::message_t& frame) {
+  while (call(frame.handle(), socket.handle(), 0) < 0) {
+    if (errno != EINTR) return false;
+  }
+  return true;
+}
+
 // A thread that answers small messages, by plain ZeroMQ or by an endpoint.
 class Mirrors {
  public:
@@ -32,8 +40,8 @@ class Mirrors {
     far_.bind(address);
     near_.connect(address);
     plain_ = std::jthread([this] {
-      for (zmq::message_t frame; far_.recv(frame) && !frame.empty();)
-        far_.send(frame, zmq::send_flags::none);
+      for (zmq::message_t frame; Pass(::zmq_msg_recv, far_, frame) && !frame.empty();)
+        Pass(::zmq_msg_send, far_, frame);
     });
     ours_ = std::jthread([this] {
       for (Message message = endpoint_.Recv(); message.size() > 0; message = endpoint_.Recv())
@@ -41,7 +49,8 @@ class Mirrors {
     });
   }
   ~Mirrors() {
-    near_.send(zmq::message_t(), zmq::send_flags::none);
+    zmq::message_t last;
+    Pass(::zmq_msg_send, near_, last);
     endpoint_.Send(endpoint_.name(), {});
   }
   Mirrors(const Mirrors&) = delete;
@@ -50,7 +59,7 @@ class Mirrors {
   Duration PlainTrip() {
     return Time([this] {
       zmq::message_t frame(small_.data, kSmallBytes);
-      if (!near_.send(frame, zmq::send_flags::none) || !near_.recv(frame))
+      if (!Pass(::zmq_msg_send, near_, frame) || !Pass(::zmq_msg_recv, near_, frame))
         throw Timeout("no answer over plain ZeroMQ");
     });
   }
@@ -138,17 +147,20 @@ Comparisons CompareLoads(std::uint64_t bytes, std::uint64_t rounds, const Config
 
   results.jobs.push_back(
       Comparison{"small, idle", kSmallBytes, {plain, ours}}.Measure(rounds * kSmallSamples));
-  std::promise<void> started;
-  std::jthread load([&](const std::stop_token& stop) {
-    for (bool first = true; !stop.stop_requested(); first = false) {
-      sender.Send(receivers[0].name(), {large});
-      receivers[0].Recv();
-      if (first) started.set_value();
-    }
+  const auto send_large = [&] {
+    sender.Send(receivers[0].name(), {large});
+    receivers[0].Recv({.timeout = kPatience});
+  };
+  send_large();  // Grows the arena.
+  std::packaged_task<void(std::stop_token)> keep_sending([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) send_large();
   });
-  started.get_future().wait();
+  std::future<void> outcome = keep_sending.get_future();
+  std::jthread load(std::move(keep_sending));
   results.jobs.push_back(Comparison{"small, beside large ones", kSmallBytes, {plain, ours}}.Measure(
       rounds * kSmallSamples));
+  load.request_stop();
+  outcome.get();
   return results;
 }
 

@@ -39,6 +39,10 @@ std::vector<TracedRequest> ReadTrace(const std::string& path) {
     ++number;
     if (base::Trim(line).empty()) continue;
     const auto json = nlohmann::json::parse(line, nullptr, false);
+    if (json.is_discarded()) {
+      throw InvalidArgument(fmt::format("{}, line {}: not valid JSON. Each line is one object",
+                                        base::Quote(path), number));
+    }
     const auto field = [&](const char* name) {
       if (json.is_object() && json.contains(name) && json[name].is_number() && json[name] >= 0 &&
           json[name] < 1e13)

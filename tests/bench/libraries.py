@@ -54,7 +54,7 @@ class TensorferryTcp(Tensorferry):
 
 
 class TorchMultiprocessing(Library):
-    """Pickling a tensor copies it to shared memory. A fresh one each time, as a model's output is."""
+    """Pickling copies a tensor to shared memory. It is fresh each time, as a model's output is."""
 
     def start(self):
         import torch.multiprocessing  # noqa: F401

@@ -47,6 +47,9 @@ TEST_F(Bench, ReplaysATraceAndCountsItsSpills) {
   EXPECT_EQ(report.at("spills"), 1);
   std::ofstream(PathOf("trace"), std::ios::app) << "\n{\"timestamp\": 1}";
   EXPECT_NE(Output(1, {"bench", "--trace", "trace"}).find("line 4"), std::string::npos);
+  std::ofstream(PathOf("trace")) << R"({"timestamp": 0, "input_length": NaN, "output_length": 9})";
+  EXPECT_NE(Output(1, {"bench", "--trace", "trace"}).find("line 1: not valid JSON"),
+            std::string::npos);
 }
 
 TEST_F(Bench, ComparesPagesAndPinning) {

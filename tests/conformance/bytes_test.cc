@@ -39,6 +39,7 @@ TEST_P(Conformance, CallersThatShareCopyThreadsEachSendTheirOwnBytes) {
   const std::string to = receiver().address();
   const auto size_of = [](std::uint64_t seed) { return (seed == 0 ? 25 : 2) * kMiB + seed; };
   std::vector<std::jthread> callers;
+  callers.reserve(3);
   for (std::uint64_t caller = 0; caller < 3; ++caller) {
     callers.emplace_back([&, caller, &from = sender()] {
       for (std::uint64_t seed = caller; seed < 6; seed += 3) {

@@ -1,4 +1,4 @@
-"""M*'s own managers' base class, edges and ZeroMQ communicator, with the producer in another process."""
+"""M*'s own base class, edges and ZeroMQ communicator, with the producer in another process."""
 
 import contextlib
 import multiprocessing

@@ -156,7 +156,8 @@ class TensorferryConnector(KVConnectorBase_V1):
         for name, cache in kv_caches.items():
             if self._block_count not in cache.shape[:2]:
                 raise tensorferry.ConfigError(
-                    f"layer {name} has the shape {tuple(cache.shape)}, with no axis of {self._block_count} blocks"
+                    f"layer {name} has the shape {tuple(cache.shape)}, "
+                    f"with no axis of {self._block_count} blocks"
                 )
             self._layers[name] = cache.movedim(cache.shape.index(self._block_count), 0)
 

@@ -59,7 +59,7 @@ class _Decoder(serialization.OmniMsgpackDecoder):
 
 
 class TensorferryConnector(OmniConnectorBase):
-    """A payload is a ticket for one reader. Each process that puts for a stage takes a numbered place."""
+    """A payload is a ticket for one reader. Each process that puts for a stage has a number."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
@@ -160,7 +160,7 @@ class TensorferryConnector(OmniConnectorBase):
             self._counts["errors"] += 1
             return None
         self._counts["gets"] += 1
-        return _Decoder(message).decode(memoryview(message["rest"].raw())), message.nbytes
+        return _Decoder(message).decode(message["rest"].raw().data), message.nbytes
 
     def cleanup(self, request_id: str) -> None:
         """Drops exactly this key. A request's other chunks may yet be read."""
