@@ -43,6 +43,7 @@ bool Ring::Read(std::string& bytes) {
   if (size > capacity_) return false;
   const std::uint64_t at = own_ & (capacity_ - 1);
   const std::uint64_t first = std::min(size, capacity_ - at);
+  bytes.reserve(bytes.size() + size);  // Both parts, or neither.
   bytes.append(reinterpret_cast<const char*>(data_ + at), first)
       .append(reinterpret_cast<const char*>(data_), size - first);
   header_.read = own_ += size;

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <optional>
 #include <string>
@@ -91,8 +92,8 @@ class RecordReader {
 template <typename Message>
 void AppendRecord(const Message& message, std::string& bytes) {
   const auto size = static_cast<std::uint32_t>(message.ByteSizeLong());
-  bytes.append(reinterpret_cast<const char*>(&size), sizeof size);
-  bytes.resize(bytes.size() + size);
+  bytes.resize(bytes.size() + sizeof size + size);  // Once, so that a failure leaves no half.
+  std::memcpy(bytes.data() + bytes.size() - size - sizeof size, &size, sizeof size);
   message.SerializeWithCachedSizesToArray(
       reinterpret_cast<std::uint8_t*>(bytes.data() + bytes.size() - size));
 }

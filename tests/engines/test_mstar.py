@@ -119,12 +119,13 @@ def test_a_tensor_lasts_until_its_last_reader_or_while_it_persists(pair):
     assert producer("take_acks") == 0
 
 
-def test_a_tensor_that_has_gone_is_an_error(pair):
+def test_a_tensor_that_has_gone_is_an_error_once(pair):
     producer, consumer = pair()
     infos = producer("offer", "r", [torch.ones(9)])
     producer("cleanup", "r", True)
     with pytest.raises(tensorferry.Expired):
         read(consumer, "r", infos)
+    assert read(consumer, "next", producer("offer", "next", [torch.ones(9)]))[0].sum() == 9
 
 
 def test_the_manuals_launcher_reaches_spawned_workers(tmp_path):

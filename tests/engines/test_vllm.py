@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -13,7 +14,7 @@ import time
 
 import pytest
 
-from helpers import eventually
+from helpers import MIB, eventually
 from services import Site, fetch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +31,13 @@ def ours(port):
     }
 
 
+def ours_apart(directory, port):
+    config = ours(port)
+    config["kv_connector_extra_config"]["address"] = "tcp://127.0.0.1:8700"
+    config["kv_connector_extra_config"]["settings"]["run_dir"] = f"{directory}/{port}"
+    return config
+
+
 def nixl(port):
     return {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
 
@@ -41,7 +49,7 @@ def signal_all(servers, number):
 
 
 @contextlib.contextmanager
-def serving(directory, connector, ports):
+def serving(directory, connector, ports, *more):
     environment = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     environment |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     environment |= {"OMP_NUM_THREADS": "1", "VLLM_PLUGINS": "", "VLLM_TARGET_DEVICE": "cpu"}
@@ -54,6 +62,7 @@ def serving(directory, connector, ports):
             site.spawn(
                 *f"{sys.executable} -m vllm.entrypoints.openai.api_server {flags}".split(),
                 json.dumps(connector(port) | {"kv_role": role}),
+                *more,
                 env=os.environ | environment | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 2)},
                 start_new_session=True,
             )
@@ -103,6 +112,24 @@ def test_two_instances_give_the_text_of_one():
         assert text_of(complete(DECODE, prompt, 24, prefill(prompt))) == alone
         assert metric(DECODE + 1, "tensorferry_received_bytes_total.*shm") > before + 1e6
     assert metric(DECODE, "vllm:external_prefix_cache_hits_total") > 100
+
+
+def test_a_prompt_that_decode_has_whole_moves_no_bytes():
+    prompt = list(range(900, 965))  # Two blocks, and the token that decode computes.
+    first = text_of(complete(DECODE, prompt, 8, prefill(prompt)))
+    before = metric(DECODE + 1, "tensorferry_received_bytes_total")
+    assert text_of(complete(DECODE, prompt, 8, prefill(prompt))) == first
+    assert metric(DECODE + 1, "tensorferry_received_bytes_total") == before
+
+
+def test_a_sliding_window_crosses_nodes(tmp_path):
+    window = ("--hf-overrides", '{"sliding_window": 64}')
+    with serving(tmp_path, functools.partial(ours_apart, tmp_path), (8500, 8600), *window):
+        for prompt in (PROMPT * 3, PROMPT * 4):
+            alone = text_of(complete(8500, prompt, 24))
+            assert text_of(complete(8600, prompt, 24, prefill(prompt, 8500))) == alone
+        # Only the blocks in the window, of 1.4 MiB each.
+        assert 4 * MIB < metric(8601, "tensorferry_received_bytes_total.*inline") < 9 * MIB
 
 
 def test_a_cache_that_has_expired_or_is_anothers_is_an_error():

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import statistics
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -109,6 +110,18 @@ def test_whole_payloads_and_keyed_chunks(pair, way):
         assert (consumer.get("0", "1", f"r_0_{chunk}")[0]["codes"] == chunk).all()
         assert consumer.get("0", "1", f"r_0_{chunk}") is None
     assert producer("put", "0", "1", "bad", object()) == (False, 0, None)
+
+
+def test_a_key_moves_to_another_sender_and_its_source_is_let_go(pair):
+    producer, consumer = pair("moves", "senders: 2")
+    producer("put", "0", "1", "key", 1)
+    eventually(lambda: consumer.get("0", "1", "key"))
+    source = np.full(9, 2)
+    alive = weakref.ref(source)
+    assert consumer.put("0", "1", "key", source)[0]  # It is the second sender now.
+    del source
+    assert alive() is None
+    eventually(lambda: consumer.get("0", "1", "key"))
 
 
 def test_a_thousand_requests_with_aborts_leave_nothing(pair):

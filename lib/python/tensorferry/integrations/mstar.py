@@ -104,6 +104,18 @@ class TensorferryManager(tensors.TensorCommunicationManager):
         for read in earlier:
             read.result()
 
+    def get_ready_tensors(self, graph_walk: str | None = None) -> Any:
+        try:
+            return super().get_ready_tensors(graph_walk)
+        except tensorferry.Error as error:
+            # Left in place, the failed read would raise at every call and hold up all others.
+            self.pending: list[Any] = [
+                one
+                for one in self.pending
+                if not (one.future and one.future.done() and one.future.exception() is error)
+            ]
+            raise
+
     def _cleanup_by_uuid(self, request_id: str, uuid: str) -> None:
         super()._cleanup_by_uuid(request_id, uuid)
         self._reads.pop((request_id, uuid), None)

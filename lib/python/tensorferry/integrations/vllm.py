@@ -20,6 +20,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorRole,
 )
+from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 import tensorferry
 
@@ -53,21 +55,30 @@ class TensorferryConnector(KVConnectorBase_V1):
         model = vllm_config.model_config
         cache_dtype = vllm_config.cache_config.cache_dtype
         self._model = (model.model, model.revision, model.quantization, cache_dtype)
-        self._block_size: int = vllm_config.cache_config.block_size
+        # With context parallelism, the scheduler's blocks are larger than the setting.
+        self._block_size: int = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)[0]
         self._block_count: int = kv_cache_config.num_blocks
-        ranks = vllm_config.parallel_config.world_size
+        parallel = vllm_config.parallel_config
+        speculates = vllm_config.speculative_config is not None
+        if transfer.is_kv_producer and speculates and parallel.pipeline_parallel_size > 1:
+            raise tensorferry.ConfigError(
+                "prefill cannot have both pipeline parallelism and speculative decoding, "
+                "since vLLM may then ask only the last stage to save its cache"
+            )
+        ranks = parallel.world_size
         names = [f"vllm-{transfer.engine_id}-{rank}" for rank in range(ranks)]
         self._owners = names
-        if address := extra.get("address"):
+        if address := transfer.is_kv_producer and extra.get("address"):
             host, _, port = address.rpartition(":")
-            self._owners = [f"{host}:{int(port) + rank}" for rank in range(ranks)]
+            first = int(port) + parallel.data_parallel_index * ranks
+            self._owners = [f"{host}:{first + rank}" for rank in range(ranks)]
 
         self._step = _Step()
         self._prefilling: dict[str, Any] = {}
         self._saved: dict[str, _Transfer] = {}
         if role != KVConnectorRole.WORKER:
             return
-        self._rank: int = vllm_config.parallel_config.rank % ranks
+        self._rank: int = parallel.rank % ranks
         listen = self._owners[self._rank] if address else None
         self._endpoint = tensorferry.Endpoint(names[self._rank], listen=listen, config=settings)
         # Many, since a load from a prefill that has died waits for send_timeout.
@@ -80,11 +91,16 @@ class TensorferryConnector(KVConnectorBase_V1):
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         self._manager = kv_cache_manager
 
+    @staticmethod
+    def _tokens_of(request: Any) -> list[int] | None:
+        """None for a prompt with embeddings, which decode computes for itself."""
+        return request.prompt_token_ids if request.prompt_embeds is None else None
+
     def _digest(self, request: Any) -> bytes:
         """Of all that a prompt's cache depends on."""
         lora = request.lora_request and request.lora_request.lora_name
         media = [feature.identifier for feature in request.mm_features or []]
-        facts = (self._model, self._block_size, lora, media, request.prompt_token_ids)
+        facts = (self._model, self._block_size, lora, media, self._tokens_of(request))
         return hashlib.sha256(repr(facts).encode()).digest()
 
     def _blocks_of(self, request: Any) -> list[int]:
@@ -107,17 +123,23 @@ class TensorferryConnector(KVConnectorBase_V1):
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         parameters = request.kv_transfer_params or {}
-        wanted = parameters.get("do_remote_decode") and request.prompt_token_ids
+        wanted = parameters.get("do_remote_decode") and self._tokens_of(request)
         if wanted and request.num_prompt_tokens > 1 and request.request_id not in self._saved:
             self._prefilling[request.request_id] = request
-        if num_external_tokens > 0 and (load := self._offered(request)):
-            parameters["do_remote_prefill"] = False
-            load.digest = self._digest(request)
-            load.first_block = (
-                request.num_prompt_tokens - 1 - num_external_tokens
-            ) // self._block_size
-            load.blocks = self._blocks_of(request)[load.first_block :]
-            self._step.loads[request.request_id] = load
+        if (load := self._offered(request)) is None:
+            return
+        parameters["do_remote_prefill"] = False
+        if num_external_tokens == 0:
+            self._step.unwanted.append(load)
+            return
+        own = self._blocks_of(request)
+        cached = (request.num_prompt_tokens - 1 - num_external_tokens) // self._block_size
+        # What has left a sliding window is one block, which all requests share.
+        slid_out = own.count(self._manager.block_pool.null_block.block_id)
+        load.first_block = max(cached, slid_out)
+        load.blocks = own[load.first_block :]
+        load.digest = self._digest(request)
+        self._step.loads[request.request_id] = load
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
         for name, request in list(self._prefilling.items()):
@@ -152,14 +174,9 @@ class TensorferryConnector(KVConnectorBase_V1):
         # Each backend orders the values of a block in its own way.
         backends = get_current_attn_backends(self._vllm_config)
         self._layout = " ".join(backend.get_name() for backend in backends).encode()
-        self._layers = {}
-        for name, cache in kv_caches.items():
-            if self._block_count not in cache.shape[:2]:
-                raise tensorferry.ConfigError(
-                    f"layer {name} has the shape {tuple(cache.shape)}, "
-                    f"with no axis of {self._block_count} blocks"
-                )
-            self._layers[name] = cache.movedim(cache.shape.index(self._block_count), 0)
+        self._layers = {
+            name: group_kernel_blocks(cache, self._block_count) for name, cache in kv_caches.items()
+        }
 
     def _pages(self, transfer: _Transfer) -> dict[str, tensorferry.Pages]:
         return {name: tensorferry.Pages(one, transfer.blocks) for name, one in self._layers.items()}

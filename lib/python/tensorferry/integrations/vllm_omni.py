@@ -31,11 +31,17 @@ class _Encoder(serialization.OmniMsgpackEncoder):
 
     def __init__(self) -> None:
         super().__init__()
-        self.tensors: dict[str, Any] = {}
+        self._tensors: dict[str, Any] = {}
+
+    def split(self, data: Any) -> dict[str, Any]:
+        try:
+            return {"rest": memoryview(self.encode(data)), **self._tensors}
+        finally:
+            self._tensors.clear()  # This object is in a cycle, and would keep them alive.
 
     def _set_aside(self, value: Any, kind: str) -> dict[str, Any]:
-        name = str(len(self.tensors))
-        self.tensors[name] = value
+        name = str(len(self._tensors))
+        self._tensors[name] = value
         return {_PLACE: [name, kind]}
 
     def _encode_tensor(self, tensor: Any) -> dict[str, Any]:
@@ -105,10 +111,8 @@ class TensorferryConnector(OmniConnectorBase):
     def put(
         self, from_stage: str, to_stage: str, put_key: str, data: Any
     ) -> tuple[bool, int, dict[str, Any] | None]:
-        encoder = _Encoder()
         try:
-            meta = encoder.encode(data)
-            tensors = {"rest": meta, **encoder.tensors}
+            tensors = _Encoder().split(data)
             endpoint = self._endpoint(str(from_stage))
             self.cleanup(put_key)
             ticket = endpoint.put(tensors, key=put_key, ttl=self._ttl)
@@ -120,7 +124,7 @@ class TensorferryConnector(OmniConnectorBase):
             self._put[put_key] = (time.monotonic() + self._ttl, endpoint, ticket)
             while self._put and next(iter(self._put.values()))[0] < time.monotonic():
                 self._put.popitem(last=False)
-        size = len(meta) + sum(tensor.nbytes for tensor in encoder.tensors.values())
+        size = sum(tensor.nbytes for tensor in tensors.values())
         self._counts.update(puts=1, bytes_transferred=size)
         return True, size, {"ticket": ticket.hex(), "size": size}
 
@@ -141,23 +145,36 @@ class TensorferryConnector(OmniConnectorBase):
         left = deadline - time.monotonic()
         return self._get(str(from_stage), get_key, metadata, left) if left > 0 else None
 
+    def _find(self, stage: str, key: str, timeout: float | None) -> tensorferry.Message | None:
+        failure = None
+        for place in range(self._senders):
+            try:
+                if message := self._endpoint(None).try_get(
+                    self._owner(stage, place), key, timeout=timeout
+                ):
+                    return message
+            except tensorferry.Error as error:
+                failure = error  # Another sender may have put the same key since.
+        if failure is not None:
+            raise failure
+        return None
+
     def _get(
         self, stage: str, key: str, metadata: Any, timeout: float | None
     ) -> tuple[Any, int] | None:
         about = (metadata or {}).get(key, metadata) or {}
         endpoint = self._endpoint(None)
         try:
-            if "ticket" in about:
-                message = endpoint.get(bytes.fromhex(about["ticket"]), timeout=timeout)
-            else:
-                owners = (self._owner(stage, place) for place in range(self._senders))
-                found = (endpoint.try_get(owner, key, timeout=timeout) for owner in owners)
-                if (first := next(filter(None, found), None)) is None:
-                    return None
-                message = first
+            message = (
+                endpoint.get(bytes.fromhex(about["ticket"]), timeout=timeout)
+                if "ticket" in about
+                else self._find(stage, key, timeout)
+            )
         except tensorferry.Error as error:
             _logger.error("cannot get %r: %s", key, error)
             self._counts["errors"] += 1
+            return None
+        if message is None:
             return None
         self._counts["gets"] += 1
         return _Decoder(message).decode(message["rest"].raw().data), message.nbytes
