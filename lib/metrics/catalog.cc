@@ -56,6 +56,8 @@ constexpr std::array kCatalog = {
     Metric{"inbox_bytes", &Snapshot::inbox_bytes, "", "Bytes waiting to be received."},
     Metric{"inbox_messages", &Snapshot::inbox_messages, "", "Messages waiting to be received."},
     Metric{"tickets", &Snapshot::tickets, "", "Live tickets."},
+    Metric{"ticket_descriptor_bytes", &Snapshot::ticket_descriptor_bytes, "",
+           "Bytes of descriptors and meta that live tickets hold."},
     Metric{
         "tracked_requests", &Snapshot::tracked_requests, "",
         "Entries in the tables of cancelled requests and of the peers that requests have touched."},
@@ -69,6 +71,8 @@ constexpr std::array kCatalog = {
     Metric{"cancelled_total", &Snapshot::cancelled_total, "",
            "Messages and tickets dropped because their request was cancelled."},
     Metric{"errors_total", &Snapshot::errors_total, "code", "Errors, by their code."},
+    Metric{"dropped_log_lines_total", &Snapshot::dropped_log_lines_total, "",
+           "Log lines that the process has dropped because their reader did not keep up."},
 };
 
 }  // namespace

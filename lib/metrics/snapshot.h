@@ -58,6 +58,7 @@ struct Snapshot {
   std::uint64_t inbox_bytes = 0;
   std::uint64_t inbox_messages = 0;
   std::uint64_t tickets = 0;
+  std::uint64_t ticket_descriptor_bytes = 0;
   std::uint64_t tracked_requests = 0;
   Labelled held_bytes;  // peer
   Labelled peer_up;     // peer
@@ -65,6 +66,7 @@ struct Snapshot {
   std::uint64_t expired_total = 0;
   std::uint64_t cancelled_total = 0;
   Labelled errors_total;  // code
+  std::uint64_t dropped_log_lines_total = 0;
 };
 
 // Prometheus's text format.
