@@ -1,12 +1,18 @@
 #include "base/check.h"
 
-#include <cstdio>
+#include <fmt/core.h>
+
 #include <cstdlib>
+
+#include "base/stderr_writer.h"
 
 namespace tensorferry::base {
 
 void CheckFailed(const char* condition, const char* file, int line) {
-  std::fprintf(stderr, "tensorferry: internal check failed at %s:%d: %s\n", file, line, condition);
+  FlushStderr();  // This makes room in the queue.
+  WriteToStderr(
+      fmt::format("tensorferry: internal check failed at {}:{}: {}\n", file, line, condition));
+  FlushStderr();
   std::abort();
 }
 

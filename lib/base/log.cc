@@ -3,7 +3,6 @@
 #include <spdlog/logger.h>
 #include <spdlog/pattern_formatter.h>
 #include <spdlog/sinks/sink.h>
-#include <unistd.h>
 
 #include <array>
 #include <memory>
@@ -11,6 +10,7 @@
 #include <string>
 
 #include "base/fork.h"
+#include "base/stderr_writer.h"
 #include "base/text.h"
 
 namespace tensorferry {
@@ -22,14 +22,13 @@ std::atomic<LogFormat> line_format{LogFormat::kText};
 // Replaced under Output::mutex. It is outside Output so that a forked child keeps it.
 std::atomic<LogSink*> user_sink{nullptr};
 
-// One write(2) a line, so that the lines of several processes do not mix. spdlog's own stderr
-// sinks share a mutex that a fork could leave locked.
+// spdlog's own stderr sinks block, and share a mutex that a fork could leave locked.
 class StderrSink final : public spdlog::sinks::sink {
  public:
   void log(const spdlog::details::log_msg& message) override {
     spdlog::memory_buf_t line;
     formatter_->format(message, line);
-    [[maybe_unused]] const auto written = ::write(STDERR_FILENO, line.data(), line.size());
+    base::WriteToStderr({line.data(), line.size()});
   }
   void flush() override {}
   void set_pattern(const std::string& pattern) override {
@@ -54,6 +53,7 @@ spdlog::logger MakeLogger(const std::string& pattern) {
 
 struct Output {
   std::mutex mutex;
+  std::atomic<std::uint64_t> dropped_by_sink{0};
   spdlog::logger text = MakeLogger("%Y-%m-%dT%H:%M:%S.%eZ %l tensorferry[%P]: %v");
   spdlog::logger json =
       MakeLogger(R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l","pid":%P,"message":"%v"})");
@@ -83,6 +83,12 @@ void SetLogSink(LogSink sink) {
 }
 
 bool base::LogEnabled(LogLevel level) { return level != LogLevel::kOff && level >= least_level; }
+
+std::uint64_t base::DroppedLogLines() {
+  return DroppedStderrLines() + PerProcess<Output>().dropped_by_sink;
+}
+
+void base::CountDroppedLogLine() { ++PerProcess<Output>().dropped_by_sink; }
 
 void base::LogLine(LogLevel level, std::string_view message) {
   if (!LogEnabled(level)) return;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <atomic>
+#include <cstdint>
 #include <string_view>
 #include <utility>
 
@@ -13,14 +14,19 @@ namespace tensorferry::base {
 
 bool LogEnabled(LogLevel level);
 
-// Writes one line, whatever `message` holds. Pass outside text through Quote all the same, to
-// show where it ends.
+// Writes one line, whatever `message` holds, and never waits for whoever reads the log. Pass
+// outside text through Quote all the same, to show where it ends.
 void LogLine(LogLevel level, std::string_view message);
 
 template <typename... Args>
 void Log(LogLevel level, fmt::format_string<Args...> format, Args&&... args) {
   if (LogEnabled(level)) LogLine(level, fmt::format(format, std::forward<Args>(args)...));
 }
+
+// How many lines this process has dropped because their reader did not keep up.
+std::uint64_t DroppedLogLines();
+// For a sink that has had to drop a line.
+void CountDroppedLogLine();
 
 // Lets an event through at most once per interval. Thread-safe.
 class RateLimit {

@@ -36,6 +36,10 @@ bool HasOwner(const Fd& file) {
   return ::fcntl(file.get(), F_OFD_GETLK, &range) == 0 && range.l_type != F_UNLCK;
 }
 
+bool MakeEmptyFile(const Fd& dir, const std::string& file) {
+  return ::mknodat(dir.get(), file.c_str(), S_IFREG | S_IRUSR | S_IWUSR, 0) == 0;
+}
+
 // Another user's link could lead us to a directory of their choosing, now or later.
 void RefuseForeignLinks(const std::filesystem::path& path, int depth = 0) {
   constexpr int kMostLinks = 40;
@@ -75,24 +79,40 @@ void RequirePrivate(const Fd& dir, const std::string& path) {
 
 }  // namespace
 
-RunDir::RunDir(const Config& config) {
-  const bool is_default = config.run_dir.empty();
+RunDir::RunDir(const Config& config) : is_default_(config.run_dir.empty()) {
   std::error_code ignored;
   path_ = std::filesystem::absolute(
-      is_default ? fmt::format("{}/tensorferry-{}", config.shm_dir, ::geteuid()) : config.run_dir,
+      is_default_ ? fmt::format("{}/tensorferry-{}", config.shm_dir, ::geteuid()) : config.run_dir,
       ignored);
+  fd_ = Open();
+}
+
+Fd RunDir::Open() const {
   RefuseForeignLinks(path_);
+  Fd dir;
   if (::mkdir(path_.c_str(), S_IRWXU) == 0 || errno == EEXIST) {
-    fd_ = Fd::Open([&] { return ::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); });
+    dir = Fd::Open([&] { return ::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); });
   }
-  if (!fd_) {
+  if (!dir) {
     const int error = errno;
     throw ConfigError(fmt::format("cannot use {} as run_dir{}: {}", Quote(path_),
-                                  is_default ? ", which lies in shm_dir" : "", FormatErrno(error)));
+                                  is_default_ ? ", which lies in shm_dir" : "",
+                                  FormatErrno(error)));
   }
   RefuseForeignLinks(path_);  // One may have appeared since the first look.
-  RequirePrivate(fd_, path_);
+  RequirePrivate(dir, path_);
+  return dir;
 }
+
+bool RunDir::IsDeleted() const {
+  struct stat held {};
+  struct stat named {};
+  if (::stat(path_.c_str(), &named) != 0) return errno == ENOENT;
+  return ::fstat(fd_.get(), &held) == 0 &&
+         (held.st_dev != named.st_dev || held.st_ino != named.st_ino);
+}
+
+void RunDir::Reopen() { ::dup3(Open().get(), fd_.get(), O_CLOEXEC); }
 
 std::string RunDir::SocketPath(const std::string& file) const {
   std::string direct = path_ + "/" + file;
@@ -101,8 +121,14 @@ std::string RunDir::SocketPath(const std::string& file) const {
 }
 
 std::optional<RunDir::Lease> RunDir::Acquire(const std::string& stem) const {
-  const Time deadline = Clock::now() + std::chrono::seconds(5);
-  while (Clock::now() < deadline) {
+  std::optional<Fd> lock = Lock(stem, std::chrono::seconds(5));
+  if (!lock) return std::nullopt;
+  return Lease(*this, stem, std::move(*lock));
+}
+
+std::optional<Fd> RunDir::Lock(const std::string& stem, Duration patience) const {
+  const Time deadline = Clock::now() + patience;
+  do {
     Fd lock = OpenLock(stem, O_CREAT);
     if (!lock) {
       const int error = errno;
@@ -112,11 +138,11 @@ std::optional<RunDir::Lease> RunDir::Acquire(const std::string& stem) const {
     if (TryLock(lock, kOwnerBytes)) {
       if (!IsCurrent(stem, lock)) continue;
       RemoveFiles(stem, false);
-      return Lease(*this, stem, std::move(lock));
+      return lock;
     }
     if (HasOwner(lock)) return std::nullopt;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));  // A sweeper has it.
-  }
+  } while (Clock::now() < deadline);
   throw ConfigError(
       fmt::format("cannot lock {} in run_dir {}: a stopped process holds it, or the "
                   "file system has no locks",
@@ -154,6 +180,34 @@ std::vector<std::string> RunDir::List() const {
   return files;
 }
 
+bool RunDir::Lacks(const std::string& file) const {
+  struct stat status {};
+  return ::fstatat(fd_.get(), file.c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0 && errno == ENOENT;
+}
+
+bool RunDir::PutMarker(const std::string& file, const std::string& old) const {
+  const std::lock_guard lock(markers_mutex_);
+  const bool renamed =
+      !old.empty() && ::renameat(fd_.get(), old.c_str(), fd_.get(), file.c_str()) == 0;
+  // A deleted directory takes no files, so RestoreMarkers makes this one later.
+  if (!renamed && !MakeEmptyFile(fd_, file) && errno != ENOENT) return false;
+  if (!renamed && !old.empty() && old != file) ::unlinkat(fd_.get(), old.c_str(), 0);
+  markers_.erase(old);
+  markers_.insert(file);
+  return true;
+}
+
+void RunDir::RemoveMarker(const std::string& file) const {
+  const std::lock_guard lock(markers_mutex_);
+  markers_.erase(file);
+  ::unlinkat(fd_.get(), file.c_str(), 0);
+}
+
+void RunDir::RestoreMarkers() const {
+  const std::lock_guard lock(markers_mutex_);
+  for (const std::string& file : markers_) MakeEmptyFile(fd_, file);
+}
+
 Fd RunDir::OpenLock(const std::string& stem, int flags) const {
   const std::string file = LockFile(stem);
   return Fd::Open([&] {
@@ -184,7 +238,14 @@ RunDir::Lease::Lease(const RunDir& dir, std::string stem, Fd lock)
     : dir_(&dir), stem_(std::move(stem)), lock_(std::move(lock)) {}
 
 RunDir::Lease::~Lease() {
-  if (lock_ && !birthplace_.inherited()) dir_->RemoveFiles(stem_, true);
+  if (lock_ && !birthplace_.inherited() && IsHeld()) dir_->RemoveFiles(stem_, true);
+}
+
+bool RunDir::Lease::Renew() {
+  if (IsHeld()) return true;
+  std::optional<Fd> lock = dir_->Lock(stem_, Duration::zero());
+  if (lock) lock_ = std::move(*lock);
+  return lock.has_value();
 }
 
 }  // namespace tensorferry::base

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,6 +31,11 @@ class RunDir {
     ~Lease();
 
     const std::string& stem() const { return stem_; }
+    // False once its lock file has been deleted.
+    bool IsHeld() const { return dir_->IsCurrent(stem_, lock_); }
+    // Takes the stem again if it is no longer held, without waiting. False if it has a new owner.
+    // Throws ConfigError.
+    bool Renew();
 
    private:
     friend class RunDir;
@@ -59,14 +66,34 @@ class RunDir {
   void Sweep() const;
 
   std::vector<std::string> List() const;
+  // Whether `file` is known not to be there.
+  bool Lacks(const std::string& file) const;
+
+  // A marker is an empty file whose name says something. This one replaces `old`, if that is not
+  // empty, in one step. On failure it returns false, and errno says why.
+  bool PutMarker(const std::string& file, const std::string& old) const;
+  void RemoveMarker(const std::string& file) const;
+  // Makes again those of this object's markers that have been deleted.
+  void RestoreMarkers() const;
+
+  // Whether the directory has been deleted, so that path() leads to nothing or to another one.
+  bool IsDeleted() const;
+  // Moves to the directory at path(), making it if needed. fd() keeps its number, so other threads
+  // may go on using this object. Throws as the constructor does.
+  void Reopen();
 
  private:
+  Fd Open() const;
+  std::optional<Fd> Lock(const std::string& stem, Duration patience) const;
   Fd OpenLock(const std::string& stem, int flags) const;
   bool IsCurrent(const std::string& stem, const Fd& lock) const;
   void RemoveFiles(const std::string& stem, bool lock_too) const;
 
+  const bool is_default_;
   std::string path_;
   Fd fd_;
+  mutable std::mutex markers_mutex_;
+  mutable std::set<std::string> markers_;
 };
 
 }  // namespace tensorferry::base

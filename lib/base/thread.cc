@@ -1,12 +1,19 @@
 #include "base/thread.h"
 
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <chrono>
 #include <csignal>
+#include <exception>
+#include <mutex>
 #include <string>
 #include <system_error>
 #include <utility>
+#include <vector>
 
+#include "base/clock.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::base {
@@ -43,6 +50,34 @@ std::thread StartThread(const char* name, std::function<void()> body) {
   } catch (const std::system_error& error) {
     throw Exhausted(std::string("cannot start the thread ") + name + ": " + error.what());
   }
+}
+
+void RequireThreads(const char* name, int count) {
+  std::mutex mutex;
+  std::vector<pid_t> ids;
+  std::vector<std::thread> threads;
+  threads.reserve(count);
+  std::exception_ptr failure;
+  try {
+    const std::lock_guard all_at_once(mutex);
+    for (int i = 0; i < count; ++i) {
+      threads.push_back(StartThread(name, [&] {
+        const std::lock_guard lock(mutex);
+        ids.push_back(static_cast<pid_t>(::syscall(SYS_gettid)));
+      }));
+    }
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  for (std::thread& thread : threads) thread.join();
+  // A thread counts against the limits for a moment after it has been joined.
+  const Time deadline = Clock::now() + std::chrono::seconds(1);
+  for (const pid_t id : ids) {
+    while (::syscall(SYS_tgkill, ::getpid(), id, 0) == 0 && Clock::now() < deadline) {
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace tensorferry::base

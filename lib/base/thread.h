@@ -9,4 +9,8 @@ namespace tensorferry::base {
 // ps and perf, and holds 15 bytes. Throws Exhausted when the system refuses.
 std::thread StartThread(const char* name, std::function<void()> body);
 
+// Throws Exhausted unless the system would start `count` more threads now. It is for threads that a
+// library starts with no way to report a failure.
+void RequireThreads(const char* name, int count);
+
 }  // namespace tensorferry::base
