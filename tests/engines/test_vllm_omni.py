@@ -47,9 +47,9 @@ def pair(tmp_path_factory):
     directory = tmp_path_factory.mktemp("omni")
     # What installing the package would write.
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    info = directory / "tensorferry-0.dist-info"
+    info = directory / "tensorferry_transport-0.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text("Name: tensorferry\nVersion: 0\n")
+    (info / "METADATA").write_text("Name: tensorferry-transport\nVersion: 0\n")
     lines = [
         f"[{group}]\n{k} = {v}\n" for group, points in groups.items() for k, v in points.items()
     ]

@@ -1,6 +1,7 @@
 """An OpenAI-style /v1/completions in front of a gateway.
 
-    pip install 'tensorferry[client]' fastapi uvicorn torch transformers
+    pip install '.[client]' fastapi uvicorn torch transformers    # In the checkout.
+    cd docs/examples/llm
     tensorferry up pipeline.yaml &
     uvicorn server:app &
     curl -N localhost:8000/v1/completions --json '{"prompt": "A ferry is", "stream": true}'
