@@ -5,13 +5,15 @@ It needs the `client` extra. A failed request raises `grpc.RpcError`, with its c
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
 import json
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+import re
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorferry import _core, _events, _interop
 from tensorferry._core import Message
@@ -21,13 +23,20 @@ try:
     import grpc
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 except ImportError as error:
-    raise ImportError("tensorferry.client needs: pip install 'tensorferry[client]'") from error
+    raise ImportError(
+        "tensorferry.client needs the `client` extra of tensorferry-transport: "
+        "pip install grpcio protobuf"
+    ) from error
 
 __all__ = ["AsyncClient", "Client"]
 
 _PACKAGE = "tensorferry.gateway.v1"
 _CHUNK_BYTES = 1 << 20
 _OPTIONS = [("grpc.max_receive_message_length", -1)]
+# A gRPC target on this machine, with or without a scheme and a port.
+_LOOPBACK = re.compile(
+    r"((dns|ipv4|ipv6):(///)?)?(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1?\])(:\d+)?", re.IGNORECASE
+)
 
 
 @functools.cache
@@ -39,11 +48,47 @@ def _message_class(name: str) -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"{_PACKAGE}.{name}"))
 
 
-def _requests(first: Any, chunker: _core.Chunker) -> Iterator[Any]:
-    first.chunk = chunker.read(_CHUNK_BYTES)
-    yield first
-    while chunk := chunker.read(_CHUNK_BYTES):
-        yield type(first)(chunk=chunk)
+class _Request(NamedTuple):
+    first: Any  # The call's first message, without its chunk.
+    chunks: Iterator[bytes]  # Reads the caller's tensors as it advances.
+    headers: list[tuple[str, str]]
+    timeout: float | None
+
+    def with_inputs_copied(self) -> _Request:
+        """For a call that returns before it has sent them. Each chunk is freed once it is sent."""
+        chunks = collections.deque(self.chunks)
+        return self._replace(chunks=(chunks.popleft() for _ in range(len(chunks))))
+
+    def messages(self) -> Iterator[Any]:
+        self.first.chunk = next(self.chunks, b"")
+        yield self.first
+        for chunk in self.chunks:
+            yield type(self.first)(chunk=chunk)
+
+
+def _request(
+    pipeline: str,
+    tensors: Mapping[str, Any],
+    *,
+    request_id: str = "",
+    parameters: Mapping[str, Any] | None = None,
+    meta: bytes = b"",
+    traceparent: str | None = None,
+    timeout: float | None = None,
+) -> _Request:
+    chunker = _core.Chunker(_interop.with_strings(tensors))
+    described = [
+        {"name": name, "dtype_code": c, "dtype_bits": b, "dtype_lanes": n, "shape": shape}
+        for name, (c, b, n), shape in chunker.header()
+    ]
+    first = _message_class("InferRequest")(
+        pipeline=pipeline,
+        request_id=request_id,
+        parameters=json.dumps(dict(parameters or {})),
+        header={"tensors": described, "meta": meta},
+    )
+    headers = [("traceparent", traceparent)] if traceparent else []
+    return _Request(first, iter(lambda: chunker.read(_CHUNK_BYTES), b""), headers, timeout)
 
 
 class _Responses:
@@ -83,7 +128,11 @@ class _Base:
     _api: Any
 
     def __init__(
-        self, address: str = "127.0.0.1:8001", credentials: Any = None, token: str | None = None
+        self,
+        address: str = "127.0.0.1:8001",
+        credentials: Any = None,
+        token: str | None = None,
+        options: Mapping[str, int | str] | Iterable[tuple[str, int | str]] = (),
     ) -> None:
         """Connects when first used.
 
@@ -91,12 +140,18 @@ class _Base:
             address: The gateway's HOST:PORT.
             credentials: For TLS, from `grpc.ssl_channel_credentials`.
             token: The gateway's bearer token.
+            options: gRPC's channel options, which override the client's own.
         """
         _events.start()
+        chosen: dict[str, int | str] = dict(_OPTIONS)
+        if _LOOPBACK.fullmatch(address):
+            # gRPC would ask the environment's proxy for it, which has another loopback.
+            chosen["grpc.enable_http_proxy"] = 0
+        chosen.update(options)
         if credentials is None:
-            self._channel = self._api.insecure_channel(address, _OPTIONS)
+            self._channel = self._api.insecure_channel(address, list(chosen.items()))
         else:
-            self._channel = self._api.secure_channel(address, credentials, _OPTIONS)
+            self._channel = self._api.secure_channel(address, credentials, list(chosen.items()))
         self._headers = [("authorization", f"Bearer {token.strip()}")] if token else []
         self._infer = self._channel.stream_stream(
             f"/{_PACKAGE}.GatewayService/Infer",
@@ -104,31 +159,10 @@ class _Base:
             _message_class("InferResponse").FromString,
         )
 
-    def _start(
-        self,
-        pipeline: str,
-        tensors: Mapping[str, Any],
-        *,
-        request_id: str = "",
-        parameters: Mapping[str, Any] | None = None,
-        meta: bytes = b"",
-        traceparent: str | None = None,
-        timeout: float | None = None,
-    ) -> tuple[Any, _Responses]:
-        chunker = _core.Chunker(_interop.with_strings(tensors))
-        described = [
-            {"name": name, "dtype_code": c, "dtype_bits": b, "dtype_lanes": n, "shape": shape}
-            for name, (c, b, n), shape in chunker.header()
-        ]
-        first = _message_class("InferRequest")(
-            pipeline=pipeline,
-            request_id=request_id,
-            parameters=json.dumps(dict(parameters or {})),
-            header={"tensors": described, "meta": meta},
-        )
-        headers = self._headers + ([("traceparent", traceparent)] if traceparent else [])
-        call = self._infer(_requests(first, chunker), timeout=timeout, metadata=headers)
-        return call, _Responses(request_id)
+    def _start(self, request: _Request) -> tuple[Any, _Responses]:
+        headers = self._headers + request.headers
+        call = self._infer(request.messages(), timeout=request.timeout, metadata=headers)
+        return call, _Responses(request.first.request_id)
 
 
 class Client(_Base):
@@ -139,23 +173,35 @@ class Client(_Base):
     def stream(
         self, pipeline: str, tensors: Mapping[str, Any], **options: Any
     ) -> Generator[Message, None, None]:
-        """Yields each message that the pipeline emits. Closing the generator cancels the request.
+        """Starts a request, and returns a generator of the messages that the pipeline emits.
 
-        The tensors are read while it runs. Options: `request_id`, `parameters` (anything that is
-        JSON), `meta`, `traceparent`, and `timeout` in seconds.
+        The tensors are copied before it returns. Closing or dropping the generator cancels the
+        request. Options: `request_id`, `parameters` (anything that is JSON), `meta`, `traceparent`,
+        and `timeout` in seconds.
         """
-        call, responses = self._start(pipeline, tensors, **options)
-        try:
-            for response in call:
-                if message := responses.take(response):
-                    yield message
-            responses.check_whole()
-        finally:
-            call.cancel()
+        return self._stream(_request(pipeline, tensors, **options).with_inputs_copied())
 
     def infer(self, pipeline: str, tensors: Mapping[str, Any], **options: Any) -> Message:
-        """As `stream`, for a pipeline that emits one message."""
-        return _only(list(itertools.islice(self.stream(pipeline, tensors, **options), 2)), pipeline)
+        """As `stream`, for a pipeline that emits one message. It reads the tensors in place."""
+        with contextlib.closing(self._stream(_request(pipeline, tensors, **options))) as stream:
+            return _only(list(itertools.islice(stream, 2)), pipeline)
+
+    def _stream(self, request: _Request) -> Generator[Message, None, None]:
+        def run() -> Generator[Any, None, None]:
+            call, responses = self._start(request)
+            try:
+                yield None
+                for response in call:
+                    if message := responses.take(response):
+                        yield message
+                responses.check_whole()
+            finally:
+                call.cancel()
+
+        # A generator runs nothing before its first step, and not even `finally` when it is closed.
+        stream = run()
+        next(stream)
+        return stream
 
     def close(self) -> None:
         self._channel.close()
@@ -172,26 +218,43 @@ class AsyncClient(_Base):
 
     _api = grpc.aio
 
-    async def stream(
+    def stream(
         self, pipeline: str, tensors: Mapping[str, Any], **options: Any
     ) -> AsyncGenerator[Message, None]:
-        call, responses = self._start(pipeline, tensors, **options)
-        try:
-            async for response in call:
-                if message := responses.take(response):
-                    yield message
-            responses.check_whole()
-        finally:
-            call.cancel()
+        return self._stream(_request(pipeline, tensors, **options).with_inputs_copied())
 
-    async def infer(self, pipeline: str, tensors: Mapping[str, Any], **options: Any) -> Message:
+    def infer(
+        self, pipeline: str, tensors: Mapping[str, Any], **options: Any
+    ) -> Coroutine[Any, Any, Message]:
+        """Copies the tensors now, and returns a coroutine that makes the request."""
+        return self._infer_one(_request(pipeline, tensors, **options).with_inputs_copied())
+
+    async def _infer_one(self, request: _Request) -> Message:
         messages = []
-        async with contextlib.aclosing(self.stream(pipeline, tensors, **options)) as stream:
+        async with contextlib.aclosing(self._stream(request)) as stream:
             async for message in stream:
                 messages.append(message)
                 if len(messages) == 2:
                     break
-        return _only(messages, pipeline)
+        return _only(messages, request.first.pipeline)
+
+    def _stream(self, request: _Request) -> AsyncGenerator[Message, None]:
+        async def run() -> AsyncGenerator[Any, None]:
+            call, responses = self._start(request)
+            try:
+                yield None
+                async for response in call:
+                    if message := responses.take(response):
+                        yield message
+                responses.check_whole()
+            finally:
+                call.cancel()
+
+        # As in Client. The first step awaits nothing, so it can be taken outside a coroutine.
+        stream = run()
+        with contextlib.suppress(StopIteration):
+            stream.asend(None).send(None)
+        return stream
 
     async def close(self) -> None:
         await self._channel.close()
