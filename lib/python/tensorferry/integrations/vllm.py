@@ -7,6 +7,7 @@ is thus a copy that no other request can overwrite, however late it comes.
 from __future__ import annotations
 
 import hashlib
+import json
 import logging
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +15,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -24,6 +24,7 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 import tensorferry
+from tensorferry.integrations._vllm_fingerprint import fingerprint, media_fingerprint
 
 _logger = logging.getLogger("vllm.tensorferry")
 
@@ -31,7 +32,7 @@ _logger = logging.getLogger("vllm.tensorferry")
 @dataclass
 class _Transfer:
     key: str
-    digest: bytes = b""
+    digest: str = ""
     blocks: list[int] = field(default_factory=list)
     owners: list[str] = field(default_factory=list)  # By rank.
     first_block: int = 0
@@ -52,9 +53,7 @@ class TensorferryConnector(KVConnectorBase_V1):
         transfer = vllm_config.kv_transfer_config
         extra = transfer.kv_connector_extra_config
         settings = extra.get("settings", {})
-        model = vllm_config.model_config
-        cache_dtype = vllm_config.cache_config.cache_dtype
-        self._model = (model.model, model.revision, model.quantization, cache_dtype)
+        self._media_settings = media_fingerprint(vllm_config)
         # With context parallelism, the scheduler's blocks are larger than the setting.
         self._block_size: int = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)[0]
         self._block_count: int = kv_cache_config.num_blocks
@@ -96,12 +95,11 @@ class TensorferryConnector(KVConnectorBase_V1):
         """None for a prompt with embeddings, which decode computes for itself."""
         return request.prompt_token_ids if request.prompt_embeds is None else None
 
-    def _digest(self, request: Any) -> bytes:
-        """Of all that a prompt's cache depends on."""
-        lora = request.lora_request and request.lora_request.lora_name
-        media = [feature.identifier for feature in request.mm_features or []]
-        facts = (self._model, self._block_size, lora, media, self._tokens_of(request))
-        return hashlib.sha256(repr(facts).encode()).digest()
+    def _digest(self, request: Any) -> str:
+        """Of all in a request that its cache depends on."""
+        lora = request.lora_request and (request.lora_request.name, request.lora_request.path)
+        media = [(one.identifier, self._media_settings) for one in request.mm_features or []]
+        return hashlib.sha256(repr((lora, media, self._tokens_of(request))).encode()).hexdigest()
 
     def _blocks_of(self, request: Any) -> list[int]:
         """Decode computes the last token itself, to have its logits."""
@@ -171,15 +169,17 @@ class TensorferryConnector(KVConnectorBase_V1):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        # Each backend orders the values of a block in its own way.
-        backends = get_current_attn_backends(self._vllm_config)
-        self._layout = " ".join(backend.get_name() for backend in backends).encode()
+        self._fingerprint = fingerprint(self._vllm_config) | {"the block size": self._block_size}
         self._layers = {
             name: group_kernel_blocks(cache, self._block_count) for name, cache in kv_caches.items()
         }
 
     def _pages(self, transfer: _Transfer) -> dict[str, tensorferry.Pages]:
         return {name: tensorferry.Pages(one, transfer.blocks) for name, one in self._layers.items()}
+
+    def _description(self, transfer: _Transfer) -> dict[str, object]:
+        """All that a cache depends on. Decode loads it only if its own description agrees."""
+        return self._fingerprint | {"the prompt, its media or its LoRA adapter": transfer.digest}
 
     def start_load_kv(self, forward_context: Any, **_: Any) -> None:
         step = self._get_connector_metadata()
@@ -194,9 +194,10 @@ class TensorferryConnector(KVConnectorBase_V1):
             raise tensorferry.ConfigError("prefill and decode have different numbers of workers")
         rows = dict.fromkeys(self._layers, slice(load.first_block, None))
         with self._endpoint.get(load.owners[self._rank], rows, load.key) as message:
-            if message.meta != load.digest + self._layout:
+            saved, own = json.loads(message.meta), self._description(load)
+            if differences := [name for name in own if saved.get(name) != own[name]]:
                 raise tensorferry.InvalidArgument(
-                    "the cache is of another prompt, model or attention backend"
+                    f"prefill and decode differ in {'; '.join(differences)}"
                 )
             message.copy_to(self._pages(load), stream).wait()
 
@@ -213,8 +214,9 @@ class TensorferryConnector(KVConnectorBase_V1):
 
     def wait_for_save(self) -> None:
         for save in self._get_connector_metadata().saves:
+            meta = json.dumps(self._description(save)).encode()
             try:
-                self._endpoint.put(self._pages(save), key=save.key, meta=save.digest + self._layout)
+                self._endpoint.put(self._pages(save), key=save.key, meta=meta)
             except tensorferry.Error as error:
                 _logger.error("cannot save a KV cache, so its load will fail: %s", error)
 
