@@ -1,5 +1,6 @@
 """M*'s own base class, edges and ZeroMQ communicator, with the producer in another process."""
 
+import concurrent.futures
 import contextlib
 import multiprocessing
 import statistics
@@ -11,8 +12,8 @@ import torch
 from mstar.communication import tensors
 from mstar.communication.communicator import CommProtocol, ZMQCommunicator
 from mstar.graph.base import GraphEdge
+from mstar.utils.ipc_format import ConductorMessageType
 
-import tensorferry
 from helpers import MIB, PATIENT, eventually, run_script, snippets
 from tensorferry.integrations import mstar
 
@@ -32,10 +33,16 @@ class Producer:
     def __init__(self, directory, ours):
         self.manager = make_manager("worker_0", "worker_1", directory, ours)
 
+    def store(self, request, values):
+        return self.manager.store_and_return_tensor_info(request, {"x": values})["x"]
+
+    def register(self, request, infos):
+        self.manager.register_for_send(request, infos)
+
     def offer(self, request, values, readers=1, persist=False):
-        infos = self.manager.store_and_return_tensor_info(request, {"x": values})["x"]
+        infos = self.store(request, values)
         for _ in range(2):
-            self.manager.register_for_send(request, infos)
+            self.register(request, infos)
         for info in infos:  # As in M*, the readers are counted afterwards.
             self.manager.increment_ref(request, info.uuid, readers)
             self.manager.set_persist(request, info.uuid, persist)
@@ -63,7 +70,7 @@ def serve(link, *arguments):
 def pair(tmp_path):
     processes = []
 
-    def start(ours=True):
+    def start(ours=True, reader="worker_1"):
         here, there = multiprocessing.Pipe()
         context = multiprocessing.get_context("spawn")
         processes.append(context.Process(target=serve, args=(there, tmp_path, ours)))
@@ -74,7 +81,7 @@ def pair(tmp_path):
             assert here.poll(PATIENT)
             return here.recv()
 
-        return call, make_manager("worker_1", "worker_0", tmp_path, ours)
+        return call, make_manager(reader, "worker_0", tmp_path, ours)
 
     yield start
     for process in processes:
@@ -119,13 +126,64 @@ def test_a_tensor_lasts_until_its_last_reader_or_while_it_persists(pair):
     assert producer("take_acks") == 0
 
 
-def test_a_tensor_that_has_gone_is_an_error_once(pair):
+def start_read(consumer, request, infos):
+    return consumer.start_read_tensors(request, [GraphEdge("n", "x", infos)])
+
+
+def messages_of(listener):
+    assert listener.poll_for_messages(PATIENT * 1000)
+    return listener.get_all_new_messages()
+
+
+@pytest.mark.parametrize("reader", ["worker_1", "api_server_preprocess_worker"])
+@pytest.mark.parametrize("fault", ["Expired", "InvalidArgument"])
+def test_a_failed_read_fails_its_own_request_alone(pair, tmp_path, reader, fault):
+    producer, consumer = pair(reader=reader)
+    conductor, api_server = (
+        ZMQCommunicator(name, [], ipc_socket_path_prefix=f"{tmp_path}/True")
+        for name in ("conductor", "api_server")
+    )
+    (broken,) = producer("offer", "bad", [torch.ones(9)])
+    if fault == "Expired":
+        producer("cleanup", "bad", True)
+    else:
+        broken.offset = 1
+    reads = start_read(consumer, "before", producer("offer", "before", [torch.ones(2)]))
+    reads += start_read(consumer, "bad", [broken])
+    reads += start_read(consumer, "bad", producer("offer", "bad", [torch.ones(3)]))
+    reads += start_read(consumer, "after", producer("offer", "after", [torch.ones(4)]))
+    assert not concurrent.futures.wait(reads, PATIENT).not_done
+
+    assert set(consumer.get_ready_tensors()) == {"before", "after"}
+    assert consumer.get_ready_tensors() == {}
+    (report,) = messages_of(conductor)
+    assert report.message_type == ConductorMessageType.FAIL_REQUESTS
+    assert list(report.body.errors) == ["bad"]
+    assert fault in report.body.errors["bad"]
+    if reader != "worker_1":
+        (report,) = messages_of(api_server)
+        assert (report.message_type, report.body.request_id) == ("request_failed", "bad")
+
+    assert not consumer.has_inflight_reads("bad")
+    consumer.force_cleanup_request("bad")
+    eventually(lambda: producer("take_acks") == 0)
+    assert read(consumer, "bad", producer("offer", "bad", [torch.ones(9)]))[0].sum() == 9
+
+
+def test_slow_reads_hold_up_their_own_request_alone_and_keep_its_order(pair):
     producer, consumer = pair()
-    infos = producer("offer", "r", [torch.ones(9)])
-    producer("cleanup", "r", True)
-    with pytest.raises(tensorferry.Expired):
-        read(consumer, "r", infos)
-    assert read(consumer, "next", producer("offer", "next", [torch.ones(9)]))[0].sum() == 9
+    late = producer("store", "r", [torch.full([2], value) for value in range(8)])
+    last = producer("offer", "r", [torch.full([2], 8)])
+    slow = [read for info in late for read in start_read(consumer, "r", [info])]
+    quick = start_read(consumer, "r", last)
+    quick += start_read(consumer, "other", producer("offer", "other", [torch.ones(2)]))
+    assert not concurrent.futures.wait(quick, PATIENT).not_done
+    assert set(consumer.get_ready_tensors()) == {"other"}
+
+    producer("register", "r", late)
+    assert not concurrent.futures.wait(slow, PATIENT).not_done
+    edges = consumer.get_ready_tensors()["r"]
+    assert [consumer.get_tensor("r", e.tensor_info[0].uuid)[0] for e in edges] == [*range(9)]
 
 
 def test_the_manuals_launcher_reaches_spawned_workers(tmp_path):

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
+from mstar.api_server.request_types import APIServerMessage, RequestFailed
 from mstar.communication import tensors
+from mstar.utils.ipc_format import ConductorMessage, ConductorMessageType, FailRequests
 
 import tensorferry
 
 # M* says when a tensor has ended, and keeps some for as long as a session lasts.
 _FOR_GOOD = 365 * 86400
 _FACTORY = "create_tensor_communication_manager"
+_OUTPUT_READER = "api_server_preprocess_worker"
+_logger = logging.getLogger("tensorferry")
 
 
 class TensorferryManager(tensors.TensorCommunicationManager):
@@ -36,7 +41,9 @@ class TensorferryManager(tensors.TensorCommunicationManager):
         )
         self._tickets: dict[tuple[str, str], bytes] = {}
         self._reads: dict[tuple[str, str], Future[None]] = {}
-        self._readers = ThreadPoolExecutor(4, "tensorferry-read")
+        self._failed_requests: set[str] = set()
+        # Many, since a read from a worker that has died waits for send_timeout.
+        self._readers = ThreadPoolExecutor(64, "tensorferry-read")
 
     def register_for_send(
         self, request_id: str, tensor_infos: list[Any], skip_cuda_sync: bool = False
@@ -105,16 +112,48 @@ class TensorferryManager(tensors.TensorCommunicationManager):
             read.result()
 
     def get_ready_tensors(self, graph_walk: str | None = None) -> Any:
+        """Gives each request's edges in order, up to the first that is unread or has failed.
+
+        M* sends outputs to its client in the order that they are given here. It takes an exception
+        as a failure of the batch in flight, which is made of other requests.
+        """
+        ready: list[Any] = []
+        held: list[Any] = []
+        blocked = set()
+        for one in self.pending:
+            if one.request_id not in blocked and one.future is not None:
+                if not one.future.done():
+                    blocked.add(one.request_id)
+                elif error := one.future.exception():
+                    blocked.add(one.request_id)
+                    self._fail(one.request_id, error)
+            (held if one.request_id in blocked else ready).append(one)
+        self.pending: list[Any] = ready
         try:
             return super().get_ready_tensors(graph_walk)
-        except tensorferry.Error as error:
-            # Left in place, the failed read would raise at every call and hold up all others.
-            self.pending: list[Any] = [
-                one
-                for one in self.pending
-                if not (one.future and one.future.done() and one.future.exception() is error)
-            ]
-            raise
+        finally:
+            self.pending += held
+
+    def _fail(self, request_id: str, error: BaseException) -> None:
+        """Has the conductor tear the request down, as M*'s workers do when their own work fails."""
+        if request_id in self._failed_requests:
+            return
+        self._failed_requests.add(request_id)
+        text = f"{self.my_entity_id} cannot read a tensor: {type(error).__name__}: {error}"
+        _logger.error("request %s fails: %s", request_id, text)
+        failure = FailRequests({request_id: text})
+        self.communicator.send(
+            "conductor", ConductorMessage(ConductorMessageType.FAIL_REQUESTS, failure)
+        )
+        # The conductor ignores the failure of a request whose last outputs are being read.
+        if self.my_entity_id == _OUTPUT_READER:
+            self.communicator.send(
+                "api_server", APIServerMessage("request_failed", RequestFailed(request_id, text))
+            )
+
+    def cleanup_request(self, request_id: str, force: bool = False) -> None:
+        super().cleanup_request(request_id, force)
+        self._failed_requests.discard(request_id)
 
     def _cleanup_by_uuid(self, request_id: str, uuid: str) -> None:
         super()._cleanup_by_uuid(request_id, uuid)
