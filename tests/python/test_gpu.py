@@ -2,6 +2,9 @@
 
 import ctypes
 import os
+import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -111,8 +114,20 @@ def test_copies_follow_the_stream_given(driver, sender, receiver, carry):
         carry(source, stream="default")
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="there is no GPU")
-def test_torch_on_a_real_gpu_uses_the_current_stream(tmp_path):
+@pytest.fixture
+def real_gpu():
+    if not os.path.exists("/dev/nvidiactl"):
+        pytest.skip("there is no GPU")
+    # The device file is also there with no driver, no GPU, or one that torch was not built for.
+    # This process may have loaded the stand-in driver, so another one tries.
+    probe = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda').item()"]
+    done = subprocess.run(probe, capture_output=True, text=True, timeout=300, check=False)
+    if done.returncode != 0:
+        reason = re.findall(r"^[\w.]*Error: .*", done.stderr, re.M) or [f"status {done.returncode}"]
+        pytest.skip(f"torch cannot use a GPU: {reason[-1]}")
+
+
+def test_torch_on_a_real_gpu_uses_the_current_stream(real_gpu, tmp_path):
     run_script(
         tmp_path,
         """
