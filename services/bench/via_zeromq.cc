@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <zmq.hpp>
 
@@ -19,10 +20,12 @@ class ViaZeromq final : public Contender {
     socket_.set(zmq::sockopt::sndtimeo, static_cast<int>(kPatience.count()));
     socket_.set(zmq::sockopt::rcvtimeo, static_cast<int>(kPatience.count()));
     // By descriptor, as a socket's path holds only 107 bytes.
-    const std::string address =
-        fmt::format("ipc:///proc/self/fd/{}/zeromq-{}", scratch_.get(), workload.bytes());
+    const std::string path =
+        fmt::format("/proc/self/fd/{}/zeromq-{}", scratch_.get(), workload.bytes());
+    const std::string address = "ipc://" + path;
     if (side.leads) {
       socket_.bind(address);
+      ::chmod(path.c_str(), S_IRUSR | S_IWUSR);  // Whatever the umask.
       side.other.Write("bound");
     } else {
       side.other.Await();

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/standard_streams.h"
 #include "cli/command_line.h"
 #include "cli/stop.h"
 #include "cli/terminal.h"
@@ -44,6 +45,9 @@ int main(int argc, char** argv) {
   // A closed pipe or a limit on file size is then an error like any other.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  // Where a parent has left this ignored, the kernel would discard our children's exit statuses.
+  std::signal(SIGCHLD, SIG_DFL);
+  tensorferry::base::ReserveStandardStreams();
   const int status = tensorferry::cli::Run(argc, argv);
   if (status != EXIT_SUCCESS || std::ferror(stdout) == 0) return status;
   tensorferry::cli::Complain("could not write to standard output");

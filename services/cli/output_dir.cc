@@ -62,13 +62,25 @@ std::uint64_t NumberOf(const std::string& name) {
                                                                                            : 0;
 }
 
+// Each new directory is one that its owner can write in, whatever the umask.
+void MakeDirectories(const std::filesystem::path& path) {
+  std::filesystem::path prefix;
+  for (const auto& part : path) {
+    prefix /= part;
+    std::error_code error;
+    if (std::filesystem::create_directory(prefix, error)) {
+      std::filesystem::permissions(prefix, std::filesystem::perms::owner_all,
+                                   std::filesystem::perm_options::add, error);
+    }
+    errno = error.value() == EEXIST ? ENOTDIR : error.value();
+    Require(!error, "make the directory", path.native());
+  }
+}
+
 }  // namespace
 
 OutputDir::OutputDir(std::filesystem::path path) : path_(std::move(path)) {
-  std::error_code error;
-  std::filesystem::create_directories(path_, error);
-  errno = error.value();
-  Require(!error, "make the directory", path_.native());
+  MakeDirectories(path_);
   const Draft probe(path_);
   for (const auto& entry : std::filesystem::directory_iterator(path_)) {
     last_ = std::max(last_, NumberOf(entry.path().filename()));

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -39,6 +40,7 @@ void WriteAll(const base::Fd& fd, std::span<const std::byte> bytes, std::string_
 
 ScratchDir::ScratchDir(const std::string& parent) : path_(parent + "/tensorferry-scratch-XXXXXX") {
   Require(::mkdtemp(path_.data()) != nullptr, "make a directory in", parent);
+  ::chmod(path_.c_str(), S_IRWXU);  // Whatever the umask.
 }
 
 ScratchDir::~ScratchDir() {

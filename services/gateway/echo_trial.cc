@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <grpcpp/grpcpp.h>
+#include <unistd.h>
 
 #include "base/text.h"
 #include "cli/settings.h"
@@ -108,11 +109,16 @@ class BareChunks final : public v1::GatewayService::Service {
   }
 };
 
+// shm_dir comes second because it may be full. In a container, spill_dir may be read-only.
+const std::string& WritableDirectory(const Config& config) {
+  return ::access(config.spill_dir.c_str(), W_OK) == 0 ? config.spill_dir : config.shm_dir;
+}
+
 }  // namespace
 
 EchoFleet::EchoFleet(const Config& config, const std::string& limits,
                      const std::string& metrics_listen)
-    : directory_(config.spill_dir) {
+    : directory_(WritableDirectory(config)) {
   const std::string path = directory_.path() + "/echo.yaml";
   const std::string text = "gateway: " + limits + R"(
 pipelines:
