@@ -1,0 +1,115 @@
+# Sizes are whole numbers of Mi, Gi or Ti. docs/deploy.md has the arithmetic.
+
+image: tensorferry:0.1.0
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+
+keys:
+  # A Secret with cluster.key and cluster.pub, from `tensorferry keygen cluster`.
+  secretName: tensorferry-keys
+  # True: no keys. Anyone who can reach a worker's port is then trusted.
+  insecure: false
+
+# For every process, by their dotted keys. Those that the chart derives are refused.
+settings:
+  log.format: json
+
+# Each pool is a DaemonSet, and each of its stages a container of that pod.
+pools:
+  - name: prefill
+    nodeSelector: {tensorferry/pool: prefill}
+    stages:
+      - name: prefill
+  - name: decode
+    nodeSelector: {tensorferry/pool: decode}
+    stages:
+      - name: decode
+
+# What a pool has unless it says otherwise.
+poolDefaults:
+  nodeSelector: {}
+  affinity: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  runtimeClassName: ""
+  podAnnotations: {}
+  volumes: []
+  # Empty: derived. If set, each is checked against what the stages need.
+  shmSize: ""
+  spillSize: ""
+  nodeMemory: ""    # What a node can give the pod.
+  # A tmpfs directory of the node, such as /dev/shm, in place of the memory emptyDir. Pods that name
+  # the same one share arenas. Pod Security then has to be `privileged`.
+  hostPath: ""
+
+# What a stage has unless it says otherwise.
+stageDefaults:
+  image: ""    # Empty: the one above.
+  handler: echo
+  options: {}
+  concurrency: 1
+  settings: {}
+  gpus: 1
+  gpuResource: nvidia.com/gpu
+  cpu: "1"
+  arena: 4Gi
+  spill: 16Gi
+  heap: 256Mi
+  processMemory: 8Gi    # The handler's own.
+  memoryLimit: ""       # Empty: derived.
+  env: []
+  volumeMounts: []
+
+# Each may also have `inputs` and `outputs`, as in a pipeline file.
+pipelines:
+  - name: echo
+    stages: [prefill, decode]
+
+drainSeconds: 25
+
+gateway:
+  replicas: 2
+  port: 8001
+  serviceType: ClusterIP
+  tlsSecretName: tensorferry-tls    # With tls.crt and tls.key.
+  mutualTls: false                  # True: clients need a certificate signed by its ca.crt.
+  tokenSecretName: ""               # With the key `token`.
+  insecure: false                   # True: no TLS.
+  maxRequests: 256
+  maxBytes: 4Gi
+  maxMessage: 128Mi
+  requestTimeout: 10m
+  cpu: "1"
+  arena: 2Gi
+  spill: 8Gi
+  heap: 256Mi
+  processMemory: 512Mi
+  memoryLimit: ""
+  settings: {}
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  podAnnotations: {}
+  hostPath: ""
+
+networkPolicy:
+  enabled: true
+  # Who may call the gateway, and who may scrape, as in a NetworkPolicy's `from`.
+  clients:
+    - podSelector: {}
+  scrapers:
+    - podSelector: {}
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+# These two need the Prometheus Operator.
+podMonitor:
+  enabled: false
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+
+dashboards:
+  enabled: true
+  labels: {grafana_dashboard: "1"}
