@@ -3,12 +3,9 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdio>
 #include <thread>
 #include <utility>
 
@@ -55,7 +52,7 @@ Ledger::Ledger(const base::RunDir& run_dir, std::string stem, std::uint64_t devi
     : run_dir_(run_dir), stem_(std::move(stem)), device_(device) {}
 
 Ledger::~Ledger() {
-  if (!entry_.empty()) ::unlinkat(run_dir_.fd(), entry_.c_str(), 0);
+  if (!entry_.empty()) run_dir_.RemoveMarker(entry_);
 }
 
 Ledger::Totals Ledger::Others() const {
@@ -77,10 +74,7 @@ Ledger::Totals Ledger::Others() const {
 
 void Ledger::Record(Kind kind, std::uint64_t bytes) {
   std::string entry = fmt::format("{}{}{}", stem_, Suffix(kind), bytes);
-  const int dir = run_dir_.fd();
-  if ((!entry_.empty() && ::renameat(dir, entry_.c_str(), dir, entry.c_str()) == 0) ||
-      ::mknodat(dir, entry.c_str(), S_IFREG | S_IRUSR | S_IWUSR, 0) == 0) {
-    if (!entry_.empty() && entry_ != entry) ::unlinkat(dir, entry_.c_str(), 0);
+  if (run_dir_.PutMarker(entry, entry_)) {
     entry_ = std::move(entry);
     return;
   }
