@@ -2,12 +2,15 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <linux/fs.h>
 #include <linux/magic.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -36,6 +39,30 @@ int WriteZeros(int fd, std::uint64_t offset, std::uint64_t size) {
   return ::fdatasync(fd) == 0 ? 0 : errno;
 }
 
+// On such a file system every write takes new blocks, whatever has been reserved.
+bool IsCopyOnWrite(const struct statfs& system, const base::Fd& file) {
+  constexpr std::uint32_t kZfs = 0x2fc12fc1;
+  constexpr std::uint32_t kBcachefs = 0xca451a4e;
+  constexpr std::array<std::uint32_t, 4> kTypes = {BTRFS_SUPER_MAGIC, NILFS_SUPER_MAGIC, kZfs,
+                                                   kBcachefs};
+  if (std::ranges::count(kTypes, static_cast<std::uint32_t>(system.f_type)) > 0) return true;
+  if (system.f_type != OVERLAYFS_SUPER_MAGIC || !file) return false;
+  // An overlay, such as a container's root, hides the type beneath it. Only btrfs and bcachefs keep
+  // this flag, and ZFS accepts a reservation without giving the file any blocks.
+  int flags = 0;
+  if (::ioctl(file.get(), FS_IOC_GETFLAGS, &flags) == 0) {
+    flags |= FS_NOCOW_FL;
+    if (::ioctl(file.get(), FS_IOC_SETFLAGS, &flags) == 0 &&
+        ::ioctl(file.get(), FS_IOC_GETFLAGS, &flags) == 0 && (flags & FS_NOCOW_FL) != 0) {
+      return true;
+    }
+  }
+  constexpr off_t kProbeBytes = 64 * kKiB;
+  struct stat info {};
+  return ::fallocate(file.get(), 0, 0, kProbeBytes) == 0 && ::fstat(file.get(), &info) == 0 &&
+         info.st_blocks * S_BLKSIZE < kProbeBytes;
+}
+
 }  // namespace
 
 Directory::Directory(const std::string& key, const std::string& path)
@@ -50,6 +77,12 @@ Directory::Directory(const std::string& key, const std::string& path)
     throw ConfigError(
         fmt::format("cannot make files in {}: {}. Set {} to a directory that user {} can write to",
                     description_, base::FormatErrno(error), key, ::geteuid()));
+  }
+  if (IsCopyOnWrite(system, MakeFile())) {
+    throw ConfigError(fmt::format(
+        "{} is on a copy-on-write file system, such as btrfs or ZFS, where a full disk would kill "
+        "this process with SIGBUS. Set {} to a directory on ext4, XFS or tmpfs",
+        description_, key));
   }
   device_ = file.st_dev;
   in_memory_ = system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC;

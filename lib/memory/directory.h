@@ -15,8 +15,8 @@ class Directory {
     std::uint64_t free = 0;
   };
 
-  // Throws ConfigError, naming the setting `key`, if no file can ever be made there. Being full
-  // for now is no error.
+  // Throws ConfigError, naming the setting `key`, if no file can ever be made there, or if its
+  // file system cannot reserve blocks for overwriting. Being full for now is no error.
   Directory(const std::string& key, const std::string& path);
 
   const std::string& description() const { return description_; }  // "shm_dir '/dev/shm'"
