@@ -4,17 +4,27 @@
 #include <deque>
 
 #include "device/registration.h"
+#include "memory/pending_copy.h"
 #include "memory/pinner.h"
 #include "memory/protection.h"
 
 namespace tensorferry {
 
 struct Pin::Parts {
+  explicit Parts(std::span<const std::byte> bytes) : range(bytes), pages(memory::Widen(bytes)) {}
+  // The caller may free the memory next, even if none of it could be pinned.
+  ~Parts() {
+    if (!birthplace.inherited()) memory::PendingCopy::AwaitAll(range);
+  }
+  Parts(const Parts&) = delete;
+  Parts& operator=(const Parts&) = delete;
+
   memory::Pinner::State state() const {
     return pins.empty() || birthplace.inherited() ? memory::Pinner::State{}
                                                   : memory::Pinner::Get().StateOf(pages);
   }
 
+  std::span<const std::byte> range;
   memory::Pages pages;
   std::deque<memory::Pin> pins;
   std::string refusal;
@@ -24,7 +34,7 @@ struct Pin::Parts {
 // Each page is pinned as its protection says. Registered read-only, a page that the caller then
 // wrote could be replaced under the GPU, which would go on reading the old one.
 Pin::Pin(std::span<const std::byte> range, std::optional<int> cuda_device)
-    : parts_(std::make_unique<Parts>(Parts{memory::Widen(range)})) {
+    : parts_(std::make_unique<Parts>(range)) {
   const std::vector<memory::Stretch> stretches = memory::SplitByProtection(parts_->pages);
   if (cuda_device) device::StartRegistration(*cuda_device);
   if (stretches.empty()) parts_->refusal = "the range is empty";

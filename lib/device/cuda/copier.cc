@@ -17,8 +17,9 @@ Copier::~Copier() { HandOver(true); }
 // Gives the lane's thread the bounce buffer and the use of the registration, to let go when the
 // copies so far have ended.
 void Copier::HandOver(bool is_last) {
-  lane_->After([completion = completion_, is_last, use = std::exchange(window_, {}).use,
-                bounce = std::exchange(bounce_, nullptr),
+  lane_->After([completion = completion_, is_last,
+                pending = is_last ? std::move(pending_) : nullptr,
+                use = std::exchange(window_, {}).use, bounce = std::exchange(bounce_, nullptr),
                 pieces = std::exchange(pieces_, {})](const std::optional<Error>& failure) mutable {
     if (failure) {
       completion->Fail(*failure);
@@ -27,6 +28,7 @@ void Copier::HandOver(bool is_last) {
     }
     bounce = nullptr;
     use = nullptr;
+    pending = nullptr;
     if (is_last) completion->EndPart();
   });
 }
@@ -38,6 +40,7 @@ void Copier::Look(const std::byte* host) {
 }
 
 void Copier::Queue(Direction direction, std::byte* host, CUdeviceptr device, std::uint64_t size) {
+  pending_->Include({host, size});
   while (size > 0) {
     Look(host);
     const auto into_window = static_cast<std::uint64_t>(host - window_.begin);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "device/cuda/lane.h"
+#include "memory/pending_copy.h"
 #include "memory/pinner.h"
 
 namespace tensorferry::device {
@@ -48,6 +49,7 @@ class Copier {
   std::shared_ptr<Completion> completion_;
   const Waiting& waiting_;
 
+  std::shared_ptr<memory::PendingCopy> pending_ = std::make_shared<memory::PendingCopy>();
   memory::Window window_;
   std::shared_ptr<std::byte> bounce_;
   std::uint64_t bounce_used_ = 0;
