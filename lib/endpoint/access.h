@@ -1,11 +1,11 @@
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <utility>
 #include <vector>
 
+#include "endpoint/buffer_state.h"
 #include "memory/staging.h"
 #include "protocol/parcel.h"
 #include "tensorferry/endpoint.h"
@@ -20,14 +20,6 @@ struct MessageBody {
   bool writable = false;
 };
 
-struct BufferState {
-  protocol::PeerId owner = 0;
-  DType dtype;
-  std::vector<std::int64_t> shape;
-  std::shared_ptr<memory::Slot> slot;  // Null if there are no elements.
-  std::atomic<bool> sent{false};
-};
-
 struct Access {
   static Core& CoreOf(const Endpoint& endpoint) { return endpoint.core(); }
   static Message MakeMessage(MessageBody body);
@@ -35,6 +27,10 @@ struct Access {
   static Tensor MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index);
   static Copy MakeCopy(std::shared_ptr<device::Completion> completion);
   static Buffer MakeBuffer(std::shared_ptr<BufferState> state);
+  static const std::shared_ptr<const MessageBody>& BodyOf(const Tensor& tensor) {
+    return tensor.body_;
+  }
+  static BufferState& StateOf(const Buffer& buffer) { return *buffer.state_; }
   static Delivery MakeDelivery(std::shared_ptr<Core> core, std::shared_ptr<DeliveryState> state);
 };
 

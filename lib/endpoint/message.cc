@@ -5,16 +5,79 @@
 #include <fmt/core.h>
 
 #include <cstring>
+#include <optional>
 
+#include "base/fork.h"
 #include "base/text.h"
 #include "endpoint/access.h"
+#include "endpoint/views.h"
+#include "memory/sizes.h"
 
 namespace tensorferry {
 namespace internal {
+namespace {
+
+// The body of every Message.
+class OpenedBody : public MessageBody {
+ public:
+  explicit OpenedBody(MessageBody body) : MessageBody(std::move(body)) {
+    if (parcel.payload.size == 0) return;
+    using Kind = memory::Inheritable::Kind;
+    inheritable_.emplace(writable ? Kind::kWritable : Kind::kReadOnly,
+                         [this] { return TensorRanges(); });
+  }
+
+  // Made at the first call, so that a message that is only copied from costs nothing more.
+  std::shared_ptr<const memory::PrivateView> PrivateView() const {
+    if (const base::ForkGuard guard; private_view_) return private_view_;
+    const protocol::Payload& payload = parcel.payload;
+    const auto made = std::make_shared<const memory::PrivateView>(
+        std::span(payload.data, payload.size), TensorRanges(), payload.keep);
+    const base::ForkGuard guard;
+    if (!private_view_) private_view_ = made;
+    return private_view_;
+  }
+
+ private:
+  // A selection from a ticket may be a small part of its payload.
+  memory::ByteRanges TensorRanges() const {
+    memory::ByteRanges ranges;
+    const protocol::Layout& layout = parcel.contents->layout;
+    std::uint64_t end = 0;
+    for (std::size_t i = 0; i < layout.size(); ++i) {
+      const protocol::Layout::Item item = layout[i];
+      if (item.nbytes == 0) continue;
+      if (ranges.empty() || item.offset - end >= memory::PageSize())
+        ranges.emplace_back(parcel.payload.data + item.offset, 0);
+      end = item.offset + item.nbytes;
+      ranges.back() = {ranges.back().data(), parcel.payload.data + end};
+    }
+    return ranges;
+  }
+
+  // Guarded by base::ForkGuard, which a forked child never finds locked.
+  mutable std::shared_ptr<const memory::PrivateView> private_view_;
+  std::optional<memory::Inheritable> inheritable_;
+};
+
+}  // namespace
+
+HostView ViewOf(const Tensor& tensor) {
+  auto* const data = const_cast<std::byte*>(tensor.bytes().data());
+  if (tensor.writable() || tensor.nbytes() == 0)
+    return {data, tensor.writable(), Access::BodyOf(tensor)};
+  auto view = std::static_pointer_cast<const OpenedBody>(Access::BodyOf(tensor))->PrivateView();
+  std::byte* const translated = view->Translate(data);
+  return {translated, false, std::move(view)};
+}
+
+HostView ViewOf(const Buffer& buffer) { return Access::StateOf(buffer).View(); }
+
+bool IsWritable(const Buffer& buffer) { return !Access::StateOf(buffer).sent(); }
 
 Message Access::MakeMessage(MessageBody body) {
   Message message;
-  message.body_ = std::make_shared<MessageBody>(std::move(body));
+  message.body_ = std::make_shared<OpenedBody>(std::move(body));
   return message;
 }
 
@@ -116,7 +179,7 @@ DType Buffer::dtype() const { return state_->dtype; }
 std::span<const std::int64_t> Buffer::shape() const { return state_->shape; }
 
 std::span<std::byte> Buffer::bytes() const {
-  return state_->slot ? std::span(state_->slot->data, state_->slot->size) : std::span<std::byte>();
+  return state_->slot ? std::span(state_->Data(), state_->slot->size) : std::span<std::byte>();
 }
 
 TensorRef Buffer::Ref(std::string name) const {

@@ -1,6 +1,8 @@
 #include "endpoint/reporting.h"
 
+#include "base/log.h"
 #include "device/transfer.h"
+#include "memory/inheritable.h"
 
 namespace tensorferry::internal {
 namespace {
@@ -23,6 +25,8 @@ void AddMemory(const memory::Stats& stats, metrics::Snapshot& out) {
   out.spilled_bytes_total = stats.spilled_bytes_total;
   out.spill_bytes = stats.spill_bytes;
   out.heap_bytes = stats.heap_bytes;
+  out.retained_bytes = memory::Segment::RetainedBytes();
+  out.fork_copy_bytes = memory::Inheritable::CopiedBytes();
   out.backpressure_seconds_total = base::Seconds(stats.waited);
 }
 
@@ -74,6 +78,7 @@ metrics::Snapshot TakeSnapshot(Engine& engine) {
   const device::Traffic& traffic = device::ProcessTraffic();
   out.device_bytes_total = {{"direct", traffic.direct_bytes}, {"bounce", traffic.bounced_bytes}};
   out.bounce_buffer_bytes = traffic.bounce_buffer_bytes;
+  out.dropped_log_lines_total = base::DroppedLogLines();
   for (const PeerStatus& status : ListPeers(engine)) {
     out.held_bytes[status.peer.name] += status.held_bytes;
     out.peer_up[status.peer.name] |= status.up ? 1 : 0;

@@ -13,7 +13,7 @@ namespace tensorferry::internal {
 BufferClaim::BufferClaim(TensorList tensors) {
   for (const TensorRef& tensor : tensors) {
     if (!tensor.buffer) continue;
-    if (!tensor.buffer->sent.exchange(true)) {
+    if (tensor.buffer->MarkSent()) {
       buffers_.push_back(tensor.buffer);
     } else if (std::find(buffers_.begin(), buffers_.end(), tensor.buffer) == buffers_.end()) {
       Undo();
@@ -25,7 +25,7 @@ BufferClaim::BufferClaim(TensorList tensors) {
 }
 
 void BufferClaim::Undo() {
-  for (const auto& buffer : buffers_) buffer->sent = false;
+  for (const auto& buffer : buffers_) buffer->MarkUnsent();
   buffers_.clear();
 }
 
@@ -33,8 +33,8 @@ std::shared_ptr<memory::Slot> SlotInPlace(const Engine& engine, TensorList tenso
                                           const protocol::Layout& layout) {
   if (tensors.empty() || !tensors[0].buffer) return nullptr;
   const BufferState& buffer = *tensors[0].buffer;
-  if (buffer.owner != engine.self().instance || !buffer.slot || layout.end() == 0 ||
-      layout.end() > buffer.slot->size) {
+  if (buffer.owner != engine.self().instance || !buffer.slot || !buffer.CanLend() ||
+      layout.end() == 0 || layout.end() > buffer.slot->size) {
     return nullptr;
   }
   for (std::size_t i = 0; i < tensors.size(); ++i) {
@@ -70,15 +70,13 @@ Buffer MakeEmpty(Engine& engine, std::vector<std::int64_t> shape, DType dtype,
   engine.RequirePhase();
   protocol::Layout layout(1);
   layout.Add("empty", dtype, shape);
-  auto state = std::make_shared<BufferState>();
-  state->owner = engine.self().instance;
-  state->dtype = dtype;
-  state->shape = std::move(shape);
+  std::shared_ptr<memory::Slot> slot;
   if (layout.end() != 0) {
-    state->slot = engine.staging().Reserve(
+    slot = engine.staging().Reserve(
         {layout.end(), OwnTiers(engine), deadline, [&] { engine.RequirePhase(); }});
   }
-  return Access::MakeBuffer(std::move(state));
+  return Access::MakeBuffer(
+      BufferState::Make(engine.self().instance, dtype, std::move(shape), std::move(slot)));
 }
 
 Duration CheckedTtl(Duration ttl) {

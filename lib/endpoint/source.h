@@ -26,7 +26,7 @@ class BufferClaim {
 };
 
 // The slot that already holds the whole message, if its tensors lie in one Buffer of this endpoint
-// just as the layout has them.
+// just as the layout has them, and no writable view of it is left. The Buffer must be claimed.
 std::shared_ptr<memory::Slot> SlotInPlace(const Engine& engine, TensorList tensors,
                                           const protocol::Layout& layout);
 

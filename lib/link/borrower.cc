@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <optional>
 #include <utility>
 
 #include "base/log.h"
@@ -15,18 +16,21 @@ constexpr std::size_t kMaxSegments = 65536;
 // Holds one loan open.
 class Lease {
  public:
-  Lease(std::shared_ptr<HandoffSocket> socket, std::shared_ptr<memory::Segment> segment,
-        std::uint64_t id)
-      : socket_(std::move(socket)), segment_(std::move(segment)), id_(id) {}
+  Lease(std::shared_ptr<HandoffSocket> socket, std::uint64_t id)
+      : socket_(std::move(socket)), id_(id) {}
   ~Lease() {
     if (!birthplace_.inherited()) socket_->Release({id_, id_}, false);
   }
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
 
+  void Hold(std::shared_ptr<memory::Segment> segment, std::uint64_t offset, std::uint64_t size) {
+    hold_.emplace(std::move(segment), offset, size);
+  }
+
  private:
   std::shared_ptr<HandoffSocket> socket_;
-  std::shared_ptr<memory::Segment> segment_;
+  std::optional<memory::Segment::Hold> hold_;
   std::uint64_t id_;
   base::Birthplace birthplace_;
 };
@@ -40,7 +44,12 @@ Borrower::Borrower(base::Fd socket, memory::Staging& staging, Poller& poller,
       staging_(staging),
       poller_(poller) {}
 
-Borrower::~Borrower() { socket_->Detach(); }
+Borrower::~Borrower() {
+  socket_->Detach();
+  for (const auto& [id, segment] : segments_) {
+    if (segment) segment->Abandon();
+  }
+}
 
 void Borrower::Pump(const OnMalformed& on_malformed) {
   socket_->Flush();
@@ -140,7 +149,7 @@ protocol::Borrowed Borrower::Open(const protocol::Loan& loan, std::uint64_t size
 
   const auto found = segments_.find(loan.segment);
   const auto segment = found == segments_.end() ? nullptr : found->second;
-  auto lease = std::make_shared<Lease>(socket_, segment, loan.id);
+  auto lease = std::make_shared<Lease>(socket_, loan.id);
   if (found == segments_.end())
     throw Corrupt(fmt::format("it names segment {}, which is unknown", loan.segment));
   if (!segment) return {{std::move(lease)}, Path::kInline};
@@ -148,6 +157,7 @@ protocol::Borrowed Borrower::Open(const protocol::Loan& loan, std::uint64_t size
     throw Corrupt(fmt::format("its {} bytes at offset {} lie outside a segment of {}", size,
                               loan.offset, segment->size()));
   }
+  lease->Hold(segment, loan.offset, size);
   return {{std::move(lease), segment->data() + loan.offset, size},
           segment->tier() == memory::Tier::kSpill ? Path::kFile : Path::kShm};
 }

@@ -28,17 +28,20 @@ protocol::Loan Lender::Lend(const memory::Slot& slot, protocol::Payload payload,
   const std::uint64_t segment = slot.segment->id();
   if (!passed_.contains(segment) && to_pass_.emplace(segment, slot.segment).second) PassSegments();
   const auto offset = static_cast<std::uint64_t>(payload.data - slot.segment->data());
-  return {loans_.Lend(std::move(payload)), segment, offset, exclusive};
+  // A sent buffer belongs to its receiver, but a ticket's stays its owner's to read.
+  const bool owner_reads = slot.use.kind == "ticket" && !slot.buffer.expired();
+  return {loans_.Lend(std::move(payload)), segment, offset, exclusive && !owner_reads};
 }
 
 void Lender::PassSegments() {
   needs_retry_ = false;
   while (!to_pass_.empty() && unacknowledged_ < kMaxUnacknowledged) {
-    const memory::Segment& segment = *to_pass_.begin()->second;
+    memory::Segment& segment = *to_pass_.begin()->second;
     pb::Handoff packet;
     packet.mutable_segment()->set_id(segment.id());
     packet.mutable_segment()->set_spill(segment.tier() == memory::Tier::kSpill);
-    const auto passed = socket_.Pass(packet, segment.fd());
+    const base::Fd file = segment.OpenForPeer();
+    const auto passed = socket_.Pass(packet, file ? file.get() : segment.fd());
     needs_retry_ = passed == HandoffSocket::Passed::kLater;
     if (passed != HandoffSocket::Passed::kYes) return;
     ++unacknowledged_;

@@ -103,6 +103,7 @@ void Arena::Close() {
   const auto supply = std::move(supply_);
   const auto on_retire = std::exchange(options_.on_retire, nullptr);
   lock.unlock();
+  for (const auto& [id, member] : members) member.segment->Abandon();
 }
 
 void Arena::ConsiderGrowingAhead(std::uint64_t bytes, base::Time now) {

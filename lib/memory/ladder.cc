@@ -42,6 +42,7 @@ class Ladder::HeldSlot : public Slot {
     segment = ladder_->ArenaOf(tier).SegmentOf(holding.allocation);
     offset = holding.allocation.offset();
     data = segment->data() + offset;
+    hold_.emplace(segment, offset, size);
   }
 
   bool AllocateHeap() {
@@ -53,6 +54,7 @@ class Ladder::HeldSlot : public Slot {
  private:
   std::shared_ptr<Ladder> ladder_;
   Holding holding_;
+  std::optional<Segment::Hold> hold_;
   void* heap_block_ = nullptr;
   base::Birthplace birthplace_;
 };

@@ -9,6 +9,14 @@ Mapping Mapping::OfFile(int fd, std::uint64_t size) {
   return {guard, ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0), size};
 }
 
+Mapping Mapping::CopyOnWrite(int fd, std::uint64_t offset, std::uint64_t size) {
+  const base::ForkGuard guard;
+  return {guard,
+          ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fd,
+                 static_cast<off_t>(offset)),
+          size};
+}
+
 Mapping Mapping::AliasOf(void* address, std::uint64_t size) {
   const base::ForkGuard guard;
   // An old size of 0 duplicates instead of moving, and needs no file descriptor.

@@ -8,11 +8,14 @@
 
 namespace tensorferry::memory {
 
-// Owns a shared, writable mapping, which faults in a forked child. A refused one is empty, with
+// Owns a writable mapping of a file, which faults in a forked child. A refused one is empty, with
 // errno set.
 class Mapping {
  public:
   static Mapping OfFile(int fd, std::uint64_t size);
+
+  // Part of a file, from a page's start. A write changes this mapping alone.
+  static Mapping CopyOnWrite(int fd, std::uint64_t offset, std::uint64_t size);
 
   // The pages of the shared mapping at `address` once more, elsewhere.
   static Mapping AliasOf(void* address, std::uint64_t size);

@@ -1,17 +1,22 @@
 #include "memory/segment.h"
 
-#include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <map>
+#include <mutex>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "base/text.h"
 #include "memory/chores.h"
 #include "memory/mapping.h"
 #include "memory/pinner.h"
+#include "memory/trimmer.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::memory {
@@ -23,32 +28,150 @@ struct Background {
   Chores unmapping{"tf-unmap"};
 };
 
+struct LiveSegments {
+  std::mutex mutex;
+  std::map<const std::byte*, const Segment*> by_address;
+  std::atomic<std::uint64_t> retained_bytes{0};
+};
+
 std::atomic<std::uint64_t> last_id{0};
+
+// Smaller gaps between held parts are kept, because the kernel searches a file's locks one by one.
+constexpr std::uint64_t kLeastFreedBytes = 256 * kKiB;
+
+// Keeping a peer's segment open only saves copies and memory, so sockets and the application's
+// files come first. A new descriptor has the lowest free number.
+bool CanSpareDescriptor(int fd) {
+  rlimit limit{};
+  return ::getrlimit(RLIMIT_NOFILE, &limit) == 0 && static_cast<rlim_t>(fd) < limit.rlim_cur / 2;
+}
+
+// The runs of whole pages that none of `held` touches.
+std::vector<FileRange> GapsBetween(std::vector<FileRange> held, std::uint64_t size) {
+  std::ranges::sort(held);
+  held.push_back({size, size});
+  std::vector<FileRange> gaps;
+  std::uint64_t begin = 0;
+  for (const FileRange range : held) {
+    const std::uint64_t end = RoundDown(range.begin, PageSize());
+    if (end >= begin + kLeastFreedBytes) gaps.push_back({begin, end});
+    begin = std::max(begin, WholePages(range.end));
+  }
+  return gaps;
+}
 
 }  // namespace
 
 // The mapping goes last, so that it, and not the close under the fork guard, frees the file.
 struct Segment::Resources {
+  Resources() = default;
+  ~Resources() { SetRetained(0); }
+  Resources(const Resources&) = delete;
+  Resources& operator=(const Resources&) = delete;
+
+  void SetRetained(std::uint64_t bytes) {
+    base::PerProcess<LiveSegments>().retained_bytes += bytes - std::exchange(retained, bytes);
+  }
+
+  Trimmer::Result Trim(std::uint64_t size);
+
   Mapping mapping;
   base::Fd file;
+  // Whether `file` has a lock on which no other process relies, and which may therefore shrink.
+  std::atomic<bool> has_own_lock{false};
+
+  std::mutex pin_mutex;
   std::optional<Pin> pin;
-  std::atomic<bool> dropped{false};
+  std::atomic<bool> stop_pinning{false};
+
+  std::mutex holds_mutex;
+  std::list<FileRange> holds;
+  bool abandoned = false;
+
+  // The trimmer's.
+  std::uint64_t retained = 0;
+  std::vector<FileRange> freed;
 };
 
+Trimmer::Result Segment::Resources::Trim(std::uint64_t size) {
+  std::vector<FileRange> held;
+  {
+    const std::lock_guard lock(holds_mutex);
+    held.assign(holds.begin(), holds.end());
+  }
+  if (held.empty()) return Trimmer::Result::kFinished;
+  {
+    // Pages that are registered with a GPU would not be freed.
+    const std::lock_guard lock(pin_mutex);
+    pin.reset();
+  }
+  std::uint64_t unheld = 0;
+  std::uint64_t unlocked = 0;
+  std::vector<FileRange> parts;
+  if (has_own_lock) {
+    for (const FileRange gap : GapsBetween(std::move(held), size)) {
+      UnlockRange(file.get(), gap);
+      unheld += gap.end - gap.begin;
+      for (const FileRange part : UnlockedParts(file.get(), gap)) {
+        if (!std::ranges::binary_search(freed, part)) PunchHole(file.get(), part);
+        unlocked += parts.emplace_back(part).end - part.begin;
+      }
+    }
+  }
+  freed = std::move(parts);
+  SetRetained(size - unheld);
+  return unlocked < unheld ? Trimmer::Result::kBlocked : Trimmer::Result::kIdle;
+}
+
+Segment::Hold::Hold(std::shared_ptr<Segment> segment, std::uint64_t offset, std::uint64_t size)
+    : segment_(std::move(segment)) {
+  Resources& resources = *segment_->resources_;
+  const std::lock_guard lock(resources.holds_mutex);
+  range_ = resources.holds.insert(resources.holds.end(), {offset, offset + size});
+}
+
+Segment::Hold::~Hold() {
+  if (segment_->birthplace_.inherited()) return;
+  Resources& resources = *segment_->resources_;
+  const std::lock_guard lock(resources.holds_mutex);
+  resources.holds.erase(range_);
+  if (resources.abandoned) Trimmer::Get().Wake();
+}
+
+// The lock that came with `file` lasts as long as a mapping of it does. So if this process cannot
+// take a lock of its own, the whole segment stays protected.
 std::shared_ptr<Segment> Segment::Adopt(base::Fd file, std::uint64_t id, Tier tier) {
   struct stat info {};
   if (::fstat(file.get(), &info) != 0 || !S_ISREG(info.st_mode) || info.st_size <= 0) {
     throw Corrupt(fmt::format("segment {} is not a regular file with contents", id));
   }
   const auto size = static_cast<std::uint64_t>(info.st_size);
+  const bool keeps_file = CanSpareDescriptor(file.get());
+  base::Fd reopened = keeps_file ? ReopenAndLock(file.get()) : base::Fd();
+  const bool has_own_lock = static_cast<bool>(reopened);
+  if (has_own_lock) file = std::move(reopened);
   std::shared_ptr<Segment> segment(new Segment(std::move(file), id, size, tier));
-  segment->resources_->file.Reset();
+  segment->resources_->has_own_lock = has_own_lock;
+  if (!keeps_file) segment->resources_->file.Reset();
   return segment;
 }
 
 std::shared_ptr<Segment> Segment::Own(base::Fd file, std::uint64_t size, Tier tier) {
-  return std::shared_ptr<Segment>(new Segment(std::move(file), ++last_id, size, tier));
+  std::shared_ptr<Segment> segment(new Segment(std::move(file), ++last_id, size, tier));
+  segment->resources_->has_own_lock = LockFile(segment->fd());
+  return segment;
 }
+
+const Segment* Segment::Containing(const std::byte* address) {
+  auto& live = base::PerProcess<LiveSegments>();
+  const std::lock_guard lock(live.mutex);
+  const auto after = live.by_address.upper_bound(address);
+  if (after == live.by_address.begin()) return nullptr;
+  const Segment* const segment = std::prev(after)->second;
+  return std::less<>()(address, segment->data() + segment->size()) ? segment : nullptr;
+}
+
+std::uint64_t Segment::RetainedBytes() { return base::PerProcess<LiveSegments>().retained_bytes; }
 
 void Segment::AwaitDropped() { base::PerProcess<Background>().unmapping.Await(); }
 
@@ -63,15 +186,29 @@ Segment::Segment(base::Fd file, std::uint64_t id, std::uint64_t size, Tier tier)
   }
   data_ = resources_->mapping.data();
   resources_->file = std::move(file);
+  auto& live = base::PerProcess<LiveSegments>();
+  const std::lock_guard lock(live.mutex);
+  live.by_address[data_] = this;
 }
 
 Segment::~Segment() {
   if (birthplace_.inherited()) return;
-  resources_->dropped = true;
+  {
+    auto& live = base::PerProcess<LiveSegments>();
+    const std::lock_guard lock(live.mutex);
+    live.by_address.erase(data_);
+  }
+  resources_->stop_pinning = true;
   base::PerProcess<Background>().unmapping.Post([resources = std::move(resources_)] {});
 }
 
 int Segment::fd() const { return resources_->file.get(); }
+
+base::Fd Segment::OpenForPeer() {
+  base::Fd file = ReopenAndLock(fd());
+  if (!file) resources_->has_own_lock = false;
+  return file;
+}
 
 void Segment::PinOwn(std::uint64_t budget, const std::atomic<bool>& abandon) {
   resources_->pin.emplace(PinRequest{
@@ -82,18 +219,30 @@ void Segment::PinPeersInBackground(std::uint64_t budget) {
   PinRequest request{.range = {data_, size_},
                      .owner = Owner::kPeer,
                      .budget = budget,
-                     .abandon = &resources_->dropped};
+                     .abandon = &resources_->stop_pinning};
   base::PerProcess<Background>().pinning.Post([request, weak = std::weak_ptr(resources_)] {
     const auto resources = weak.lock();
-    if (resources && !resources->dropped && !resources->pin) resources->pin.emplace(request);
+    if (!resources) return;
+    const std::lock_guard lock(resources->pin_mutex);
+    if (!resources->stop_pinning && !resources->pin) resources->pin.emplace(request);
   });
 }
 
 void Segment::Discard() {
   resources_->pin.reset();
-  // Where this is not supported, the pages go with the last mapping.
-  TEMP_FAILURE_RETRY(
-      ::fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(size_)));
+  PunchHole(fd(), {0, size_});
+}
+
+void Segment::Abandon() {
+  {
+    const std::lock_guard lock(resources_->holds_mutex);
+    if (resources_->holds.empty() || std::exchange(resources_->abandoned, true)) return;
+  }
+  resources_->stop_pinning = true;
+  Trimmer::Get().Add([weak = std::weak_ptr(resources_), size = size_] {
+    const auto resources = weak.lock();
+    return resources ? resources->Trim(size) : Trimmer::Result::kFinished;
+  });
 }
 
 }  // namespace tensorferry::memory

@@ -28,6 +28,8 @@ struct Slot {
   Tier tier = Tier::kHeap;
   std::shared_ptr<Segment> segment;  // Null on the heap.
   std::uint64_t offset = 0;          // Within the segment.
+  // The Buffer through which its owner can read it, if there is one.
+  std::weak_ptr<const void> buffer;
 
   // What it is for. The owner of the Staging guards this, and Survey, with a lock of its own.
   struct Use {
@@ -128,7 +130,7 @@ class Staging {
   Survey TakeSurvey(std::size_t slots) const;
 
   // Stops the threads, wakes Reserve, and frees every segment that no slot holds; the others go
-  // with their last slot. Peers may still be reading, so the contents are left as they are.
+  // with their last slot. Peers may still be reading, so only pages that none holds are freed.
   // OnRetire is not called once this has returned.
   void Close();
 

@@ -44,6 +44,10 @@ constexpr std::array kCatalog = {
            "Bytes of the messages that spilled."},
     Metric{"spill_bytes", &Snapshot::spill_bytes, "", "Bytes staged in spill_dir now."},
     Metric{"heap_bytes", &Snapshot::heap_bytes, "", "Bytes staged on the heap now."},
+    Metric{"retained_bytes", &Snapshot::retained_bytes, "",
+           "Segment bytes that the process's views keep after their sender or receiver has gone."},
+    Metric{"fork_copy_bytes", &Snapshot::fork_copy_bytes, "",
+           "Bytes of views that the process has copied for its forked children."},
 
     Metric{"sent_bytes_total", &Snapshot::sent_bytes_total, "path", "Tensor bytes sent."},
     Metric{"received_bytes_total", &Snapshot::received_bytes_total, "path",

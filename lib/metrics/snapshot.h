@@ -49,6 +49,8 @@ struct Snapshot {
   std::uint64_t spilled_bytes_total = 0;
   std::uint64_t spill_bytes = 0;
   std::uint64_t heap_bytes = 0;
+  std::uint64_t retained_bytes = 0;
+  std::uint64_t fork_copy_bytes = 0;
 
   Labelled sent_bytes_total;                          // path
   Labelled received_bytes_total;                      // path

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <set>
 
 #include "base/run_dir.h"
 #include "link/address.h"
@@ -47,6 +48,16 @@ Census Census::Take(const Config& config) {
 double FigureOf(const Report& report, std::string_view name) {
   const auto found = std::ranges::find(report.figures(), name, &report::v1::Figure::name);
   return found == report.figures().end() ? 0 : found->value();
+}
+
+std::uint64_t RetainedBytes(const Census& census) {
+  std::set<std::uint64_t> processes;
+  std::uint64_t total = 0;
+  for (const auto& [id, report] : census.reports) {
+    if (processes.insert(report.process()).second)
+      total += static_cast<std::uint64_t>(FigureOf(report, "retained_bytes"));
+  }
+  return total;
 }
 
 }  // namespace tensorferry::inspect

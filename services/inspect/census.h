@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <string>
 
@@ -25,5 +26,8 @@ struct Census {
 
 // 0 if it has none of that name.
 double FigureOf(const Report& report, std::string_view name);
+
+// What views keep of segments whose sender or receiver has gone, counting each process once.
+std::uint64_t RetainedBytes(const Census& census);
 
 }  // namespace tensorferry::inspect

@@ -81,7 +81,8 @@ std::string Flow(const Sighting& one, const std::string& counter) {
 
 std::vector<cli::Row> EndpointRows(const std::vector<Sighting>& all) {
   std::vector<cli::Row> rows = {{"ENDPOINT", "PID", "USED", "MAPPED", "LIMIT", "FRAG", "SLOTS",
-                                 "SPILLED", "SPILLS/s", "PINNED", "INBOX", "SENDING", "RECEIVING"}};
+                                 "SPILLED", "SPILLS/s", "PINNED", "RETAINED", "INBOX", "SENDING",
+                                 "RECEIVING"}};
   for (const Sighting& one : all) {
     const auto figure = [&](const char* name) { return FigureOf(*one.now, name); };
     rows.push_back({one.label, std::to_string(one.now->pid()), Size(figure("arena_used_bytes")),
@@ -89,8 +90,8 @@ std::vector<cli::Row> EndpointRows(const std::vector<Sighting>& all) {
                     fmt::format("{:.2f}", figure("arena_fragmentation_ratio")),
                     fmt::format("{:.0f}", figure("arena_live_slots")), Size(figure("spill_bytes")),
                     fmt::format("{:.1f}", one.Rate("spills_total")), Size(figure("pinned_bytes")),
-                    Size(figure("inbox_bytes")), Flow(one, "sent_bytes_total"),
-                    Flow(one, "received_bytes_total")});
+                    Size(figure("retained_bytes")), Size(figure("inbox_bytes")),
+                    Flow(one, "sent_bytes_total"), Flow(one, "received_bytes_total")});
   }
   return rows;
 }

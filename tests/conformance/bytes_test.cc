@@ -266,12 +266,13 @@ TEST_P(Conformance, ChecksumsWhenEitherSideAsks) {
     EXPECT_TRUE(Receives(size, 1));
   }
 
-  // A Buffer is not copied, so changing it after the send stands for corruption on the way. Inline,
-  // the receiver has its own copy by then.
+  // A Buffer is not copied, so a write through a pointer from before the send stands for corruption
+  // on the way. Inline, the receiver has its own copy by then.
   const Buffer buffer = sender().Empty({1 << 20}, kUInt8);
-  FillPattern(buffer.bytes(), 2);
+  const std::span<std::byte> bytes = buffer.bytes();
+  FillPattern(bytes, 2);
   sender().Send(receiver().address(), {buffer.Ref("x")}, {.request_id = "r"}).Wait();
-  buffer.bytes()[12345] ^= std::byte{1};
+  bytes[12345] ^= std::byte{1};
   if (path() == Path::kInline) {
     EXPECT_TRUE(Receives(kMiB, 2));
   } else {

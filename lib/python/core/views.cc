@@ -13,6 +13,8 @@
 #include "core/gil.h"
 #include "core/ndarrays.h"
 #include "core/operands.h"
+#include "endpoint/strings.h"
+#include "endpoint/views.h"
 #include "tensorferry/copy.h"
 #include "tensorferry/strings.h"
 
@@ -22,7 +24,12 @@ namespace {
 using IntPair = std::pair<int, int>;
 
 bool IsWritable(const Tensor& tensor) { return tensor.writable(); }
-bool IsWritable(const Buffer&) { return true; }
+bool IsWritable(const Buffer& buffer) { return internal::IsWritable(buffer); }
+
+// For consumers that ignore the read-only flag. A sent Buffer gives a view all the same, so that a
+// caller who fills it again reads back what it wrote.
+bool CopiesByDefault(const Tensor& tensor) { return !tensor.writable(); }
+bool CopiesByDefault(const Buffer&) { return false; }
 
 // The capsule holds `holder` and no Python object, so its deleter can run on any thread, at any
 // time.
@@ -62,6 +69,13 @@ nb::object Export(const View& view, const void* data, Holder holder, std::uint64
 }
 
 template <typename Managed, typename View>
+nb::object ExportView(const View& view) {
+  internal::HostView host = internal::ViewOf(view);
+  return Export<Managed>(view, host.data, std::move(host.keep),
+                         host.writable ? 0 : dlpack::kReadOnly);
+}
+
+template <typename Managed, typename View>
 nb::object ExportCopy(const View& view) {
   constexpr std::align_val_t kAlignment{256};
   const std::span<const std::byte> bytes = view.bytes();
@@ -79,22 +93,31 @@ nb::object ToDlpack(const View& view, nb::handle, std::optional<IntPair> max_ver
     throw nb::buffer_error("this tensor is in host memory. Use torch(device) or copy_to");
   }
   const bool versioned = max_version && max_version->first >= 1;
-  const bool writable = IsWritable(view);
-  if (copy.value_or(!writable)) {
+  if (copy.value_or(CopiesByDefault(view))) {
     return versioned ? ExportCopy<dlpack::Versioned>(view) : ExportCopy<dlpack::Legacy>(view);
   }
-  if (versioned) {
-    return Export<dlpack::Versioned>(view, view.data(), view, writable ? 0 : dlpack::kReadOnly);
-  }
-  if (!writable)
+  if (versioned) return ExportView<dlpack::Versioned>(view);
+  if (!IsWritable(view))
     throw nb::buffer_error("DLPack before 1.0 cannot say that this tensor is read-only");
-  return Export<dlpack::Legacy>(view, view.data(), view, 0);
+  return ExportView<dlpack::Legacy>(view);
+}
+
+template <typename View>
+nb::object ArrayOf(nb::pointer_and_handle<View> self, DType dtype,
+                   std::span<const std::int64_t> shape) {
+  if constexpr (std::is_same_v<View, Tensor>) {
+    if (self.p->writable()) return MakeNdarray(self.p->data(), dtype, shape, true, self.h);
+  }
+  auto host = std::make_unique<internal::HostView>(internal::ViewOf(*self.p));
+  const nb::capsule base(
+      host.get(), [](void* held) noexcept { delete static_cast<internal::HostView*>(held); });
+  const internal::HostView& view = *host.release();
+  return MakeNdarray(view.data, dtype, shape, view.writable, base);
 }
 
 template <typename View>
 nb::object ToNumpy(nb::pointer_and_handle<View> self, std::optional<bool> copy) {
-  nb::object array =
-      MakeNdarray(self.p->data(), self.p->dtype(), self.p->shape(), IsWritable(*self.p), self.h);
+  nb::object array = ArrayOf(self, self.p->dtype(), self.p->shape());
   return copy.value_or(false) ? array.attr("copy")() : array;
 }
 
@@ -103,10 +126,10 @@ nb::object ToTorch(nb::pointer_and_handle<View> self, nb::handle device, std::op
                    nb::handle stream) {
   static nb::handle from_dlpack;
   const View& view = *self.p;
-  const bool copies = copy.value_or(!IsWritable(view));
+  const bool copies = copy.value_or(CopiesByDefault(view));
   if (device.is_none() && !copies) {
     if (!from_dlpack.is_valid()) from_dlpack = Interop("torch_importer")().release();
-    const nb::object capsule = Export<dlpack::Legacy>(view, view.data(), view, 0);
+    const nb::object capsule = ExportView<dlpack::Legacy>(view);
     if (PyObject* tensor = PyObject_CallOneArg(from_dlpack.ptr(), capsule.ptr()))
       return nb::steal(tensor);
     if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
@@ -118,32 +141,44 @@ nb::object ToTorch(nb::pointer_and_handle<View> self, nb::handle device, std::op
 template <typename View>
 nb::object ToRaw(nb::pointer_and_handle<View> self) {
   const std::array shape = {std::ssize(self.p->bytes())};
-  return MakeNdarray(self.p->data(), kUInt8, shape, IsWritable(*self.p), self.h);
+  return ArrayOf(self, kUInt8, shape);
+}
+
+// A tensor of strings travels as flat bytes, which begin with the shape of the strings.
+template <typename View>
+std::vector<std::int64_t> LogicalShape(const View& view) {
+  if constexpr (std::is_same_v<View, Tensor>) {
+    if (view.dtype() == kStrings) {
+      std::string_view bytes(static_cast<const char*>(view.data()), view.nbytes());
+      return internal::TakeStringsShape(view.name(), bytes);
+    }
+  }
+  return {view.shape().begin(), view.shape().end()};
 }
 
 template <typename View>
 std::string Describe(const View& view) {
-  return fmt::format("{}[{}]", ToString(view.dtype()), fmt::join(view.shape(), ", "));
+  return fmt::format("{}[{}]", ToString(view.dtype()), fmt::join(LogicalShape(view), ", "));
 }
 
 template <typename View>
 nb::class_<View> BindView(nb::module_& module, const char* name, const char* doc) {
   return nb::class_<View>(module, name, doc)
-      .def_prop_ro("shape", [](const View& view) { return ToTuple(view.shape()); })
+      .def_prop_ro("shape", [](const View& view) { return ToTuple(LogicalShape(view)); })
       .def_prop_ro(
           "dtype", [](const View& view) { return Str(ToString(view.dtype())); },
           "Its name, such as 'float32', 'bfloat16' or 'float8_e4m3fn'.")
       .def_prop_ro("nbytes", [](const View& view) { return view.bytes().size(); })
       .def_prop_ro(
           "writable", [](const View& view) { return IsWritable(view); },
-          "Whether nobody else can read this memory.")
+          "Whether nobody else can read this memory. A Buffer is writable until it is sent.")
       .def("numpy", ToNumpy<View>, nb::arg("copy") = nb::none(),
            "A NumPy view, read-only unless `writable`. bf16 and fp8 need ml_dtypes.")
       .def("torch", ToTorch<View>, nb::arg("device") = nb::none(), nb::arg("copy") = nb::none(),
            nb::arg("stream") = nb::none(),
            "A torch view, or a copy on `device` in the order of `stream`.\n\n"
-           "torch has no read-only tensors, so one that is not `writable` is copied unless\n"
-           "copy=False.")
+           "torch has no read-only tensors, so a Tensor that is not `writable` is copied unless\n"
+           "copy=False. A write to that view never reaches another reader.")
       .def("raw", ToRaw<View>, "A flat NumPy view of the bytes, for any dtype.")
       .def(
           "__array__",
@@ -158,8 +193,9 @@ nb::class_<View> BindView(nb::module_& module, const char* name, const char* doc
 }
 
 std::size_t RowCount(const Tensor& tensor) {
-  if (tensor.shape().empty()) throw nb::type_error("a 0-d tensor has no rows");
-  return tensor.shape()[0];
+  const std::vector<std::int64_t> shape = LogicalShape(tensor);
+  if (shape.empty()) throw nb::type_error("a 0-d tensor has no rows");
+  return shape[0];
 }
 
 Tensor SliceOf(const Tensor& tensor, nb::handle rows) {
@@ -203,8 +239,10 @@ void BindViews(nb::module_& module) {
       .def("__repr__", [](const Tensor& tensor) {
         return Str(fmt::format("<Tensor {} {}>", base::Quote(tensor.name()), Describe(tensor)));
       });
-  BindView<Buffer>(module, "Buffer",
-                   "A tensor born in the arena. Fill it, send it once, then leave it alone.")
+  BindView<Buffer>(
+      module, "Buffer",
+      "A tensor born in the arena. Fill it and send it once; it is read-only from then on.\n\n"
+      "The send copies it if a NumPy or torch view of it is still alive.")
       .def("__repr__",
            [](const Buffer& buffer) { return Str("<Buffer " + Describe(buffer) + ">"); });
 }
