@@ -124,6 +124,29 @@ def test_a_key_moves_to_another_sender_and_its_source_is_let_go(pair):
     eventually(lambda: consumer.get("0", "1", "key"))
 
 
+def test_a_kv_cache_outlasts_a_queue_that_is_longer_than_ttl(pair):
+    from vllm_omni.distributed.omni_connectors import kv_transfer_manager as kv
+
+    _, connector = pair("queue", "ttl: 0.2")
+
+    def manager(**role):
+        settings = {"type": "TensorferryConnector", **connector.config}
+        return kv.OmniKVTransferManager(kv.OmniKVCacheConfig(settings, "0", "1", **role))
+
+    sender = manager(stage_id=0, need_send_cache=True)
+    receiver = manager(stage_id=1, need_recv_cache=True, recv_timeout=5)
+    cache = torch.randn(2, 4, 16, 8, 64)  # Keys and values, in four blocks of 16 tokens.
+    finished = {"r": {"block_ids": [2], "seq_len": 16}}
+    sender.handle_finished_requests_kv_transfer(finished, [cache], 16, "float32")
+    before = connector.health()["arena_live_slots"]
+    assert connector.put("0", "1", "later", {"x": torch.ones(MIB)})[0]
+    eventually(lambda: connector.health()["arena_live_slots"] <= before)
+
+    data, _ = receiver.receive_kv_cache_for_request("r")
+    assert data is not None
+    assert torch.equal(data["layer_blocks"]["key_cache"][0], cache[0, 2])
+
+
 def test_a_thousand_requests_with_aborts_leave_nothing(pair):
     producer, consumer = pair("aborts", "ttl: 3")
     producer("put", "0", "1", "first", 1)

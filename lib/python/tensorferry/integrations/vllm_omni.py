@@ -21,6 +21,9 @@ NAME = "TensorferryConnector"
 _PLACE = "__tensorferry__"
 _logger = logging.getLogger("tensorferry")
 
+# By key, and oldest first: when each expires, its owner and its ticket.
+_Payloads = collections.OrderedDict[str, tuple[float, tensorferry.Endpoint, bytes]]
+
 # One process builds several connectors, and they share its endpoints.
 _lock = threading.Lock()
 _endpoints: dict[tuple[int, str, str | None], tensorferry.Endpoint] = {}
@@ -74,9 +77,12 @@ class TensorferryConnector(OmniConnectorBase):
         self._addresses = {str(stage): at for stage, at in config.get("addresses", {}).items()}
         self._senders = int(config.get("senders", 1))
         self._ttl = float(config.get("ttl", 300))
-        self._put: collections.OrderedDict[str, tuple[float, tensorferry.Endpoint, bytes]] = (
-            collections.OrderedDict()
-        )
+        # A stage whose KV cache has expired goes on without it and reports no error, so a cache
+        # must outlast any queue.
+        self._kv_ttl = float(config.get("kv_ttl", 86400))
+        self._put: dict[float, _Payloads] = {
+            ttl: collections.OrderedDict() for ttl in (self._ttl, self._kv_ttl)
+        }
         self._counts: collections.Counter[str] = collections.Counter()
 
     def _owner(self, stage: str, place: int) -> str:
@@ -111,19 +117,22 @@ class TensorferryConnector(OmniConnectorBase):
     def put(
         self, from_stage: str, to_stage: str, put_key: str, data: Any
     ) -> tuple[bool, int, dict[str, Any] | None]:
+        # The engine joins a KV cache into bytes. Its other payloads are structures.
+        ttl = self._kv_ttl if isinstance(data, bytes) else self._ttl
         try:
             tensors = _Encoder().split(data)
             endpoint = self._endpoint(str(from_stage))
             self.cleanup(put_key)
-            ticket = endpoint.put(tensors, key=put_key, ttl=self._ttl)
+            ticket = endpoint.put(tensors, key=put_key, ttl=ttl)
         except (tensorferry.Error, TypeError) as error:
             _logger.error("cannot put %r: %s", put_key, error)
             self._counts["errors"] += 1
             return False, 0, None
         with _lock:
-            self._put[put_key] = (time.monotonic() + self._ttl, endpoint, ticket)
-            while self._put and next(iter(self._put.values()))[0] < time.monotonic():
-                self._put.popitem(last=False)
+            payloads = self._put[ttl]
+            payloads[put_key] = (time.monotonic() + ttl, endpoint, ticket)
+            while payloads and next(iter(payloads.values()))[0] < time.monotonic():
+                payloads.popitem(last=False)
         size = sum(tensor.nbytes for tensor in tensors.values())
         self._counts.update(puts=1, bytes_transferred=size)
         return True, size, {"ticket": ticket.hex(), "size": size}
@@ -182,9 +191,9 @@ class TensorferryConnector(OmniConnectorBase):
     def cleanup(self, request_id: str) -> None:
         """Drops exactly this key. A request's other chunks may yet be read."""
         with _lock:
-            entry = self._put.pop(request_id, None)
-        if entry is not None:
-            entry[1].drop(entry[2])
+            entries = [payloads.pop(request_id, None) for payloads in self._put.values()]
+        for _, endpoint, ticket in filter(None, entries):
+            endpoint.drop(ticket)
 
     def health(self) -> dict[str, Any]:
         with _lock:
@@ -194,9 +203,10 @@ class TensorferryConnector(OmniConnectorBase):
 
     def close(self) -> None:
         # Without the lock, since the garbage collector can call this while it is held.
-        while getattr(self, "_put", None):
-            _, (_, endpoint, ticket) = self._put.popitem()
-            endpoint.drop(ticket)
+        for payloads in getattr(self, "_put", {}).values():
+            while payloads:
+                _, (_, endpoint, ticket) = payloads.popitem()
+                endpoint.drop(ticket)
 
 
 def register() -> None:
