@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "base/clock.h"
+#include "base/stderr_writer.h"
 #include "base/text.h"
 
 namespace tensorferry::cli {
@@ -28,6 +29,7 @@ bool CanRedraw() {
 void PrintLine(std::string_view line) { Write(stdout, fmt::format("{}\n", line)); }
 
 void ComplainLine(std::string_view line) {
+  base::FlushStderr();  // Earlier log lines go first.
   Write(stderr, fmt::format("tensorferry: {}\n", base::Printable(line)));
 }
 

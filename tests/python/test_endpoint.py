@@ -165,7 +165,7 @@ def test_callbacks_are_given_the_delivery(sender, caplog):
     bad.add_done_callback(done.put)
     assert isinstance(done.get(timeout=PATIENT).exception(), Timeout)
     assert good.exception() is None
-    assert "ZeroDivisionError" in caplog.text
+    eventually(lambda: "ZeroDivisionError" in caplog.text)
     good.add_done_callback(done.put)
     assert done.get_nowait() is good
 
