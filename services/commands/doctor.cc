@@ -1,8 +1,10 @@
+#include <fmt/core.h>
 #include <sysexits.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
+#include <tuple>
 
 #include "base/text.h"
 #include "base/yaml_file.h"
@@ -10,18 +12,14 @@
 #include "cli/terminal.h"
 #include "gateway/server.h"
 #include "inspect/checks.h"
+#include "inspect/subjects.h"
 
 namespace tensorferry::inspect {
 namespace {
 
 constexpr std::array kLevelNames = {"ok", "warning", "error"};
 
-// A process that the settings describe.
-struct Subject {
-  std::string name;
-  Config config;
-  bool shares_node = false;  // With the others that do.
-};
+using State = Subject::State;
 
 std::vector<Subject> Subjects(cli::Invocation invocation) {
   const auto resolve = [&](const Config& beneath) {
@@ -34,30 +32,31 @@ std::vector<Subject> Subjects(cli::Invocation invocation) {
     return {{"an endpoint", resolve({})}};
 
   const pipeline::Spec spec = pipeline::Spec::Read(file);
-  gateway::CheckGateway(spec.gateway);
   invocation.values[cli::kConfigFlag].clear();
-  Config config;
-  spec.Apply(spec.gateway.settings, config);
-  std::vector<Subject> subjects = {{"the gateway", resolve(config), true}};
-  for (const pipeline::StageSpec& stage : spec.stages) {
-    for (const pipeline::ReplicaSpec& replica : stage.replicas) {
-      config = {};
-      spec.Apply(stage, replica, config);
-      const bool is_here = replica.kind == pipeline::ReplicaSpec::Kind::kName;
-      subjects.push_back({"replica " + replica.name, resolve(config), is_here});
-      // The address is another node's.
-      Config& resolved = subjects.back().config;
-      if (!is_here && !resolved.listen.empty() && !resolved.listen.starts_with("tcp://127."))
-        resolved.listen = "tcp://0.0.0.0:0";
-    }
-  }
+  std::vector<Subject> subjects = SubjectsOf(spec, resolve);
+  if (subjects.front().state == State::kToStart) gateway::CheckGateway(spec.gateway);
   return subjects;
+}
+
+std::string DescribeStart(const std::vector<Subject>& subjects) {
+  if (subjects.size() == 1) return "an endpoint with these settings would start now";
+  const auto count = [&](State state) {
+    return std::ranges::count(subjects, state, &Subject::state);
+  };
+  if (count(State::kRunning) == 0) {
+    return "the gateway and each replica would start now. Handlers were not loaded";
+  }
+  return fmt::format(
+      "of the gateway and the replicas, {} already run here, {} would start now, and {} belong on "
+      "other nodes",
+      count(State::kRunning), count(State::kToStart), count(State::kElsewhere));
 }
 
 // Really starts each, for a moment, so that the answer cannot differ from the truth.
 Finding TryToStart(const std::vector<Subject>& subjects) {
   std::vector<Endpoint> together;
   for (Subject subject : subjects) {
+    if (subject.state != State::kToStart) continue;
     subject.config.log_level = LogLevel::kOff;
     subject.config.cuda_device.reset();
     try {
@@ -67,10 +66,7 @@ Finding TryToStart(const std::vector<Subject>& subjects) {
       return {"start", Finding::Level::kError, subject.name + " would not start", error.what()};
     }
   }
-  return {.check = "start",
-          .detail = subjects.size() == 1
-                        ? "an endpoint with these settings would start now"
-                        : "the gateway and each replica would start now. Handlers were not loaded"};
+  return {.check = "start", .detail = DescribeStart(subjects)};
 }
 
 std::vector<Finding> Examine(const cli::Invocation& invocation) {
@@ -81,8 +77,12 @@ std::vector<Finding> Examine(const cli::Invocation& invocation) {
     return {{"start", Finding::Level::kError, "the settings are wrong, so nothing would start",
              error.what()}};
   }
-  const auto claim = [](const Subject& subject) { return subject.config.arena_max; };
-  std::vector<Finding> findings = CheckMachine(std::ranges::max(subjects, {}, claim).config);
+  const auto demand = [](const Subject& subject) {
+    return std::tuple(subject.state == State::kToStart, subject.state == State::kRunning,
+                      subject.config.arena_max);
+  };
+  const Subject& largest = *std::ranges::max_element(subjects, {}, demand);
+  std::vector<Finding> findings = CheckMachine(largest.config, largest.state == State::kRunning);
   findings.push_back(TryToStart(subjects));
   return findings;
 }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "base/text.h"
 #include "base/words.h"
@@ -27,7 +28,7 @@ Finding Warning(std::string detail, std::string fix) {
   return {"", Level::kWarning, std::move(detail), std::move(fix)};
 }
 
-Finding CheckShm(const Config& config) {
+Finding CheckShm(const Config& config, bool is_running) {
   const memory::Directory shm("shm_dir", config.shm_dir);
   const base::RunDir run_dir(config);
   const auto [size, free] = shm.space();
@@ -36,7 +37,8 @@ Finding CheckShm(const Config& config) {
       fmt::format("{}: {}, {} free, {} claimed by live endpoints", base::Quote(config.shm_dir),
                   size >= memory::kUnlimited ? "no limit" : FormatBytes(size), FormatBytes(free),
                   FormatBytes(others.claimed_bytes));
-  const std::uint64_t wanted = others.claimed_bytes + config.arena_max.value_or(0);
+  const std::uint64_t wanted =
+      others.claimed_bytes + (is_running ? 0 : config.arena_max.value_or(0));
   if (wanted > size) {
     return {"",
             config.arena_overcommit && config.arena_max.value_or(0) <= size ? Level::kWarning
@@ -52,14 +54,15 @@ Finding CheckShm(const Config& config) {
                                FormatBytes((size - others.claimed_bytes) / 2)),
                    memory::HowToEnlargeShm(others.claimed_bytes + 16 * kGiB));
   }
-  if (free < config.arena_max.value_or(size / 10)) {
+  // A running endpoint's own segments may be what fills it.
+  if (!(is_running && config.arena_max) && free < config.arena_max.value_or(size / 10)) {
     return Warning(detail + ", so messages may spill",
                    "remove what else fills it (du -a), or " + memory::HowToEnlargeShm(2 * size));
   }
   return {.detail = detail};
 }
 
-Finding CheckCgroup(const Config& config) {
+Finding CheckCgroup(const Config& config, bool is_running) {
   const memory::MemoryLimits limits;
   const std::uint64_t limit = limits.Limit().bytes;
   const std::string detail = fmt::format(
@@ -67,7 +70,7 @@ Finding CheckCgroup(const Config& config) {
       limit >= memory::kUnlimited ? "no memory limit" : "a memory limit of " + FormatBytes(limit),
       FormatBytes(limits.Headroom().bytes));
   const std::uint64_t wanted = config.arena_max.value_or(kSmallShm / 4);
-  if (wanted <= limits.Headroom().bytes) return {.detail = detail};
+  if (wanted <= (is_running ? limit : limits.Headroom().bytes)) return {.detail = detail};
   return {"", config.arena_max > limit ? Level::kError : Level::kWarning,
           fmt::format("{}, which is less than {}", detail, FormatBytes(wanted)),
           limit >= memory::kUnlimited
@@ -100,7 +103,7 @@ Finding CheckMemlock(const Config& config) {
       "in the container runtime's unit. Without swap, it does no harm");
 }
 
-Finding CheckCompaction(const Config&) {
+Finding CheckCompaction() {
   std::string detail;
   std::string settings;
   for (const std::string name : {"compact_unevictable_allowed", "compaction_proactiveness"}) {
@@ -159,42 +162,52 @@ Finding CheckGpu(const Config& config) {
   }
 }
 
-Finding CheckPinBudgets(const Config& config) {
+// What is locked is arenas, and a page that several processes lock is locked once. So budgets count
+// only as far as arenas can fill them. An `auto` arena counts as it is now, since it grows only
+// while memory is free.
+Finding CheckPinBudgets(const Config& config, bool is_running) {
   std::map<std::uint64_t, std::uint64_t> budgets;
   for (const auto& [id, report] : Census::Take(config).reports) {
     budgets[report.process()] =
         std::max(budgets[report.process()],
                  static_cast<std::uint64_t>(FigureOf(report, "pinned_limit_bytes")));
   }
-  std::uint64_t total = config.pin_max;
+  std::uint64_t total = is_running ? 0 : config.pin_max;
   for (const auto& [process, budget] : budgets)
     total += std::min(budget, memory::kUnlimited - std::min(total, memory::kUnlimited));
   const std::uint64_t ram =
       memory::Field(memory::ReadText("/proc/meminfo"), "MemTotal:").value_or(memory::kUnlimited);
-  const std::string detail =
-      fmt::format("pin.max and the budgets of {} live processes are {}, of {} of RAM",
-                  budgets.size(), FormatBytes(total), FormatBytes(ram));
-  if (total <= ram / 2) return {.detail = detail};
+  const base::RunDir run_dir(config);
+  const memory::Ledger::Totals live =
+      memory::Ledger(run_dir, "", memory::Directory("shm_dir", config.shm_dir).device()).Others();
+  const std::uint64_t arenas =
+      live.claimed_bytes + live.auto_bytes + (is_running ? 0 : config.arena_max.value_or(0));
+  const std::string detail = fmt::format(
+      "arenas of {} and pin budgets of {} can lock {}, of {} of RAM", FormatBytes(arenas),
+      FormatBytes(total), FormatBytes(std::min(arenas, total)), FormatBytes(ram));
+  if (std::min(arenas, total) <= ram / 2) return {.detail = detail};
   return Warning(
       detail + ". Locked memory turns pressure into OOM kills",
-      fmt::format("lower pin.max, so that the budgets come to at most {}", FormatBytes(ram / 2)));
+      fmt::format(
+          "lower arena.max or pin.max, so that the arenas or the budgets come to at most {}",
+          FormatBytes(ram / 2)));
 }
 
 }  // namespace
 
-std::vector<Finding> CheckMachine(const Config& config) {
-  const std::array<std::pair<const char*, Finding (*)(const Config&)>, 7> checks = {
-      {{"shm_dir", CheckShm},
-       {"cgroup", CheckCgroup},
-       {"memlock", CheckMemlock},
+std::vector<Finding> CheckMachine(const Config& config, bool is_running) {
+  const std::array<std::pair<const char*, std::function<Finding()>>, 7> checks = {
+      {{"shm_dir", [&] { return CheckShm(config, is_running); }},
+       {"cgroup", [&] { return CheckCgroup(config, is_running); }},
+       {"memlock", [&] { return CheckMemlock(config); }},
        {"compaction", CheckCompaction},
-       {"spill_dir", CheckSpill},
-       {"gpu", CheckGpu},
-       {"pin_budgets", CheckPinBudgets}}};
+       {"spill_dir", [&] { return CheckSpill(config); }},
+       {"gpu", [&] { return CheckGpu(config); }},
+       {"pin_budgets", [&] { return CheckPinBudgets(config, is_running); }}}};
   std::vector<Finding> findings;
   for (const auto& [name, check] : checks) {
     try {
-      findings.push_back(check(config));
+      findings.push_back(check());
     } catch (const ConfigError& error) {
       findings.push_back({"", Level::kError, error.what(),
                           "set shm_dir to a writable tmpfs, and run as the user who owns run_dir"});

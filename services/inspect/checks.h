@@ -17,7 +17,8 @@ struct Finding {
   std::string fix;  // Unless it is kOk.
 };
 
-// How well this machine, as this process sees it, suits an endpoint with these settings.
-std::vector<Finding> CheckMachine(const Config& config);
+// How well this machine, as this process sees it, suits an endpoint with these settings. If it
+// `is_running`, what it takes is already counted among what live endpoints have.
+std::vector<Finding> CheckMachine(const Config& config, bool is_running);
 
 }  // namespace tensorferry::inspect

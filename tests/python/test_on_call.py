@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorferry
-from helpers import MIB, PATIENT, eventually, run, with_tmpfs
+from helpers import MIB, PATIENT, ROOT, eventually, need_namespaces, run, with_tmpfs
 from services import PROGRAM, stage
 
 
@@ -114,12 +114,56 @@ def test_doctor_on_a_small_shm(node):
     assert "fix:" in run(*small, *PROGRAM, "doctor").stdout
 
 
-def test_doctor_counts_live_claims_and_budgets():
-    with tensorferry.Endpoint(config={"arena.max": "48MiB", "pin.max": "900TiB"}):
-        found = doctor()
+def test_doctor_counts_live_claims_and_budgets(tmp_path):
+    need_namespaces()
+    (tmp_path / "meminfo").write_text("MemTotal: 65536 kB\nMemAvailable: 65536 kB\n")
+    script = 'mount --bind "$0" /proc/meminfo && exec "$@"'
+    small = ["unshare", "-m", "sh", "-c", script, tmp_path / "meminfo"]
+    with tensorferry.Endpoint(config={"arena.max": "48MiB"}):
+        found = doctor(prefix=small)
     assert "48 MiB claimed" in found["shm_dir"]
     assert found["pin_budgets"].startswith("warning")
-    assert doctor("--pin-max=1MiB")["pin_budgets"].startswith("ok")
+    with tensorferry.Endpoint(config={"arena.max": "48MiB", "pin.max": "1MiB"}):
+        assert doctor("--pin-max=1MiB", prefix=small)["pin_budgets"].startswith("ok")
+
+
+def test_doctor_passes_beside_the_readmes_example(site):
+    example = ROOT / "docs/examples/echo.yaml"
+    site.write(example.read_text())
+    site.start("up", "--pin-max=1TiB").expect("gRPC is at")
+    eventually(lambda: len(endpoints()) == 4)
+    for found in (doctor(), doctor("--config", example)):
+        assert found["pin_budgets"].startswith("ok")
+        assert found["start"].startswith("ok")
+
+
+@pytest.mark.parametrize("pod", ["worker", "gateway"])
+def test_doctor_passes_in_a_pod_that_runs_one_process_of_the_file(site, node, pod):
+    """As in the chart, a pod has its own ports, and only the memory and the secrets it needs."""
+
+    def settings(size):
+        return {"arena.max": size, "metrics.listen": "0.0.0.0:9464"}
+
+    gateway = {"grpc_listen": "0.0.0.0:8001", "insecure": True, "settings": settings("40MiB")}
+    if pod == "worker":
+        gateway["token_file"] = "/run/secrets/of-the-gateway"
+    site.define(
+        stage("a", replicas=["dns://a.test:7000"], settings=settings("40MiB")),
+        stage("b", replicas=["dns://b.test:7000"], settings=settings("1GiB")),
+        gateway=gateway,
+        settings={"insecure": True, "group": "release"},
+    )
+    flags = ["--stage=a", "--name=a@node"] if pod == "worker" else ["--name=release-gateway-x7"]
+    prefix = [*site.nodes(1)[0], *with_tmpfs(node, "64m")]
+    process = site.spawn(*PROGRAM, pod, site.file, *flags, prefix=prefix)
+    process.expect("is ready" if pod == "worker" else "gRPC is at")
+
+    inside = ["nsenter", f"--target={process.popen.pid}", "--mount", "--net"]
+    inside += ["env", f"TENSORFERRY_RUN_DIR={node}/node0"]
+    found = doctor("--config", site.file, prefix=inside)
+    assert "1 already run here, 0 would start now, and 2 belong on other nodes" in found["start"]
+    assert all(found[check].startswith("ok") for check in ("shm_dir", "cgroup", "pin_budgets"))
+    assert doctor(prefix=inside)["start"].startswith("ok")
 
 
 def test_doctor_on_limits_and_directories(node, tmp_path):
