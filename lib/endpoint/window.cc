@@ -7,8 +7,6 @@
 
 #include "base/random.h"
 #include "endpoint/reporting.h"
-#include "link/address.h"
-#include "link/sockets.h"
 #include "tensorferry/report/v1/report.pb.h"
 
 namespace tensorferry::internal {
@@ -120,8 +118,7 @@ std::string MakeReport(Engine& engine) {
 
 Window::Window(Engine& engine)
     : engine_(engine),
-      listener_(link::ListenUnix(engine.run_dir(), link::ReportSocketFile(engine.self().instance),
-                                 SOCK_SEQPACKET)),
+      listener_(engine.switchboard().presence().TakeReportListener()),
       watch_(engine.reactor().poller(), listener_.get(), false, [this] {
         if (!due_.exchange(true)) engine_.strands().Post("report", [this] { AnswerAll(); });
       }) {}

@@ -16,6 +16,17 @@ namespace {
 constexpr Duration kFirstAttempt = std::chrono::milliseconds(500);
 constexpr Duration kLookupCheck = std::chrono::milliseconds(5);
 
+// Between looks for a local endpoint that is not there yet.
+constexpr Duration kFirstKnockInterval = std::chrono::milliseconds(5);
+constexpr Duration kLongestKnockInterval = std::chrono::milliseconds(100);
+
+std::string HostTrouble(const Address& address, std::string_view what) {
+  return fmt::format(
+      "its host name {} {} on this node. If the peer gave that name, set `advertise` there to an "
+      "address that this node can reach",
+      base::Quote(address.host), what);
+}
+
 }  // namespace
 
 // DNS can block for seconds. ZeroMQ would do that on the thread that carries every peer's traffic.
@@ -25,13 +36,15 @@ struct Dial::Lookup {
 };
 
 Dial::Dial(Address address, ZmqContext& context, const base::RunDir& run_dir, Duration peer_timeout,
-           std::function<void(Dial&, Lane&)> on_ready)
+           std::function<void(Dial&, Lane&)> on_ready, std::function<void()> on_attempt_over)
     : address_(std::move(address)),
       context_(context),
       run_dir_(run_dir),
       longest_attempt_(
           std::clamp<Duration>(peer_timeout / 4, kFirstAttempt, std::chrono::seconds(10))),
-      on_ready_(std::move(on_ready)) {
+      on_ready_(std::move(on_ready)),
+      on_attempt_over_(std::move(on_attempt_over)),
+      knock_interval_(kFirstKnockInterval) {
   lanes_[1].bulk = true;
   if (address_.key.empty()) return;
   const auto key = KeyFromHex(address_.key);
@@ -69,20 +82,25 @@ base::Time Dial::Advance(base::Time now) {
   return attempt_ends_;
 }
 
-void Dial::KnockAndOpen(base::Time now) {
+void Dial::KnockAndOpen(base::Time now) try {
   knock_.reset();
-  base::Fd door = ConnectUnix(run_dir_, DoorFile(NameStem(address_.group, address_.name)));
-  // With nobody there, ZeroMQ waits for an endpoint that has just started.
-  if (!door) return Open({""}, now);
   attempt_ends_ = now + kFirstAttempt;
-  try {
-    knock_.emplace(std::move(door), context_.poller(), [this] {
-      knock_.reset();
-      Open({""}, base::Clock::now());
-    });
-  } catch (const Exhausted& error) {
-    trouble_ = error.what();
+  RequireDescriptorsToDial();
+  if (std::exchange(lacked_descriptors_, false)) trouble_.clear();
+  base::Fd door = ConnectUnix(run_dir_, DoorFile(NameStem(address_.group, address_.name)));
+  if (!door || !IsOwnUser(door)) {
+    attempt_ends_ = now + knock_interval_;
+    knock_interval_ = std::min(2 * knock_interval_, kLongestKnockInterval);
+    return;
   }
+  knock_.emplace(std::move(door), context_.poller(), [this](bool admitted) {
+    if (admitted) return Open({""}, base::Clock::now());
+    attempt_ends_ = base::Clock::now() + knock_interval_;
+    on_attempt_over_();
+  });
+} catch (const Exhausted& error) {
+  trouble_ = error.what();
+  lacked_descriptors_ = true;
 }
 
 void Dial::Open(const std::vector<std::string>& hosts, base::Time now) {
@@ -93,15 +111,17 @@ void Dial::Open(const std::vector<std::string>& hosts, base::Time now) {
   const std::size_t rounds = failures_++ / std::max<std::size_t>(hosts.size() * keys.size(), 1);
   attempt_ends_ = now + std::min<Duration>(kFirstAttempt * (1 + rounds), longest_attempt_);
   if (hosts.empty()) {
-    trouble_ = "its host name does not resolve";
+    trouble_ = HostTrouble(address_, "does not resolve");
     return;
   }
+  if (trouble_ == HostTrouble(address_, "does not resolve")) trouble_.clear();
   const std::size_t candidate = candidate_++;
   const std::string endpoint =
       address_.is_local()
           ? "ipc://" + run_dir_.SocketPath(ZmqSocketFile(NameStem(address_.group, address_.name)))
           : Address{.host = hosts[candidate % hosts.size()], .port = address_.port}.ToString();
   try {
+    if (!address_.is_local()) RequireDescriptorsToDial();
     for (Lane& lane : lanes_) {
       if (lane.bulk && address_.is_local()) continue;
       lane.socket.emplace(context_, endpoint, keys[candidate / hosts.size() % keys.size()],
@@ -115,12 +135,22 @@ void Dial::Open(const std::vector<std::string>& hosts, base::Time now) {
 void Dial::OnAnswered(protocol::PeerId peer, base::Time now) {
   answered_at_ = now;
   last_peer_ = peer;
+  knock_.reset();
+  knock_interval_ = kFirstKnockInterval;
   trouble_.clear();
   if (std::exchange(failures_, 0) != 0) --candidate_;  // What worked is tried first next time.
 }
 
 void Dial::OnBroken(base::Time now) {
-  if (failures_ == 0) attempt_ends_ = now + kFirstAttempt;
+  if (address_.is_local()) {
+    attempt_ends_ = now + knock_interval_;
+  } else if (failures_ == 0) {
+    attempt_ends_ = now + kFirstAttempt;
+  }
+}
+
+std::string Dial::trouble() const {
+  return trouble_.empty() && lookup_ ? HostTrouble(address_, "has not resolved yet") : trouble_;
 }
 
 }  // namespace tensorferry::link

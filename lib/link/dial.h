@@ -28,7 +28,7 @@ class Dial {
   };
 
   Dial(Address address, ZmqContext& context, const base::RunDir& run_dir, Duration peer_timeout,
-       std::function<void(Dial&, Lane&)> on_ready);
+       std::function<void(Dial&, Lane&)> on_ready, std::function<void()> on_attempt_over);
 
   const Address& address() const { return address_; }
   // Control, and over TCP also bulk.
@@ -44,7 +44,7 @@ class Dial {
   // The peer has answered.
   void OnAnswered(protocol::PeerId peer, base::Time now);
   base::Time answered_at() const { return answered_at_; }
-  // The connection has broken, and ZeroMQ is making another.
+  // The connection has broken. Over TCP, ZeroMQ is making another.
   void OnBroken(base::Time now);
 
   // No longer in use, and about to be destroyed.
@@ -56,7 +56,7 @@ class Dial {
   void WantUntil(base::Time when) { wanted_until_ = std::max(wanted_until_, when); }
 
   // Why there is no connection, as far as is known.
-  const std::string& trouble() const { return trouble_; }
+  std::string trouble() const;
   void set_trouble(std::string trouble) { trouble_ = std::move(trouble); }
 
  private:
@@ -70,9 +70,11 @@ class Dial {
   const base::RunDir& run_dir_;
   const Duration longest_attempt_;
   const std::function<void(Dial&, Lane&)> on_ready_;
+  const std::function<void()> on_attempt_over_;  // Sooner than Advance had said.
 
   std::array<Lane, 2> lanes_;
   std::optional<Knock> knock_;
+  Duration knock_interval_;
   std::shared_ptr<Lookup> lookup_;
   std::size_t candidate_ = 0;  // Of the next attempt.
   std::size_t failures_ = 0;
@@ -80,6 +82,7 @@ class Dial {
   base::Time wanted_until_;
   base::Time answered_at_;
   bool retired_ = false;
+  bool lacked_descriptors_ = false;  // At the last knock.
   protocol::PeerId last_peer_ = 0;
   std::string trouble_;
 };

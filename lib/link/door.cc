@@ -1,56 +1,97 @@
 #include "link/door.h"
 
-#include <fcntl.h>
+#include <poll.h>
 #include <sys/socket.h>
 
-#include <array>
+#include <atomic>
 #include <utility>
 
+#include "base/descriptor_limit.h"
 #include "base/log.h"
+#include "tensorferry/error.h"
 
 namespace tensorferry::link {
 namespace {
 
-// A peer takes three. The rest are a margin for whatever else the process opens meanwhile.
-constexpr std::size_t kSpareDescriptors = 16;
+// Its knock, its ZeroMQ connection and two handoff sockets.
+constexpr std::size_t kDescriptorsPerPeer = 4;
+// For whatever else the process opens while a peer connects.
+constexpr std::size_t kSpareDescriptors = 12;
 
-bool HasSpareDescriptors(const base::Fd& any) {
-  std::array<base::Fd, kSpareDescriptors> spares;
-  for (base::Fd& spare : spares) {
-    spare = base::Fd::Open([&] { return ::fcntl(any.get(), F_DUPFD_CLOEXEC, 0); });
-    if (!spare) return false;
+constexpr std::size_t kAdmissionsPerTurn = 32;
+
+// What the admitted peers of all this process's endpoints may still need.
+struct PromisedDescriptors {
+  std::atomic<std::size_t> count{0};
+};
+
+std::atomic<std::size_t>& Promised() { return base::PerProcess<PromisedDescriptors>().count; }
+
+bool HasInput(const base::Fd& socket) {
+  pollfd input{socket.get(), POLLIN, 0};
+  int ready = 0;
+  while ((ready = ::poll(&input, 1, 0)) < 0 && errno == EINTR) {
   }
-  return true;
+  return ready > 0;
 }
 
 }  // namespace
 
 Door::Door(base::Fd listener, Poller& poller)
-    : listener_(std::move(listener)),
+    : poller_(poller),
+      listener_(std::move(listener)),
       watch_(poller, listener_.get(), false, [this] { Answer(); }) {}
 
-// The answer is a hang-up. Whoever gets none knocks again, so nothing here needs a timer.
-void Door::Answer() const {
-  if (!HasSpareDescriptors(listener_)) {
-    static base::RateLimit limit(std::chrono::seconds(10));
-    if (limit.Allow()) {
-      base::Log(LogLevel::kWarning,
-                "new peers must wait: this process has fewer than {} file descriptors left. Raise "
-                "RLIMIT_NOFILE (ulimit -n)",
-                kSpareDescriptors);
+// Whoever gets no answer knocks again, so nothing here needs a timer.
+void Door::Answer() {
+  for (std::size_t count = 0; count < kAdmissionsPerTurn; ++count) {
+    if (!HasInput(listener_)) return;
+    const std::size_t needed = Promised() + kDescriptorsPerPeer + kSpareDescriptors;
+    if (base::FreeDescriptors(needed) < needed) {
+      static base::RateLimit limit(std::chrono::seconds(10));
+      if (admissions_.empty() && limit.Allow()) {
+        base::Log(LogLevel::kWarning,
+                  "new peers must wait: this process has fewer than {} file descriptors left. "
+                  "Raise RLIMIT_NOFILE (ulimit -n)",
+                  needed);
+      }
+      return;
     }
-    return;
+    base::Fd socket =
+        base::Fd::Open([&] { return ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC); });
+    if (!socket) return;
+    const std::uint64_t number = ++last_admission_;
+    admissions_.try_emplace(number, std::move(socket), poller_, [this, number] {
+      admissions_.erase(number);
+      watch_.MarkReady();
+    });
   }
-  const auto accept = [&] { return ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC); };
-  while (base::Fd::Open(accept)) {
-  }
+  watch_.MarkReady();
 }
 
-Knock::Knock(base::Fd socket, Poller& poller, std::function<void()> on_answer)
+Door::Admission::Admission(base::Fd socket, Poller& poller, const std::function<void()>& on_hang_up)
+    : socket_(std::move(socket)), watch_(poller, socket_.get(), false, [this, on_hang_up] {
+        if (HasInput(socket_)) on_hang_up();
+      }) {
+  Promised() += kDescriptorsPerPeer;
+  ::shutdown(socket_.get(), SHUT_WR);  // This is the answer.
+}
+
+Door::Admission::~Admission() { Promised() -= kDescriptorsPerPeer; }
+
+// A Door that closes with the knock unanswered resets the connection.
+Knock::Knock(base::Fd socket, Poller& poller, std::function<void(bool)> on_answer)
     : socket_(std::move(socket)),
-      watch_(poller, socket_.get(), false, [fd = socket_.get(), then = std::move(on_answer)] {
+      watch_(poller, socket_.get(), false, [this, then = std::move(on_answer)] {
+        if (answered_) return;
         char ignored = 0;
-        if (::recv(fd, &ignored, 1, MSG_DONTWAIT) >= 0 || errno != EAGAIN) then();
+        const bool admitted = ::recv(socket_.get(), &ignored, 1, MSG_DONTWAIT) >= 0;
+        answered_ = admitted || errno != EAGAIN;
+        if (answered_) then(admitted);
       }) {}
+
+void RequireDescriptorsToDial() {
+  base::RequireDescriptors(Promised() + kDescriptorsPerPeer, "connect");
+}
 
 }  // namespace tensorferry::link

@@ -1,9 +1,11 @@
 #include "link/poller.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <utility>
@@ -72,6 +74,15 @@ void Poller::SetTimer(base::Time when) const {
                      .tv_nsec = nanoseconds % std::nano::den};
   }
   ::timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &spec, nullptr);
+}
+
+void Poller::Replace(int fd, const base::Fd& replacement) {
+  RequireResource(::dup3(replacement.get(), fd, O_CLOEXEC) >= 0, "replace a socket");
+  for (const auto& [token, watch] : watches_) {
+    if (watch->fd_ != fd) continue;
+    RequireResource(Control(waiter(Role::kProgress).epoll, EPOLL_CTL_ADD, fd, 0, token),
+                    "watch a socket");
+  }
 }
 
 void Poller::MarkReady(const Events& events) {

@@ -57,6 +57,10 @@ class Poller {
   void Wake(Role role) const;
   void SetTimer(base::Time when) const;
 
+  // Makes `fd` a duplicate of `replacement`, and moves its watch over. The watch must not be one
+  // for callers. Throws Exhausted.
+  void Replace(int fd, const base::Fd& replacement);
+
   void MarkReady(const Events& events);
   bool has_ready() const { return !ready_.empty(); }
   // Runs each ready handler once.

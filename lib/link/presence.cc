@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include "base/descriptor_limit.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "link/address.h"
@@ -14,7 +15,12 @@
 namespace tensorferry::link {
 namespace {
 
+// For its directories, locks and sockets, and ZeroMQ's threads.
+constexpr std::size_t kDescriptorsToStart = 20;
+constexpr std::size_t kDescriptorsToRestore = 4;
+
 Peer NewIdentity(std::string name, const Config& config) {
+  base::RequireDescriptors(kDescriptorsToStart, "open an endpoint");
   const std::uint64_t instance = base::RandomId();
   if (name.empty()) name = fmt::format("endpoint-{:016x}", instance);
   CheckEndpointName(name);
@@ -28,24 +34,64 @@ Presence::Presence(std::string name, const Config& config)
   run_dir_.Sweep();
   const auto acquire = [&](const std::string& stem) {
     auto lease = run_dir_.Acquire(stem);
-    if (lease) return std::move(*lease);
-    throw ConfigError(fmt::format(
-        "the name {} is taken in group {} by a live endpoint (run_dir {}). Choose another name, or "
-        "give each deployment its own group",
-        base::Quote(self_.name), base::Quote(self_.group), base::Quote(run_dir_.path())));
+    if (!lease) RefuseTakenName();
+    return std::move(*lease);
   };
   const std::string name_stem = NameStem(self_.group, self_.name);
+  name_guard_.emplace(run_dir_, name_stem);
   name_lease_.emplace(acquire(name_stem));
+  name_guard_->Hold();
   instance_lease_.emplace(acquire(InstanceStem(self_.instance)));
 
-  // The handoff socket first: whoever hears our hello must find it.
-  handoff_listener_ = ListenUnix(run_dir_, HandoffSocketFile(self_.instance), SOCK_SEQPACKET);
-  door_listener_ = ListenUnix(run_dir_, DoorFile(name_stem), SOCK_SEQPACKET);
+  // The door comes last, since whoever finds it must find the others.
+  handoff_ = Listen(HandoffSocketFile(self_.instance));
+  report_ = Listen(ReportSocketFile(self_.instance));
   local_listener_ = ListenUnix(run_dir_, ZmqSocketFile(name_stem), SOCK_STREAM);
+  door_ = Listen(DoorFile(name_stem));
   TcpListener tcp = ListenTcp(config);
   tcp_listener_ = std::move(tcp.socket);
   if (keys_) tcp.advertised.key = ToHex(keys_->own.public_key);
   self_.address = (tcp_listener_ ? tcp.advertised : Address{self_.group, self_.name}).ToString();
+}
+
+void Presence::RefuseTakenName() const {
+  throw ConfigError(fmt::format(
+      "the name {} is taken in group {} by a live endpoint (run_dir {}). Choose another name, or "
+      "give each deployment its own group",
+      base::Quote(self_.name), base::Quote(self_.group), base::Quote(run_dir_.path())));
+}
+
+Presence::Listener Presence::Listen(std::string file) const {
+  base::Fd socket = ListenUnix(run_dir_, file, SOCK_SEQPACKET);
+  const int number = socket.get();
+  return {std::move(file), std::move(socket), number};
+}
+
+void Presence::Relisten(const Listener& listener, Poller& poller) const {
+  if (!run_dir_.Lacks(listener.file)) return;
+  const base::Fd fresh = ListenUnix(run_dir_, listener.file, SOCK_SEQPACKET);
+  poller.Replace(listener.number, fresh);
+}
+
+bool Presence::IsIntact() const {
+  return !run_dir_.IsDeleted() && name_lease_->IsHeld() && instance_lease_->IsHeld() &&
+         !run_dir_.Lacks(door_.file) && !run_dir_.Lacks(handoff_.file) &&
+         !run_dir_.Lacks(report_.file) && !run_dir_.Lacks(ZmqSocketFile(name_lease_->stem()));
+}
+
+void Presence::Restore(Poller& poller, const std::function<void(base::Fd)>& on_local_listener) {
+  base::RequireDescriptors(kDescriptorsToRestore, "make its sockets");
+  if (run_dir_.IsDeleted()) run_dir_.Reopen();
+  if (!instance_lease_->Renew()) RefuseTakenName();
+  run_dir_.RestoreMarkers();
+  Relisten(handoff_, poller);
+  Relisten(report_, poller);
+
+  if (!name_lease_->Renew()) RefuseTakenName();
+  if (const std::string file = ZmqSocketFile(name_lease_->stem()); run_dir_.Lacks(file)) {
+    on_local_listener(ListenUnix(run_dir_, file, SOCK_STREAM));
+  }
+  Relisten(door_, poller);
 }
 
 }  // namespace tensorferry::link

@@ -1,6 +1,8 @@
 #include "link/sockets.h"
 
 #include <fmt/core.h>
+#include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -9,7 +11,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <memory>
+#include <set>
 
 #include "base/text.h"
 #include "tensorferry/error.h"
@@ -63,6 +67,40 @@ std::string HostName() {
   return name.data();
 }
 
+// Empty on failure.
+std::string NumericHost(const sockaddr& address) {
+  std::array<char, NI_MAXHOST> text{};
+  const socklen_t size = address.sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  ::getnameinfo(&address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+// The addresses of this machine that another one could dial.
+std::set<std::string> OutwardHosts(int family) {
+  std::set<std::string> hosts;
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) return hosts;
+  const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> list(first, &::freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family ||
+        (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING) {
+      continue;
+    }
+    std::string host = NumericHost(*entry->ifa_addr);
+    const bool is_link_local = host.starts_with("169.254.") || host.starts_with("fe80:");
+    if (!host.empty() && !is_link_local) hosts.insert(std::move(host));
+  }
+  return hosts;
+}
+
+// What to tell peers when listening on every address. Other nodes often cannot resolve a host name,
+// so it is used only where the machine has several addresses to choose from, or none.
+std::string WildcardHost(int family) {
+  std::set<std::string> hosts = OutwardHosts(family);
+  if (hosts.empty() && family == AF_INET6) hosts = OutwardHosts(AF_INET);  // "::" takes IPv4 too.
+  return hosts.size() == 1 ? *hosts.begin() : HostName();
+}
+
 }  // namespace
 
 base::Fd ListenUnix(const base::RunDir& run_dir, const std::string& file, int type) {
@@ -95,18 +133,28 @@ bool IsOwnUser(const base::Fd& socket) {
          peer.uid == ::geteuid();
 }
 
+sockaddr_storage BoundAddress(const base::Fd& socket) {
+  sockaddr_storage address{};
+  socklen_t size = sizeof address;
+  ::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  return address;
+}
+
+sockaddr_storage NumericAddress(const Address& address) {
+  sockaddr_storage numeric{};
+  const AddressList list = Lookup(address.host, std::to_string(*address.port), AI_NUMERICHOST);
+  if (list) std::memcpy(&numeric, list->ai_addr, list->ai_addrlen);
+  return numeric;
+}
+
 std::vector<std::string> Resolve(const std::string& host, bool numeric_only) {
   std::vector<std::string> found;
   const AddressList list = Lookup(host, "0", numeric_only ? AI_NUMERICHOST : 0);
   for (const int family : {AF_INET, AF_INET6}) {
     for (const addrinfo* entry = list.get(); entry != nullptr; entry = entry->ai_next) {
-      std::array<char, NI_MAXHOST> text{};
-      if (entry->ai_family == family &&
-          ::getnameinfo(entry->ai_addr, entry->ai_addrlen, text.data(), text.size(), nullptr, 0,
-                        NI_NUMERICHOST) == 0 &&
-          std::find(found.begin(), found.end(), text.data()) == found.end()) {
-        found.emplace_back(text.data());
-      }
+      if (entry->ai_family != family) continue;
+      std::string text = NumericHost(*entry->ai_addr);
+      if (!text.empty() && std::ranges::count(found, text) == 0) found.push_back(std::move(text));
     }
   }
   return found;
@@ -140,7 +188,8 @@ TcpListener ListenTcp(const Config& config) {
   }
 
   if (config.advertise.empty()) {
-    listener.advertised.host = host == "0.0.0.0" || host == "::" ? HostName() : wanted.host;
+    listener.advertised.host =
+        host == "0.0.0.0" || host == "::" ? WildcardHost(place->ai_family) : wanted.host;
   } else {
     listener.advertised = ParseSetting("advertise", config.advertise);
   }

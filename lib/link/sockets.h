@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/socket.h>
+
 #include <string>
 #include <vector>
 
@@ -28,6 +30,10 @@ struct TcpListener {
 // Binds `listen`, refusing anything beyond loopback unless CURVE or `insecure` is set. Throws
 // ConfigError.
 TcpListener ListenTcp(const Config& config);
+
+sockaddr_storage BoundAddress(const base::Fd& socket);
+// Of an address that has a numeric host and a port.
+sockaddr_storage NumericAddress(const Address& address);
 
 // The numeric addresses of `host`, IPv4 first. It may block on DNS, unless `numeric_only`.
 std::vector<std::string> Resolve(const std::string& host, bool numeric_only);

@@ -29,7 +29,7 @@ constexpr int kSuspiciousPings = 3;
 
 Switchboard::Switchboard(Presence& presence, Poller& poller, protocol::Node& node,
                          OnPeerMalformed on_malformed)
-    : run_dir_(presence.run_dir()),
+    : presence_(presence),
       node_(node),
       on_malformed_(std::move(on_malformed)),
       door_(presence.TakeDoorListener(), poller),
@@ -42,6 +42,7 @@ Switchboard::Switchboard(Presence& presence, Poller& poller, protocol::Node& nod
   };
   listen(local_router_, presence.TakeLocalListener(), false);
   listen(tcp_router_, presence.TakeTcpListener(), true);
+  run_dir_keeper_.emplace(presence, poller, *local_router_);
 }
 
 Switchboard::Progress Switchboard::Reach(const Address& address) {
@@ -49,8 +50,9 @@ Switchboard::Progress Switchboard::Reach(const Address& address) {
   auto found = dials_.find(text);
   if (found == dials_.end()) {
     auto dial = std::make_unique<Dial>(
-        address, context_, run_dir_, node_.self().peer_timeout,
-        [this](Dial& own, Dial::Lane& lane) { Pump(*lane.socket, &own, &lane); });
+        address, context_, presence_.run_dir(), node_.self().peer_timeout,
+        [this](Dial& own, Dial::Lane& lane) { Pump(*lane.socket, &own, &lane); },
+        [this] { wants_tick_ = true; });
     dial->Restart(node_.now());
     found = dials_.emplace(std::move(text), std::move(dial)).first;
     wants_tick_ = true;
@@ -63,6 +65,11 @@ Switchboard::Progress Switchboard::Reach(const Address& address) {
 PeerId Switchboard::LastPeerAt(const Address& address) const {
   const PeerId* peer = last_peers_.Find(address.ToString());
   return peer != nullptr ? *peer : 0;
+}
+
+std::string Switchboard::TroubleAt(const Address& address) const {
+  const auto found = dials_.find(address.ToString());
+  return found == dials_.end() ? "" : found->second->trouble();
 }
 
 PeerId Switchboard::PeerAt(Dial& dial) const {
@@ -129,6 +136,7 @@ void Switchboard::ReceiveOne(ZmqSocket& socket, Dial* dial, Dial::Lane* lane) {
     if (dial != nullptr && peer != 0) OnBroken(*dial, *lane);
   } else if (peer != 0) {
     if (frame.epoch() == 0) return on_malformed_(peer, "a frame belongs to no session");
+    if (retained_chunk_.Offer(incoming.chunk, node_.now())) wants_tick_ = true;
     node_.Receive(peer, frame, incoming.chunk);
   } else if (dial == nullptr) {
     SayStranger(connection);
@@ -137,6 +145,8 @@ void Switchboard::ReceiveOne(ZmqSocket& socket, Dial* dial, Dial::Lane* lane) {
 
 void Switchboard::SayHello(const Connection& connection, bool bulk) {
   if (!greeting_) return;
+  // A peer that cannot find our handoff socket would take us to be on another node for good.
+  run_dir_keeper_->Restore();
   pb::Frame frame;
   protocol::Encode(node_.self(), *frame.mutable_hello());
   frame.mutable_hello()->set_bulk(bulk);
@@ -224,7 +234,7 @@ base::Time Switchboard::Tend(Dial& dial) {
 
 base::Time Switchboard::Tick() {
   retired_.clear();
-  base::Time next = base::kNever;
+  base::Time next = std::min(run_dir_keeper_->Tick(node_.now()), retained_chunk_.Tick(node_.now()));
   for (auto it = dials_.begin(); it != dials_.end();) {
     Dial& dial = *it->second;
     next = std::min(next, Tend(dial));

@@ -14,6 +14,8 @@
 #include "link/door.h"
 #include "link/handoffs.h"
 #include "link/presence.h"
+#include "link/retained_chunk.h"
+#include "link/run_dir_keeper.h"
 #include "link/zmq_socket.h"
 #include "protocol/node.h"
 
@@ -32,10 +34,14 @@ class Switchboard {
   Switchboard(Presence& presence, Poller& poller, protocol::Node& node,
               OnPeerMalformed on_malformed);
 
+  Presence& presence() { return presence_; }
+
   // Dials `address`, and keeps at it for some seconds more.
   Progress Reach(const Address& address);
   // Who last answered at `address`, or 0. It does not dial.
   protocol::PeerId LastPeerAt(const Address& address) const;
+  // Why there is no connection to `address`, if it is being dialled and that is known.
+  std::string TroubleAt(const Address& address) const;
   bool IsConnected(protocol::PeerId peer) { return connections_.Newest(peer, false) != nullptr; }
 
   void Transmit(protocol::PeerId to, const pb::Frame& frame,
@@ -62,13 +68,15 @@ class Switchboard {
   void Disconnect(Dial& dial);
   base::Time Tend(Dial& dial);
 
-  const base::RunDir& run_dir_;
+  Presence& presence_;
   protocol::Node& node_;
   OnPeerMalformed on_malformed_;
   Door door_;
   ZmqContext context_;
   std::optional<ZmqSocket> local_router_;
   std::optional<ZmqSocket> tcp_router_;
+  std::optional<RunDirKeeper> run_dir_keeper_;
+  RetainedChunk retained_chunk_;
   std::map<std::string, std::unique_ptr<Dial>> dials_;
   std::vector<std::unique_ptr<Dial>> retired_;  // Until the next Tick: one may be in its handler.
   // By address. It outlives the dial, so that a peer that has gone is still known by it.
@@ -77,7 +85,7 @@ class Switchboard {
   std::set<Connection> told_stranger_;
   std::set<protocol::PeerId> to_resume_;
   bool greeting_ = true;
-  bool wants_tick_ = false;
+  bool wants_tick_ = true;
 };
 
 }  // namespace tensorferry::link

@@ -4,13 +4,15 @@
 #include <zmq.hpp>
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
-#include <new>
+#include <mutex>
 #include <set>
 #include <utility>
 #include <vector>
 
+#include "base/descriptor_limit.h"
+#include "base/thread.h"
+#include "link/sockets.h"
 #include "protocol/limits.h"
 #include "tensorferry/wire/v1/wire.pb.h"
 
@@ -19,6 +21,11 @@ namespace {
 
 constexpr int kMaxSockets = 4096;
 constexpr int kLingerMs = 100;  // For a last goodbye to leave.
+constexpr int kNeverMs = 1'000'000'000;
+
+// With a descriptor given, only the scheme matters.
+constexpr const char* kGivenTcp = "tcp://127.0.0.1:1";
+constexpr const char* kGivenUnix = "ipc://given";
 
 // A signal's handler on a caller's thread can interrupt even a call that does not block.
 template <typename Call>
@@ -58,14 +65,21 @@ zmq::message_t WithoutCopy(const protocol::Payload& payload) {
   return part;
 }
 
-// ZeroMQ mallocs each chunk. glibc gives freed memory back to the kernel once it has twice the
-// largest block that it has seen freed, so nearly every chunk would be faulted in anew. Freeing one
-// block the size of a window of pulls raises that limit, unless the program has set its own.
-void KeepChunkMemory() {
-  static std::atomic<bool> done;
-  if (done.exchange(true)) return;
-  void* volatile block = ::operator new(8 * protocol::kChunkBytes, std::nothrow);
-  ::operator delete(block);
+struct ContextStart {
+  std::mutex mutex;
+};
+
+// ZeroMQ starts its threads with the first socket, and aborts the process if it cannot.
+std::unique_ptr<zmq::context_t> StartContext() {
+  // One more of each than it takes, since the endpoint needs them next.
+  constexpr std::size_t kDescriptors = 7;
+  constexpr int kThreads = 3;
+  const std::lock_guard one_at_a_time(base::PerProcess<ContextStart>().mutex);
+  base::RequireDescriptors(kDescriptors, "start ZeroMQ");
+  base::RequireThreads("ZeroMQ", kThreads);
+  auto context = std::make_unique<zmq::context_t>(1, kMaxSockets);
+  const zmq::socket_t first(*context, zmq::socket_type::pair);
+  return context;
 }
 
 [[noreturn]] void Exhaust(const zmq::error_t& error) {
@@ -80,7 +94,7 @@ ZmqContext::ZmqContext(Poller& poller, const std::optional<Keys>& keys, Duration
       keys_(keys),
       peer_timeout_(peer_timeout),
       on_refused_(std::move(on_refused)),
-      context_(std::make_unique<zmq::context_t>(1, kMaxSockets)) {
+      context_(StartContext()) {
   if (!keys_) return;
   // Without this handler, CURVE would admit any client that knows our public key.
   zap_ = std::make_unique<zmq::socket_t>(*context_, zmq::socket_type::rep);
@@ -183,6 +197,7 @@ class ZmqSocket::Monitor {
 ZmqSocket::ZmqSocket(ZmqContext& context, base::Fd listener, bool tcp,
                      std::function<void()> on_ready)
     : is_router_(true), listener_(std::move(listener)) {
+  if (tcp) fork_closer_.emplace(ForkCloser::Side::kLocal, BoundAddress(listener_));
   const auto bind = [&] {
     socket_->set(zmq::sockopt::router_mandatory, true);
     if (const auto& keys = context.keys_; tcp && keys) {
@@ -192,9 +207,9 @@ ZmqSocket::ZmqSocket(ZmqContext& context, base::Fd listener, bool tcp,
     }
     if (tcp) monitor_ = std::make_unique<Monitor>(context, *socket_);
     // We bind for ourselves: ZeroMQ would steal a path in use, and a forked child would keep the
-    // port. With a descriptor given, only the scheme below matters.
+    // port.
     socket_->set(zmq::sockopt::use_fd, listener_.get());
-    Uninterrupted([&] { socket_->bind(tcp ? "tcp://127.0.0.1:1" : "ipc://given"); });
+    Uninterrupted([&] { socket_->bind(tcp ? kGivenTcp : kGivenUnix); });
   };
   Open(context, tcp, bind, std::move(on_ready));
 }
@@ -202,11 +217,15 @@ ZmqSocket::ZmqSocket(ZmqContext& context, base::Fd listener, bool tcp,
 ZmqSocket::ZmqSocket(ZmqContext& context, const std::string& endpoint,
                      const std::optional<Key>& server_key, std::function<void()> on_ready)
     : is_router_(false) {
+  const bool tcp = endpoint.starts_with("tcp:");
+  if (tcp)
+    fork_closer_.emplace(ForkCloser::Side::kRemote, NumericAddress(Address::ParseTcp(endpoint)));
   const auto connect = [&] {
     // Queue nothing for a future connection. It also makes "writable" mean "connected".
     socket_->set(zmq::sockopt::immediate, true);
-    socket_->set(zmq::sockopt::reconnect_ivl, 5);
-    socket_->set(zmq::sockopt::reconnect_ivl_max, 100);
+    // Each local connection needs a knock of its own: see Door.
+    socket_->set(zmq::sockopt::reconnect_ivl, tcp ? 5 : kNeverMs);
+    socket_->set(zmq::sockopt::reconnect_ivl_max, tcp ? 100 : 0);
     socket_->set(zmq::sockopt::ipv6, endpoint.starts_with("tcp://["));
     if (const auto& keys = context.keys_; keys && server_key) {
       socket_->set(zmq::sockopt::curve_serverkey, zmq::buffer(*server_key));
@@ -215,7 +234,7 @@ ZmqSocket::ZmqSocket(ZmqContext& context, const std::string& endpoint,
     }
     Uninterrupted([&] { socket_->connect(endpoint); });
   };
-  Open(context, endpoint.starts_with("tcp:"), connect, std::move(on_ready));
+  Open(context, tcp, connect, std::move(on_ready));
 }
 
 void ZmqSocket::Open(ZmqContext& context, bool tcp, const std::function<void()>& attach,
@@ -244,6 +263,17 @@ void ZmqSocket::Open(ZmqContext& context, bool tcp, const std::function<void()>&
 
 ZmqSocket::~ZmqSocket() { listener_.Release(); }  // ZeroMQ closes it.
 
+void ZmqSocket::Rebind(base::Fd listener) try {
+  watch_->MarkReady();  // These calls can swallow the edge that announced input.
+  Uninterrupted([&] { socket_->unbind(socket_->get(zmq::sockopt::last_endpoint)); });
+  listener_.Release();
+  listener_ = std::move(listener);
+  socket_->set(zmq::sockopt::use_fd, listener_.get());
+  Uninterrupted([&] { socket_->bind(kGivenUnix); });
+} catch (const zmq::error_t& error) {
+  Exhaust(error);
+}
+
 ZmqSocket::State ZmqSocket::Poll() {
   const int events = Events(*socket_);
   return {.readable = (events & ZMQ_POLLIN) != 0, .connected = (events & ZMQ_POLLOUT) != 0};
@@ -259,7 +289,6 @@ ZmqSocket::Incoming ZmqSocket::Receive(pb::Frame& frame) {
     more = part->more();
     incoming.chunk = {part, part->data<std::byte>(), part->size()};
   }
-  if (incoming.chunk.size == protocol::kChunkBytes) KeepChunkMemory();
   if (!frame.ParseFromArray(head.data(), static_cast<int>(head.size()))) {
     incoming.malformed = "a frame is not a valid protobuf";
   } else if (parts != (frame.has_chunk() ? 2 : 1)) {

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "base/fd.h"
+#include "link/fork_closer.h"
 #include "link/keys.h"
 #include "link/poller.h"
 #include "protocol/parcel.h"
@@ -61,10 +62,13 @@ class ZmqSocket {
 
   // A ROUTER on a socket that is already listening.
   ZmqSocket(ZmqContext& context, base::Fd listener, bool tcp, std::function<void()> on_ready);
-  // A DEALER. `server_key` is for CURVE.
+  // A DEALER. `server_key` is for CURVE. It reconnects by itself only over TCP.
   ZmqSocket(ZmqContext& context, const std::string& endpoint, const std::optional<Key>& server_key,
             std::function<void()> on_ready);
   ~ZmqSocket();
+
+  // Moves a local ROUTER to another listening socket. Its connections end, and peers dial again.
+  void Rebind(base::Fd listener);
 
   // `on_ready` must call this until nothing is readable, or else call MarkReady.
   State Poll();
@@ -84,6 +88,7 @@ class ZmqSocket {
 
   const bool is_router_;
   base::Fd listener_;
+  std::optional<ForkCloser> fork_closer_;
   std::unique_ptr<zmq::socket_t> socket_;
   std::optional<Poller::Watch> watch_;
   std::unique_ptr<Monitor> monitor_;

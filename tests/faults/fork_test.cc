@@ -129,7 +129,7 @@ TEST_P(Fork, ADeadParentIsSeenAsDeadAndItsNameAndPortAreFree) {
   EXPECT_TRUE(orphan.IsAlive());
 }
 
-// The orphan keeps ZeroMQ's connections open. Over TCP, only silence then shows the death.
+// The orphan keeps ZeroMQ's local connections open, but not the handoff sockets.
 TEST_F(Faults, OnOneNodeAParentsDeathShowsAtOnceThoughItsOrphanHasItsConnections) {
   SetPeerTimeout(kLongPeerTimeout);
   Worker sender("sender", sending);
