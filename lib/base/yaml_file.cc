@@ -3,18 +3,19 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <unistd.h>
-#include <yaml-cpp/eventhandler.h>
 
 #include <algorithm>
 #include <array>
 #include <map>
 #include <optional>
+#include <set>
 #include <sstream>
 #include <utility>
 
 #include "base/fd.h"
 #include "base/settings.h"
 #include "base/text.h"
+#include "base/yaml_scan.h"
 #include "tensorferry/config.h"
 #include "tensorferry/error.h"
 
@@ -41,18 +42,39 @@ std::string ReadWhole(const std::string& path, std::string_view kind) {
   throw unreadable("it is larger than 1 MiB");
 }
 
-// yaml-cpp takes neither a lone CR for a line end nor a no-break space for a space, and it misses
-// an unclosed quote if a line end comes last.
-std::string Normalize(std::string_view text) {
-  if (text.find('\0') != std::string_view::npos) return std::string(text);  // UTF-16 or UTF-32.
-  std::string plain;
-  while (!text.empty()) {
-    const bool no_break = text.starts_with("\u00a0");
-    plain += no_break ? ' ' : (text[0] == '\r' ? '\n' : text[0]);
-    text.remove_prefix(no_break || text.starts_with("\r\n") ? 2 : 1);
+std::string ReplaceAll(std::string_view text, std::string_view from, char to) {
+  std::string replaced;
+  for (std::size_t at = 0; (at = text.find(from)) != std::string_view::npos;) {
+    replaced.append(text.substr(0, at)).push_back(to);
+    text.remove_prefix(at + from.size());
   }
-  plain.erase(plain.find_last_not_of(" \t\n") + 1);
-  return plain;
+  return replaced.append(text);
+}
+
+// yaml-cpp does not take a lone CR for a line end, or a tab in the last lines for blank. The last
+// line ends stay, since they may belong to a block of text.
+std::string NormalizeLines(const std::string& text) {
+  if (IsUtf16Or32(text)) return text;
+  const std::string lines = ReplaceAll(ReplaceAll(text, "\r\n", '\n'), "\r", '\n');
+  const std::size_t blank_lines = lines.find('\n', lines.find_last_not_of(" \t\n") + 1);
+  return lines.substr(0, lines.find('\t', blank_lines));
+}
+
+std::optional<std::string> OutlineOf(const std::string& text) {
+  try {
+    return ScanYaml(text).outline;
+  } catch (const YAML::Exception&) {
+    return std::nullopt;
+  }
+}
+
+// A file that was pasted from a web page has no-break spaces in its layout, which YAML does not
+// take for spaces. In any other file they are part of a text, and stay.
+std::string NormalizeSpaces(const std::string& text) {
+  const std::string plain = IsUtf16Or32(text) ? text : WithPlainSpaces(text);
+  if (plain == text) return text;
+  const std::optional<std::string> as_written = OutlineOf(text);
+  return as_written && OutlineOf(plain).value_or(*as_written) == *as_written ? text : plain;
 }
 
 // yaml-cpp's own words, such as "illegal map value", seldom show the cause.
@@ -65,40 +87,55 @@ std::string Explain(const YAML::Exception& error, const std::string& text) {
   return fmt::format("{} in {}", Printable(error.msg), Quote(line));
 }
 
-// Notes where the first scalar is.
-struct FirstScalar final : YAML::EventHandler {
-  using Mark = YAML::Mark;
-  using Anchor = YAML::anchor_t;
-  using Style = YAML::EmitterStyle::value;
-
-  void OnScalar(const Mark& mark, const std::string&, Anchor, const std::string&) override {
-    if (!at) at = mark;
-  }
-  void OnDocumentStart(const Mark&) override {}
-  void OnDocumentEnd() override {}
-  void OnNull(const Mark&, Anchor) override {}
-  void OnAlias(const Mark&, Anchor) override {}
-  void OnSequenceStart(const Mark&, const std::string&, Anchor, Style) override {}
-  void OnSequenceEnd() override {}
-  void OnMapStart(const Mark&, const std::string&, Anchor, Style) override {}
-  void OnMapEnd() override {}
-
-  std::optional<Mark> at;
-};
-
-// Where there is something after the first document, which YAML::Load would pass over.
-// YAML::LoadAll is of no use here: a stray comma makes it loop for ever.
-std::optional<YAML::Mark> FindLaterDocument(const std::string& text) {
-  constexpr int kMostDocuments = 64;
-  std::istringstream stream(text);
-  YAML::Parser parser(stream);
-  for (int index = 0; index < kMostDocuments; ++index) {
-    FirstScalar scalar;
-    if (!parser.HandleNextDocument(scalar)) return std::nullopt;
-    if (index > 0 && scalar.at) return scalar.at;
-  }
-  return YAML::Mark::null_mark();
+bool IsMergeKey(const YAML::Node& key) {
+  return key.Scalar() == "<<" && (key.Tag() == "?" || key.Tag() == "tag:yaml.org,2002:merge");
 }
+
+class Merger {
+ public:
+  Merger(const YamlFile& file, const YamlFile::KeyIdentity& identity)
+      : file_(file), identity_(identity) {}
+
+  std::vector<YamlFile::Entry> Merge(const YAML::Node& mapping) {
+    Add(mapping);
+    return std::move(entries_);
+  }
+
+ private:
+  void Add(const YAML::Node& mapping) {
+    std::set<std::string> own;
+    std::vector<YamlFile::Entry> merges;
+    for (const auto& entry : mapping) {
+      if (IsMergeKey(entry.first)) {
+        merges.push_back({entry.first, entry.second});
+      } else if (std::string key = identity_(entry.first); !taken_.contains(key)) {
+        own.insert(std::move(key));
+        entries_.push_back({entry.first, entry.second});
+      }
+    }
+    taken_.merge(own);
+    if (merges.empty()) return;
+    const auto& [key, sources] = merges.back();
+    if (merges.size() > 1) {
+      file_.Fail(key.Mark(), fmt::format("<< is already set on line {}. To merge several "
+                                         "mappings, write <<: [*first, *second]",
+                                         merges.front().key.Mark().line + 1));
+    }
+    if (!sources.IsSequence()) return AddSource(key, sources);
+    for (const YAML::Node& source : sources) AddSource(key, source);
+  }
+
+  void AddSource(const YAML::Node& key, const YAML::Node& source) {
+    if (!source.IsMap() && !source.IsNull())
+      file_.Fail(key.Mark(), "<<: expected a mapping such as *name, or a list of mappings");
+    Add(source);
+  }
+
+  const YamlFile& file_;
+  const YamlFile::KeyIdentity& identity_;
+  std::set<std::string> taken_;
+  std::vector<YamlFile::Entry> entries_;
+};
 
 bool IsSection(const std::string& key) {
   const auto settings = Settings();
@@ -117,16 +154,14 @@ class SettingsReader {
 
  private:
   void ReadSection(const std::string& prefix, const YAML::Node& section) {
-    for (const auto& entry : section) {
-      const YAML::Mark at = entry.first.Mark();
-      if (!entry.first.IsScalar())
-        file_.Fail(at, "expected the name of a setting before the colon");
-      const std::string key = prefix + entry.first.Scalar();
-      const YAML::Node& value = entry.second;
+    for (const auto& [name, value] : file_.Entries(section)) {
+      const YAML::Mark at = name.Mark();
+      if (!name.IsScalar()) file_.Fail(at, "expected the name of a setting before the colon");
+      const std::string key = prefix + name.Scalar();
       if (IsSection(key) && (value.IsMap() || value.IsNull())) {
         ReadSection(key + ".", value);
       } else if (FindSetting(key) != nullptr) {
-        Set(at, key, Text(at, key, value));
+        Set(at, key, WithPlainSpaces(Text(at, key, value)));
       } else {
         // Under a mistyped section, the first key says which setting was meant.
         const bool nested = value.IsMap() && value.size() > 0;
@@ -166,16 +201,19 @@ class SettingsReader {
 }  // namespace
 
 YamlFile::YamlFile(std::string path, std::string_view kind) : path_(std::move(path)) {
-  const std::string text = Normalize(ReadWhole(path_, kind));
+  const std::string text = NormalizeSpaces(NormalizeLines(ReadWhole(path_, kind)));
   try {
+    YamlScan scan = ScanYaml(text);
+    bytes_ = scan.bytes;
+    dropped_line_ends_ = std::move(scan.dropped_line_ends);
     root_ = YAML::Load(text);
-    if (!root_.IsNull() && !root_.IsMap()) {
-      Fail(root_.Mark(), "expected lines of 'key: value', with a space after the colon");
-    }
-    if (const auto later = FindLaterDocument(text)) Fail(*later, "expected one YAML document");
+  } catch (const YAML::RepresentationException& error) {
+    Fail(error.mark, error.msg);
   } catch (const YAML::Exception& error) {
     Fail(error.mark, "not valid YAML: " + Explain(error, text));
   }
+  if (!root_.IsNull() && !root_.IsMap())
+    Fail(root_.Mark(), "expected lines of 'key: value', with a space after the colon");
 }
 
 void YamlFile::Fail(const YAML::Mark& at, const std::string& problem) const {
@@ -183,9 +221,30 @@ void YamlFile::Fail(const YAML::Mark& at, const std::string& problem) const {
   throw ConfigError(fmt::format("{}{}: {}", Quote(path_), line, problem));
 }
 
+std::string YamlFile::ExactText(const YAML::Node& scalar) const {
+  const auto dropped = dropped_line_ends_.find(scalar.Mark().pos);
+  return scalar.Scalar() +
+         std::string(dropped == dropped_line_ends_.end() ? 0 : dropped->second, '\n');
+}
+
+void YamlFile::Charge(const YAML::Mark& at, std::uint64_t bytes) {
+  bytes_ += bytes;
+  if (bytes_ > kYamlBudget) {
+    Fail(at, fmt::format("what the file defines is larger than {}. Split it into several",
+                         FormatBytes(kYamlBudget)));
+  }
+}
+
+std::vector<YamlFile::Entry> YamlFile::Entries(const YAML::Node& mapping,
+                                               const KeyIdentity& identity) const {
+  return Merger(*this, identity).Merge(mapping);
+}
+
 YamlFile::Settings YamlFile::ReadSettings(const YAML::Node& section) const {
   return SettingsReader(*this).Read(section);
 }
+
+std::string WithPlainSpaces(std::string_view text) { return ReplaceAll(text, "\u00a0", ' '); }
 
 }  // namespace base
 

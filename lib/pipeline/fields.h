@@ -16,14 +16,19 @@ namespace tensorferry::pipeline {
 // of thing throws ConfigError.
 class Field {
  public:
-  Field(const base::YamlFile& file, std::string key, const YAML::Mark& at, const YAML::Node& value)
-      : file_(&file), key_(std::move(key)), at_(at), value_(value) {}
+  // `key` is null for the whole file. An item has the key of its list.
+  Field(const base::YamlFile& file, const YAML::Node& key, const YAML::Mark& at,
+        const YAML::Node& value)
+      : file_(&file), key_(key), at_(at), value_(value) {}
 
-  const std::string& key() const { return key_; }
+  const std::string& key() const { return key_.Scalar(); }
   const YAML::Node& value() const { return value_; }
+  const YAML::Mark& at() const { return at_; }
   int line() const { return at_.line + 1; }
   [[noreturn]] void Fail(const std::string& problem) const;
 
+  // Of a single value.
+  std::string ExactText() const { return file_->ExactText(value_); }
   // Neither empty nor with white space at its ends.
   std::string Text() const;
   // Gives Text to a parser of base/, and adds the place to its ConfigError.
@@ -37,14 +42,16 @@ class Field {
     }
   }
   std::int64_t Number(std::int64_t least, std::int64_t most) const;
-  // Plain scalars become numbers, booleans and null where YAML 1.2 says so.
-  std::string Json() const;
   base::YamlFile::Settings Settings() const;
 
   // Of a list. A single value is a list of one.
   std::vector<Field> Items() const;
   // Of a mapping, in order, with `<<` merged in.
   std::vector<Field> Entries() const;
+  // The same, where keys are more than names. `identity` gives equal texts for equal keys.
+  std::vector<Field> Entries(const std::function<std::string(const Field&)>& identity) const;
+  // An entry's key, as a value.
+  Field KeyField() const { return {*file_, key_, at_, key_}; }
 
   struct Key {
     std::string_view name;
@@ -54,10 +61,8 @@ class Field {
   void Read(std::initializer_list<Key> keys) const;
 
  private:
-  std::vector<Field> Entries(int depth) const;
-
   const base::YamlFile* file_;
-  std::string key_;
+  YAML::Node key_;
   YAML::Mark at_;
   YAML::Node value_;
 };

@@ -11,8 +11,10 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "base/words.h"
+#include "base/yaml_scan.h"
 #include "link/address.h"
 #include "pipeline/fields.h"
+#include "pipeline/options.h"
 #include "protocol/limits.h"
 
 namespace tensorferry::pipeline {
@@ -101,7 +103,7 @@ class SpecReader {
   }
 
   Spec Read() {
-    const Field root(file_, "", YAML::Mark::null_mark(), file_.root());
+    const Field root(file_, YAML::Node(), YAML::Mark::null_mark(), file_.root());
     // First, since a later version's keys would be a puzzle.
     for (const Field& entry : root.Entries()) {
       if (entry.key() == "version" && entry.Number(1, 1'000'000) > kFormatVersion) {
@@ -152,11 +154,12 @@ class SpecReader {
 
   void ReadPipeline(const Field& field) {
     PipelineSpec pipeline{CheckedName(field, field.key())};
+    std::set<std::string> listed;
     const auto read_stages = [&](const Field& f) {
       for (const Field& item : f.Items()) {
         if (item.value().IsScalar()) references_.push_back(item);
         const std::string name = item.value().IsScalar() ? item.Text() : ReadStage(item);
-        if (std::ranges::count(pipeline.stages, name) > 0)
+        if (!listed.insert(name).second)
           item.Fail(base::Quote(name) + " is in this pipeline twice");
         if (!pipeline.stages.empty()) AddLink(item, pipeline.stages.back(), name);
         pipeline.stages.push_back(name);
@@ -171,10 +174,12 @@ class SpecReader {
 
   // In a circle of stages, each could be waiting for the next to take its output.
   void AddLink(const Field& field, const std::string& from, const std::string& to) {
+    if (links_[from].contains(to)) return;
     std::set<std::string> reached = {to};
     for (std::vector<std::string> open = {to}; !open.empty();) {
       const std::set<std::string>& onward = links_[open.back()];
       open.pop_back();
+      file_.Charge(field.at(), onward.size() * base::kYamlValueBytes);
       std::ranges::copy_if(onward, std::back_inserter(open),
                            [&](const std::string& next) { return reached.insert(next).second; });
     }
@@ -236,11 +241,8 @@ class SpecReader {
     if (stage.handler == "echo" && !field.Entries().empty()) field.Fail("echo takes none");
     if (stage.handler == "delay")
       field.Read({{"time", [&](const Field& f) { stage.delay = f.Parse(base::ParseDuration); }}});
-    for (const Field& option : field.Entries()) {
-      stage.options[option.key()] =
-          option.value().IsScalar() ? option.value().Scalar() : option.Json();
-    }
-    if (!stage.options.empty()) stage.options_json = field.Json();
+    if (stage.language == StageSpec::Language::kProgram) stage.options = ProgramOptions(field);
+    if (stage.language == StageSpec::Language::kPython) stage.python_options = PythonOptions(field);
   }
 
   void ReadReplicas(const Field& field, StageSpec& stage) {
@@ -267,6 +269,7 @@ class SpecReader {
       field.Fail(fmt::format("{} is already a replica, on line {}", base::Quote(replica.text),
                              first->second));
     }
+    file_.Charge(field.at(), sizeof(ReplicaSpec) + replica.text.size());
     const bool is_named = replica.kind == ReplicaSpec::Kind::kName;
     const std::string name =
         is_named ? replica.text : fmt::format("{}.{}", stage.name, stage.replicas.size());

@@ -34,9 +34,9 @@ struct StageSpec {
   std::vector<ReplicaSpec> replicas;
   std::uint32_t concurrency = 1;
   Duration drain_timeout = std::chrono::seconds(25);
-  Duration delay{0};  // Of a built-in handler.
-  StageOptions options;
-  std::string options_json = "{}";
+  Duration delay{0};                  // Of a built-in handler.
+  StageOptions options;               // Of a program.
+  std::string python_options = "{}";  // As PythonOptions gives them.
   Settings settings;
 };
 

@@ -83,7 +83,7 @@ TEST_F(ConfigSources, AMistakeInAFileGivesItsLineAndChangesNothing) {
       {"pin.max: 1\npin:\n  max: 2\n", "line 4: pin.max is already set on line 2"},
       {"listen: \"tcp://a\nttl: 5s\n", "line 3: not valid YAML: the file ends inside quotes"},
       {"paths: [shm\n", "not valid YAML"},
-      {"arena: &self {max: *self}\n", "arena.max: expected a single value"},
+      {"arena: &self {max: *self}\n", "line 2: this alias is inside the value that it names"},
       {"pin:\n\tmax: 1\n", "line 3: not valid YAML: indent with spaces, not tabs"},
       {"```\n", "line 2: not valid YAML: unknown token in '```'"},
       {"[a]: b\n", "line 2: expected the name of a setting"},
