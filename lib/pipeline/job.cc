@@ -154,6 +154,7 @@ void Job::Forward(const std::function<void()>& send) {
 }
 
 void Job::Emit(TensorList tensors, const std::string& meta) {
+  const std::lock_guard sending(send_mutex_);
   {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return outcome_ || std::cmp_less(unacknowledged_, kWindow); });
@@ -172,6 +173,7 @@ Buffer Job::Empty(std::vector<std::int64_t> shape, DType dtype) {
 }
 
 void Job::Finish() {
+  const std::lock_guard sending(send_mutex_);
   Forward([&] { outlet_->End(); });
   if (!End(Code::kOk)) return;
   base::Log(LogLevel::kDebug, "{} is done",

@@ -13,7 +13,7 @@
 
 namespace tensorferry::pipeline {
 
-// One request at one worker. Thread-safe, apart from what its handler's calls use.
+// One request at one worker. Thread-safe, apart from `state`.
 class Job : public std::enable_shared_from_this<Job> {
  public:
   // A call for the handler: a message, or with none the end.
@@ -66,6 +66,9 @@ class Job : public std::enable_shared_from_this<Job> {
 
   const std::shared_ptr<Service> service_;
   const std::string stage_;
+  // Held for the whole of a send, which numbers its message and may choose the next replica. It is
+  // taken before `mutex_`.
+  std::mutex send_mutex_;
   std::optional<Outlet> outlet_;
 
   mutable std::mutex mutex_;

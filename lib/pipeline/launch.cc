@@ -2,7 +2,6 @@
 
 #include <sysexits.h>
 
-#include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <future>
@@ -10,15 +9,12 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/thread.h"
+#include "pipeline/shutdown.h"
 #include "pipeline/worker.h"
 
 namespace tensorferry {
 namespace pipeline {
 namespace {
-
-constexpr Duration kSignalDelay = std::chrono::milliseconds(100);
-
-std::atomic<bool> signalled{false};
 
 void RunTask(Handler& handler, Worker& worker, Worker::Task task) {
   std::optional<Failure> failure;
@@ -31,6 +27,47 @@ void RunTask(Handler& handler, Worker& worker, Worker::Task task) {
     failure.emplace(Code::kInternal, "the handler threw what is not a std::exception");
   }
   worker.Finish(std::move(task), failure);
+}
+
+void RunTasks(Handler& handler, Worker& worker) {
+  while (auto task = worker.Next()) RunTask(handler, worker, std::move(*task));
+}
+
+// Returns once the handler's hook has run on the new thread, or throws what that threw.
+std::thread StartHandlerThread(Handler& handler, Worker& worker) {
+  // The library's threads block every signal, and a process that the handler started would too.
+  sigset_t mask;
+  ::pthread_sigmask(SIG_SETMASK, nullptr, &mask);
+  const auto started = std::make_shared<std::promise<void>>();
+  std::future<void> outcome = started->get_future();
+  std::thread thread = base::StartThread("tf-handler", [&handler, &worker, mask, started] {
+    ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
+    try {
+      handler.OnThreadStart();
+    } catch (...) {
+      return started->set_exception(std::current_exception());
+    }
+    started->set_value();
+    RunTasks(handler, worker);
+  });
+  try {
+    outcome.get();
+  } catch (...) {
+    thread.join();
+    throw;
+  }
+  return thread;
+}
+
+void StartHandlerThreads(Handler& handler, Worker& worker, std::size_t count,
+                         std::vector<std::thread>& threads) {
+  try {
+    while (threads.size() < count) threads.push_back(StartHandlerThread(handler, worker));
+  } catch (const Exhausted& error) {
+    if (threads.empty()) throw;
+    base::Log(LogLevel::kWarning, "going on with a concurrency of {}: {}", threads.size(),
+              error.what());
+  }
 }
 
 }  // namespace
@@ -65,27 +102,28 @@ void RunWorker(const Launch& launch, const HandlerFactory& make) {
   Worker worker(launch);
   const std::unique_ptr<Handler> handler = make(launch.stage.options);
   if (!handler) throw ConfigError("the stage's factory made no handler");
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { signalled = true; });
 
+  const bool on_this_thread = launch.stage.concurrency == 1;
   std::vector<std::thread> threads;
+  const auto join = [&] {
+    for (std::thread& thread : threads) thread.join();
+  };
   try {
-    while (threads.size() < launch.stage.concurrency) {
-      threads.push_back(base::StartThread("tf-handler", [&] {
-        while (auto task = worker.Next()) RunTask(*handler, worker, std::move(*task));
-      }));
+    Shutdown shutdown(worker, StopSignals());
+    if (on_this_thread) {
+      handler->OnThreadStart();
+    } else {
+      StartHandlerThreads(*handler, worker, launch.stage.concurrency, threads);
     }
-  } catch (const Exhausted& error) {
-    if (threads.empty()) throw;
-    base::Log(LogLevel::kWarning, "going on with a concurrency of {}: {}", threads.size(),
-              error.what());
+    worker.SetReady();
+    if (on_this_thread) RunTasks(*handler, worker);
+    shutdown.Wait();
+  } catch (...) {
+    worker.Close();
+    join();
+    throw;
   }
-  worker.SetReady();
-  while (!worker.AwaitStop(kSignalDelay)) {
-    if (signalled) worker.Drain();
-  }
-  // A handler that ignores its cancel can be neither joined nor destroyed.
-  if (!worker.Close()) std::quick_exit(EXIT_FAILURE);
-  for (std::thread& thread : threads) thread.join();
+  join();
 }
 
 }  // namespace pipeline
@@ -97,7 +135,10 @@ int WorkerMain(int argc, const char* const* argv, const HandlerFactory& make) {
     return EXIT_SUCCESS;
   } catch (const std::exception& error) {
     base::Log(LogLevel::kError, "{}", error.what());
-    return dynamic_cast<const ConfigError*>(&error) != nullptr ? EX_CONFIG : EXIT_FAILURE;
+    const int status =
+        dynamic_cast<const ConfigError*>(&error) != nullptr ? EX_CONFIG : EXIT_FAILURE;
+    pipeline::ExitBy(base::Clock::now(), status);
+    return status;
   }
 }
 

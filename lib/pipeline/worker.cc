@@ -133,11 +133,11 @@ void Worker::Settle(const std::string& id, Lock& lock) {
   lock.unlock();
 }
 
-std::optional<Worker::Task> Worker::Next() {
+std::optional<Worker::Task> Worker::Next(base::Time until) {
   while (true) {
     Lock lock(mutex_);
-    work_.wait(lock, [this] { return stopped_ || !ready_.empty(); });
-    if (stopped_) return std::nullopt;
+    const auto has_news = [this] { return stopped_ || !ready_.empty(); };
+    if (!work_.wait_until(lock, until, has_news) || stopped_) return std::nullopt;
     const std::shared_ptr<Job> job = std::move(ready_.front());
     ready_.pop_front();
     if (std::optional<Job::Item> item = job->Take()) {
@@ -216,6 +216,11 @@ std::optional<Duration> Worker::Tick() {
 bool Worker::AwaitStop(Duration patience) {
   Lock lock(mutex_);
   return calm_.wait_for(lock, patience, [this] { return stopped_; });
+}
+
+base::Time Worker::drain_deadline() {
+  const Lock lock(mutex_);
+  return drain_deadline_;
 }
 
 bool Worker::Close() {

@@ -32,14 +32,16 @@ class Worker {
   // Once the handler has loaded.
   void SetReady();
 
-  // Waits for a task. Nothing once the worker has stopped.
-  std::optional<Task> Next();
+  // Waits for a task. Nothing once the worker has stopped, or at `until`.
+  std::optional<Task> Next(base::Time until = base::kNever);
   void Finish(Task task, const std::optional<Failure>& failure);
 
   // Has gateways send no new request. The worker stops when those that it was given are done, or at
   // the stage's drain_timeout.
   void Drain();
   bool AwaitStop(Duration patience);
+  // Never, until it drains.
+  base::Time drain_deadline();
   // False if a call of the handler still runs.
   bool Close();
 

@@ -2,13 +2,16 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <string>
 
 #include "base/clock.h"
 #include "cli/system.h"
+#include "pipeline/shutdown.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -27,18 +30,23 @@ void OnSignal(int signal) {
     first_caught = now;
     caught = signal;
     ::eventfd_write(wake_fd, 1);
-  } else if (now - first_caught.load() > kEchoTime) {
+  } else if (signal != SIGHUP && now - first_caught.load() > kEchoTime) {
+    if (::getpid() == 1) ::_exit(128 + signal);  // The kernel gives PID 1 no default actions.
     std::signal(signal, SIG_DFL);
     std::raise(signal);
   }
   errno = saved;
 }
 
+std::string StopSignalName(int signal) {
+  if (signal == SIGHUP) return "SIGHUP";
+  return signal == SIGINT ? "SIGINT" : "SIGTERM";
+}
+
 }  // namespace
 
 Stopped::Stopped()
-    : std::runtime_error(caught == SIGINT ? "stopped by SIGINT" : "stopped by SIGTERM"),
-      status_(128 + caught) {}
+    : std::runtime_error("stopped by " + StopSignalName(caught)), status_(128 + caught) {}
 
 void CatchStopSignals() {
   wake_fd = ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -46,7 +54,15 @@ void CatchStopSignals() {
   struct sigaction action {};
   action.sa_handler = OnSignal;
   action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
+  for (const int signal : pipeline::StopSignals()) ::sigaction(signal, &action, nullptr);
+}
+
+void ReleaseStopSignals() {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction action {};
+    ::sigaction(signal, nullptr, &action);
+    if (action.sa_handler == OnSignal) std::signal(signal, SIG_DFL);
+  }
 }
 
 bool StopRequested() { return caught != 0; }

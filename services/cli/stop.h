@@ -18,9 +18,11 @@ class Stopped : public std::runtime_error {
   int status_;
 };
 
-// From now on, SIGINT or SIGTERM asks the command to stop. Another, a second or more
-// later, ends the process.
+// From now on, SIGINT, SIGTERM or SIGHUP asks the command to stop. A SIGINT or SIGTERM that comes a
+// second or more later ends the process. A SIGHUP that is ignored, as under nohup, stays so.
 void CatchStopSignals();
+// Undoes that. It may be called between fork and exec.
+void ReleaseStopSignals();
 
 bool StopRequested();
 void ThrowIfStopRequested();

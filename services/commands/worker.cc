@@ -1,7 +1,8 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <csignal>
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "base/settings.h"
@@ -10,6 +11,7 @@
 #include "cli/stop.h"
 #include "pipeline/launch.h"
 #include "worker/echo.h"
+#include "worker/init.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -46,7 +48,30 @@ void UnderlayWorker(Invocation& invocation) {
   spec.Apply(stage, ChosenReplica(stage, invocation), invocation.config);
 }
 
+// An endpoint that the handler makes, here or in a child, takes its settings from the environment.
+void ExportSettings(const Config& config) {
+  // These are a port or a claim of memory, which only one endpoint can have.
+  constexpr std::array<std::string_view, 4> kWorkersOwn = {"listen", "advertise", "metrics.listen",
+                                                           "arena.max"};
+  const bool has_file = std::getenv("TENSORFERRY_CONFIG") != nullptr;
+  for (const base::Setting& setting : base::Settings()) {
+    if (std::ranges::count(kWorkersOwn, setting.key) > 0) continue;
+    const std::string variable = base::VariableName(setting);
+    const std::string value = base::Show(setting, config);
+    if (value != base::Show(setting, Config()) || has_file ||
+        std::getenv(variable.c_str()) != nullptr)
+      ::setenv(variable.c_str(), value.c_str(),
+               1);  // NOLINT(concurrency-mt-unsafe): no other thread reads it.
+  }
+}
+
+// `python -m` would look in the working directory first, even for the standard library's modules.
+constexpr const char* kPythonMain =
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "from tensorferry._worker import main; sys.exit(main())";
+
 [[noreturn]] void Become(std::vector<std::string> line, const pipeline::Launch& launch) {
+  ExportSettings(launch.config);
   for (std::string& argument : launch.ToArguments()) line.push_back(std::move(argument));
   std::vector<char*> argv;
   argv.reserve(line.size() + 1);
@@ -71,13 +96,13 @@ int RunWorkerCommand(const Invocation& invocation) {
   launch.config = ServiceConfig(invocation, has_own_port && stage.replicas.size() == 1);
 
   // Until its handler has loaded, a worker holds nothing, and a signal may end it at once.
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+  if (::getpid() == 1) worker::ForkFromInit();
+  ReleaseStopSignals();
   ThrowIfStopRequested();
   if (stage.language == StageSpec::Language::kProgram) Become({stage.handler}, launch);
   if (stage.language == StageSpec::Language::kPython) {
     const char* python = std::getenv(base::kPythonVariable);
-    Become({python != nullptr && *python != '\0' ? python : "python3", "-m", "tensorferry._worker"},
-           launch);
+    Become({python != nullptr && *python != '\0' ? python : "python3", "-c", kPythonMain}, launch);
   }
   pipeline::RunWorker(launch, [&](const StageOptions&) { return worker::MakeEcho(stage.delay); });
   return EXIT_SUCCESS;

@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "cli/stop.h"
 #include "cli/system.h"
 
 namespace tensorferry::up {
@@ -19,7 +20,7 @@ constexpr std::size_t kLongestLine = 64 * 1024;
 [[noreturn]] void BecomeChild(char* const* argv, int output, pid_t parent, const sigset_t& mask) {
   ::setpgid(0, 0);
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+  cli::ReleaseStopSignals();
   ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
   ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   ::dup2(output, STDOUT_FILENO);

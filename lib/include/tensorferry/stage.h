@@ -18,8 +18,8 @@ namespace pipeline {
 class Job;
 }  // namespace pipeline
 
-// One request, as one stage sees it. Emit, Empty and state are for one thread at a time, during a
-// call of the handler. The rest may be used from any thread.
+// One request, as one stage sees it. Any number of threads may use it, but Emit, Empty and state
+// only during a call of the handler, and the value of state has no lock.
 class TENSORFERRY_API Request {
  public:
   explicit Request(std::shared_ptr<pipeline::Job> job) : job_(std::move(job)) {}
@@ -53,6 +53,7 @@ class TENSORFERRY_API Request {
 
 // Called by `concurrency` threads, and for each request by one at a time, in order. An exception
 // fails the request: with INVALID_ARGUMENT for InvalidArgument, and usually with INTERNAL.
+// With a concurrency of 1, the thread that made it is the one that calls it.
 class TENSORFERRY_API Handler {
  public:
   virtual ~Handler() = default;
@@ -60,14 +61,18 @@ class TENSORFERRY_API Handler {
   virtual void OnMessage(const Message& message, const Request& request) = 0;
   // After the last message of a request that has not been cancelled. It may emit.
   virtual void OnEnd(const Request&) {}
+  // Once on each of those threads, one at a time, before the stage is ready. It is the place for
+  // what each thread sets for itself, such as its CUDA device. An exception ends the worker.
+  virtual void OnThreadStart() {}
 };
 
 // A stage's `options` in the pipeline file. Lists and mappings are JSON text.
 using StageOptions = std::map<std::string, std::string>;
 using HandlerFactory = std::function<std::unique_ptr<Handler>(const StageOptions&)>;
 
-// The whole of main() for a stage's program, which `tensorferry worker` starts. It handles SIGTERM
-// and SIGINT, and returns the exit status.
+// The whole of main() for a stage's program, which `tensorferry worker` starts. It handles SIGTERM,
+// SIGINT and SIGHUP, and returns the exit status. If the process then outlasts the stage's
+// drain_timeout, it is ended with that status.
 TENSORFERRY_API int WorkerMain(int argc, const char* const* argv, const HandlerFactory& make);
 
 }  // namespace tensorferry

@@ -4,11 +4,13 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "base/log.h"
 #include "core/convert.h"
 #include "core/gil.h"
 #include "core/operands.h"
+#include "pipeline/shutdown.h"
 
 namespace tensorferry::python {
 namespace {
@@ -43,9 +45,19 @@ struct Running {
 
   pipeline::Launch launch;
   std::optional<pipeline::Worker> worker;
+  std::optional<pipeline::Shutdown> shutdown;
 };
 
 using Task = pipeline::Worker::Task;
+
+// The main thread wakes now and then, for the signal handlers that the stage has set in Python.
+std::optional<Task> NextTask(pipeline::Worker& worker) {
+  if (::gettid() != ::getpid()) return worker.Next();
+  do {
+    if (auto task = worker.Next(base::Clock::now() + kSignalCheck)) return task;
+  } while (!worker.AwaitStop({}) && !base::Interrupt::Raised());
+  return std::nullopt;
+}
 
 void FinishTask(Running& self, Task& task, int code, nb::handle text) {
   std::optional<pipeline::Failure> failure;
@@ -98,20 +110,34 @@ void BindWorker(nb::module_& module) {
            [](const Running& self) {
              const pipeline::StageSpec& stage = self.launch.stage;
              return nb::make_tuple(Str(self.launch.spec.directory), Str(stage.handler),
-                                   Str(stage.options_json), stage.concurrency);
+                                   Str(stage.python_options), stage.concurrency);
            })
-      .def("set_ready", [](Running& self) { WithoutGil([&] { self.worker->SetReady(); }); })
-      .def("next", [](Running& self) { return WithoutGil([&] { return self.worker->Next(); }); })
+      .def("set_ready",
+           [](Running& self, const std::vector<int>& signals) {
+             WithoutGil([&] {
+               self.shutdown.emplace(*self.worker, signals);
+               self.worker->SetReady();
+             });
+           })
+      .def("next", [](Running& self) { return WithoutGil([&] { return NextTask(*self.worker); }); })
       .def("finish", FinishTask, nb::arg(), nb::arg(), nb::arg().none())
-      .def("drain", [](Running& self) { WithoutGil([&] { self.worker->Drain(); }); })
       .def("await_stop",
            [](Running& self) {
              WithoutGil([&] {
                while (!self.worker->AwaitStop(kSignalCheck) && !base::Interrupt::Raised()) {
                }
              });
+             WithoutGil([&] { self.shutdown->Wait(); });
            })
-      .def("close", [](Running& self) { return WithoutGil([&] { return self.worker->Close(); }); });
+      .def("close", [](Running& self) {
+        WithoutGil([&] {
+          self.shutdown.reset();
+          self.worker->Close();
+        });
+      });
+  module.def("stop_signals", pipeline::StopSignals);
+  module.def("on_stop_signal", pipeline::Shutdown::OnSignal);
+  module.def("exit_soon", [](int status) { pipeline::ExitBy(base::Clock::now(), status); });
   module.def("log_to_stderr", [] { SetLogSink(nullptr); });
   module.def("log", [](int level, nb::handle line) {
     base::LogLine(static_cast<LogLevel>(level), Text(line, "a line"));

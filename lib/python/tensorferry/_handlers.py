@@ -4,69 +4,183 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.machinery
+import importlib.util
 import inspect
 import operator
+import os
+import re
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
+from tensorferry import _events
 from tensorferry._core import Message
 from tensorferry._request import Request
 from tensorferry.errors import ConfigError
 
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
 
 class Handler:
-    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
-        target = _find(name)
-        self._end = None
+    def __init__(self, name: str, directory: str, options: Mapping[str, Any]) -> None:
+        target = _find(name, directory)
+        self._end = self._on_thread_start = None
         if inspect.isclass(target):
             try:
                 inspect.signature(target).bind(**options)
             except TypeError as error:
                 raise ConfigError(f"the stage's options do not fit {name}: {error}") from None
             target = target(**options)
-            self._end = getattr(target, "end", None)
-        self._call = target
-        self._takes_request = _takes_request(name, target)
+            self._end = _method(name, target, "end", "request")
+            self._on_thread_start = _method(name, target, "on_thread_start")
+            options = {}
+        self._call = _bind(name, target, options)
+
+    def start_thread(self) -> None:
+        """On each thread, before its first `handle`."""
+        if self._on_thread_start:
+            self._on_thread_start()
 
     def handle(self, message: Message | None, request: Request) -> None:
         """A message of the request, or with None its end."""
         if message is not None:
-            result = self._call(message, request) if self._takes_request else self._call(message)
+            result = self._call(message, request)
         else:
             result = self._end(request) if self._end else None
-        if not isinstance(result, Iterator | list):
-            _emit(result, request)
-            return
-        is_generator = isinstance(result, Generator)
-        with contextlib.closing(result) if is_generator else contextlib.nullcontext():  # type: ignore[type-var]
-            for output in result:
+        with contextlib.closing(_outputs(result)) as outputs:
+            for output in outputs:
                 if request.cancelled:
                     return
                 _emit(output, request)
 
 
-def _find(name: str) -> Any:
+def _outputs(result: Any) -> Generator[Any, None, None]:
+    """What a call gave, one output at a time. What a generator returns comes after its yields."""
+    if isinstance(result, Generator):
+        yield from _outputs((yield from result))
+    elif isinstance(result, Iterator | list):
+        for output in result:  # noqa: UP028, since `yield from` would close a shared iterator.
+            yield output
+    elif result is not None:
+        yield result
+
+
+def _find(name: str, directory: str) -> Any:
     module_name, _, path = name.partition(":")
+    package = module_name.partition(".")[0]
+    places = [directory] if os.environ.get("PYTHONSAFEPATH") else [directory, ""]
+    sys.path[:0] = places
     try:
+        _refuse_hidden(name, package, places)
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
-        raise ConfigError(f"cannot load {name}: {error}") from None
+        raise ConfigError(f"cannot load {name}: {error}{_whereabouts(package)}") from None
     try:
         return operator.attrgetter(path)(module)
     except AttributeError as error:
-        raise ConfigError(f"cannot load {name}: {error}") from None
+        raise ConfigError(f"cannot load {name}: {error}{_whereabouts(module_name)}") from None
 
 
-def _takes_request(name: str, target: Callable[..., object]) -> bool:
-    if callable(target):
-        for call in (target, type(target).__call__):
-            if inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call):
-                raise ConfigError(f"{name} is async. Handlers run on threads: see `concurrency`")
-        for count in (2, 1):
-            with contextlib.suppress(TypeError):
-                inspect.signature(target).bind(*range(count))
-                return count == 2
-    raise ConfigError(f"{name} must be callable with (message) or (message, request)")
+def _whereabouts(module_name: str) -> str:
+    return f". Python found {sys.modules[module_name]!r}" if module_name in sys.modules else ""
+
+
+def _refuse_hidden(name: str, package: str, places: list[str]) -> None:
+    """A module that is built in, or already loaded, comes before any file of the same name."""
+    own = importlib.machinery.PathFinder.find_spec(package, places)
+    if own is None or own.origin is None:
+        return
+    found = importlib.util.find_spec(package)
+    origin = found.origin if found else None
+    if origin is None or os.path.realpath(origin) != os.path.realpath(own.origin):
+        raise ConfigError(
+            f"cannot load {name} from {own.origin}: Python already has a module {package!r} "
+            f"({origin}). Rename yours"
+        )
+
+
+def _is_torch_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def _refuse_async(name: str, target: Callable[..., object]) -> None:
+    for call in (target, type(target).__call__):
+        if inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call):
+            raise ConfigError(f"{name} is async. Handlers run on threads: see `concurrency`")
+
+
+def _method(
+    name: str, instance: object, method: str, *arguments: str
+) -> Callable[..., object] | None:
+    """An optional method. Data or a layer of the same name is not one, and does not hide one."""
+    found: Any = getattr(instance, method, None)
+    if not callable(found) or _is_torch_module(found):
+        found = getattr(type(instance), method, None)
+        if not inspect.isfunction(found):
+            return None
+        found = found.__get__(instance)
+    _refuse_async(f"{name}.{method}", found)
+    try:
+        inspect.signature(found).bind(*arguments)
+    except TypeError:
+        raise ConfigError(
+            f"{name}.{method} must be callable with ({', '.join(arguments)}), since the worker "
+            "calls it. If it is for something else, rename it"
+        ) from None
+    call: Callable[..., object] = found
+    return call
+
+
+def _asks_for_request(parameter: inspect.Parameter) -> bool:
+    annotated = re.search(r"\bRequest\b", str(parameter.annotation))
+    return parameter.name == "request" or annotated is not None
+
+
+def _is_request_second(parameters: list[inspect.Parameter], options: Mapping[str, Any]) -> bool:
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters[:2]):
+        return True
+    if len(parameters) < 2 or parameters[1].kind not in _POSITIONAL:
+        return False
+    second = parameters[1]
+    if _asks_for_request(second):
+        return True
+    has_value = second.default is not second.empty or second.name in options
+    return not has_value and not any(map(_asks_for_request, parameters[2:]))
+
+
+def _bind(
+    name: str, target: Any, options: Mapping[str, Any]
+) -> Callable[[Message, Request], object]:
+    """Decides, once, what each of the handler's parameters gets."""
+    usage = f"{name} must be callable with (message) or (message, request)"
+    if not callable(target):
+        raise ConfigError(usage)
+    _refuse_async(name, target)
+    signature = inspect.signature(target)
+    if _is_torch_module(target) and list(signature.parameters) == ["args", "kwargs"]:
+        signature = inspect.signature(target.forward)
+    parameters = list(signature.parameters.values())
+    count = 2 if _is_request_second(parameters, options) else 1
+    rest = [p for i, p in enumerate(parameters) if i >= count or p.kind is p.KEYWORD_ONLY]
+    request_names = [p.name for p in rest if p.kind in _NAMED and _asks_for_request(p)]
+    values = {
+        p.name: options[p.name] for p in rest if p.name in options and p.name not in request_names
+    }
+    try:
+        signature.bind(*range(count), **values, **dict.fromkeys(request_names))
+    except TypeError as error:
+        raise ConfigError(f"{usage}, and the stage's options by name: {error}") from None
+    if count == 1 and not request_names and (unused := [k for k in options if k not in values]):
+        _events.logger.warning("%s has no parameter for the options %s", name, unused)
+
+    def call(message: Message, request: Request) -> object:
+        arguments = (message, request)[:count]
+        return target(*arguments, **values, **dict.fromkeys(request_names, request))
+
+    return call
 
 
 def _emit(output: Any, request: Request) -> None:

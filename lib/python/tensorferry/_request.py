@@ -60,11 +60,17 @@ class Request:
         return self._during_call().state()
 
     def emit(self, tensors: Mapping[str, Any], meta: bytes = b"", stream: object = None) -> None:
-        """Sends a message on, as yielding it does. If this raises, the request fails."""
+        """Sends a message on, as yielding it does. If this raises, the request fails.
+
+        Several threads may call it at once. The messages of each keep their order.
+        """
         job = self._during_call()
         try:
             job.emit(_interop.with_strings(tensors), meta, stream)
-        except (InvalidArgument, AttributeError, TypeError) as error:
+        except Exception as error:
+            if isinstance(error, Error) and not isinstance(error, InvalidArgument):
+                self._unsent = error
+                raise
             # Not the client's fault, which InvalidArgument would say.
             self._unsent = Error(f"cannot emit: {error}")
             raise self._unsent from error

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
 import contextvars
 import json
 import logging
@@ -11,13 +13,15 @@ import sys
 import threading
 import traceback
 from collections.abc import Mapping
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
 from tensorferry import _core, _events, errors
 from tensorferry._handlers import Handler
 from tensorferry._request import Request
 
 _current: contextvars.ContextVar[_core.Job | None] = contextvars.ContextVar("job", default=None)
+_WORKER_PID = os.getpid()
 
 
 class _ServiceLog(logging.Handler):
@@ -46,6 +50,8 @@ def _run(handler: Handler, task: _core.Task, options: Mapping[str, Any]) -> tupl
         if request._unsent is not None:
             raise request._unsent
     except BaseException as error:
+        if os.getpid() != _WORKER_PID:
+            _end_forked_child(error)
         code = errors._BY_CODE.index(type(error)) if type(error) in errors._BY_CODE else 0
         if not request.cancelled and not isinstance(error, errors.InvalidArgument):
             _events.logger.exception("the handler raised")
@@ -58,9 +64,93 @@ def _run(handler: Handler, task: _core.Task, options: Mapping[str, Any]) -> tupl
     return 0, None
 
 
+def _exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0
+    return os.EX_CONFIG if isinstance(error, errors.ConfigError) else 1
+
+
+def _flush_output() -> None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # It is broken, closed or None.
+        sys.stdout.flush()
+
+
+def _end_forked_child(error: BaseException) -> NoReturn:
+    """A child of `os.fork` that exits or raises must not go on as a second worker."""
+    if not isinstance(error, SystemExit):
+        traceback.print_exception(error)
+    _flush_output()
+    os._exit(_exit_status(error))
+
+
 def _serve(worker: _core.Worker, handler: Handler, options: Mapping[str, Any]) -> None:
     while task := worker.next():
         worker.finish(task, *_run(handler, task, options))
+
+
+def _start_thread(
+    worker: _core.Worker, handler: Handler, options: Mapping[str, Any]
+) -> threading.Thread:
+    """Returns once the handler's hook has run on the new thread, or raises what that raised."""
+    started: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            handler.start_thread()
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            started.set_result(None)
+            _serve(worker, handler, options)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    started.result()
+    return thread
+
+
+def _on_stop_signal(number: int, _frame: FrameType | None) -> None:
+    _core.on_stop_signal(number)
+
+
+def _restore_default_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is _on_stop_signal:
+            is_interrupt = number == signal.SIGINT
+            signal.signal(number, signal.default_int_handler if is_interrupt else signal.SIG_DFL)
+
+
+def _set_ready(worker: _core.Worker) -> None:
+    # The library takes these signals over, since Python could not act on one during a long native
+    # call. Python's handler is for code that sets its own for a while, and then puts this back.
+    numbers = _core.stop_signals()
+    for number in numbers:
+        signal.signal(number, _on_stop_signal)
+    os.register_at_fork(after_in_child=_restore_default_signals)
+    worker.set_ready(numbers)
+
+
+def _decode_keys(entries: list[tuple[str, Any]]) -> dict[Any, Any]:
+    """Each key of the options is JSON itself, since it need not be text."""
+    return {json.loads(key): value for key, value in entries}
+
+
+def _work(worker: _core.Worker) -> None:
+    directory, name, options_text, concurrency = worker.stage()
+    options = json.loads(options_text, object_pairs_hook=_decode_keys)
+    handler = Handler(name, directory, options)
+    threads = []
+    if concurrency == 1:
+        # What the handler has set for this thread, such as torch's grad mode, holds in its calls.
+        handler.start_thread()
+        _set_ready(worker)
+        _serve(worker, handler, options)
+    else:
+        threads = [_start_thread(worker, handler, options) for _ in range(concurrency)]
+        _set_ready(worker)
+    worker.await_stop()
+    for thread in threads:
+        thread.join()
 
 
 def main() -> int:
@@ -70,30 +160,17 @@ def main() -> int:
     _events.start()
     try:
         worker = _core.Worker([os.fsencode(argument) for argument in sys.argv[1:]])
-        directory, name, options_text, concurrency = worker.stage()
-        sys.path.insert(0, directory)
-        options = json.loads(options_text)
-        handler = Handler(name, options)
-    except errors.ConfigError as error:
+        try:
+            _work(worker)
+        except BaseException:
+            worker.close()
+            raise
+    except BaseException as error:
+        _core.exit_soon(_exit_status(error))
+        if not isinstance(error, errors.ConfigError):
+            raise
         _events.logger.error("%s", error)
         return os.EX_CONFIG
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: worker.drain())
-    arguments = (worker, handler, options)
-    threads = [
-        threading.Thread(target=_serve, args=arguments, daemon=True) for _ in range(concurrency)
-    ]
-    for thread in threads:
-        thread.start()
-    worker.set_ready()
-    worker.await_stop()
-    if not worker.close():
-        os._exit(1)  # A handler that ignores its cancel cannot be joined.
-    for thread in threads:
-        thread.join()
+    finally:
+        _flush_output()  # A thread of the handler's may keep Python from doing it.
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
