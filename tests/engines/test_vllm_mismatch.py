@@ -10,6 +10,7 @@ import logging
 import pytest
 import torch
 import vllm
+from safetensors.torch import save_file
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
@@ -22,7 +23,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from helpers import eventually
+from helpers import MIB, eventually
 
 MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -41,7 +42,9 @@ BLOCK = 32
 class Instance:
     """A scheduler, and the connector of its first worker."""
 
-    def __init__(self, role, parallel=(), version=vllm.__version__, lora=None, **arguments):
+    def __init__(self, role, parallel=(), version=None, lora=None, weight=0.0, **arguments):
+        weights = {"layers.0": torch.zeros(MIB), "layers.1": torch.full([MIB // 50], weight)}
+        save_file(weights, "model/model.safetensors")
         self.lora = lora and LoRARequest("adapter", 1, lora)
         config = EngineArgs(
             model="model",
@@ -70,7 +73,7 @@ class Instance:
         config.cache_config.num_gpu_blocks = cache.num_blocks
         self.layers = {name: torch.randn(cache.num_blocks, 1, BLOCK, 128) for name in names}
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(vllm, "__version__", version)
+            patch.setattr(vllm, "__version__", version or vllm.__version__)
             sizes = resolve_kv_cache_block_sizes(cache, config)
             self.scheduler = Scheduler(config, cache, StructuredOutputManager(config), *sizes)
             self.worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
@@ -160,7 +163,8 @@ DIFFERENT = {
     "draft": (draft("draft"), draft("other-draft"), "the draft model"),
     "interleave size": (interleave(1), interleave(16), "interleave size"),
     "dtype": ({}, {"dtype": "bfloat16"}, "the model"),
-    "weights": ({"load_format": "dummy"}, {}, "load_format"),
+    "dummy weights": ({"load_format": "dummy"}, {}, "the weights"),
+    "weights at one path": ({}, {"weight": 1.0}, "the weights"),
     "adapter": ({"lora": "/v1"}, {"lora": "/v2"}, "LoRA"),
 }
 EQUIVALENT = {

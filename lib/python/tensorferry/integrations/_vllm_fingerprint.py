@@ -6,7 +6,9 @@ differ, such as `max_model_len`.
 
 from __future__ import annotations
 
+import hashlib
 import platform
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,9 @@ from vllm.config.utils import hash_factors, normalize_value
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.platforms import current_platform
 
+_WEIGHT_SAMPLES = 512
+_SAMPLE_BYTES = 4096
+
 
 def fingerprint(config: Any) -> dict[str, str]:
     """A hash for each part, under the name that an error gives it. Call it in a worker."""
@@ -22,7 +27,7 @@ def fingerprint(config: Any) -> dict[str, str]:
     parts = {
         "vLLM's version": vllm.__version__,
         "the model": _identity(model),
-        "load_format": config.load_config.load_format == "dummy",
+        "the weights": config.load_config.load_format == "dummy" or _sample_weights(model),
         "the model's config or hf_overrides": [
             {**one.to_dict(), "transformers_version": None}
             for one in (model.hf_config, model.hf_text_config)
@@ -69,6 +74,23 @@ def _identity(model: Any) -> list[object]:
     names = [model.model, model.model_weights, model.revision, model.code_revision]
     code = [model.model_impl, model.model_class_overrides]
     return [*names, *code, model.dtype, model.quantization, model.quantization_config]
+
+
+def _sample_weights(model: Any) -> str:
+    """Tells apart the versions that one local path holds on different nodes or at different times.
+
+    Reading all of the weights again could take minutes, so this reads 2 MiB, evenly spread.
+    """
+    directory = Path(model.model_weights or model.model)
+    files = sorted(directory.glob("*.safetensors")) or sorted(directory.glob("*model*.bin"))
+    digest = hashlib.sha256()
+    for path in files:
+        size, count = path.stat().st_size, max(2, _WEIGHT_SAMPLES // len(files))
+        with path.open("rb", buffering=0) as file:
+            for index in range(count):
+                file.seek(size * index // count)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _uses_long_rope(model: Any) -> bool:
