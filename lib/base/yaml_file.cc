@@ -205,7 +205,7 @@ YamlFile::YamlFile(std::string path, std::string_view kind) : path_(std::move(pa
   try {
     YamlScan scan = ScanYaml(text);
     bytes_ = scan.bytes;
-    dropped_line_ends_ = std::move(scan.dropped_line_ends);
+    final_line_ends_ = std::move(scan.final_line_ends);
     root_ = YAML::Load(text);
   } catch (const YAML::RepresentationException& error) {
     Fail(error.mark, error.msg);
@@ -222,9 +222,10 @@ void YamlFile::Fail(const YAML::Mark& at, const std::string& problem) const {
 }
 
 std::string YamlFile::ExactText(const YAML::Node& scalar) const {
-  const auto dropped = dropped_line_ends_.find(scalar.Mark().pos);
-  return scalar.Scalar() +
-         std::string(dropped == dropped_line_ends_.end() ? 0 : dropped->second, '\n');
+  std::string text = scalar.Scalar();
+  const auto wanted = final_line_ends_.find(scalar.Mark().pos);
+  if (wanted == final_line_ends_.end()) return text;
+  return text.append(wanted->second - std::min(wanted->second, CountFinalLineEnds(text)), '\n');
 }
 
 void YamlFile::Charge(const YAML::Mark& at, std::uint64_t bytes) {

@@ -50,7 +50,7 @@ class YamlFile {
   std::string path_;
   YAML::Node root_;
   std::uint64_t bytes_ = 0;
-  std::map<int, std::size_t> dropped_line_ends_;
+  std::map<int, std::size_t> final_line_ends_;  // As in YamlScan.
 };
 
 // With a space for each no-break space.

@@ -18,13 +18,19 @@ namespace {
 
 constexpr const char* kOneDocument = "expected one YAML document";
 
-// The value at the start of `source`, without its anchor, tag and quotes. Empty if it has no
-// quotes.
-std::string_view InsideQuotes(std::string_view source) {
+constexpr std::string_view kYamlBlanks = " \t\n";
+
+std::string_view SkipAnchorAndTag(std::string_view source) {
   while (source.starts_with('&') || source.starts_with('!')) {
-    const std::size_t next = source.find_first_not_of(" \t\n", source.find_first_of(" \t\n"));
+    const std::size_t next =
+        source.find_first_not_of(kYamlBlanks, source.find_first_of(kYamlBlanks));
     source.remove_prefix(std::min(next, source.size()));
   }
+  return source;
+}
+
+// Of the value at the start of `source`. Empty if it has no quotes.
+std::string_view InsideQuotes(std::string_view source) {
   if (!source.starts_with('"') && !source.starts_with('\'')) return {};
   const char quote = source[0];
   for (std::size_t i = 1; i < source.size(); ++i) {
@@ -37,13 +43,29 @@ std::string_view InsideQuotes(std::string_view source) {
   return {};
 }
 
-// Each empty line stands for a line end. Of those at the end yaml-cpp keeps one, after other text.
-std::size_t DroppedLineEnds(std::string_view source, const std::string& value) {
-  const std::string_view inside = InsideQuotes(source);
-  const auto line_ends = static_cast<std::size_t>(
-      std::ranges::count(inside.substr(inside.find_last_not_of(" \t\n") + 1), '\n'));
+// The lines of the block at the start of `source`, which end where its value's characters do.
+std::string_view BlockLines(std::string_view source, std::string_view value) {
+  const std::string_view lines = source.substr(std::min(source.find('\n'), source.size()));
+  std::size_t end = lines.find_first_not_of(kYamlBlanks);
+  for (const char c : value) {
+    if (end != std::string_view::npos && kYamlBlanks.find(c) == std::string_view::npos)
+      end = lines.find_first_not_of(kYamlBlanks, end + 1);
+  }
+  return lines.substr(0, end);
+}
+
+// Zero where yaml-cpp has them right.
+std::size_t FinalLineEnds(std::string_view source, std::string_view value) {
+  std::string_view header = source.substr(0, 3);
+  header = header.substr(0, header.find_first_of(kYamlBlanks));
+  if (header.starts_with('>') && header.find('+') != std::string_view::npos) {
+    const bool is_blank = value.find_first_not_of(kYamlBlanks) == std::string_view::npos;
+    return is_blank ? 0 : CountFinalLineEnds(BlockLines(source, value));
+  }
+  // In quotes, each empty line stands for a line end. It keeps one of them, after other text.
+  const std::size_t written = CountFinalLineEnds(InsideQuotes(source));
   const std::size_t accounted_for = value.empty() ? 1 : 2;
-  return line_ends - std::min(line_ends, accounted_for);
+  return written > accounted_for ? CountFinalLineEnds(value) + written - accounted_for : 0;
 }
 
 class YamlScanner final : public YAML::EventHandler {
@@ -69,9 +91,9 @@ class YamlScanner final : public YAML::EventHandler {
                 const std::string& text) override {
     if (documents_ > 1) throw YAML::RepresentationException(at, kOneDocument);
     const bool is_plain = tag == "?";
-    const std::size_t dropped = is_plain ? 0 : DroppedLineEnds(From(at), text);
-    if (dropped > 0) scan_.dropped_line_ends[at.pos] = dropped;
-    Open(at, anchor, '"', tag.size() + text.size() + dropped);
+    const std::size_t line_ends = is_plain ? 0 : FinalLineEnds(SkipAnchorAndTag(From(at)), text);
+    if (line_ends > 0) scan_.final_line_ends[at.pos] = line_ends;
+    Open(at, anchor, '"', tag.size() + text.size() + line_ends);
     if (is_plain) scan_.outline += WithPlainSpaces(text);
     Close();
   }
@@ -142,11 +164,15 @@ class YamlScanner final : public YAML::EventHandler {
 
 }  // namespace
 
+std::size_t CountFinalLineEnds(std::string_view text) {
+  return std::ranges::count(text.substr(text.find_last_not_of(kYamlBlanks) + 1), '\n');
+}
+
 YamlScan ScanYaml(const std::string& text) {
   // After a stray comma, yaml-cpp finds empty documents for ever.
   constexpr int kMostDocuments = 64;
   // It misses an unclosed quote if a line end comes last.
-  std::istringstream stream(text.substr(0, text.find_last_not_of(" \t\n") + 1));
+  std::istringstream stream(text.substr(0, text.find_last_not_of(kYamlBlanks) + 1));
   YAML::Parser parser(stream);
   // Positions count bytes of UTF-8, so they point nowhere in a text of another encoding.
   YamlScanner scanner(IsUtf16Or32(text) ? std::string_view() : text);

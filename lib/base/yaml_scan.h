@@ -19,12 +19,15 @@ struct YamlScan {
   // Equal for two texts that differ only in what is quoted or in a block, and in no-break spaces in
   // place of spaces inside other values.
   std::string outline;
-  // yaml-cpp drops line ends where empty lines come before a closing quote. This has how many, by
-  // the position of the value.
-  std::map<int, std::size_t> dropped_line_ends;
+  // yaml-cpp drops line ends where empty lines come before a closing quote, or end a block after
+  // `>+`. This has how many each such value should end with, by its position.
+  std::map<int, std::size_t> final_line_ends;
 };
 
 inline bool IsUtf16Or32(std::string_view text) { return text.find('\0') != std::string_view::npos; }
+
+// In the white space at the end.
+std::size_t CountFinalLineEnds(std::string_view text);
 
 // Measures a text without building its values, in a time that does not depend on its aliases.
 // Throws YAML::RepresentationException if it is over the budget, is nested too deeply, holds itself

@@ -114,6 +114,15 @@ def test_each_thread_is_set_up(site, concurrency, marks):
         assert list(pool.map(said, [client] * concurrency)) == [[marks]] * concurrency
 
 
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_stage_in_cxx_sets_up_its_threads_and_has_ordinary_children(site, concurrency):
+    program = os.environ["BUILD_DIR"] + "/bin/threads_stage"
+    client = site.serve(stage("a", program, concurrency=concurrency))
+    made_here, started_here, child_dies = said(client)
+    assert (made_here, started_here, child_dies) == (concurrency == 1, True, True)
+    assert site.workers["a", 0].stop() == 0
+
+
 def test_parameters_get_the_request_an_option_or_their_default(site):
     write_module(
         site,

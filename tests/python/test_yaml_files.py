@@ -120,7 +120,7 @@ def random_value(rng, anchors, depth=0):
 
 def random_block(rng, name):
     lines = rng.choices(["a b", "no", "# c ", "", "  deeper", "x\u00a0: y"], k=rng.randrange(4))
-    style = rng.choice(["|", "|-", "|+", ">", ">-"])
+    style = rng.choice(["|", "|-", "|+", ">", ">-", ">+"])
     return [f"{name}: {style}", *(f"  {line}" for line in ["first", *lines])]
 
 
