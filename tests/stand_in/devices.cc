@@ -71,6 +71,12 @@ void Current(CUcontext* context) {
   *context = ContextStack().empty() ? nullptr : ContextStack().back();
 }
 
+void CurrentDevice(CUdevice* device) {
+  const Call call("cuCtxGetDevice");
+  Require(!ContextStack().empty(), CUDA_ERROR_INVALID_CONTEXT);
+  *device = ContextStack().back()->ordinal;
+}
+
 void ExchangeMode(CUstreamCaptureMode* mode) {
   const Call call("cuThreadExchangeStreamCaptureMode");
   std::swap(*mode, CaptureMode());
@@ -85,6 +91,7 @@ STAND_IN_ENTRY(cuDevicePrimaryCtxRetain, 7000, Retain);
 STAND_IN_ENTRY(cuCtxPushCurrent, 4000, Push);
 STAND_IN_ENTRY(cuCtxPopCurrent, 4000, Pop);
 STAND_IN_ENTRY(cuCtxGetCurrent, 4000, Current);
+STAND_IN_ENTRY(cuCtxGetDevice, 2000, CurrentDevice);
 STAND_IN_ENTRY(cuThreadExchangeStreamCaptureMode, 10010, ExchangeMode);
 
 }  // namespace

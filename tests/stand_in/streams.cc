@@ -2,6 +2,7 @@
 
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "stand_in/world.h"
@@ -24,6 +25,14 @@ void PriorityRange(int* least, int* greatest) {
 void CreateStream(CUstream* stream, unsigned flags, int) {
   Call call("cuStreamCreateWithPriority");
   *stream = call.NewStream(Call::Context(), (flags & CU_STREAM_NON_BLOCKING) == 0);
+}
+
+// The one entry that takes a stream of another context.
+void ContextOfStream(CUstream handle, CUcontext* context) {
+  Call call("cuStreamGetCtx");
+  const bool was_created =
+      std::ranges::any_of(call.world.streams, [&](const auto& one) { return &one == handle; });
+  *context = (was_created ? handle : call.Stream(handle))->context;
 }
 
 void SynchronizeStream(CUstream handle) {
@@ -100,6 +109,7 @@ void EndCapture(CUstream stream, CUgraph* graph) {
 
 STAND_IN_ENTRY(cuCtxGetStreamPriorityRange, 5050, PriorityRange);
 STAND_IN_ENTRY(cuStreamCreateWithPriority, 5050, CreateStream);
+STAND_IN_ENTRY(cuStreamGetCtx, 9020, ContextOfStream);
 STAND_IN_ENTRY(cuStreamSynchronize, 2000, SynchronizeStream);
 STAND_IN_ENTRY(cuLaunchHostFunc, 10000, LaunchHostFunction);
 STAND_IN_ENTRY(cuEventCreate, 2000, CreateEvent);

@@ -42,6 +42,19 @@ Context::Context(const Driver& driver, int ordinal) : driver_(driver), ordinal_(
   TF_CUDA_CHECK(*this, cuDevicePrimaryCtxRetain, &context_, device);
 }
 
+int Context::OrdinalOf(CUstream stream) const {
+  if (stream == nullptr) return ordinal_;
+  CUcontext owner = nullptr;
+  TF_CUDA_CHECK(*this, cuStreamGetCtx, stream, &owner);
+  if (owner == context_) return ordinal_;
+  CUdevice device = 0;
+  TF_CUDA_CHECK(*this, cuCtxPushCurrent, owner);
+  const CUresult result = driver_.call_cuCtxGetDevice(&device);
+  driver_.call_cuCtxPopCurrent(&owner);
+  Check(result, "cuCtxGetDevice");
+  return device;
+}
+
 DeviceError Context::Explain(CUresult result, const char* call) const {
   return DeviceError(
       fmt::format("{} on CUDA device {} failed with {}", call, ordinal_, driver_.Describe(result)));

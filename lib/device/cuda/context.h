@@ -17,6 +17,10 @@ class Context {
   const Driver& driver() const { return driver_; }
   int ordinal() const { return ordinal_; }
 
+  // The device that a stream belongs to, within a Scope. The handles of default streams name one on
+  // every device, and so give this one. Throws DeviceError.
+  int OrdinalOf(CUstream stream) const;
+
   DeviceError Explain(CUresult result, const char* call) const;
   // Throws that, unless the call succeeded.
   void Check(CUresult result, const char* call) const;

@@ -89,6 +89,12 @@ class CudaTransfer final : public Transfer {
   }
 
   static void Mark(Group& group, const Move& move) {
+    if (const int ordinal = group.context->OrdinalOf(group.caller);
+        ordinal != move.device.ordinal) {
+      throw InvalidArgument(
+          fmt::format("tensor {}: it is on CUDA device {}, and its stream is on device {}",
+                      base::Quote(move.name), move.device.ordinal, ordinal));
+    }
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     TF_CUDA_CHECK(*group.context, cuStreamIsCapturing, group.caller, &status);
     if (status != CU_STREAM_CAPTURE_STATUS_NONE) {

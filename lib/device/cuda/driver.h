@@ -15,6 +15,7 @@
   ENTRY(cuDevicePrimaryCtxRetain, 7000)           \
   ENTRY(cuCtxPushCurrent, 4000)                   \
   ENTRY(cuCtxPopCurrent, 4000)                    \
+  ENTRY(cuCtxGetDevice, 2000)                     \
   ENTRY(cuCtxGetStreamPriorityRange, 5050)        \
   ENTRY(cuThreadExchangeStreamCaptureMode, 10010) \
   ENTRY(cuPointerGetAttributes, 7000)             \
@@ -25,6 +26,7 @@
   ENTRY(cuMemcpyHtoDAsync, 3020)                  \
   ENTRY(cuMemcpyDtoHAsync, 3020)                  \
   ENTRY(cuStreamCreateWithPriority, 5050)         \
+  ENTRY(cuStreamGetCtx, 9020)                     \
   ENTRY(cuStreamIsCapturing, 10000)               \
   ENTRY(cuStreamWaitEvent, 3020)                  \
   ENTRY(cuStreamSynchronize, 2000)                \
