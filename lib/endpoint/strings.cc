@@ -55,6 +55,7 @@ std::vector<std::int64_t> internal::TakeStringsShape(std::string_view name,
   if (rank > protocol::kMaxRank) RefuseStrings(name, "it has too many dimensions");
   std::vector<std::int64_t> shape(rank);
   for (std::int64_t& extent : shape) extent = TakeNumber<std::int64_t>(name, bytes);
+  CountStrings(name, shape);
   return shape;
 }
 

@@ -1,4 +1,5 @@
-// For tensorferry.client: tensors to the chunks of the gateway's call, and back.
+// Tensors as plain host bytes: the chunks of the gateway's call for tensorferry.client, and arrays
+// for Pipe.
 
 #include <nanobind/stl/vector.h>
 
@@ -7,6 +8,7 @@
 
 #include "core/convert.h"
 #include "core/gil.h"
+#include "core/ndarrays.h"
 #include "core/operands.h"
 #include "device/geometry.h"
 #include "endpoint/access.h"
@@ -22,6 +24,35 @@ protocol::Payload Allocate(std::uint64_t size) {
   return {keep, static_cast<std::byte*>(keep.get()), size};
 }
 
+// On the caller's thread and stream. `source` then describes the copy, and owns it.
+void CopyToDenseHostMemory(TensorRef& source) {
+  const std::vector<std::int64_t> shape = device::View::Of(source).PackedShape();
+  const protocol::Payload copy = Allocate(ByteSize(source.dtype, shape));
+  WithoutGil([&] {
+    CopyTensor(source,
+               {.data = copy.data, .dtype = source.dtype, .shape = shape, .owner = copy.keep})
+        .Wait();
+  });
+  source = {.name = source.name,
+            .data = copy.data,
+            .dtype = source.dtype,
+            .shape = shape,
+            .owner = copy.keep};
+}
+
+// A torch tensor's elements, to be read. Those in host memory are not copied.
+nb::object HostElements(nb::handle name, nb::handle tensor) {
+  struct Kept {
+    Operands operands{Py_None};
+    TensorRef source;
+  };
+  auto kept = std::make_unique<Kept>();
+  kept->source = kept->operands.Source(Text(name, "a name"), tensor);
+  if (kept->source.device) CopyToDenseHostMemory(kept->source);
+  const nb::capsule owner(kept.get(), [](void* done) noexcept { delete static_cast<Kept*>(done); });
+  return MakeOpaqueNdarray(kept.release()->source, owner);
+}
+
 class Chunker {
  public:
   // What is not dense host memory is copied now, on the caller's thread and stream.
@@ -30,15 +61,8 @@ class Chunker {
     for (TensorRef& source : sources_) {
       const device::View view = device::View::Of(source);
       view.CheckAsSource();
-      const std::vector<std::int64_t> shape = view.PackedShape();
-      layout_.Add(source.name, source.dtype, shape);
-      if (view.IsDense() && !source.device) continue;
-      const protocol::Payload copy = Allocate(ByteSize(source.dtype, shape));
-      WithoutGil([&] {
-        CopyTensor(source, {.data = copy.data, .dtype = source.dtype, .shape = shape}).Wait();
-      });
-      source.data = copy.data;
-      source.owner = copy.keep;
+      layout_.Add(source.name, source.dtype, view.PackedShape());
+      if (source.device || !view.IsDense()) CopyToDenseHostMemory(source);
     }
     left_ = layout_.nbytes();
   }
@@ -123,6 +147,7 @@ void BindChunks(nb::module_& module) {
       .def(nb::init<nb::handle>(), any)
       .def("header", &Chunker::Header)
       .def("read", &Chunker::Read);
+  module.def("host_elements", HostElements);
   nb::class_<Assembler>(module, "Assembler")
       .def(nb::init<const nb::list&, nb::handle, nb::handle>())
       .def("write", &Assembler::Write);

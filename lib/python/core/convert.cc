@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "base/text.h"
+
 namespace tensorferry::python {
 namespace {
 
@@ -66,6 +68,10 @@ nb::tuple ToTuple(std::span<const std::int64_t> shape) {
   nb::list extents;
   for (const std::int64_t extent : shape) extents.append(extent);
   return nb::tuple(extents);
+}
+
+void RefuseTensor(std::string_view name, std::string_view why) {
+  throw InvalidArgument(fmt::format("tensor {}: {}", base::Quote(name), why));
 }
 
 nb::object ToPython(const Error& error) {

@@ -29,6 +29,9 @@ Patience Seconds(nb::handle seconds, const char* what = "timeout");
 DType ToDType(nb::handle triple);
 nb::tuple ToTuple(std::span<const std::int64_t> shape);
 
+// Throws InvalidArgument, naming the tensor.
+[[noreturn]] void RefuseTensor(std::string_view name, std::string_view why);
+
 // An instance of the class in tensorferry.errors.
 nb::object ToPython(const Error& error);
 

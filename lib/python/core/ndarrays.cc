@@ -42,6 +42,19 @@ PyArray_Descr* DescriptorOf(DType dtype) {
       Interop("numpy_dtype")(Str(ToString(dtype))).release().ptr());
 }
 
+nb::object NewNdarray(const void* data, DType dtype, std::span<const std::int64_t> shape,
+                      const std::int64_t* byte_strides, bool writable, nb::handle owner) {
+  nb::object array = Checked(
+      PyArray_NewFromDescr(&PyArray_Type, DescriptorOf(dtype), static_cast<int>(shape.size()),
+                           shape.data(), byte_strides, const_cast<void*>(data),
+                           writable && data != nullptr ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+  if (data != nullptr && PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()),
+                                               owner.inc_ref().ptr()) < 0) {
+    throw nb::python_error();
+  }
+  return array;
+}
+
 }  // namespace
 
 void ImportNumpy() {
@@ -72,14 +85,16 @@ bool ReadNdarray(nb::handle object, TensorRef& out, bool& writable) {
 
 nb::object MakeNdarray(const void* data, DType dtype, std::span<const std::int64_t> shape,
                        bool writable, nb::handle owner) {
-  nb::object array = Checked(PyArray_NewFromDescr(
-      &PyArray_Type, DescriptorOf(dtype), static_cast<int>(shape.size()), shape.data(), nullptr,
-      const_cast<void*>(data), writable && data != nullptr ? NPY_ARRAY_WRITEABLE : 0, nullptr));
-  if (data != nullptr && PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()),
-                                               owner.inc_ref().ptr()) < 0) {
-    throw nb::python_error();
-  }
-  return array;
+  return NewNdarray(data, dtype, shape, nullptr, writable, owner);
+}
+
+nb::object MakeOpaqueNdarray(const TensorRef& tensor, nb::handle owner) {
+  const int bits = tensor.dtype.bits * tensor.dtype.lanes;
+  const DType dtype = bits == 128 ? kComplex128 : DType{.bits = static_cast<std::uint8_t>(bits)};
+  std::vector<std::int64_t> strides = tensor.strides;
+  for (std::int64_t& stride : strides) stride *= bits / 8;
+  return NewNdarray(tensor.data, dtype, tensor.shape, strides.empty() ? nullptr : strides.data(),
+                    true, owner);
 }
 
 }  // namespace tensorferry::python

@@ -18,4 +18,8 @@ bool ReadNdarray(nb::handle object, TensorRef& out, bool& writable);
 nb::object MakeNdarray(const void* data, DType dtype, std::span<const std::int64_t> shape,
                        bool writable, nb::handle owner);
 
+// An array over a host tensor that has no pages, which holds `owner`. Its dtype is not the
+// tensor's, but one that NumPy has and that is as wide. Only for reading, whatever its flags say.
+nb::object MakeOpaqueNdarray(const TensorRef& tensor, nb::handle owner);
+
 }  // namespace tensorferry::python

@@ -5,27 +5,53 @@
 
 #include <bit>
 
-#include "base/text.h"
 #include "core/convert.h"
 #include "core/dlpack.h"
 #include "core/ndarrays.h"
+#include "tensorferry/strings.h"
 
 namespace tensorferry::python {
 namespace {
-
-// Under the GIL, and never released.
-nb::handle torch_tensor;
-nb::handle torch_to_dlpack;
-nb::handle torch_is_neg;
-
-[[noreturn]] void RefuseTensor(const TensorRef& tensor, std::string_view why) {
-  throw InvalidArgument(fmt::format("tensor {}: {}", base::Quote(tensor.name), why));
-}
 
 template <typename Managed>
 const Managed* Contents(nb::handle capsule) {
   if (PyCapsule_IsValid(capsule.ptr(), Managed::kCapsule) == 0) return nullptr;
   return static_cast<const Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::kCapsule));
+}
+
+// The capsule is kept and not consumed, so its producer's destructor runs with the GIL.
+bool ReadCapsule(nb::handle capsule, TensorRef& out, bool& writable) {
+  const dlpack::Tensor* tensor = nullptr;
+  if (const auto* const legacy = Contents<dlpack::Legacy>(capsule)) {
+    tensor = &legacy->tensor;
+  } else if (const auto* const versioned = Contents<dlpack::Versioned>(capsule)) {
+    if (versioned->major_version != 1) {
+      RefuseTensor(out.name,
+                   fmt::format("it is DLPack {}, and only 1 is known", versioned->major_version));
+    }
+    if ((versioned->flags & dlpack::kSubBytePadded) != 0) {
+      RefuseTensor(out.name, "its elements are padded to a byte each. View it as uint8");
+    }
+    tensor = &versioned->tensor;
+    writable = (versioned->flags & (dlpack::kReadOnly | dlpack::kIsCopy)) == 0;
+  } else {
+    return false;
+  }
+  const std::int32_t type = tensor->device_type;
+  if (type == dlpack::kCuda || type == dlpack::kCudaManaged) {
+    out.device = Device{tensor->device_id};
+  } else if (type != dlpack::kCpu && type != dlpack::kCudaHost && type != dlpack::kRocmHost) {
+    RefuseTensor(
+        out.name,
+        fmt::format("it is on a device of DLPack type {}, which is neither the host nor CUDA",
+                    type));
+  }
+  out.data = static_cast<const std::byte*>(tensor->data) + tensor->byte_offset;
+  out.dtype = tensor->dtype;
+  out.shape.assign(tensor->shape, tensor->shape + tensor->rank);
+  if (tensor->strides != nullptr)
+    out.strides.assign(tensor->strides, tensor->strides + tensor->rank);
+  return true;
 }
 
 // A list of its own, since reading one tensor can run code that changes the mapping.
@@ -46,12 +72,6 @@ std::vector<Out> ReadEach(nb::handle tensors, const Read& read) {
 }
 
 }  // namespace
-
-void KnowTorch(nb::handle tensor_type, nb::handle to_dlpack) {
-  torch_is_neg = nb::object(tensor_type.attr("is_neg")).release();
-  torch_to_dlpack = to_dlpack.inc_ref();
-  torch_tensor = tensor_type.inc_ref();
-}
 
 // Usually the library has let go by now, and nothing need be posted.
 Operands::~Operands() {
@@ -79,31 +99,34 @@ TensorOut Operands::Target(std::string name, nb::handle object) {
 
 TensorRef Operands::Read(std::string name, nb::handle object, bool for_writing) {
   TensorRef out{.name = std::move(name)};
-  bool writable = true;
-  if (!ReadTorch(object, out) && !ReadDirectly(object, out, writable)) {
+  if (!ReadDirectly(object, out, for_writing)) {
     const nb::object adapted = Interop("adapt")(Str(out.name), object, stream_, for_writing);
-    if (!ReadDirectly(adapted.attr("carrier"), out, writable))
-      RefuseTensor(out, "it is not a tensor");
+    if (!ReadDirectly(adapted.attr("carrier"), out, for_writing))
+      RefuseTensor(out.name, "it is not a tensor");
     if (const nb::object dtype = adapted.attr("dtype"); !dtype.is_none())
       out.dtype = ToDType(dtype);
     if (const nb::object pages = adapted.attr("pages"); !pages.is_none()) {
       out.pages = {nb::cast<std::vector<std::int64_t>>(pages), nb::cast<int>(adapted.attr("axis"))};
     }
   }
-  if (for_writing && !writable) RefuseTensor(out, "its target is read-only");
-  if (out.device) {
-    const auto [entry, is_new] = streams_.try_emplace(out.device->ordinal);
-    if (is_new) {
-      entry->second = std::bit_cast<void*>(
-          nb::cast<std::uintptr_t>(Interop("stream_handle")(stream_, entry->first)));
-    }
-    out.device->stream = entry->second;
-  }
+  if (out.pages && out.dtype == kStrings) RefuseTensor(out.name, "strings have no pages");
+  if (out.device) out.device->stream = StreamOn(out.device->ordinal, out.name);
   out.owner = owner_;
   return out;
 }
 
-bool Operands::ReadDirectly(nb::handle object, TensorRef& out, bool& writable) {
+void* Operands::StreamOn(int ordinal, std::string_view name) {
+  if (const auto found = streams_.find(ordinal); found != streams_.end()) return found->second;
+  const nb::object handle = Interop("stream_handle")(Str(name), stream_, ordinal);
+  return streams_[ordinal] = std::bit_cast<void*>(nb::cast<std::uintptr_t>(handle));
+}
+
+bool Operands::ReadDirectly(nb::handle object, TensorRef& out, bool for_writing) {
+  if (IsPlainTorchTensor(object)) {
+    ReadTorch(object, out, for_writing);
+    return true;
+  }
+  bool writable = true;
   if (nb::isinstance<Tensor>(object)) {
     const auto& tensor = nb::cast<const Tensor&>(object);
     std::string name = std::move(out.name);
@@ -112,66 +135,24 @@ bool Operands::ReadDirectly(nb::handle object, TensorRef& out, bool& writable) {
     writable = tensor.writable();
   } else if (nb::isinstance<Buffer>(object)) {
     out = nb::cast<const Buffer&>(object).Ref(out.name);
-  } else if (!ReadNdarray(object, out, writable)) {
-    return ReadCapsule(object, out, writable);
+  } else if (!ReadNdarray(object, out, writable) && !ReadCapsule(object, out, writable)) {
+    return false;
   }
+  if (for_writing && !writable) RefuseTensor(out.name, "its target is read-only");
   kept_.append(object);
   return true;
 }
 
-// DLPack knows nothing of torch's lazy conjugation and negation, and would give other values.
-bool Operands::ReadTorch(nb::handle object, TensorRef& out) {
-  if (!object.type().is(torch_tensor)) return false;
-  const nb::object capsule = nb::steal(PyObject_CallOneArg(torch_to_dlpack.ptr(), object.ptr()));
-  if (!capsule.is_valid()) {
-    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
-    PyErr_Clear();
-    return false;
+void Operands::ReadTorch(nb::handle tensor, TensorRef& out, bool for_writing) {
+  TorchMemory memory = ReadTorchTensor(tensor, out);
+  if (memory.is_lazy) {
+    if (for_writing)
+      RefuseTensor(out.name, "a lazily conjugated or negated tensor cannot be a target");
+    // Only now, since torch itself would read past the end of a storage that is too small.
+    memory = ReadTorchTensor(Interop("resolve_lazy")(Str(out.name), tensor, stream_), out);
   }
-  const auto* const legacy = Contents<dlpack::Legacy>(capsule);
-  bool writable = true;
-  if (legacy == nullptr || legacy->tensor.dtype.code == kComplex64.code ||
-      !torch_is_neg(object).is(Py_False))
-    return false;
-  // The capsule holds the tensor, to which `tensor.data = ...` can give other memory.
-  if (outlasts_ || legacy->tensor.device_type != dlpack::kCpu)
-    kept_.append(object.attr("detach")());
-  return ReadCapsule(capsule, out, writable);
-}
-
-// The capsule is kept and not consumed, so its producer's destructor runs with the GIL.
-bool Operands::ReadCapsule(nb::handle capsule, TensorRef& out, bool& writable) {
-  const dlpack::Tensor* tensor = nullptr;
-  if (const auto* const legacy = Contents<dlpack::Legacy>(capsule)) {
-    tensor = &legacy->tensor;
-  } else if (const auto* const versioned = Contents<dlpack::Versioned>(capsule)) {
-    if (versioned->major_version != 1) {
-      RefuseTensor(out,
-                   fmt::format("it is DLPack {}, and only 1 is known", versioned->major_version));
-    }
-    if ((versioned->flags & dlpack::kSubBytePadded) != 0) {
-      RefuseTensor(out, "its elements are padded to a byte each. View it as uint8");
-    }
-    tensor = &versioned->tensor;
-    writable = (versioned->flags & (dlpack::kReadOnly | dlpack::kIsCopy)) == 0;
-  } else {
-    return false;
-  }
-  const std::int32_t type = tensor->device_type;
-  if (type == dlpack::kCuda || type == dlpack::kCudaManaged) {
-    out.device = Device{tensor->device_id};
-  } else if (type != dlpack::kCpu && type != dlpack::kCudaHost && type != dlpack::kRocmHost) {
-    RefuseTensor(
-        out, fmt::format("it is on a device of DLPack type {}, which is neither the host nor CUDA",
-                         type));
-  }
-  out.data = static_cast<const std::byte*>(tensor->data) + tensor->byte_offset;
-  out.dtype = tensor->dtype;
-  out.shape.assign(tensor->shape, tensor->shape + tensor->rank);
-  if (tensor->strides != nullptr)
-    out.strides.assign(tensor->strides, tensor->strides + tensor->rank);
-  kept_.append(capsule);
-  return true;
+  if (for_writing) MarkTorchTensorWritten(tensor);
+  kept_.append(memory.storage);
 }
 
 }  // namespace tensorferry::python

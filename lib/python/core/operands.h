@@ -7,16 +7,16 @@
 
 #include "core/bindings.h"
 #include "core/mailbox.h"
+#include "core/torch_tensors.h"
 
 namespace tensorferry::python {
 
-// The caller's tensors in one call. It keeps their memory alive, and so does each tensor's `owner`.
+// The caller's tensors in one call, and the one way in for any tensor from Python. It keeps their
+// memory alive, and so does each tensor's `owner`.
 class Operands {
  public:
   // `stream` is the call's argument.
-  // `outlasts`: whether host memory is still used after the call.
-  explicit Operands(nb::handle stream, bool outlasts = true)
-      : stream_(stream), outlasts_(outlasts) {}
+  explicit Operands(nb::handle stream, bool = true) : stream_(stream) {}
   ~Operands();
   Operands(const Operands&) = delete;
   Operands& operator=(const Operands&) = delete;
@@ -32,18 +32,15 @@ class Operands {
 
  private:
   TensorRef Read(std::string name, nb::handle object, bool for_writing);
-  bool ReadDirectly(nb::handle object, TensorRef& out, bool& writable);
-  bool ReadTorch(nb::handle object, TensorRef& out);
-  bool ReadCapsule(nb::handle capsule, TensorRef& out, bool& writable);
+  // False for what tensorferry._interop must first turn into one of the kinds that this knows.
+  bool ReadDirectly(nb::handle object, TensorRef& out, bool for_writing);
+  void ReadTorch(nb::handle tensor, TensorRef& out, bool for_writing);
+  void* StreamOn(int ordinal, std::string_view name);
 
   nb::handle stream_;
-  bool outlasts_;
   std::map<int, void*> streams_;  // By device.
   nb::list kept_;
   std::shared_ptr<Held> owner_ = std::make_shared<Held>(kept_);
 };
-
-// Lets torch's own tensors skip tensorferry._interop from now on.
-void KnowTorch(nb::handle tensor_type, nb::handle to_dlpack);
 
 }  // namespace tensorferry::python

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import operator
@@ -13,12 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorferry import _core, _dtypes
+from tensorferry import _core, _dtypes, _streams
 from tensorferry._outcomes import Copy as Copy
 from tensorferry.errors import InvalidArgument
 
 _ON_A_GPU = (2, 13)  # DLPack's CUDA and managed CUDA memory.
-_LEGACY_STREAM = 1
 
 
 class Pages:
@@ -49,10 +47,14 @@ class Strings:
     __slots__ = ("encoded",)
 
     def __init__(self, values: object) -> None:
+        _refuse_masked(values)
         array = np.asarray(values, dtype=object)
         parts = [struct.pack(f"<I{array.ndim}q", array.ndim, *array.shape)]
         for value in array.ravel():
-            data = value.encode() if isinstance(value, str) else value
+            try:
+                data = value.encode() if isinstance(value, str) else value
+            except UnicodeEncodeError as error:
+                raise InvalidArgument(f"a string has no UTF-8 form: {error}") from None
             if not isinstance(data, bytes):
                 raise InvalidArgument(f"strings are str or bytes, not {type(value).__name__}")
             parts += (struct.pack("<I", len(data)), data)
@@ -71,7 +73,7 @@ def with_strings(tensors: Mapping[str, Any]) -> dict[str, Any]:
         try:
             converted[name] = Strings(value) if is_text(value) else value
         except ValueError as error:
-            raise InvalidArgument(f"tensor {name!r}: {error}") from None
+            raise _refusal(name, error) from None
     return converted
 
 
@@ -80,17 +82,23 @@ def object_array(values: list[bytes], shape: tuple[int, ...]) -> np.ndarray[Any,
 
 
 class Adapted(NamedTuple):
-    carrier: object  # An ndarray of a built-in dtype, a DLPack capsule, a Tensor or a Buffer.
+    # An ndarray of a built-in dtype, a plain torch tensor, a DLPack capsule, a Tensor or a Buffer.
+    carrier: object
     dtype: _dtypes.Triple | None = None  # In place of the carrier's, which is as wide.
     pages: list[int] | None = None
     axis: int = 0
 
 
-class _Unfit(Exception):
-    """Says why an object cannot be carried."""
+# What another library raises for a tensor that it cannot give up.
+_EXPORT_ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
+
+
+def _refusal(name: str, error: Exception) -> InvalidArgument:
+    return InvalidArgument(f"tensor {name!r}: {error}")
 
 
 def adapt(name: str, value: Any, stream: object, for_writing: bool) -> Adapted:
+    """Turns a value into one that the extension module reads, and checks, itself."""
     if isinstance(value, Pages):
         inner = adapt(name, value.tensor, stream, for_writing)
         if inner.pages is not None:
@@ -105,108 +113,97 @@ def adapt(name: str, value: Any, stream: object, for_writing: bool) -> Adapted:
         if isinstance(value, np.ndarray | np.generic):
             return _from_numpy(value, for_writing)
         if torch is not None and isinstance(value, torch.Tensor):
-            return _from_torch(value, stream, for_writing)
+            return Adapted(plain_torch_tensor(value))
         if hasattr(value, "__dlpack__"):
             return Adapted(_from_dlpack(value, stream))
         return _from_numpy(_from_buffer(value), for_writing)
-    except (_Unfit, BufferError, RuntimeError, TypeError, ValueError) as error:
-        cause = None if isinstance(error, _Unfit) else error
-        raise InvalidArgument(f"tensor {name!r}: {error}") from cause
+    except _EXPORT_ERRORS as error:
+        raise _refusal(name, error) from (None if isinstance(error, InvalidArgument) else error)
 
 
 def _from_buffer(value: Any) -> Any:
     try:
         view = memoryview(value)
     except TypeError:
-        raise _Unfit(
+        raise InvalidArgument(
             f"a {type(value).__name__} has neither DLPack nor the buffer protocol. "
             "tensorferry.pack takes plain and nested values"
         ) from None
     return np.asarray(view.cast("B") if view.format.endswith("c") else view)
 
 
-def _from_numpy(value: Any, for_writing: bool) -> Adapted:
+def _refuse_masked(value: object) -> None:
     masked = sys.modules.get("numpy.ma")
     if masked is not None and isinstance(value, masked.MaskedArray):
-        raise _Unfit("a masked array would lose its mask. Send its data and its mask")
+        raise InvalidArgument("a masked array would lose its mask. Send its data and its mask")
+
+
+def _from_numpy(value: Any, for_writing: bool) -> Adapted:
+    _refuse_masked(value)
+    own_ufuncs = getattr(type(value), "__array_ufunc__", np.ndarray.__array_ufunc__)
+    if own_ufuncs is not np.ndarray.__array_ufunc__:
+        raise InvalidArgument(
+            f"a {type(value).__name__} gives its numbers a meaning of its own, such as a unit, "
+            "which would be lost. np.asarray gives the bare numbers"
+        )
     array = np.asarray(value)
     triple = _dtypes.BY_NAME.get(array.dtype.name)
     if triple is None:
-        raise _Unfit(f"DLPack has no type for the elements of a {array.dtype} array")
+        raise InvalidArgument(f"DLPack has no type for the elements of a {array.dtype} array")
     odd_strides = any(stride % array.itemsize for stride in array.strides)
     if odd_strides or not array.dtype.isnative or isinstance(value, np.generic):
         if for_writing:
-            raise _Unfit(
+            raise InvalidArgument(
                 "a target must be an array of whole elements, in this machine's byte order"
             )
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return Adapted(array.view(f"u{array.itemsize}") if array.itemsize < 16 else array, triple)
 
 
-def _from_torch(tensor: Any, stream: object, for_writing: bool) -> Adapted:
+def plain_torch_tensor(tensor: Any) -> Any:
+    """A torch.Tensor or a Parameter with the same memory and the same version counter."""
     torch = import_torch()
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise _Unfit("sparse, nested and quantized tensors cannot be carried. Send their parts")
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        return tensor
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise _Unfit(
+        raise InvalidArgument(
             f"a {type(tensor).__name__} may have no memory of its own. Send a plain tensor"
         )
-    tensor = tensor.detach()  # This one keeps the memory, even if the caller's is given other.
-    if tensor.is_conj() or tensor.is_neg():
-        if for_writing:
-            raise _Unfit("a lazily conjugated or negated tensor cannot be a target")
-        with _on_stream(tensor.device, stream):
-            tensor = tensor.resolve_conj().resolve_neg()
-    triple = _dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
-    if triple is None:
-        raise _Unfit(f"DLPack has no type for {tensor.dtype}")
-    if tensor.element_size() == 1:  # Older versions of torch export no fp8.
-        tensor = tensor.view(torch.uint8)
-    return Adapted(torch.utils.dlpack.to_dlpack(tensor), triple)
+    return torch.Tensor.as_subclass(tensor.detach(), torch.Tensor)
+
+
+def resolve_lazy(name: str, tensor: Any, stream: object) -> Any:
+    """A copy of a torch tensor that has its conjugation and negation carried out."""
+    try:
+        with _streams.made_current(tensor.device, stream):
+            return tensor.detach().resolve_conj().resolve_neg()
+    except InvalidArgument as error:
+        raise _refusal(name, error) from None
 
 
 def _from_dlpack(value: Any, stream: object) -> object:
     kind, ordinal = value.__dlpack_device__()
     options = {}
     if kind in _ON_A_GPU:
-        options["stream"] = stream_handle(stream, ordinal) or _LEGACY_STREAM
+        options["stream"] = _streams.handle_on(ordinal, stream) or _streams.LEGACY
     try:
         return value.__dlpack__(max_version=(1, 1), **options)
     except TypeError:
         return value.__dlpack__(**options)
 
 
-def stream_handle(stream: Any, ordinal: int) -> int:
-    """The CUstream of a call's `stream` argument, for a tensor on this device."""
-    if stream is None:
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.cuda.is_initialized():
-            return 0
-        stream = torch.cuda.current_stream(ordinal)
-    if hasattr(stream, "__cuda_stream__"):
-        stream = stream.__cuda_stream__()[1]
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if not isinstance(handle, int) or not 0 <= handle < 2**64:
-        raise InvalidArgument(f"{stream!r} is neither a CUDA stream nor a stream's handle")
-    return handle
-
-
-def _on_stream(device: Any, stream: object) -> contextlib.AbstractContextManager[object]:
-    if device.type != "cuda" or stream is None:
-        return contextlib.nullcontext()
-    cuda = import_torch().cuda
-    if not isinstance(stream, cuda.Stream):
-        handle = stream_handle(stream, device.index)
-        is_default = handle <= _LEGACY_STREAM
-        stream = cuda.default_stream(device) if is_default else cuda.ExternalStream(handle, device)
-    context: contextlib.AbstractContextManager[object] = cuda.stream(stream)
-    return context
+def stream_handle(name: str, stream: object, ordinal: int) -> int:
+    try:
+        return _streams.handle_on(ordinal, stream)
+    except InvalidArgument as error:
+        raise _refusal(name, error) from None
 
 
 @functools.cache
 def import_torch() -> Any:
     torch = importlib.import_module("torch")
-    _core.know_torch(torch.Tensor, importlib.import_module("torch.utils.dlpack").to_dlpack)
+    known = {name: triple for name, triple in _dtypes.BY_NAME.items() if hasattr(torch, name)}
+    _core.know_torch(torch, {getattr(torch, name): triple for name, triple in known.items()})
     return torch
 
 
@@ -230,7 +227,10 @@ def to_torch(view: _core.Tensor, device: Any, copy: bool | None, stream: object)
             return view.torch(copy=False)
         # Only older versions of torch come this far, for a dtype that they cannot import.
         return torch.frombuffer(view.raw(), dtype=dtype).view(view.shape)
-    with _on_stream(place, stream):
+    if place.type == "cuda" and place.index is None:
+        # Decided here, because making a stream current also makes its device current.
+        place = torch.device("cuda", torch.cuda.current_device())
+    with _streams.made_current(place, stream):
         out = torch.empty(view.shape, dtype=dtype, device=place if place.type == "cuda" else "cpu")
         if isinstance(view, _core.Tensor):
             view.copy_to(out, stream)
