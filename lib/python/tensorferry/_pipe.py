@@ -15,13 +15,17 @@ import pickle
 import select
 import struct
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorferry import _pickling, _settings
 from tensorferry._endpoint import Endpoint
+from tensorferry._frames import Frames
 from tensorferry.errors import Expired, PeerLost
+
+_T = TypeVar("_T")
 
 # More than a socket holds, so that a send of so much would wait for its reader anyway.
 _LEAST_IN_ARENA = 512 << 10
@@ -70,27 +74,39 @@ class Connection:
         file: str | None,
         settings: dict[str, str],
     ) -> None:
-        self._frames = frames
-        self._receipts = receipts
+        self._frames = Frames(frames)
+        self._receipts = Frames(receipts)
         self._file = file
         self._settings = settings
         self._held: Endpoint | None = None
-        self._unfinished: bytes | None = None  # The frame of a receive that raised.
+        self._fetched: _pickling.Bytes | None = None  # The next frame's block, once it has come.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (self._frames, self._receipts, self._file, self._settings)
+        connections = self._frames.connection, self._receipts.connection
+        return Connection, (*connections, self._file, self._settings)
 
     def send(self, obj: object) -> None:
-        """Sends a picklable object. A large one waits for the other end to take it."""
+        """Sends a copy of a picklable object. A large one waits for the other end to take it."""
         self._send(_pickling.Parts.of(obj))
 
     def recv(self, views: bool = False) -> Any:
         """The next object. Raises EOFError once the other end has closed or died.
 
         With `views`, its arrays lie in the sender's arena, and hold that memory while they live.
+        If the call is interrupted, the next one gets the same object.
         """
-        places, is_ours = self._recv()
-        return _pickling.load(places, views and not is_ours)
+
+        def load(places: list[_pickling.Bytes]) -> Any:
+            stream, *buffers = places
+            if not views or self._fetched is None:
+                buffers = list(map(_pickling.dense_copy, buffers))
+            try:
+                return pickle.loads(stream.data, buffers=buffers)
+            except Exception:
+                self._finish()  # What cannot be unpickled must not block what follows it.
+                raise
+
+        return self._take(load)
 
     def send_bytes(self, buf: Any, offset: int = 0, size: int | None = None) -> None:
         view = memoryview(buf)
@@ -103,44 +119,60 @@ class Connection:
     def recv_bytes(self, maxlength: int | None = None) -> bytes:
         if maxlength is not None and maxlength < 0:
             raise ValueError("maxlength is negative")
-        data = self._recv_raw()
-        if maxlength is not None and len(data) > maxlength:
-            self.close()
-            raise OSError(f"a message of {len(data)} bytes is longer than {maxlength}")
-        return bytes(data)
+
+        def load(places: list[_pickling.Bytes]) -> bytes:
+            data = _pickling.as_one(places)
+            if maxlength is not None and len(data) > maxlength:
+                self.close()
+                raise OSError(f"a message of {len(data)} bytes is longer than {maxlength}")
+            return _pickling.to_bytes(data)
+
+        return self._take(load)
 
     def recv_bytes_into(self, buf: Any, offset: int = 0) -> int:
-        with memoryview(buf) as view, view.cast("B") as room:
-            if not 0 <= offset <= len(room):
-                raise ValueError(f"offset {offset} is not within the buffer's {len(room)} bytes")
-            data = self._recv_raw()
+        room = memoryview(buf).cast("B")
+        if room.readonly:
+            raise TypeError("the buffer is read-only")
+        if not 0 <= offset <= len(room):
+            raise ValueError(f"offset {offset} is not within the buffer's {len(room)} bytes")
+
+        def load(places: list[_pickling.Bytes]) -> int:
+            data = _pickling.as_one(places)
             if offset + len(data) > len(room):
-                raise multiprocessing.BufferTooShort(bytes(data))
-            room[offset : offset + len(data)] = data
-        return len(data)
+                whole = _pickling.to_bytes(data)
+                self._finish()
+                raise multiprocessing.BufferTooShort(whole)
+            _pickling.copy(data, np.asarray(room[offset : offset + len(data)]))
+            return len(data)
+
+        try:
+            return self._take(load)
+        except BaseException:
+            room.release()  # The traceback must not keep the caller from resizing the buffer.
+            raise
 
     def poll(self, timeout: float | None = 0.0) -> bool:
-        return self._unfinished is not None or self._frames.poll(timeout)
+        return self._frames.poll(timeout)
 
     def fileno(self) -> int:
-        return self._frames.fileno()
+        return self._frames.connection.fileno()
 
     def close(self) -> None:
-        self._frames.close()
-        self._receipts.close()
-        self._held = self._unfinished = None
+        self._frames.connection.close()
+        self._receipts.connection.close()
+        self._held = self._fetched = None
 
     @property
     def closed(self) -> bool:
-        return self._frames.closed
+        return self._frames.connection.closed
 
     @property
     def readable(self) -> bool:
-        return self._frames.readable
+        return self._frames.connection.readable
 
     @property
     def writable(self) -> bool:
-        return self._frames.writable
+        return self._frames.connection.writable
 
     def __enter__(self) -> Connection:
         return self
@@ -160,13 +192,13 @@ class Connection:
         sizes = parts.sizes()
         total = _pickling.block_size(sizes)
         if total < _LEAST_IN_ARENA and not parts.buffers:
-            self._frames.send_bytes(b"".join([_PLAIN, *parts.stream]))
+            self._frames.write(_PLAIN, *parts.stream)
             return
         table = struct.pack(f"<{len(sizes) + 1}Q", len(sizes), *sizes)
         if total < _LEAST_IN_ARENA or self.closed or not self.writable:  # Those two then raise.
             block = np.zeros(total, np.uint8)
             parts.fill(block)
-            self._frames.send_bytes(b"".join([_SMALL, table, block.data]))
+            self._frames.write(_SMALL, table, block.data)
             return
         while not self._offer(parts, total, table):
             pass
@@ -179,39 +211,54 @@ class Connection:
         ticket = endpoint.put({"block": buffer}, ttl=_FOR_EVER)
         del buffer
         try:
-            self._frames.send_bytes(_LARGE + table + ticket)
-            while (receipt := self._receipts.recv_bytes())[1:] != ticket:
-                pass  # That one is for a send that was interrupted.
-            return receipt[:1] == _TAKEN
+            self._frames.write(_LARGE, table, ticket)
+            while True:
+                receipt = self._receipts.peek()
+                # One with another ticket is for a send that was interrupted.
+                if self._receipts.finish() and receipt[1:] == ticket:
+                    return receipt[:1] == _TAKEN
         except (EOFError, ConnectionResetError):
             raise BrokenPipeError("the other end of the pipe has closed") from None
         finally:
             endpoint.drop(ticket)
 
-    def _recv(self) -> tuple[list[_pickling.Bytes], bool]:
-        """The stream and its buffers, and whether they are in this process's own memory."""
+    def _take(self, load: Callable[[list[_pickling.Bytes]], _T]) -> _T:
+        """Gives `load` the next stream and its buffers. If anything raises, they stay the next."""
         while True:
-            frame = self._unfinished or self._frames.recv_bytes()
+            places = self._peek()
+            result = load(places)
+            # Nothing is called after this, so no signal handler runs before the caller has it.
+            if self._finish():
+                return result
+
+    def _finish(self) -> bool:
+        is_valid = self._frames.finish()
+        self._fetched = None
+        return is_valid
+
+    def _peek(self) -> list[_pickling.Bytes]:
+        while True:
+            frame = self._frames.peek()
             if frame[:1] == _PLAIN:
-                return [np.frombuffer(frame, np.uint8, offset=1)], True
+                return [np.frombuffer(frame, np.uint8, offset=1)]
             (count,) = struct.unpack_from("<Q", frame, 1)
             sizes = struct.unpack_from(f"<{count}Q", frame, 9)
             rest = frame[9 + 8 * count :]
             if frame[:1] == _SMALL:
-                return _pickling.cut(np.frombuffer(rest, np.uint8), sizes), True
-            self._unfinished = frame
-            block = self._fetch(rest)
-            self._unfinished = None
-            with contextlib.suppress(OSError):  # The sender has gone.
-                self._receipts.send_bytes((_MISSED if block is None else _TAKEN) + rest)
-            if block is not None:
-                return _pickling.cut(block, sizes), False
-
-    def _recv_raw(self) -> memoryview:
-        places, _ = self._recv()
-        if len(places) == 1:
-            return places[0].data
-        return memoryview(pickle.dumps(_pickling.load(places, True)))
+                return _pickling.cut(np.frombuffer(rest, np.uint8), sizes)
+            if self._fetched is None:
+                try:
+                    self._fetched = self._fetch(bytes(rest))
+                except EOFError:
+                    self._finish()
+                    if self._frames.poll(0):  # It may have sent more, after an interrupted send.
+                        continue
+                    raise
+            with contextlib.suppress(ConnectionError):  # The sender has gone.
+                self._receipts.write(_MISSED if self._fetched is None else _TAKEN, rest)
+            if self._fetched is not None:
+                return _pickling.cut(self._fetched, sizes)
+            self._finish()
 
     def _fetch(self, ticket: bytes) -> _pickling.Bytes | None:
         """None if its send was interrupted, or an earlier try to fetch it was."""
@@ -226,6 +273,6 @@ class Connection:
 
     def _require_sender(self) -> None:
         poller = select.poll()
-        poller.register(self._receipts, select.POLLRDHUP)
+        poller.register(self._receipts.connection, select.POLLRDHUP)
         if poller.poll(0):
             raise EOFError("the other end of the pipe has gone")
