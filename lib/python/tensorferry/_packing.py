@@ -6,21 +6,24 @@ whose first item says what it is.
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from tensorferry import _records
 from tensorferry._core import Buffer, Message, Tensor
-from tensorferry._interop import Pages
+from tensorferry._interop import Pages, Strings
 from tensorferry.errors import Corrupt, InvalidArgument
 
 _FORMAT = "tensorferry.pack/1"
-_PLAIN = (type(None), bool, int, float, str)
+_MAX_META_BYTES = 16 << 20  # The most that a message carries.
+_MAX_PATH = 200
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON reads one as one character.
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
@@ -36,11 +39,11 @@ def pack(
     packer = _Packer(default)
     try:
         tree = packer.pack(nested, "")
+        return packer.tensors, _to_json([_FORMAT, tree])
     except RecursionError:
         raise InvalidArgument(
             "cannot pack a value that holds itself, or is nested so deep"
         ) from None
-    return packer.tensors, json.dumps([_FORMAT, tree], separators=(",", ":")).encode()
 
 
 def unpack(
@@ -59,81 +62,134 @@ def unpack(
     """
     try:
         version, tree = json.loads(message.meta)
-    except (ValueError, TypeError, RecursionError):
+    except RecursionError:
+        raise InvalidArgument(
+            f"the meta of {message!r} is nested too deep, or was not made by tensorferry.pack"
+        ) from None
+    except (ValueError, TypeError):
         version = tree = None
     if version != _FORMAT:
         raise InvalidArgument(f"the meta of {message!r} was not made by tensorferry.pack")
     try:
         return _Unpacker(message, hook, types, device).unpack(tree)
     except RecursionError:
-        raise Corrupt(f"{message!r} is nested too deep") from None
+        raise InvalidArgument(f"{message!r} is nested too deep to unpack") from None
 
 
-def _field_names(kind: type) -> list[str] | None:
-    if dataclasses.is_dataclass(kind):
-        return [field.name for field in dataclasses.fields(kind)]
-    return list(kind._fields) if issubclass(kind, tuple) and hasattr(kind, "_fields") else None
+def _to_json(tree: object) -> bytes:
+    try:
+        return json.dumps(tree, separators=(",", ":")).encode()
+    except ValueError as error:  # An integer has more digits than Python will write.
+        raise InvalidArgument(f"cannot pack the value: {error}") from None
+
+
+def _refusal(value: object, path: str, why: str) -> InvalidArgument:
+    return InvalidArgument(f"cannot pack the {type(value).__name__} at {path or 'the top'}. {why}")
 
 
 class _Packer:
     def __init__(self, default: Callable[[Any], object] | None) -> None:
         self.tensors: dict[str, Any] = {}
-        self._names: dict[int, str] = {}
         self._default = default
+        self._least_bytes = 0  # The JSON so far takes at least this many.
+        # Each value, which keeps its id in use, its node, and the bytes that the node adds. A value
+        # that is met again is written again, so a small one can stand for a vast JSON.
+        self._packed: dict[int, tuple[object, object, int]] = {}
 
     def pack(self, value: Any, path: str) -> object:
         kind = type(value)
-        if kind in _PLAIN:
+        if value is None or kind is bool or kind is float:
             return value
-        if _COLLECTIONS.get(kind.__name__) is kind:
-            return [
-                kind.__name__,
-                [self.pack(item, f"{path}[{i}]") for i, item in enumerate(value)],
-            ]
-        if kind is complex:
-            return ["complex", value.real, value.imag]
-        if isinstance(value, enum.Enum):
-            return ["enum", kind.__module__, kind.__qualname__, self.pack(value.value, path)]
-        if (names := _field_names(kind)) is not None:
-            fields = {name: self.pack(getattr(value, name), f"{path}.{name}") for name in names}
-            return ["record", kind.__module__, kind.__qualname__, fields]
-        if isinstance(value, Mapping):
-            pairs = [[self.pack(k, path), self.pack(v, f"{path}[{k!r}]")] for k, v in value.items()]
-            return ["dict", pairs]
-        return self._leaf(value, path)
-
-    def _leaf(self, value: Any, path: str) -> object:
-        if family := _family(value):
-            if id(value) not in self._names:
-                self._names[id(value)] = name = f"{len(self.tensors)}:{path[-200:]}"
-                self.tensors[name] = value
-            return ["tensor", family, self._names[id(value)]]
-        if isinstance(value, np.str_):
+        if kind is int:
+            self._least_bytes += value.bit_length() // 4
+            return value
+        if kind is str or kind is np.str_:
+            if not value.isascii() and _SURROGATE_PAIR.search(value):
+                raise _refusal(value, path, "Its pair of surrogates would arrive as one character")
+            self._count(len(value))
             return str(value)
+        if known := self._packed.get(id(value)):
+            self._count(known[2])
+            return known[1]
+
+        before = self._least_bytes
+        path = path[-_MAX_PATH:]
+        node: list[Any]
+        if _COLLECTIONS.get(kind.__name__) is kind:
+            self._count(2 * len(value))
+            items = [self.pack(item, f"{path}[{i}]") for i, item in enumerate(value)]
+            node = [kind.__name__, items]
+        elif kind is complex:
+            node = ["complex", value.real, value.imag]
+        elif isinstance(value, enum.Enum):
+            node = ["enum", kind.__module__, kind.__qualname__, self.pack(value.value, path)]
+        elif (record := _records.take_apart(value)) is not None:
+            fields = {k: self.pack(v, f"{path}.{k}") for k, v in record.fields.items()}
+            node = ["record", kind.__module__, kind.__qualname__, fields]
+            self._count(len(kind.__qualname__) + sum(map(len, fields)))
+            if record.attributes or record.items is not None:
+                node += self._beyond_fields(record, path)
+        elif isinstance(value, Mapping):
+            self._count(4 * len(value))
+            pairs = [[self.pack(k, path), self.pack(v, f"{path}[{k!r}]")] for k, v in value.items()]
+            node = ["dict", pairs]
+        else:
+            node = self._leaf(value, path)
+        self._count(len(node[0]))
+        self._packed[id(value)] = value, node, self._least_bytes - before
+        return node
+
+    def _count(self, size: int) -> None:
+        self._least_bytes += size
+        if self._least_bytes > _MAX_META_BYTES:
+            raise InvalidArgument(
+                f"cannot pack a value whose meta is over {_MAX_META_BYTES >> 20} MiB. "
+                "Arrays and bytes travel as tensors, and do not count"
+            )
+
+    def _beyond_fields(self, record: _records.Record, path: str) -> list[object]:
+        attributes = {k: self.pack(v, f"{path}.{k}") for k, v in record.attributes.items()}
+        self._count(sum(map(len, attributes)))
+        if record.items is None:
+            return [attributes, None]
+        # An item that is the field of the same name is written as its key alone.
+        items = [
+            [key]
+            if key in record.fields and record.fields[key] is item
+            else [self.pack(key, path), self.pack(item, f"{path}[{key!r}]")]
+            for key, item in record.items
+        ]
+        return [attributes, items]
+
+    def _leaf(self, value: Any, path: str) -> list[Any]:
+        if family := _family(value):
+            name = f"{len(self.tensors)}:{path}"
+            self.tensors[name] = value
+            self._count(len(name))
+            return ["tensor", family, name]
         replacement = NotImplemented if self._default is None else self._default(value)
         if replacement is NotImplemented:
-            raise InvalidArgument(
-                f"cannot pack the {type(value).__name__} at {path or 'the top'}. "
-                "Give `default`, to turn it into something that can be"
-            )
+            raise _refusal(value, path, "Give `default`, to turn it into something that can be")
         return ["hooked", self.pack(replacement, path)]
 
 
 def _family(value: Any) -> str | None:
-    """What a leaf that travels as a tensor comes back as."""
+    """What a leaf that travels as a tensor comes back as. None if it is more than its elements."""
     torch = sys.modules.get("torch")
+    plain: tuple[type, ...]
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind in "OSUMm" or value.dtype.names is not None:
             return None
-        return "numpy" if isinstance(value, np.ndarray) else "scalar"
-    if torch is not None and isinstance(value, torch.Tensor):
-        return "torch"
-    if isinstance(value, bytes | bytearray):
-        return "bytes" if isinstance(value, bytes) else "bytearray"
-    is_other = isinstance(value, Tensor | Buffer | Pages | memoryview) or hasattr(
-        value, "__dlpack__"
-    )
-    return "view" if is_other else None
+        family = "numpy" if isinstance(value, np.ndarray) else "scalar"
+        plain = np.ndarray, np.memmap, value.dtype.type
+    elif torch is not None and isinstance(value, torch.Tensor):
+        family, plain = "torch", (torch.Tensor, torch.nn.Parameter)
+    elif isinstance(value, bytes | bytearray):
+        family, plain = "bytes" if isinstance(value, bytes) else "bytearray", (bytes, bytearray)
+    else:
+        is_ours = isinstance(value, Tensor | Buffer | Pages | Strings | memoryview)
+        return "view" if is_ours or hasattr(value, "__dlpack__") else None
+    return family if type(value) in plain or not _records.state_of(value) else None
 
 
 class _Unpacker:
@@ -146,7 +202,7 @@ class _Unpacker:
     ) -> None:
         self._message = message
         self._hook = hook
-        self._types = {kind.__qualname__: kind for kind in types}
+        self._types = list(types)
         self._device = device
         self._leaves: dict[str, object] = {}
 
@@ -157,9 +213,9 @@ class _Unpacker:
             case ["list" | "tuple" as kind, list(items)]:
                 return _COLLECTIONS[kind](map(self.unpack, items))
             case ["set" | "frozenset" as kind, list(items)]:
-                return _COLLECTIONS[kind](map(self._key, items))
+                return self._whole(_COLLECTIONS[kind](map(self._key, items)), items)
             case ["dict", list(pairs)] if all(type(p) is list and len(p) == 2 for p in pairs):
-                return {self._key(key): self.unpack(value) for key, value in pairs}
+                return self._whole({self._key(k): self.unpack(v) for k, v in pairs}, pairs)
             case ["complex", float(real), float(imaginary)]:
                 return complex(real, imaginary)
             case ["tensor", str(family), str(name)] if name in self._message:
@@ -167,7 +223,9 @@ class _Unpacker:
                     self._leaves[name] = self._leaf(family, self._message[name])
                 return self._leaves[name]
             case ["record", str(module), str(name), dict(fields)]:
-                return self._record(self._find(module, name), fields)
+                return self._record(self._find(module, name), fields, {}, None)
+            case ["record", str(module), str(name), dict(fields), dict(attributes), items]:
+                return self._record(self._find(module, name), fields, attributes, items)
             case ["enum", str(module), str(name), value]:
                 return self._member(self._find(module, name), self.unpack(value))
             case ["hooked", value]:
@@ -180,6 +238,11 @@ class _Unpacker:
 
     def _malformed(self, node: object) -> Corrupt:
         return Corrupt(f"{self._message!r} has a malformed part: {node!r:.200}")
+
+    def _whole(self, collection: Any, nodes: list[Any]) -> Any:
+        if len(collection) != len(nodes):
+            raise InvalidArgument(f"{self._message!r} has keys that are equal once unpacked")
+        return collection
 
     def _key(self, node: Any) -> Any:
         key = self.unpack(node)
@@ -206,8 +269,8 @@ class _Unpacker:
         raise self._malformed(family)
 
     def _find(self, module: str, name: str) -> type:
-        if name in self._types:
-            return self._types[name]
+        if given := [kind for kind in self._types if kind.__qualname__ == name]:
+            return next((kind for kind in given if kind.__module__ == module), given[-1])
         # getattr could set off a module's lazy imports.
         found: object = sys.modules.get("__main__" if module == "__mp_main__" else module)
         for part in name.split("."):
@@ -226,19 +289,28 @@ class _Unpacker:
             pass
         raise InvalidArgument(f"here, {kind.__qualname__} is not an enum with {value!r:.200}")
 
-    def _record(self, kind: Any, nodes: dict[str, Any]) -> object:
-        names = _field_names(kind)
+    def _record(
+        self, kind: type, nodes: dict[str, Any], attributes: dict[str, Any], items: Any
+    ) -> object:
+        names = _records.field_names(kind)
         if names is None or set(names) != set(nodes):
             raise InvalidArgument(
                 f"the sender's {kind.__qualname__} has fields {list(nodes)}, and this one {names}"
             )
         fields = {name: self.unpack(nodes[name]) for name in names}
-        if issubclass(kind, tuple):
-            return tuple.__new__(kind, fields.values())
-        if issubclass(kind, dict):  # As the outputs of Hugging Face models are.
-            return kind(**fields)
-        # The values have been through __post_init__ once already.
-        record = object.__new__(kind)
-        for name, value in fields.items():
-            object.__setattr__(record, name, value)
-        return record
+        if not isinstance(items, list | None):
+            raise self._malformed(items)
+        record = _records.Record(
+            fields,
+            {name: self.unpack(node) for name, node in attributes.items()},
+            None if items is None else [self._item(item, fields) for item in items],
+        )
+        return _records.put_together(kind, record)
+
+    def _item(self, node: Any, fields: dict[str, Any]) -> tuple[Any, Any]:
+        match node:
+            case [str(name)] if name in fields:
+                return name, fields[name]
+            case [key, value]:
+                return self._key(key), self.unpack(value)
+        raise self._malformed(node)
