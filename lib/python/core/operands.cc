@@ -8,6 +8,7 @@
 #include "core/convert.h"
 #include "core/dlpack.h"
 #include "core/ndarrays.h"
+#include "endpoint/views.h"
 #include "tensorferry/strings.h"
 
 namespace tensorferry::python {
@@ -134,7 +135,9 @@ bool Operands::ReadDirectly(nb::handle object, TensorRef& out, bool for_writing)
     out.name = std::move(name);
     writable = tensor.writable();
   } else if (nb::isinstance<Buffer>(object)) {
-    out = nb::cast<const Buffer&>(object).Ref(out.name);
+    const auto& buffer = nb::cast<const Buffer&>(object);
+    out = buffer.Ref(out.name);
+    writable = internal::IsWritable(buffer);
   } else if (!ReadNdarray(object, out, writable) && !ReadCapsule(object, out, writable)) {
     return false;
   }
