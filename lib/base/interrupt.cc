@@ -4,10 +4,14 @@
 
 #include <utility>
 
+#include "tensorferry/error.h"
+
 namespace tensorferry::base {
 namespace {
 
 constexpr Duration kAskInterval = std::chrono::milliseconds(50);
+// Asking may have to wait for Python's GIL, which a shorter call should not pay for.
+constexpr Duration kWorthAsking = std::chrono::milliseconds(5);
 
 thread_local Interrupt* innermost = nullptr;
 
@@ -20,6 +24,7 @@ Interrupt::~Interrupt() { innermost = outer_; }
 
 Time Interrupt::Due(Time now) {
   if (innermost == nullptr) return kNever;
+  if (innermost->began_ == kNever) innermost->began_ = now;
   if (innermost->due_ == kNever) innermost->due_ = now + kAskInterval;
   return innermost->due_;
 }
@@ -37,6 +42,16 @@ bool Interrupt::Raised() {
   innermost = self;
   if (!self->raised_) self->due_ = Clock::now() + kAskInterval;
   return self->raised_;
+}
+
+void Interrupt::Check() {
+  if (Raised()) throw Timeout("the call was interrupted, and has had no effect");
+}
+
+void Interrupt::CheckLast() {
+  if (innermost == nullptr || innermost->began_ == kNever) return;
+  if (Clock::now() - innermost->began_ >= kWorthAsking) SuspectSignal();
+  Check();
 }
 
 }  // namespace tensorferry::base

@@ -6,7 +6,6 @@
 
 #include "base/fork.h"
 #include "endpoint/engine.h"
-#include "endpoint/turns.h"
 #include "metrics/exporter.h"
 
 namespace tensorferry::internal {
@@ -20,15 +19,25 @@ class Core {
   Engine& engine();
   bool inherited() const { return birthplace_.inherited(); }
   const Peer& self() const { return engine_.self(); }
-  Turns& turns() { return turns_; }
   const std::string& metrics_address() const { return metrics_address_; }
+
+  // Runs `call` on the engine, and counts what it throws in errors_total.
+  template <typename Call>
+  auto Counted(const Call& call) {
+    Engine& running = engine();
+    try {
+      return call(running);
+    } catch (const Error& error) {
+      running.counters().Count(error);
+      throw;
+    }
+  }
 
   // Returns the failure that Endpoint::Close must throw.
   std::optional<Error> Close(const Patience& timeout);
 
  private:
   base::Birthplace birthplace_;
-  Turns turns_;
   Engine engine_;
   std::string metrics_address_;
   std::mutex exporter_mutex_;

@@ -22,8 +22,11 @@ struct Counters {
   void Count(const Error& error) { ++errors[static_cast<std::size_t>(error.code())]; }
 
   std::array<OfPath, 3> paths;
-  metrics::Labelled fallbacks = {
-      {"remote", 0}, {"handoff_failed", 0}, {"forbidden", 0}, {"segment_refused", 0}};
+  metrics::Labelled fallbacks = {{"remote", 0},
+                                 {"handoff_failed", 0},
+                                 {"forbidden", 0},
+                                 {"segment_refused", 0},
+                                 {"two_way", 0}};
   Duration waited_for_credit{0};
   std::array<std::atomic<std::uint64_t>, static_cast<std::size_t>(ErrorCode::kDevice) + 1> errors{};
 };

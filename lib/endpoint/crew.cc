@@ -7,12 +7,14 @@
 #include <cstring>
 #include <memory>
 
+#include "base/interrupt.h"
 #include "device/run_copier.h"
 
 namespace tensorferry::internal {
 namespace {
 
 constexpr std::size_t kPieceBytes = 128 << 10;
+constexpr int kPiecesBetweenChecks = 16;
 // A copy this large would push its own start out of the caches before the receiver reads it.
 constexpr std::size_t kPastCachesBytes = 24 << 20;
 
@@ -36,12 +38,16 @@ class Crew::Job {
   }
 
   std::size_t bytes() const { return bytes_; }
+  bool interrupted() const { return interrupted_; }
 
+  // An interrupt of this thread has every thread skip the pieces that are left.
   void Work() {
     int copied = 0;
     {
       device::RunCopier past_caches;
       for (std::size_t next = next_++; next < pieces_.size(); next = next_++, ++copied) {
+        if (copied % kPiecesBetweenChecks == 1 && base::Interrupt::Raised()) interrupted_ = true;
+        if (interrupted_) continue;
         const Run& piece = pieces_[next];
         if (bytes_ >= kPastCachesBytes) {
           past_caches.Add(piece.to, piece.from, piece.size);
@@ -63,6 +69,7 @@ class Crew::Job {
   std::size_t bytes_ = 0;
   std::atomic<std::size_t> next_{0};
   std::atomic<int> done_{0};
+  std::atomic<bool> interrupted_{false};
 };
 
 Crew::Crew(Strands& strands, int threads)
@@ -85,6 +92,7 @@ void Crew::Copy(std::span<const Run> runs) {
   }
   job->Work();
   job->Wait();
+  if (job->interrupted()) base::Interrupt::Check();
 }
 
 }  // namespace tensorferry::internal

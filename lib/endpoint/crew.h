@@ -27,7 +27,7 @@ class Crew {
   // `threads` includes the caller.
   Crew(Strands& strands, int threads);
 
-  // No helper touches the runs' memory once this has returned.
+  // No helper touches the runs' memory once this has returned, or has thrown for an interrupt.
   void Copy(std::span<const Run> runs);
 
  private:

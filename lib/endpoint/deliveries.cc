@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/callback.h"
@@ -10,29 +11,50 @@ namespace tensorferry::internal {
 namespace {
 
 constexpr std::size_t kMaxUnseenKept = 4096;
+constexpr std::size_t kMaxUnseenNamed = 16;
+
+void AddFailure(DeliveryState::Receiver& receiver, const Error& failure) {
+  receiver.failure = failure;
+  std::optional<Error>& all = receiver.delivery->failure;
+  if (!all) {
+    all = failure;
+  } else if (!std::string_view(all->what()).ends_with(failure.what())) {
+    all = Error(all->code(), fmt::format("{}; and {}", all->what(), failure.what()));
+  }
+}
 
 }  // namespace
 
 std::shared_ptr<DeliveryState> Deliveries::Begin(std::size_t receivers) {
   auto state = std::make_shared<DeliveryState>();
   state->id = ++last_id_;
+  state->receivers.assign(receivers, {state.get()});
   state->undecided = receivers;
   pending_.emplace_hint(pending_.end(), state->id, state);
   return state;
 }
 
-void Deliveries::Fail(DeliveryState& state, const Error& failure) {
-  state.undecided = 1;
-  Decide(state, failure);
+void Deliveries::Watch(DeliveryState::Receiver& receiver) {
+  std::weak_ptr<DeliveryState> state = receiver.delivery->weak_from_this();
+  if (state.use_count() == 1 && receiver.delivery->undecided == 1) return;  // Only `pending_`.
+  if (watched_.size() >= prune_watched_at_) {
+    std::erase_if(watched_, [](const auto& entry) { return entry.second.expired(); });
+    prune_watched_at_ = 2 * watched_.size() + 4;
+  }
+  watched_.emplace(receiver.post, std::move(state));
 }
 
-void Deliveries::Decide(DeliveryState& state, const std::optional<Error>& failure) {
-  if (failure && state.failure) {
-    state.failure = Error(state.failure->code(),
-                          fmt::format("{}; and {}", state.failure->what(), failure->what()));
-  } else if (failure) {
-    state.failure = failure;
-  }
+void Deliveries::OnLateFailure(const protocol::EntryId& post, const Error& failure) {
+  const auto watched = watched_.extract(post);
+  const auto state = watched ? watched.mapped().lock() : nullptr;
+  if (!state || failure.code() == ErrorCode::kExpired) return AddUnseen(++last_id_, failure);
+  AddFailure(*std::ranges::find(state->receivers, post, &DeliveryState::Receiver::post), failure);
+  if (state->done) AddUnseen(state->id, failure);
+}
+
+void Deliveries::Decide(DeliveryState::Receiver& receiver, const std::optional<Error>& failure) {
+  failure ? AddFailure(receiver, *failure) : Watch(receiver);
+  DeliveryState& state = *receiver.delivery;
   if (--state.undecided != 0) return;
   state.done = state.staged = true;
   const auto keep = pending_.extract(state.id);
@@ -64,8 +86,15 @@ std::optional<Error> Deliveries::TakeUnseen() {
   const std::uint64_t count = kept.size() + std::exchange(unseen_and_not_kept_, 0);
   if (!kept.empty()) first = kept.begin()->second;
   if (!first || count == 1) return first;
+  std::string others;
+  std::size_t named = 0;
+  for (const auto& [id, failure] : kept) {
+    if (++named > kMaxUnseenNamed) break;
+    if (named > 1) others += fmt::format("{} {}", named == 2 ? ":" : ";", failure.what());
+  }
   return Error(first->code(),
-               fmt::format("{} (and {} more failed or expired)", first->what(), count - 1));
+               fmt::format("{} (and {} more failed or expired{}{})", first->what(), count - 1,
+                           others, count > kMaxUnseenNamed ? "; ..." : ""));
 }
 
 }  // namespace tensorferry::internal

@@ -13,13 +13,19 @@
 namespace tensorferry::internal {
 
 // What a Delivery shows. The endpoint's lock guards it.
-struct DeliveryState {
+struct DeliveryState : std::enable_shared_from_this<DeliveryState> {
+  struct Receiver {
+    DeliveryState* delivery = nullptr;
+    protocol::EntryId post;  // Zeros until it is posted.
+    std::optional<Error> failure;
+  };
+
   std::uint64_t id = 0;
-  std::vector<protocol::PeerId> receivers;
+  std::vector<Receiver> receivers;  // In the order of the call.
   std::size_t undecided = 0;
   bool staged = false;
   bool done = false;
-  std::optional<Error> failure;
+  std::optional<Error> failure;  // Those of all the receivers, as one.
   std::vector<protocol::OnOutcome> callbacks;
 };
 
@@ -30,13 +36,12 @@ class Deliveries {
 
   // A send with this many outcomes to come.
   std::shared_ptr<DeliveryState> Begin(std::size_t receivers);
-  void Decide(DeliveryState& state, const std::optional<Error>& failure);
-  // Ends a send that reached nobody.
-  void Fail(DeliveryState& state, const Error& failure);
+  void Decide(DeliveryState::Receiver& receiver, const std::optional<Error>& failure);
+  // A message that was delivered will never be read. Unless it merely expired, its Delivery fails.
+  void OnLateFailure(const protocol::EntryId& post, const Error& failure);
 
-  void AddUnseen(const Error& failure) { AddUnseen(++last_id_, failure); }
   void MarkSeen(const DeliveryState& state) { unseen_.erase(state.id); }
-  // The first unseen failure, with a count of the rest. All of them are then seen.
+  // The first unseen failure, with a count of the rest and the next few. All of them are then seen.
   std::optional<Error> TakeUnseen();
 
   std::uint64_t last_id() const { return last_id_; }
@@ -47,10 +52,14 @@ class Deliveries {
 
  private:
   void AddUnseen(std::uint64_t id, const Error& failure);
+  void Watch(DeliveryState::Receiver& receiver);
 
   Strands& strands_;
   std::uint64_t last_id_ = 0;
   std::map<std::uint64_t, std::shared_ptr<DeliveryState>> pending_;
+  // The delivered messages whose Delivery may still be looked at.
+  std::map<protocol::EntryId, std::weak_ptr<DeliveryState>> watched_;
+  std::size_t prune_watched_at_ = 0;
   std::map<std::uint64_t, Error> unseen_;
   std::uint64_t unseen_and_not_kept_ = 0;
   std::optional<Error> last_not_kept_;

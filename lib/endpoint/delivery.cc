@@ -14,10 +14,28 @@ using internal::Engine;
 using Section = internal::Reactor::Section;
 
 void Hurry(Engine& engine, const internal::DeliveryState& state) {
-  for (const protocol::PeerId peer : state.receivers) {
-    protocol::Session* session = engine.node().Find(peer);
+  for (const auto& receiver : state.receivers) {
+    protocol::Session* session = engine.node().Find(receiver.post.peer);
     if (session != nullptr && session->has_unsettled()) session->Hurry();
   }
+}
+
+// Afterwards, its failure counts as seen.
+void AwaitDone(Engine& engine, Section& section, const internal::DeliveryState& state,
+               const Patience& timeout) {
+  if (!section.WaitUntil(engine.Deadline(timeout), [&] {
+        if (!state.done) Hurry(engine, state);
+        return state.done;
+      })) {
+    std::string slow;
+    for (const auto& receiver : state.receivers) {
+      const protocol::Session* session = engine.node().Find(receiver.post.peer);
+      if (session != nullptr && session->has_unsettled())
+        slow += ", waiting for " + base::Quote(session->peer().name);
+    }
+    throw Timeout(fmt::format("the send is still under way{}", slow));
+  }
+  engine.deliveries().MarkSeen(state);
 }
 
 }  // namespace
@@ -51,24 +69,23 @@ bool Delivery::done() const {
 void Delivery::Wait(Patience timeout) const {
   Engine& engine = core_->engine();
   Section section(engine.reactor());
-  if (!section.WaitUntil(engine.Deadline(timeout), [&] {
-        if (!state_->done) Hurry(engine, *state_);
-        return state_->done;
-      })) {
-    std::string slow;
-    for (const protocol::PeerId peer : state_->receivers) {
-      const protocol::Session* session = engine.node().Find(peer);
-      if (session != nullptr && session->has_unsettled())
-        slow += ", waiting for " + base::Quote(session->peer().name);
-    }
-    throw Timeout(fmt::format("the send is still under way{}", slow));
-  }
-  engine.deliveries().MarkSeen(*state_);
+  AwaitDone(engine, section, *state_, timeout);
   if (state_->failure) state_->failure->Raise();
+}
+
+std::vector<std::optional<Error>> Delivery::Outcomes(Patience timeout) const {
+  Engine& engine = core_->engine();
+  Section section(engine.reactor());
+  AwaitDone(engine, section, *state_, timeout);
+  std::vector<std::optional<Error>> outcomes;
+  outcomes.reserve(state_->receivers.size());
+  for (const auto& receiver : state_->receivers) outcomes.push_back(receiver.failure);
+  return outcomes;
 }
 
 void Delivery::OnDone(std::function<void(const std::optional<Error>&)> callback) const {
   Engine& engine = core_->engine();
+  std::optional<Error> failure;
   {
     const Section section(engine.reactor());
     if (!state_->done) {
@@ -76,8 +93,9 @@ void Delivery::OnDone(std::function<void(const std::optional<Error>&)> callback)
       return Hurry(engine, *state_);
     }
     engine.deliveries().MarkSeen(*state_);
+    failure = state_->failure;
   }
-  base::RunCallback(callback, state_->failure);
+  base::RunCallback(callback, failure);
 }
 
 }  // namespace tensorferry

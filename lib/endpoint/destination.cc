@@ -2,9 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
+#include "endpoint/engine.h"
 
 namespace tensorferry::internal {
 
@@ -25,6 +27,21 @@ PeerId Destination::Known(Engine& engine) const {
 bool Destination::IsAbsent(Engine& engine) const {
   return instance() == 0 && address_.is_local() && engine.Usable(Known(engine)) == nullptr &&
          !engine.run_dir().IsLive(link::NameStem(address_.group, address_.name));
+}
+
+bool Destination::IsDown(Engine& engine) const {
+  const Session* session = engine.node().Find(Known(engine));
+  if (session != nullptr && session->state() != protocol::PeerState::kLost) return false;
+  const auto* departure =
+      engine.directory().FindDeparture([&](const Peer& peer) { return Matches(engine, peer); });
+  if (!IsRemoteAddress()) return session != nullptr || (departure != nullptr && IsAbsent(engine));
+  if (departure == nullptr) return Known(engine) != 0;
+  // A successor that has dialled us is about to answer our own dial, if it can be reached at all.
+  return std::ranges::none_of(engine.directory().entries(), [&](const auto& entry) {
+    const Directory::Entry& other = entry.second;
+    return other.up && other.peer.address == departure->peer.address &&
+           engine.node().now() - other.changed < engine.config().peer_timeout;
+  });
 }
 
 Session* Destination::Reach(Engine& engine) const {
@@ -57,7 +74,9 @@ Session* Destination::ReachInstance(Engine& engine) const {
 }
 
 Error Destination::Unreached(Engine& engine) const {
-  const std::string trouble = instance() == 0 ? engine.switchboard().Reach(address_).trouble : "";
+  const link::Address address =
+      instance() == 0 ? address_ : link::Address::Parse(peer_.address, engine.self().group);
+  const std::string trouble = engine.switchboard().TroubleAt(address);
   const auto* departure =
       engine.directory().FindDeparture([&](const Peer& peer) { return Matches(engine, peer); });
   if (departure != nullptr && trouble.empty()) {
@@ -65,6 +84,12 @@ Error Destination::Unreached(Engine& engine) const {
                                 departure->why));
   }
   if (!trouble.empty()) return Timeout(fmt::format("cannot reach {}: {}", Quoted(), trouble));
+  if (instance() != 0 && !address.is_local() && engine.node().Find(instance()) == nullptr) {
+    return Timeout(
+        fmt::format("{} has not answered at {}, the address that it gave. If this node cannot "
+                    "reach that, set `advertise` there to one that it can",
+                    Quoted(), base::Quote(peer_.address)));
+  }
   if (instance() != 0 || Known(engine) != 0)
     return Timeout(fmt::format("{} has not answered in time", Quoted()));
   if (!address_.is_local()) {

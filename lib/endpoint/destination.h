@@ -3,11 +3,13 @@
 #include <optional>
 #include <string>
 
-#include "endpoint/engine.h"
 #include "link/address.h"
+#include "protocol/session.h"
 #include "tensorferry/endpoint.h"
 
 namespace tensorferry::internal {
+
+class Engine;
 
 // A Target, and the search for whoever it means.
 class Destination {
@@ -34,6 +36,10 @@ class Destination {
   std::string Quoted() const;
   // Whether it is a name on this node that nobody has.
   bool IsAbsent(Engine& engine) const;
+  // Whether the peer that it meant is lost or gone, and no successor is known to be there.
+  bool IsDown(Engine& engine) const;
+  // Whether only dialling can show who is there.
+  bool IsRemoteAddress() const { return instance() == 0 && !address_.is_local(); }
 
  private:
   protocol::Session* ReachInstance(Engine& engine) const;

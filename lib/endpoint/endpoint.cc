@@ -9,6 +9,7 @@
 #include "endpoint/reporting.h"
 #include "endpoint/sending.h"
 #include "endpoint/source.h"
+#include "endpoint/ticket_call.h"
 #include "endpoint/ticketing.h"
 
 namespace tensorferry {
@@ -16,18 +17,6 @@ namespace {
 
 using internal::Engine;
 using Section = internal::Reactor::Section;
-
-// Runs a call, and counts what it throws in errors_total.
-template <typename Call>
-auto Counted(internal::Core& core, const Call& call) {
-  Engine& engine = core.engine();
-  try {
-    return call(engine);
-  } catch (const Error& error) {
-    engine.counters().Count(error);
-    throw;
-  }
-}
 
 void CloseAndLog(const std::shared_ptr<internal::Core>& core) {
   if (const auto failure = core ? core->Close({}) : std::nullopt) {
@@ -60,69 +49,76 @@ const std::string& Endpoint::name() const { return core().self().name; }
 const std::string& Endpoint::address() const { return core().self().address; }
 
 Delivery Endpoint::Send(const Target& to, TensorList tensors, const SendOptions& options) {
-  return Counted(core(), [&](Engine& engine) {
-    return internal::Access::MakeDelivery(
-        core_, internal::Send(engine, core_->turns(), {&to, 1}, tensors, options));
+  return core().Counted([&](Engine& engine) {
+    return internal::Access::MakeDelivery(core_,
+                                          internal::Send(engine, {&to, 1}, tensors, options));
   });
 }
 
 Delivery Endpoint::SendToAll(const std::vector<Target>& to, TensorList tensors,
                              const SendOptions& options) {
-  return Counted(core(), [&](Engine& engine) {
-    return internal::Access::MakeDelivery(
-        core_, internal::Send(engine, core_->turns(), to, tensors, options));
+  return core().Counted([&](Engine& engine) {
+    return internal::Access::MakeDelivery(core_, internal::Send(engine, to, tensors, options));
   });
 }
 
 Message Endpoint::Recv(const RecvOptions& options) {
-  return Counted(core(), [&](Engine& engine) {
+  return core().Counted([&](Engine& engine) {
     const base::Time deadline = options.timeout ? engine.Deadline(options.timeout) : base::kNever;
-    return internal::Receive(engine, options, deadline, true).value();
+    return internal::RecvWait(engine, options, !options.timeout).Await(deadline);
   });
 }
 
 std::optional<Message> Endpoint::TryRecv(const RecvOptions& options) {
-  return Counted(core(), [&](Engine& engine) {
-    return internal::Receive(engine, options,
-                             engine.Deadline(options.timeout.value_or(Duration::zero())), false);
+  return core().Counted([&](Engine& engine) {
+    return internal::RecvWait(engine, options, false)
+        .Poll(engine.Deadline(options.timeout.value_or(Duration::zero())));
   });
 }
 
 Buffer Endpoint::Empty(std::vector<std::int64_t> shape, DType dtype, Patience timeout) {
-  return Counted(core(), [&](Engine& engine) {
+  return core().Counted([&](Engine& engine) {
     return internal::MakeEmpty(engine, std::move(shape), dtype, engine.Deadline(timeout));
   });
 }
 
 std::string Endpoint::Put(TensorList tensors, const PutOptions& options) {
-  return Counted(core(), [&](Engine& engine) { return internal::Put(engine, tensors, options); });
+  return core().Counted([&](Engine& engine) { return internal::Put(engine, tensors, options); });
 }
 
 Message Endpoint::Get(std::string_view ticket, const GetOptions& options) {
-  return Counted(core(), [&](Engine& engine) { return internal::Get(engine, ticket, options); });
+  return core().Counted([&](Engine& engine) {
+    return internal::TicketCall(engine, ticket, {.select = options.select})
+        .Await(engine.Deadline(options.timeout));
+  });
 }
 
 Message Endpoint::Get(const Target& owner, std::string_view key, const GetOptions& options) {
-  return Counted(core(),
-                 [&](Engine& engine) { return internal::Get(engine, owner, key, options); });
+  return core().Counted([&](Engine& engine) {
+    return internal::TicketCall(engine, owner, {.key = std::string(key), .select = options.select})
+        .Await(engine.Deadline(options.timeout));
+  });
 }
 
 std::optional<Message> Endpoint::TryGet(const Target& owner, std::string_view key,
                                         const GetOptions& options) {
-  return Counted(core(),
-                 [&](Engine& engine) { return internal::TryGet(engine, owner, key, options); });
+  return core().Counted([&](Engine& engine) {
+    return internal::TicketCall(
+               engine, owner, {.key = std::string(key), .select = options.select, .at_once = true})
+        .AwaitIfPut(engine.Deadline(options.timeout));
+  });
 }
 
 void Endpoint::Renew(std::string_view ticket, std::optional<Duration> ttl, Patience timeout) {
-  Counted(core(), [&](Engine& engine) { internal::Renew(engine, ticket, ttl, timeout); });
+  core().Counted([&](Engine& engine) { internal::Renew(engine, ticket, ttl, timeout); });
 }
 
 void Endpoint::Drop(std::string_view ticket, Patience timeout) {
-  Counted(core(), [&](Engine& engine) { internal::Drop(engine, ticket, timeout); });
+  core().Counted([&](Engine& engine) { internal::Drop(engine, ticket, timeout); });
 }
 
 void Endpoint::Cancel(const std::string& request_id) {
-  Counted(core(), [&](Engine& engine) {
+  core().Counted([&](Engine& engine) {
     if (request_id.empty()) throw InvalidArgument("a cancel needs a request_id");
     protocol::CheckName("request_id", request_id);
     const Section section(engine.reactor());
@@ -132,7 +128,7 @@ void Endpoint::Cancel(const std::string& request_id) {
 }
 
 std::size_t Endpoint::Discard(const std::string& request_id) {
-  return Counted(core(), [&](Engine& engine) {
+  return core().Counted([&](Engine& engine) {
     const Section section(engine.reactor());
     engine.RequirePhase();
     return engine.node().Discard(request_id);

@@ -44,7 +44,11 @@ Engine::Engine(std::string name, const Config& config)
       presence_(std::in_place, std::move(name), config_),
       node_(ProfileOf(presence_->self(), config_), config_.ttl, *this, base::Clock::now()),
       staging_(config_, self().name, run_dir(), link::InstanceStem(self().instance),
-               [this](std::uint64_t segment) { Retire(segment); }) {
+               [this](std::uint64_t segment) { Retire(segment); }),
+      duplex_staging_(config_, staging_, [this] {
+        const Reactor::Section section(reactor_);
+        ++counters_.fallbacks["two_way"];
+      }) {
   const auto on_malformed = [this](protocol::PeerId from, std::string_view why) {
     const Directory::Entry* entry = directory_.Find(from);
     Refuse(entry != nullptr ? base::Quote(entry->peer.name) : "a stranger", why);
@@ -78,6 +82,7 @@ Reactor::Step Engine::Advance() {
     links_due_ = handoffs_->Tick();
     links_due_ = std::min(links_due_, switchboard_->Tick());
   }
+  if (phase_ < Phase::kStopping) send_order_.SendGaps();
   const bool more = node_.Drain();
   const base::Time strands_due = strands_.StartMissing() ? base::kNever : now + kThreadRetry;
 
@@ -128,8 +133,13 @@ protocol::Post Engine::Address(protocol::PeerId to, protocol::Parcel parcel,
   if (path != Path::kInline) {
     post.loan = handoffs_->Lend(to, *slot, std::exchange(parcel.payload, {}), exclusive);
   }
-  post.on_outcome = [this, path, started, bytes = parcel.contents->layout.nbytes(),
+  const bool is_pulled =
+      path == Path::kInline && slot != nullptr && slot->tier == memory::Tier::kArena;
+  const auto unpulled = static_cast<std::int64_t>(is_pulled ? slot->size : 0);
+  if (is_pulled) duplex_staging_.AddUnpulled(unpulled);
+  post.on_outcome = [this, path, started, unpulled, bytes = parcel.contents->layout.nbytes(),
                      then = std::move(on_outcome)](const std::optional<Error>& failure) {
+    if (unpulled != 0) duplex_staging_.AddUnpulled(-unpulled);
     if (failure) {
       counters_.Count(*failure);
     } else {
@@ -191,13 +201,14 @@ std::optional<Error> Engine::Close(base::Time deadline) {
     phase_ = Phase::kStopping;
     section.Changed();
     switchboard_->StopGreeting();
-    node_.SayBye();
-    section.WaitUntil(std::min(deadline, section.now() + kGoodbye),
-                      [&] { return node_.sessions().empty(); });
+    send_order_.GiveUp(Closed(fmt::format("{} closed first", base::Quote(self().name))));
     if (const std::size_t unread = node_.inbox().messages()) {
       base::Log(LogLevel::kInfo, "{} closes with {} messages unread", base::Quote(self().name),
                 unread);
     }
+    node_.SayBye();
+    section.WaitUntil(std::min(deadline, section.now() + kGoodbye),
+                      [&] { return node_.sessions().empty(); });
     node_.Close();
   }
   reactor_.Stop();

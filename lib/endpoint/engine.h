@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -12,7 +13,9 @@
 #include "endpoint/crew.h"
 #include "endpoint/deliveries.h"
 #include "endpoint/directory.h"
+#include "endpoint/duplex_staging.h"
 #include "endpoint/reactor.h"
+#include "endpoint/send_order.h"
 #include "endpoint/strands.h"
 #include "endpoint/window.h"
 #include "link/handoffs.h"
@@ -48,9 +51,10 @@ class Engine : private protocol::Host, private Reactor::Driver {
   Reactor& reactor() { return reactor_; }
   Strands& strands() { return strands_; }
   memory::Staging& staging() { return staging_; }
-  // From now on, messages that come inline take at most half of the arena, or one message. For an
-  // endpoint that must send before it can let go of what it has received.
-  void KeepRoomForSends() { keeps_room_ = true; }
+  DuplexStaging& duplex_staging() { return duplex_staging_; }
+  void KeepRoomForSends() { duplex_staging_.KeepRoomForSends(); }
+  // How much meta and tables the tickets may hold, and so may the sends that wait to be staged.
+  std::uint64_t descriptor_limit() const { return std::max(config_.heap_max, 32 * kMiB); }
   Phase phase() const { return phase_; }
   // Throws Closed if the endpoint is past `latest`.
   void RequirePhase(Phase latest = Phase::kOpen) const;
@@ -60,6 +64,7 @@ class Engine : private protocol::Host, private Reactor::Driver {
   Directory& directory() { return directory_; }
   Crew& crew() { return crew_; }
   Deliveries& deliveries() { return deliveries_; }
+  SendOrder& send_order() { return send_order_; }
   Counters& counters() { return counters_; }
   // These three last until kClosed.
   const base::RunDir& run_dir() const { return presence_->run_dir(); }
@@ -101,31 +106,29 @@ class Engine : private protocol::Host, private Reactor::Driver {
   void OnPeer(const protocol::Profile& profile, protocol::PeerState state,
               std::string_view why) override;
   void OnReceived(const protocol::Letter& letter) override;
-  void OnLateFailure(const Error& error) override;
+  void OnLateFailure(const protocol::EntryId& message, const Error& error) override;
   void OnMalformed(const Peer& from, std::string_view why) override;
 
   // Takes a section, and calls `step` if the message is still being pulled.
   bool WithLanding(protocol::LandingId landing,
                    const std::function<void(protocol::Session&)>& step);
-  std::shared_ptr<memory::Slot> ReserveLanding(const memory::Request& request);
   void LogRoute(const Directory::Entry& entry);
 
   const Config config_;
   std::atomic<Phase> phase_{Phase::kOpen};
-  std::atomic<bool> keeps_room_{false};
-  const std::shared_ptr<std::atomic<std::uint64_t>> landed_bytes_ =
-      std::make_shared<std::atomic<std::uint64_t>>();
   Reactor reactor_;
   Strands strands_;
   Crew crew_{strands_, config_.copy_threads};
   Counters counters_;
   Directory directory_;
   Deliveries deliveries_{strands_};
+  SendOrder send_order_{*this};
   base::RateLimit refusal_log_{std::chrono::seconds(1)};
 
   std::optional<link::Presence> presence_;
   protocol::Node node_;
   memory::Staging staging_;
+  DuplexStaging duplex_staging_;
   std::optional<link::Handoffs> handoffs_;
   std::optional<link::Switchboard> switchboard_;
   std::optional<Window> window_;

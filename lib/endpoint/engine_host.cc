@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <cstring>
-#include <thread>
 #include <utility>
 
 #include "base/text.h"
@@ -41,6 +40,8 @@ std::optional<protocol::Payload> Engine::FindLent(PeerId to, const protocol::Loa
 }
 
 void Engine::Recall(PeerId to) {
+  // A closing endpoint reuses nothing, so a peer may still open what is on its way.
+  if (phase_ >= Phase::kStopping) return;
   if (link::Lender* lender = handoffs_->LenderTo(to)) lender->Recall();
 }
 
@@ -58,34 +59,9 @@ bool Engine::WithLanding(protocol::LandingId landing, const std::function<void(S
   return true;
 }
 
-std::shared_ptr<memory::Slot> Engine::ReserveLanding(const memory::Request& request) {
-  if (!keeps_room_) return staging_.Reserve(request);
-  const std::uint64_t share = staging_.stats().arena_limit_bytes / 2;
-  for (std::uint64_t landed = *landed_bytes_;; landed = *landed_bytes_) {
-    const bool fits = landed == 0 || landed + request.bytes <= share;
-    if (fits && landed_bytes_->compare_exchange_strong(landed, landed + request.bytes)) break;
-    if (base::Clock::now() >= request.deadline) {
-      throw Exhausted(
-          fmt::format("messages from other nodes hold {}, and may have half of arena.max",
-                      base::FormatBytes(landed)));
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    request.on_wait();
-  }
-  using Holder = std::shared_ptr<memory::Slot>;
-  const std::shared_ptr<Holder> holder(
-      new Holder, [total = landed_bytes_, bytes = request.bytes](Holder* held) {
-        delete held;
-        *total -= bytes;
-      });
-  *holder = staging_.Reserve(request);
-  return {holder, holder->get()};
-}
-
 void Engine::FindRoom(protocol::LandingId landing, std::uint64_t size,
                       const std::string& request_id) {
   const memory::Request request{.bytes = size,
-
                                 .deadline = base::After(node_.now(), config_.send_timeout),
                                 .on_wait = [this, landing] {
                                   if (!WithLanding(landing, nullptr))
@@ -94,7 +70,7 @@ void Engine::FindRoom(protocol::LandingId landing, std::uint64_t size,
   strands_.Post(fmt::format("room {}", landing.peer), [this, landing, request, request_id] {
     try {
       request.on_wait();
-      auto slot = ReserveLanding(request);
+      auto slot = duplex_staging_.ReserveIncoming(request);
       WithLanding(landing, [&](Session& session) {
         slot->use = {"received", request_id, landing.peer};
         session.OnRoom(landing.seq, PayloadOf(std::exchange(slot, nullptr)));
@@ -160,9 +136,9 @@ void Engine::OnReceived(const protocol::Letter& letter) {
   counters_.of(letter.path).received_bytes += letter.parcel.contents->layout.nbytes();
 }
 
-void Engine::OnLateFailure(const Error& error) {
+void Engine::OnLateFailure(const protocol::EntryId& message, const Error& error) {
   counters_.Count(error);
-  deliveries_.AddUnseen(error);
+  deliveries_.OnLateFailure(message, error);
 }
 
 void Engine::OnMalformed(const Peer& from, std::string_view why) {

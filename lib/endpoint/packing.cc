@@ -5,11 +5,13 @@
 #define XXH_STATIC_LINKING_ONLY  // For XXH3_state_t on the stack.
 #include <xxhash.h>
 
+#include <algorithm>
 #include <cstring>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "protocol/limits.h"
 
@@ -109,9 +111,17 @@ std::uint64_t Checksum(const protocol::Contents& contents, const std::byte* payl
   XXH3_state_t state;
   XXH3_INITSTATE(&state);
   XXH3_64bits_reset(&state);
+  std::uint64_t unchecked = 0;
   const auto add = [&](const void* data, std::uint64_t size) {
     XXH3_64bits_update(&state, &size, sizeof size);
-    if (size != 0) XXH3_64bits_update(&state, data, size);
+    for (std::uint64_t at = 0; at < size; at += kMiB) {
+      const std::uint64_t piece = std::min(kMiB, size - at);
+      XXH3_64bits_update(&state, static_cast<const std::byte*>(data) + at, piece);
+      unchecked += piece;
+      if (unchecked < kMiB) continue;
+      unchecked = 0;
+      base::Interrupt::Check();
+    }
   };
   for (const std::string* text : {&contents.request_id, &contents.key, &contents.meta}) {
     add(text->data(), text->size());

@@ -38,7 +38,8 @@ class Packer {
   std::unique_ptr<device::Transfer> transfer_;
 };
 
-// xxh3 of all that the receiver is shown, wherever in the payload the tensors lie.
+// xxh3 of all that the receiver is shown, wherever in the payload the tensors lie. From 1 MiB it
+// can be interrupted, so it must be called with no section.
 std::uint64_t Checksum(const protocol::Contents& contents, const std::byte* payload);
 
 }  // namespace tensorferry::internal

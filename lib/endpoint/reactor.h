@@ -60,6 +60,7 @@ class Reactor {
       reactor_.watchers_.push_back(std::move(watcher));
     }
     base::Time now() const { return reactor_.now_; }
+    bool interrupted() const { return interrupted_; }
 
    private:
     friend class Reactor;

@@ -2,86 +2,102 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
-#include "endpoint/access.h"
-#include "endpoint/destination.h"
-#include "endpoint/packing.h"
 
 namespace tensorferry::internal {
-namespace {
 
-// `since` is the directory's clock at the start of the receive.
-void RequireSender(Engine& engine, const Destination& sender, const Directory::Match& match,
-                   std::uint64_t since) {
+RecvWait::RecvWait(Engine& engine, const RecvOptions& options, bool endless)
+    : MessageWait(engine),
+      options_(options),
+      endless_(endless),
+      filter_{.request_id = options.request_id, .key = options.key} {
+  if (!options.sender) return;
+  const Destination& sender = sender_.emplace(*options.sender, engine.self().group);
+  filter_.sender_name = sender.name();
+  filter_.sender = [&sender, &engine](const Peer& peer) { return sender.Matches(engine, peer); };
+}
+
+std::optional<protocol::Letter> RecvWait::Take() {
+  engine().RequirePhase();
+  protocol::Node& node = engine().node();
+  if (!since_) since_ = engine().directory().clock();
+  const std::uint64_t since = *since_;
+  if (const auto cancelled =
+          filter_.request_id ? node.Cancellation(*filter_.request_id) : std::nullopt) {
+    cancelled->Raise();
+  }
+  if (auto letter = node.Take(filter_)) return letter;
+  if (sender_) {
+    RequireSender(*sender_, since);
+  } else if (filter_.request_id) {
+    RequireSendersOfRequest(*filter_.request_id, since);
+  }
+  return std::nullopt;
+}
+
+void RecvWait::Return(protocol::Letter letter) { engine().node().PutBack(std::move(letter)); }
+
+void RecvWait::RequireSender(const Destination& sender, std::uint64_t since) {
   const Directory::Departure* loss = nullptr;
   if (sender.instance() == 0) {
-    loss = engine.directory().TakeLoss(match, since);
+    loss = engine().directory().TakeLoss(filter_.sender, since);
     if (loss == nullptr) return;
   } else {
-    const protocol::Session* session = engine.node().Find(sender.instance());
+    const protocol::Session* session = engine().node().Find(sender.instance());
     if (session != nullptr && session->state() != protocol::PeerState::kLost) return;
-    loss = engine.directory().FindDeparture(match);
+    loss = engine().directory().FindDeparture(filter_.sender);
   }
   throw PeerLost(fmt::format("nothing more has come from {}, which {}", sender.Quoted(),
                              loss != nullptr ? loss->why : "has gone"));
 }
 
-std::string DescribeFilter(const RecvOptions& options, const std::optional<Destination>& sender) {
-  std::string text = "no message";
-  if (options.request_id) text += " of request " + base::Quote(*options.request_id);
-  if (options.key) text += " with key " + base::Quote(*options.key);
-  if (sender) text += " from " + sender->Quoted();
-  return text;
+// A loss is reported to all who were waiting, and otherwise once. A sender that closed in good
+// order may just have done its part, so that ends only a wait that nothing else is known to end.
+void RecvWait::RequireSendersOfRequest(std::string_view request_id, std::uint64_t since) {
+  using Party = protocol::Node::Party;
+  protocol::Node& node = engine().node();
+  std::vector<Party>* known = node.PartiesOf(request_id);
+  const std::span<Party> parties = known != nullptr ? std::span(*known) : std::span<Party>();
+  for (const Party& party : parties) {
+    if (party.is_sender && std::ranges::count(request_senders_, party.peer) == 0)
+      request_senders_.push_back(party.peer);
+  }
+  const auto is_there = [&](protocol::PeerId peer) {
+    const protocol::Session* session = node.Find(peer);
+    return session != nullptr && session->state() != protocol::PeerState::kLost;
+  };
+  std::optional<Error> failure;
+  for (const protocol::PeerId peer : request_senders_) {
+    if (is_there(peer)) continue;
+    const Directory::Departure* loss =
+        engine().directory().FindDeparture([&](const Peer& gone) { return gone.instance == peer; });
+    const bool closed = loss == nullptr || loss->why == protocol::kHasClosed;
+    if (closed && (!endless_ || std::ranges::any_of(request_senders_, is_there))) continue;
+    const std::uint64_t when = loss != nullptr ? loss->when : 1;
+    const auto party = std::ranges::find(parties, peer, &Party::peer);
+    const bool unreported = party != parties.end() && party->loss_reported < when;
+    if (unreported) party->loss_reported = when;
+    if (!unreported && when <= since) continue;
+    failure = PeerLost(fmt::format("nothing more of request {} has come from {}, which {}",
+                                   base::Quote(request_id),
+                                   loss != nullptr ? base::Quote(loss->peer.name) : "its sender",
+                                   loss != nullptr ? loss->why : "has gone"));
+  }
+  if (failure) failure->Raise();
 }
 
-}  // namespace
-
-Message OpenLetter(protocol::Letter letter) {
-  if (letter.gap) letter.gap->Raise();
-  const protocol::Contents& contents = *letter.parcel.contents;
-  if (contents.checksum && *contents.checksum != Checksum(contents, letter.parcel.payload.data)) {
-    throw Corrupt(fmt::format("{} from {} fails its checksum, on the path {}", contents.Describe(),
-                              base::Quote(letter.sender->name), ToString(letter.path)));
-  }
-  return Access::MakeMessage(
-      {std::move(letter.sender), std::move(letter.parcel), letter.path, letter.writable});
-}
-
-std::optional<Message> Receive(Engine& engine, const RecvOptions& options, base::Time deadline,
-                               bool must_have) {
-  protocol::Filter filter{.request_id = options.request_id, .key = options.key};
-  std::optional<Destination> sender;
-  if (options.sender) {
-    sender.emplace(*options.sender, engine.self().group);
-    filter.sender_name = sender->name();
-    filter.sender = [&](const Peer& peer) { return sender->Matches(engine, peer); };
-  }
-  std::optional<protocol::Letter> letter;
-  {
-    Reactor::Section section(engine.reactor());
-    protocol::Node& node = engine.node();
-    const std::uint64_t since = engine.directory().clock();
-    section.WaitUntil(deadline, [&] {
-      engine.RequirePhase();
-      if (const auto cancelled =
-              filter.request_id ? node.Cancellation(*filter.request_id) : std::nullopt) {
-        cancelled->Raise();
-      }
-      letter = node.Take(filter);
-      if (!letter && sender) RequireSender(engine, *sender, filter.sender, since);
-      return letter.has_value();
-    });
-    if (!letter && must_have) {
-      throw Timeout(fmt::format("{} reached {} within {}; {}", DescribeFilter(options, sender),
-                                base::Quote(engine.self().name),
-                                base::FormatDuration(options.timeout.value_or(Duration::zero())),
-                                node.inbox().Describe()));
-    }
-  }
-  if (!letter) return std::nullopt;
-  return OpenLetter(std::move(*letter));
+Error RecvWait::ExplainTimeout() {
+  std::string wanted = "no message";
+  if (options_.request_id) wanted += " of request " + base::Quote(*options_.request_id);
+  if (options_.key) wanted += " with key " + base::Quote(*options_.key);
+  if (sender_) wanted += " from " + sender_->Quoted();
+  return Timeout(fmt::format("{} reached {} within {}; {}", wanted,
+                             base::Quote(engine().self().name),
+                             base::FormatDuration(options_.timeout.value_or(Duration::zero())),
+                             engine().node().inbox().Describe()));
 }
 
 }  // namespace tensorferry::internal

@@ -1,17 +1,37 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <vector>
 
-#include "endpoint/engine.h"
+#include "endpoint/destination.h"
+#include "endpoint/message_wait.h"
+#include "tensorferry/endpoint.h"
 
 namespace tensorferry::internal {
 
-// Endpoint::Recv. At the deadline it throws Timeout if `must_have`, and otherwise returns nothing.
-std::optional<Message> Receive(Engine& engine, const RecvOptions& options, base::Time deadline,
-                               bool must_have);
+// One receive.
+class RecvWait final : public MessageWait {
+ public:
+  // `options` must outlive it. `endless`: its caller will wait with no timeout.
+  RecvWait(Engine& engine, const RecvOptions& options, bool endless);
 
-// Throws a gap's error, and Corrupt if the checksum fails. Call it with no section: it may read
-// the whole payload.
-Message OpenLetter(protocol::Letter letter);
+ private:
+  std::optional<protocol::Letter> Take() override;
+  void Return(protocol::Letter letter) override;
+  Error ExplainTimeout() override;
+
+  void RequireSender(const Destination& sender, std::uint64_t since);
+  void RequireSendersOfRequest(std::string_view request_id, std::uint64_t since);
+
+  const RecvOptions& options_;
+  const bool endless_;
+  std::optional<Destination> sender_;
+  protocol::Filter filter_;
+  std::optional<std::uint64_t> since_;  // The directory's clock at the first look.
+  // Who has sent messages of the request. The node forgets that after `ttl`, and a wait may be
+  // longer.
+  std::vector<protocol::PeerId> request_senders_;
+};
 
 }  // namespace tensorferry::internal

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "endpoint/destination.h"
 #include "endpoint/packing.h"
@@ -22,10 +23,15 @@ using Section = Reactor::Section;
 constexpr std::size_t kMaxReceivers = 1024;
 constexpr std::size_t kMaxDeferredSends = 65536;
 
+// A peer on another node may have restarted unseen. So among several receivers it fails only once a
+// dial has had this long, or if a dial is still going on from its last failure.
+constexpr Duration kTimeToRedial = std::chrono::milliseconds(250);
+constexpr Duration kDialLasts = std::chrono::seconds(4);
+
 // One message, from the call to its posts: wait for the receivers and their credit, stage, post.
 class Sending {
  public:
-  Sending(Engine& engine, Turns& turns, std::span<const Target> to, TensorList tensors,
+  Sending(Engine& engine, std::span<const Target> to, TensorList tensors,
           const SendOptions& options);
 
   // Does it all on this thread.
@@ -39,6 +45,7 @@ class Sending {
     protocol::PeerId peer = 0;
     std::uint64_t epoch = 0;
     bool has_credit = false;
+    bool has_outcome = false;  // Or will get it from its post.
     std::optional<Error> failure;
   };
 
@@ -51,11 +58,11 @@ class Sending {
   void RequireWorthStaging();
   void StagePayload(TensorList tensors);
   void Post();
+  void Fail(std::size_t index, const Error& error);
   void Refund();
   void RunDeferred(std::vector<TensorRef> tensors);
 
   Engine& engine_;
-  Turns& turns_;
   const base::Time started_ = base::Clock::now();
   const base::Time deadline_;
   const Duration ttl_;
@@ -66,6 +73,7 @@ class Sending {
   BufferClaim buffers_;
 
   std::uint64_t turn_ = 0;
+  base::Time redial_ends_;
   bool deferred_ = false;
   bool lacked_credit_ = false;
   std::shared_ptr<DeliveryState> delivery_;
@@ -77,10 +85,9 @@ class Sending {
   protocol::Payload payload_;
 };
 
-Sending::Sending(Engine& engine, Turns& turns, std::span<const Target> to, TensorList tensors,
+Sending::Sending(Engine& engine, std::span<const Target> to, TensorList tensors,
                  const SendOptions& options)
     : engine_(engine),
-      turns_(turns),
       deadline_(base::After(started_, options.timeout.value_or(engine.config().send_timeout))),
       ttl_(CheckedTtl(options.ttl.value_or(engine.config().ttl))),
       contents_(Describe(tensors, options.request_id, options.key, options.meta)),
@@ -105,11 +112,13 @@ Session* Sending::Reach(Receiver& receiver) {
   if (receivers_.size() == 1) return receiver.destination.Reach(engine_);
   receiver.failure.reset();
   try {
-    if (Session* session = receiver.destination.Reach(engine_)) return session;
-    const Session* known = engine_.node().Find(receiver.destination.Known(engine_));
-    if (known != nullptr && known->state() == protocol::PeerState::kLost) {
-      receiver.failure = receiver.destination.Unreached(engine_);
-    }
+    const Destination& to = receiver.destination;
+    if (Session* session = to.Reach(engine_)) return session;
+    const base::Time now = engine_.node().now();
+    const bool redialling = to.IsRemoteAddress() && now < redial_ends_ &&
+                            engine_.send_order().LastFailure(to) < now - kDialLasts;
+    if (!redialling && to.IsDown(engine_))
+      receiver.failure = PeerLost(to.Unreached(engine_).what());
   } catch (const PeerLost& error) {
     receiver.failure = error;
   }
@@ -122,10 +131,10 @@ bool Sending::CanAdmit() {
   for (Receiver& receiver : receivers_) {
     Session* session = Reach(receiver);
     receiver.peer = session != nullptr ? session->id() : 0;
-    ready = ready && turns_.HasCome(engine_, turn_, receiver.destination);
-    if (session == nullptr) {
-      ready = ready && receiver.failure;
-    } else if (!session->credit().Admits(cost_, session->profile().inbox_max)) {
+    if (receiver.failure) continue;
+    ready =
+        ready && session != nullptr && engine_.send_order().HasCome(turn_, receiver.destination);
+    if (session != nullptr && !session->credit().Admits(cost_, session->profile().inbox_max)) {
       session->Hurry();
       lacked_credit_ = true;
       ready = false;
@@ -163,8 +172,11 @@ void Sending::ExplainRefusal() {
 // Credit comes before staging, so that a stalled peer holds no more memory than its inbox allows.
 void Sending::Admit(Section& section) {
   RequireWanted();
-  if (!deferred_) turn_ = turns_.Next();
-  const bool admitted = section.WaitUntil(deadline_, [&] { return CanAdmit(); });
+  if (!deferred_) turn_ = engine_.send_order().NextTurn();
+  const auto can_admit = [&] { return CanAdmit(); };
+  redial_ends_ = std::min(deadline_, section.now() + kTimeToRedial);
+  const bool admitted = section.WaitUntil(redial_ends_, can_admit) ||
+                        (!section.interrupted() && section.WaitUntil(deadline_, can_admit));
   if (lacked_credit_) engine_.counters().waited_for_credit += section.now() - started_;
   if (!admitted) ExplainRefusal();
   Plan();
@@ -252,27 +264,40 @@ void Sending::Post() {
   Deliveries& deliveries = engine_.deliveries();
   if (!delivery_) delivery_ = deliveries.Begin(receivers_.size());
   delivery_->staged = !deferred_;
-  for (Receiver& receiver : receivers_) {
+  for (std::size_t i = 0; i < receivers_.size(); ++i) {
+    Receiver& receiver = receivers_[i];
     if (receiver.failure) {
-      engine_.counters().Count(*receiver.failure);
-      deliveries.Decide(*delivery_, receiver.failure);
+      Fail(i, *receiver.failure);
       continue;
     }
-    protocol::Post post =
-        engine_.Address(receiver.peer, {contents_, payload_}, slot_.get(), reachable == 1, started_,
-                        [&deliveries, state = delivery_.get()](const auto& failure) {
-                          deliveries.Decide(*state, failure);
-                        });
+    DeliveryState::Receiver& outcome = delivery_->receivers[i];
+    protocol::Post post = engine_.Address(
+        receiver.peer, {contents_, payload_}, slot_.get(), reachable == 1, started_,
+        [&deliveries, &outcome](const auto& failure) { deliveries.Decide(outcome, failure); });
     post.ttl = ttl_;
     receiver.has_credit = false;
-    delivery_->receivers.push_back(receiver.peer);
+    receiver.has_outcome = true;
     Session& session = *engine_.node().Find(receiver.peer);
-    engine_.node().Send(session, std::move(post));
+    outcome.post = engine_.node().Send(session, std::move(post));
     if (!delivery_->callbacks.empty()) session.Hurry();
   }
   slot_ = nullptr;
   payload_ = {};
   Refund();
+}
+
+// The caller has been told that the send was accepted, so the receiver is owed a gap in its place.
+void Sending::Fail(std::size_t index, const Error& error) {
+  Receiver& receiver = receivers_[index];
+  if (std::exchange(receiver.has_outcome, true)) return;
+  const Destination& to = receiver.destination;
+  const bool gone_for_good = to.instance() != 0 && error.code() == ErrorCode::kPeerLost &&
+                             engine_.node().Find(to.instance()) == nullptr;
+  // Close has sent the gaps of the sends that it cut short.
+  if (!gone_for_good && engine_.phase() < Engine::Phase::kStopping)
+    engine_.send_order().OweGap(turn_, to, *contents_, error);
+  engine_.counters().Count(error);
+  engine_.deliveries().Decide(delivery_->receivers[index], error);
 }
 
 void Sending::Refund() {
@@ -290,7 +315,8 @@ std::shared_ptr<DeliveryState> Sending::Run(TensorList tensors) {
       Section section(engine_.reactor());
       Admit(section);
       // With next to nothing to copy, letting go of the lock would cost more than it saves.
-      if (!deferred_ && (slot_ ? !checksum_ : embeds_ && !packer_.uses_device())) {
+      const bool copies_little = slot_ || (embeds_ && !packer_.uses_device());
+      if (!deferred_ && copies_little && (!checksum_ || cost_ <= 4 * protocol::kMaxEmbeddedBytes)) {
         StagePayload(tensors);
         Post();
         return delivery_;
@@ -298,6 +324,7 @@ std::shared_ptr<DeliveryState> Sending::Run(TensorList tensors) {
     }
     StagePayload(tensors);
     if (deferred_) return delivery_;
+    base::Interrupt::CheckLast();
     const Section section(engine_.reactor());
     Post();
     return delivery_;
@@ -313,18 +340,22 @@ std::shared_ptr<DeliveryState> Sending::Defer(std::shared_ptr<Sending> self, Ten
   Engine& engine = self->engine_;
   std::vector<TensorRef> held(tensors.begin(), tensors.end());
   Section section(engine.reactor());
+  SendOrder& order = engine.send_order();
   if (!section.WaitUntil(self->deadline_, [&] {
         self->RequireWanted();
-        return self->turns_.held() < kMaxDeferredSends;
+        return order.held() < kMaxDeferredSends &&
+               order.held_descriptor_bytes() < engine.descriptor_limit();
       })) {
-    throw Timeout(
-        fmt::format("cannot send {}: {} non-blocking sends are waiting, which is the limit",
-                    self->contents_->Describe(), kMaxDeferredSends));
+    throw Timeout(fmt::format(
+        "cannot send {}: {} non-blocking sends are waiting, with {} of meta and tables, and the "
+        "limits are {} and {} (heap.max)",
+        self->contents_->Describe(), order.held(), base::FormatBytes(order.held_descriptor_bytes()),
+        kMaxDeferredSends, base::FormatBytes(engine.descriptor_limit())));
   }
   self->deferred_ = true;
-  self->turn_ = self->turns_.Next();
+  self->turn_ = order.NextTurn();
   for (const Receiver& receiver : self->receivers_)
-    self->turns_.Hold(self->turn_, receiver.destination);
+    order.Hold(self->turn_, receiver.destination, self->contents_);
   self->delivery_ = engine.deliveries().Begin(self->receivers_.size());
   engine.strands().Post(
       "send " + self->receivers_.front().destination.Key(),
@@ -344,7 +375,14 @@ void Sending::RunDeferred(std::vector<TensorRef> tensors) {
     }
   };
   auto failure = attempt([&] { Run(tensors); });
-  tensors.clear();  // Their owners' destructors are the user's code, so not under the lock.
+  // An owner's destructor is the user's code. It may close this endpoint, which waits for this
+  // send.
+  std::vector<std::shared_ptr<const void>> owners;
+  for (TensorRef& tensor : tensors) {
+    if (tensor.owner) owners.push_back(std::move(tensor.owner));
+  }
+  tensors.clear();
+  if (!owners.empty()) engine_.strands().Post("owners", [owners = std::move(owners)] {});
 
   Section section(engine_.reactor());
   if (!failure) failure = attempt([&] { Post(); });
@@ -353,21 +391,22 @@ void Sending::RunDeferred(std::vector<TensorRef> tensors) {
     slot_ = nullptr;
     payload_ = {};
     buffers_.Undo();
-    engine_.counters().Count(*failure);
-    engine_.deliveries().Fail(*delivery_, *failure);
+    for (std::size_t i = 0; i < receivers_.size(); ++i)
+      Fail(i, receivers_[i].failure.value_or(*failure));
   }
   delivery_->staged = true;
-  for (const Receiver& receiver : receivers_) turns_.Release(turn_, receiver.destination);
+  for (const Receiver& receiver : receivers_)
+    engine_.send_order().Release(turn_, receiver.destination);
   section.Changed();
 }
 
 }  // namespace
 
-std::shared_ptr<DeliveryState> Send(Engine& engine, Turns& turns, std::span<const Target> to,
-                                    TensorList tensors, const SendOptions& options) {
+std::shared_ptr<DeliveryState> Send(Engine& engine, std::span<const Target> to, TensorList tensors,
+                                    const SendOptions& options) {
   engine.RequirePhase();
-  if (options.blocking) return Sending(engine, turns, to, tensors, options).Run(tensors);
-  return Sending::Defer(std::make_shared<Sending>(engine, turns, to, tensors, options), tensors);
+  if (options.blocking) return Sending(engine, to, tensors, options).Run(tensors);
+  return Sending::Defer(std::make_shared<Sending>(engine, to, tensors, options), tensors);
 }
 
 }  // namespace tensorferry::internal

@@ -4,12 +4,11 @@
 #include <span>
 
 #include "endpoint/engine.h"
-#include "endpoint/turns.h"
 
 namespace tensorferry::internal {
 
 // Endpoint::Send. The engine's lock guards `turns`.
-std::shared_ptr<DeliveryState> Send(Engine& engine, Turns& turns, std::span<const Target> to,
-                                    TensorList tensors, const SendOptions& options);
+std::shared_ptr<DeliveryState> Send(Engine& engine, std::span<const Target> to, TensorList tensors,
+                                    const SendOptions& options);
 
 }  // namespace tensorferry::internal

@@ -6,74 +6,18 @@
 #include <utility>
 #include <vector>
 
+#include "base/interrupt.h"
 #include "base/text.h"
-#include "endpoint/destination.h"
 #include "endpoint/packing.h"
-#include "endpoint/receiving.h"
 #include "endpoint/source.h"
+#include "endpoint/ticket_call.h"
 #include "protocol/codec.h"
-#include "protocol/limits.h"
 
 namespace tensorferry::internal {
 namespace {
 
 using protocol::Ask;
 using Section = Reactor::Section;
-
-// Asks a ticket's owner, and waits for the answer. A failure is thrown.
-protocol::Letter Call(Engine& engine, const Target& target, Ask ask, const Patience& timeout) {
-  const Destination owner(target, engine.self().group);
-  const base::Time deadline = engine.Deadline(timeout);
-  const std::string what =
-      ask.ticket != 0 ? fmt::format("ticket {}", ask.ticket) : "the key " + base::Quote(ask.key);
-  Section section(engine.reactor());
-  protocol::Node& node = engine.node();
-  protocol::Session* session = nullptr;
-  if (!section.WaitUntil(deadline, [&] {
-        engine.RequirePhase();
-        session = owner.Reach(engine);
-        return session != nullptr;
-      })) {
-    const Error error = owner.Unreached(engine);
-    Error(error.code(), fmt::format("cannot ask for {}: {}", what, error.what())).Raise();
-  }
-
-  const std::uint64_t call = node.Call(*session, std::move(ask));
-  std::optional<protocol::Letter> answer;
-  section.WaitUntil(deadline, [&] {
-    answer = node.TakeAnswer(call);
-    return answer || engine.phase() != Engine::Phase::kOpen;
-  });
-  if (!answer) {
-    node.Abandon(call);
-    engine.RequirePhase();
-    throw Timeout(fmt::format("{} has not come from {} in time", what, owner.Quoted()));
-  }
-  if (answer->gap) answer->gap->Raise();
-  return std::move(*answer);
-}
-
-Target OwnerOf(const protocol::TicketId& ticket) {
-  return Peer{.address = ticket.address, .instance = ticket.owner};
-}
-
-protocol::Letter AskFor(Engine& engine, const Target& owner, Ask ask, const GetOptions& options) {
-  protocol::CheckName("key", ask.key);
-  if (options.select.size() > protocol::kMaxTensors) {
-    throw InvalidArgument(fmt::format("{} tensors are selected, and the limit is {}",
-                                      options.select.size(), protocol::kMaxTensors));
-  }
-  for (const Selection& selection : options.select)
-    protocol::CheckName("tensor name", selection.name);
-  ask.select = options.select;
-  return Call(engine, owner, std::move(ask), options.timeout);
-}
-
-Message Fetch(Engine& engine, const Target& owner, Ask ask, const GetOptions& options) {
-  protocol::Letter letter = AskFor(engine, owner, std::move(ask), options);
-  if (!letter.parcel.contents) throw Corrupt("the ticket's owner answered a get without a message");
-  return OpenLetter(std::move(letter));
-}
 
 // Every ticket's payload is a whole slot, or nothing.
 std::shared_ptr<memory::Slot> SlotOf(const protocol::Parcel& parcel) {
@@ -131,53 +75,36 @@ std::string Put(Engine& engine, TensorList tensors, const PutOptions& options) {
     require_wanted();
   };
   check();
+  const base::Time deadline = engine.Deadline(options.timeout);
   auto slot = SlotInPlace(engine, tensors, contents->layout);
   if (!slot) {
     slot = Stage(engine, tensors, packer, *contents,
-                 {.tiers = OwnTiers(engine),
-                  .deadline = engine.Deadline(options.timeout),
-                  .on_wait = check});
+                 {.tiers = OwnTiers(engine), .deadline = deadline, .on_wait = check});
   }
   const memory::Slot* const place = slot.get();
   protocol::Parcel parcel{contents, PayloadOf(std::exchange(slot, nullptr))};
   if (engine.config().checksum) contents->checksum = Checksum(*contents, parcel.payload.data);
 
-  const Section section(engine.reactor());
-  require_wanted();
+  base::Interrupt::CheckLast();
+
+  Section section(engine.reactor());
+  const protocol::Tickets& tickets = engine.node().tickets();
+  if (!section.WaitUntil(deadline, [&] {
+        require_wanted();
+        return tickets.size() == 0 || tickets.descriptor_bytes() + contents->DescriptorBytes() <=
+                                          engine.descriptor_limit();
+      })) {
+    throw Exhausted(
+        fmt::format("cannot put {}: the tickets of {} hold {} of meta and tables, and the limit is "
+                    "{} (heap.max)",
+                    contents->Describe(), base::Quote(engine.self().name),
+                    base::FormatBytes(tickets.descriptor_bytes()),
+                    base::FormatBytes(engine.descriptor_limit())));
+  }
   if (place != nullptr) place->use = {"ticket", options.request_id};
   const std::uint64_t id = engine.node().tickets().Put(std::move(parcel), terms, section.now());
   buffers.Keep();
   return protocol::EncodeTicket({engine.self().instance, id, engine.self().address});
-}
-
-Message Get(Engine& engine, std::string_view ticket, const GetOptions& options) {
-  const protocol::TicketId id = protocol::DecodeTicket(ticket);
-  return Fetch(engine, OwnerOf(id), {.ticket = id.id}, options);
-}
-
-Message Get(Engine& engine, const Target& owner, std::string_view key, const GetOptions& options) {
-  return Fetch(engine, owner, {.key = std::string(key)}, options);
-}
-
-std::optional<Message> TryGet(Engine& engine, const Target& owner, std::string_view key,
-                              const GetOptions& options) {
-  constexpr Duration kTimeToConnect = std::chrono::milliseconds(20);
-  {
-    const Destination destination(owner, engine.self().group);
-    Section section(engine.reactor());
-    engine.RequirePhase();
-    if (destination.IsAbsent(engine)) return std::nullopt;
-    const auto reached = [&] {
-      engine.RequirePhase();
-      return destination.Reach(engine) != nullptr;
-    };
-    if (!section.WaitUntil(
-            std::min(engine.Deadline(options.timeout), section.now() + kTimeToConnect), reached))
-      return std::nullopt;
-  }
-  protocol::Letter letter =
-      AskFor(engine, owner, {.key = std::string(key), .at_once = true}, options);
-  return letter.parcel.contents ? std::optional(OpenLetter(std::move(letter))) : std::nullopt;
 }
 
 void Renew(Engine& engine, std::string_view ticket, std::optional<Duration> ttl,
@@ -185,8 +112,8 @@ void Renew(Engine& engine, std::string_view ticket, std::optional<Duration> ttl,
   const protocol::TicketId id = protocol::DecodeTicket(ticket);
   if (ttl) CheckedTtl(*ttl);
   if (id.owner != engine.self().instance) {
-    Call(engine, OwnerOf(id), {.verb = Ask::Verb::kRenew, .ticket = id.id, .ttl = ttl}, timeout);
-    return;
+    return TicketCall(engine, ticket, {.verb = Ask::Verb::kRenew, .ttl = ttl})
+        .AwaitAnswer(engine.Deadline(timeout));
   }
   const Section section(engine.reactor());
   engine.RequirePhase();
@@ -196,10 +123,11 @@ void Renew(Engine& engine, std::string_view ticket, std::optional<Duration> ttl,
 void Drop(Engine& engine, std::string_view ticket, const Patience& timeout) {
   const protocol::TicketId id = protocol::DecodeTicket(ticket);
   if (id.owner != engine.self().instance) {
-    Call(engine, OwnerOf(id), {.verb = Ask::Verb::kDrop, .ticket = id.id}, timeout);
-    return;
+    return TicketCall(engine, ticket, {.verb = Ask::Verb::kDrop})
+        .AwaitAnswer(engine.Deadline(timeout));
   }
-  const Section section(engine.reactor());
+  Section section(engine.reactor());
+  section.Changed();  // A put may be waiting for the room.
   engine.RequirePhase();
   engine.node().tickets().Drop(id.id, section.now());
 }

@@ -6,15 +6,11 @@
 
 #include "endpoint/engine.h"
 
-// Endpoint's calls on tickets.
+// Endpoint's calls on tickets, apart from the gets of ticket_call.h.
 namespace tensorferry::internal {
 
 std::string Put(Engine& engine, TensorList tensors, const PutOptions& options);
 
-Message Get(Engine& engine, std::string_view ticket, const GetOptions& options);
-Message Get(Engine& engine, const Target& owner, std::string_view key, const GetOptions& options);
-std::optional<Message> TryGet(Engine& engine, const Target& owner, std::string_view key,
-                              const GetOptions& options);
 void Renew(Engine& engine, std::string_view ticket, std::optional<Duration> ttl,
            const Patience& timeout);
 void Drop(Engine& engine, std::string_view ticket, const Patience& timeout);

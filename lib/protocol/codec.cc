@@ -81,7 +81,7 @@ Duration DecodeDuration(std::uint64_t nanoseconds) {
 
 void Encode(const Profile& profile, pb::Hello& out) {
   out.set_version(kVersion);
-  out.set_oldest_version(kOldestVersion);
+  out.set_oldest_version(kVersion);
   out.set_instance(profile.peer.instance);
   out.set_name(profile.peer.name);
   out.set_group(profile.peer.group);
@@ -94,10 +94,9 @@ void Encode(const Profile& profile, pb::Hello& out) {
 }
 
 Profile Decode(const pb::Hello& hello) {
-  if (hello.version() < kOldestVersion || hello.oldest_version() > kVersion) {
-    throw ConfigError(fmt::format("{} speaks protocol versions {} to {}, and this release {} to {}",
-                                  base::Quote(hello.name()), hello.oldest_version(),
-                                  hello.version(), kOldestVersion, kVersion));
+  if (hello.version() != kVersion) {
+    throw ConfigError(fmt::format("{} speaks protocol version {}, and this release version {}",
+                                  base::Quote(hello.name()), hello.version(), kVersion));
   }
   Require(hello.instance() != 0 && !hello.name().empty() && hello.peer_timeout_ns() != 0,
           "its hello is incomplete");
@@ -124,6 +123,7 @@ void Encode(const Post& post, pb::Post& out) {
   out.set_cost(contents.Cost());
   out.set_ttl_ns(post.ttl.count());
   out.set_call(post.call);
+  out.set_counted(post.counted);
   if (post.loan) {
     pb::Loan& loan = *out.mutable_loan();
     loan.set_id(post.loan->id);
@@ -215,6 +215,7 @@ std::string EncodeTicket(const TicketId& ticket) {
   out.set_instance(ticket.owner);
   out.set_id(ticket.id);
   out.set_address(ticket.address);
+  out.set_version(kVersion);
   return out.SerializeAsString();
 }
 
@@ -225,6 +226,11 @@ TicketId DecodeTicket(std::string_view bytes) {
       ticket.instance() == 0 || ticket.id() == 0 || ticket.address().empty()) {
     throw InvalidArgument(
         fmt::format("these {} bytes are not a ticket: {}", bytes.size(), base::Quote(bytes)));
+  }
+  if (ticket.version() != kVersion) {
+    throw InvalidArgument(
+        fmt::format("this ticket from {} is of protocol version {}, and this release speaks {}",
+                    base::Quote(ticket.address()), std::max(ticket.version(), 1U), kVersion));
   }
   return {ticket.instance(), ticket.id(), ticket.address()};
 }

@@ -12,7 +12,7 @@
 namespace tensorferry::protocol {
 
 void Encode(const Profile& profile, pb::Hello& out);
-// Throws ConfigError when the two sides share no protocol version.
+// Throws ConfigError for another protocol version.
 Profile Decode(const pb::Hello& hello);
 
 void Encode(const Post& post, pb::Post& out);

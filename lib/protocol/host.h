@@ -31,6 +31,7 @@ struct Grant {
   Parcel parcel;  // The layout has only what was selected; the payload is the ticket's whole.
   bool partial = false;
   bool exclusive = false;
+  bool counted = false;  // The ticket has a limited number of readers.
 };
 
 enum class PeerState : std::uint8_t {
@@ -42,6 +43,7 @@ enum class PeerState : std::uint8_t {
 
 // Why a peer is gone, when that is no fault.
 inline constexpr std::string_view kHasClosed = "has closed";
+inline constexpr std::string_view kWeClosed = "had not answered when this endpoint closed";
 
 // All that the protocol needs from the world. No method may block, or call back into the Node.
 class Host {
@@ -71,8 +73,8 @@ class Host {
 
   virtual void OnPeer(const Profile& peer, PeerState state, std::string_view why) = 0;
   virtual void OnReceived(const Letter& letter) = 0;
-  // A message of ours was delivered, and has since expired.
-  virtual void OnLateFailure(const Error& error) = 0;
+  // A message of ours was delivered, and will never be read. A `seq` of 0: which is not known.
+  virtual void OnLateFailure(const EntryId& message, const Error& error) = 0;
   // A peer sent something malformed, which was refused.
   virtual void OnMalformed(const Peer& from, std::string_view why) = 0;
 };

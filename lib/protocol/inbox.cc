@@ -9,42 +9,41 @@
 #include "base/text.h"
 
 namespace tensorferry::protocol {
-namespace {
-
-constexpr std::size_t kMaxMergedSenders = 1024;
-
-bool Matches(const Filter& filter, const Letter& letter) {
-  const Contents& contents = *letter.parcel.contents;
-  return (!filter.request_id || *filter.request_id == contents.request_id) &&
-         (!filter.key || *filter.key == contents.key) &&
-         (!filter.sender_name || *filter.sender_name == letter.sender->name) &&
-         (!filter.sender || filter.sender(*letter.sender));
-}
-
-}  // namespace
 
 std::array<std::string_view, Inbox::kIndexes> Inbox::Terms(const Letter& letter) {
   return {letter.parcel.contents->request_id, letter.parcel.contents->key, letter.sender->name};
 }
 
-void Inbox::Add(Letter letter, Time now) {
-  const auto place = Insert(entries_.end(), std::move(letter));
-  if (place->letter.gap) return AddGap(place);
-  bytes_ += place->letter.parcel.contents->layout.nbytes();
-  place->in_expiry =
-      by_expiry_.emplace_hint(by_expiry_.end(), base::After(now, place->letter.ttl), place);
+const Letter& Inbox::Add(Letter letter, Time now) {
+  letter.arrived = now;
+  letter.serial = ++last_serial_;
+  return Insert(std::move(letter))->letter;
 }
 
-// `before` is either end of the inbox.
-Inbox::Place Inbox::Insert(Place before, Letter letter) {
-  const bool last = before == entries_.end();
-  const auto place = entries_.insert(before, Entry{.letter = std::move(letter)});
+void Inbox::PutBack(Letter letter) { Insert(std::move(letter)); }
+
+// Every list is in the order of the serials.
+Inbox::Place Inbox::Insert(Letter letter) {
+  const std::uint64_t serial = letter.serial;
+  const auto older = [&](const Entry& entry) { return entry.letter.serial < serial; };
+  const auto place = entries_.insert(std::find_if(entries_.rbegin(), entries_.rend(), older).base(),
+                                     Entry{.letter = std::move(letter)});
   const auto terms = Terms(place->letter);
   for (std::size_t i = 0; i < kIndexes; ++i) {
     auto found = indexes_[i].find(terms[i]);
     if (found == indexes_[i].end()) found = indexes_[i].emplace(terms[i], Queue()).first;
     Queue& queue = found->second;
-    place->in_index[i] = queue.insert(last ? queue.end() : queue.begin(), place);
+    const auto previous =
+        std::find_if(queue.rbegin(), queue.rend(), [&](Place other) { return older(*other); });
+    place->in_index[i] = queue.insert(previous.base(), place);
+  }
+  const Letter& added = place->letter;
+  if (added.gap) {
+    AddGap(place);
+  } else {
+    bytes_ += added.parcel.contents->layout.nbytes();
+    place->in_expiry =
+        by_expiry_.emplace_hint(by_expiry_.end(), base::After(added.arrived, added.ttl), place);
   }
   return place;
 }
@@ -56,12 +55,7 @@ Letter Inbox::Remove(Place place) {
     found->second.erase(place->in_index[i]);
     if (found->second.empty()) indexes_[i].erase(found);
   }
-  if (place->merged != 0) {
-    merged_by_sender_.erase(place->letter.sender->name);
-    place->letter.gap = Expired(fmt::format(
-        "{} messages from {} expired or were lost unread: too many to report one by one",
-        place->merged, base::Quote(place->letter.sender->name)));
-  } else if (place->letter.gap) {
+  if (place->letter.gap) {
     gaps_.erase(place->in_gaps);
   } else {
     by_expiry_.erase(place->in_expiry);
@@ -74,17 +68,7 @@ Letter Inbox::Remove(Place place) {
 
 void Inbox::AddGap(Place place) {
   place->in_gaps = gaps_.insert(gaps_.end(), place);
-  if (gaps_.size() <= kMaxGaps) return;
-
-  Letter oldest = Remove(gaps_.front());
-  auto merged = merged_by_sender_.find(oldest.sender->name);
-  if (merged == merged_by_sender_.end()) {
-    if (merged_by_sender_.size() >= kMaxMergedSenders) Remove(merged_by_sender_.begin()->second);
-    oldest.parcel.contents = std::make_shared<Contents>();
-    const auto first = Insert(entries_.begin(), std::move(oldest));
-    merged = merged_by_sender_.emplace(first->letter.sender->name, first).first;
-  }
-  ++merged->second->merged;
+  if (gaps_.size() > kMaxGaps) merged_.Add(Remove(gaps_.front()));
 }
 
 std::optional<Inbox::Place> Inbox::Find(const Filter& filter) {
@@ -99,17 +83,25 @@ std::optional<Inbox::Place> Inbox::Find(const Filter& filter) {
   }
   if (shortest != nullptr) {
     for (const Place& place : *shortest) {
-      if (Matches(filter, place->letter)) return place;
+      if (filter.Admits(place->letter)) return place;
     }
     return std::nullopt;
   }
   for (auto place = entries_.begin(); place != entries_.end(); ++place) {
-    if (Matches(filter, place->letter)) return place;
+    if (filter.Admits(place->letter)) return place;
   }
   return std::nullopt;
 }
 
+const Letter* Inbox::Peek(const Filter& filter) {
+  const auto place = Find(filter);
+  return place ? &(*place)->letter : nullptr;
+}
+
 std::optional<Letter> Inbox::Take(const Filter& filter) {
+  if (!merged_.empty()) {
+    if (auto gap = merged_.Take(filter)) return gap;
+  }
   const auto place = entries_.empty() ? std::nullopt : Find(filter);
   if (!place) return std::nullopt;
   return Remove(*place);
@@ -119,6 +111,12 @@ std::vector<Letter> Inbox::TakeRequest(std::string_view request_id) {
   std::vector<Letter> letters;
   while (auto letter = Take({.request_id = request_id})) letters.push_back(std::move(*letter));
   return letters;
+}
+
+void Inbox::ForEachMessage(const std::function<void(const Letter&)>& visit) const {
+  for (const Entry& entry : entries_) {
+    if (!entry.letter.gap) visit(entry.letter);
+  }
 }
 
 void Inbox::Expire(Time now, const std::function<void(Letter&)>& expire) {

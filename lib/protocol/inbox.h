@@ -12,31 +12,31 @@
 #include <unordered_map>
 #include <vector>
 
+#include "protocol/filter.h"
+#include "protocol/merged_gaps.h"
 #include "protocol/parcel.h"
 
 namespace tensorferry::protocol {
 
-// What is unset matches everything.
-struct Filter {
-  std::optional<std::string_view> request_id;
-  std::optional<std::string_view> key;
-  std::optional<std::string_view> sender_name;
-  std::function<bool(const Peer&)> sender;
-};
-
 // The letters that wait for Recv, oldest first, with each gap in its message's place.
 class Inbox {
  public:
-  // Nobody may ever come for a gap, so past this many the oldest of each sender merge into one.
+  // Nobody may ever come for a gap, so past this many the oldest are merged.
   static constexpr std::size_t kMaxGaps = 65536;
 
-  void Add(Letter letter, Time now);
+  const Letter& Add(Letter letter, Time now);
+  // Returns a message that was taken to its place, with the time that it had left.
+  void PutBack(Letter letter);
 
   // Removes the oldest match. Its cost does not depend on how many other requests are waiting.
   std::optional<Letter> Take(const Filter& filter);
+  // The oldest match, apart from merged gaps, or null.
+  const Letter* Peek(const Filter& filter);
 
   // Removes a request's messages and gaps.
   std::vector<Letter> TakeRequest(std::string_view request_id);
+
+  void ForEachMessage(const std::function<void(const Letter&)>& visit) const;
 
   // Calls `expire` on each message whose TTL has passed. It must turn the letter into a gap.
   void Expire(Time now, const std::function<void(Letter&)>& expire);
@@ -45,7 +45,7 @@ class Inbox {
   // "3 messages are waiting, of requests 'a', 'b'", for a timeout's error.
   std::string Describe() const;
 
-  bool empty() const { return entries_.empty(); }
+  bool empty() const { return entries_.empty() && merged_.empty(); }
   std::size_t messages() const { return by_expiry_.size(); }
   std::uint64_t bytes() const { return bytes_; }
 
@@ -64,12 +64,11 @@ class Inbox {
     Letter letter;
     std::array<Queue::iterator, kIndexes> in_index;
     std::multimap<Time, Place>::iterator in_expiry;  // Of a message.
-    Queue::iterator in_gaps;                         // Of a gap that has not been merged.
-    std::uint64_t merged = 0;                        // How many gaps this one stands for.
+    Queue::iterator in_gaps;                         // Of a gap.
   };
 
   static std::array<std::string_view, kIndexes> Terms(const Letter& letter);
-  Place Insert(Place before, Letter letter);
+  Place Insert(Letter letter);
   Letter Remove(Place place);
   void AddGap(Place place);
   std::optional<Place> Find(const Filter& filter);
@@ -78,7 +77,8 @@ class Inbox {
   std::array<Index, kIndexes> indexes_;
   std::multimap<Time, Place> by_expiry_;
   Queue gaps_;
-  std::map<std::string, Place, std::less<>> merged_by_sender_;
+  MergedGaps merged_;
+  std::uint64_t last_serial_ = 0;
   std::uint64_t bytes_ = 0;
 };
 

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "protocol/limits.h"
 #include "tensorferry/error.h"
+#include "tensorferry/strings.h"
 
 namespace tensorferry::protocol {
 namespace {
@@ -126,6 +127,9 @@ Layout Layout::Select(std::span<const Selection> select) const {
 }
 
 RowRange Rows(const Layout::Item& tensor, std::int64_t begin, std::int64_t end) {
+  if (tensor.dtype == kStrings)
+    Refuse(tensor.name,
+           "strings have no rows of their own in memory. Take them all, and slice that");
   if (tensor.shape.empty()) Refuse(tensor.name, "a 0-d tensor has no rows");
   if (begin < 0 || begin > end || end > tensor.shape[0]) {
     Refuse(tensor.name,

@@ -7,9 +7,8 @@
 
 namespace tensorferry::protocol {
 
-// Two endpoints talk when their ranges of versions overlap.
-inline constexpr std::uint32_t kVersion = 1;
-inline constexpr std::uint32_t kOldestVersion = 1;
+// Two endpoints talk only if they have the same.
+inline constexpr std::uint32_t kVersion = 2;
 
 // Of one message. Both sides enforce them.
 inline constexpr std::size_t kMaxTensors = 65536;

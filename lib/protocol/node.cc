@@ -14,6 +14,8 @@ namespace tensorferry::protocol {
 namespace {
 
 constexpr std::size_t kMaxTrackedRequests = 131072;
+// A request with more parties than this forgets the senders that have gone.
+constexpr std::size_t kManyParties = 64;
 
 // A lost peer's session is kept so that, should it return, it learns exactly what it missed.
 constexpr std::size_t kMaxLostSessions = 256;
@@ -24,6 +26,7 @@ constexpr std::size_t kMaxForgottenPeers = 16384;
 
 Node::Node(Profile self, Duration ttl, Host& host, Time now)
     : self_(std::move(self)),
+      ttl_(ttl),
       host_(host),
       now_(now),
       tickets_(self_.peer.name, ttl),
@@ -42,13 +45,14 @@ void Node::Tick() {
   counts_.expired += tickets_.Expire(now_);
   cancelled_.Expire(now_);
   touched_.Expire(now_);
+  while (!kept_.empty() && kept_.front().expires <= now_) kept_.pop_front();
   for (const auto& [id, session] : sessions_) {
     if (late > session->ping_interval() && session->state() != PeerState::kLost)
       session->Excuse(late);
     Arm(session->Tick());
   }
   Arm(std::min({inbox_.next_expiry(), tickets_.next_expiry(), cancelled_.next_expiry(),
-                touched_.next_expiry()}));
+                touched_.next_expiry(), kept_.empty() ? base::kNever : kept_.front().expires}));
   ForgetOldestLost();
 }
 
@@ -91,20 +95,20 @@ Session& Node::Open(const Profile& peer) {
 void Node::Connect(const Profile& peer) {
   Session* session = Find(peer.peer.instance);
   ++activity_;
+  ++counts_.connections;
   (session != nullptr ? *session : Open(peer)).Reconnected();
 }
 
 void Node::Receive(PeerId from, pb::Frame& frame, const Payload& chunk) {
   Session* session = Find(from);
   if (session == nullptr) return;
-  ++activity_;
   if (session->IsSupersededBy(frame)) {
     // Lost rather than gone: the connection that brought this frame stays in use.
     session->End(PeerState::kLost, "has forgotten this endpoint");
     session = &Open(session->profile());
     session->SuspectLoss(kForgotUs);
   }
-  session->Receive(frame, chunk);
+  if (session->Receive(frame, chunk)) ++activity_;
 }
 
 void Node::End(PeerId peer, PeerState state, std::string why) {
@@ -115,6 +119,8 @@ void Node::OnState(Session& session) {
   ++activity_;
   if (session.state() == PeerState::kGone) {
     any_gone_ = true;
+    kept_.remove_if(
+        [&](const KeptAnswer& kept) { return kept.answer.sender->instance == session.id(); });
     if (session.MayMissMessages()) forgotten_.Touch(std::to_string(session.id()), now_);
   }
   if (session.state() != PeerState::kUp) {
@@ -136,10 +142,19 @@ void Node::ForgetOldestLost() {
     lost[i]->End(PeerState::kGone, lost[i]->why());
 }
 
-void Node::Send(Session& session, Post post) {
+EntryId Node::Send(Session& session, Post post) {
   TF_CHECK(session.state() == PeerState::kUp && post.on_outcome);
-  Touch(post.parcel.contents->request_id, session.id());
-  session.Send(std::move(post));
+  Touch(post.parcel.contents->request_id, session.id(), false);
+  return {session.id(), session.epoch(), session.Send(std::move(post))};
+}
+
+void Node::Send(Session& session, const FailedSend& failed) {
+  if (failed.many || failed.error.code() != ErrorCode::kCancelled) {
+    Touch(failed.request_id, session.id(), false);
+    session.Send(failed);
+  } else if (Cancellation(failed.request_id)) {
+    SendCancel(session, failed.request_id);
+  }
 }
 
 std::optional<Error> Node::Screen(const Letter& letter) {
@@ -153,18 +168,20 @@ void Node::Deliver(Letter letter) {
   ++activity_;
   const std::string_view request_id = letter.parcel.contents->request_id;
   const PeerId sender = letter.sender->instance;
-  if (!letter.gap) {
-    Touch(request_id, sender);
-    host_.OnReceived(letter);
-  }
+  if (!letter.gap) host_.OnReceived(letter);
   if (letter.call != 0) {
+    if (!letter.gap) Touch(request_id, sender, false);
     if (PendingCall* call = FindCall(letter.call, sender)) call->answer = std::move(letter);
   } else if (letter.gap &&
              (letter.gap->code() == ErrorCode::kCancelled || Cancellation(request_id))) {
     ++counts_.cancelled;
   } else {
-    inbox_.Add(std::move(letter), now_);
+    Touch(request_id, sender, true);
+    const Letter& added = inbox_.Add(std::move(letter), now_);
     Arm(inbox_.next_expiry());
+    if (!added.many) return;
+    ++counts_.unknown_losses;
+    unknown_losses_.Add(added);
   }
 }
 
@@ -176,9 +193,35 @@ void Node::ReturnCredit(Letter& letter) {
 
 std::optional<Letter> Node::Take(const Filter& filter) {
   if (inbox_.next_expiry() <= now_) inbox_.Expire(now_, [&](Letter& letter) { Expire(letter); });
+  if (!unknown_losses_.empty() && filter.NamesRequestOrKey()) {
+    if (auto gap = TakeUnknownLoss(filter)) return gap;
+  }
   auto letter = inbox_.Take(filter);
   if (letter) ReturnCredit(*letter);
   return letter;
+}
+
+std::optional<Letter> Node::TakeUnknownLoss(const Filter& filter) {
+  if (inbox_.empty()) unknown_losses_.Expire(now_);
+  const std::vector<Party>* parties = PartiesOf(filter.request_id.value_or(""));
+  const auto has_sent = [&](PeerId peer) {
+    return parties != nullptr && std::ranges::any_of(*parties, [&](const Party& party) {
+             return party.peer == peer && party.is_sender;
+           });
+  };
+  return unknown_losses_.Take(filter, inbox_.Peek(filter), has_sent, now_);
+}
+
+void Node::PutBack(Letter letter) {
+  if (Cancellation(letter.parcel.contents->request_id)) return;
+  ++activity_;
+  inbox_.PutBack(std::move(letter));
+  Arm(inbox_.next_expiry());
+}
+
+void Node::ReportUnread(const Letter& letter, const Error& error) {
+  if (Session* session = Find(letter.sender->instance, letter.epoch))
+    session->ReportUnread(letter.seq, error);
 }
 
 void Node::Expire(Letter& letter) {
@@ -188,8 +231,7 @@ void Node::Expire(Letter& letter) {
                                   base::Quote(letter.sender->name), base::Quote(self_.peer.name),
                                   base::FormatDuration(letter.ttl)));
   letter.BecomeGap(error);
-  if (Session* session = Find(letter.sender->instance, letter.epoch))
-    session->ReportExpiry(letter.seq, error);
+  ReportUnread(letter, error);
   ReturnCredit(letter);
 }
 
@@ -202,13 +244,20 @@ std::size_t Node::Discard(std::string_view request_id) {
   return messages;
 }
 
-void Node::Touch(std::string_view request_id, PeerId peer) {
+void Node::Touch(std::string_view request_id, PeerId peer, bool is_sender) {
   if (request_id.empty()) return;
-  std::vector<PeerId>& peers = touched_.Touch(request_id, now_);
+  std::vector<Party>& parties = touched_.Touch(request_id, now_);
   Arm(touched_.next_expiry());
-  if (std::find(peers.begin(), peers.end(), peer) != peers.end()) return;
-  std::erase_if(peers, [&](PeerId old) { return Find(old) == nullptr; });
-  peers.push_back(peer);
+  if (const auto known = std::ranges::find(parties, peer, &Party::peer); known != parties.end()) {
+    if (is_sender) *known = {peer, true};
+    return;
+  }
+  const bool crowded = parties.size() >= kManyParties;
+  std::erase_if(parties, [&](const Party& old) {
+    const bool loss_to_report = old.is_sender && old.loss_reported == 0;
+    return Find(old.peer) == nullptr && (crowded || !loss_to_report);
+  });
+  parties.push_back({peer, is_sender});
 }
 
 std::optional<Error> Node::Cancellation(std::string_view request_id) const {
@@ -222,32 +271,43 @@ void Node::Cancel(const std::string& request_id, PeerId told_by) {
   cancelled_.Touch(request_id, now_);
   Arm(cancelled_.next_expiry());
   counts_.cancelled += Discard(request_id) + tickets_.DropRequest(request_id, now_);
+  kept_.remove_if([&](const KeptAnswer& kept) {
+    return kept.answer.parcel.contents->request_id == request_id;
+  });
   for (const auto& [id, session] : sessions_) session->Rescreen();
 
-  const std::vector<PeerId>* peers = touched_.Find(request_id);
-  if (peers == nullptr) return;
-  for (const PeerId peer : *peers) {
-    Session* session = peer == told_by ? nullptr : Find(peer);
-    if (session == nullptr) continue;
-    pb::Entry entry;
-    entry.mutable_cancel()->set_request_id(request_id);
-    session->Send(std::move(entry));
+  const std::vector<Party>* parties = PartiesOf(request_id);
+  if (parties == nullptr) return;
+  for (const Party& party : *parties) {
+    if (Session* session = party.peer == told_by ? nullptr : Find(party.peer))
+      SendCancel(*session, request_id);
   }
   touched_.Erase(request_id);
 }
 
+void Node::SendCancel(Session& session, const std::string& request_id) {
+  pb::Entry entry;
+  entry.mutable_cancel()->set_request_id(request_id);
+  session.Send(std::move(entry));
+}
+
 void Node::SayBye() {
+  inbox_.ForEachMessage([&](const Letter& letter) {
+    ReportUnread(letter, PeerLost(fmt::format("{} has closed without reading {}",
+                                              base::Quote(self_.peer.name),
+                                              letter.parcel.contents->Describe())));
+  });
+  inbox_ = Inbox();
   for (const auto& [id, session] : sessions_) {
     if (session->state() == PeerState::kGone) continue;
     session->SayBye();
-    if (session->state() != PeerState::kUp)
-      session->End(PeerState::kGone, "was not there at close");
+    if (session->state() != PeerState::kUp) session->End(PeerState::kGone, std::string(kWeClosed));
   }
 }
 
 void Node::Close() {
   for (const auto& [id, session] : sessions_)
-    session->End(PeerState::kGone, "had not answered by close");
+    session->End(PeerState::kGone, std::string(kWeClosed));
   Drain();
   inbox_ = Inbox();
   tickets_ = Tickets(self_.peer.name, Duration::zero());

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -15,6 +16,7 @@
 #include "protocol/recent.h"
 #include "protocol/session.h"
 #include "protocol/tickets.h"
+#include "protocol/unknown_losses.h"
 
 namespace tensorferry::protocol {
 
@@ -25,6 +27,15 @@ class Node : private Session::Owner {
   struct Counts {
     std::uint64_t expired = 0;
     std::uint64_t cancelled = 0;
+    std::uint64_t connections = 0;
+    std::uint64_t unknown_losses = 0;
+  };
+
+  // A peer that a request has come from or gone to.
+  struct Party {
+    PeerId peer = 0;
+    bool is_sender = false;
+    std::uint64_t loss_reported = 0;  // For the host to note. A later message resets it.
   };
 
   // Requests and ended keys are remembered for `ttl`.
@@ -53,9 +64,17 @@ class Node : private Session::Owner {
   const std::map<PeerId, std::unique_ptr<Session>>& sessions() const { return sessions_; }
 
   // The session must be up, and the caller must have taken the credit.
-  void Send(Session& session, Post post);
+  EntryId Send(Session& session, Post post);
+  // Puts a gap in the place of a send, or passes on the cancel that ended it.
+  void Send(Session& session, const FailedSend& failed);
 
   std::optional<Letter> Take(const Filter& filter);
+  // Undoes the Take of a message.
+  void PutBack(Letter letter);
+  // Tells its sender that a message which was delivered will never be read.
+  void ReportUnread(const Letter& letter, const Error& error);
+  // Null for a request that has had no message within `ttl`.
+  std::vector<Party>* PartiesOf(std::string_view request_id) { return touched_.Find(request_id); }
   const Inbox& inbox() const { return inbox_; }
   std::size_t Discard(std::string_view request_id);
   void Cancel(const std::string& request_id) { Cancel(request_id, 0); }
@@ -74,8 +93,12 @@ class Node : private Session::Owner {
   // tensors has no contents.
   std::optional<Letter> TakeAnswer(std::uint64_t call);
   void Abandon(std::uint64_t call);
+  // Keeps the answer to a get that its caller did not take, for the same get to find within `ttl`.
+  // The owner has counted this reader, so it may have no other copy.
+  void KeepForRetry(Ask ask, Letter answer);
 
-  // Says goodbye to every peer that is up. Each session is gone once its peer has answered.
+  // Tells each sender which of its messages are unread, and says goodbye to every peer. Each
+  // session is gone once its peer has answered.
   void SayBye();
   // Ends every session and drops every letter.
   void Close();
@@ -89,7 +112,13 @@ class Node : private Session::Owner {
  private:
   struct PendingCall {
     PeerId owner = 0;
+    Ask ask;
     std::optional<Letter> answer;
+  };
+  struct KeptAnswer {
+    Ask ask;
+    Letter answer;
+    Time expires;
   };
 
   void Arm(Time when) override;
@@ -101,7 +130,9 @@ class Node : private Session::Owner {
   Session& Open(const Profile& peer);
   void ForgetOldestLost();
   void Cancel(const std::string& request_id, PeerId told_by);
-  void Touch(std::string_view request_id, PeerId peer);
+  static void SendCancel(Session& session, const std::string& request_id);
+  void Touch(std::string_view request_id, PeerId peer, bool is_sender);
+  std::optional<Letter> TakeUnknownLoss(const Filter& filter);
   void ReturnCredit(Letter& letter);
   void Expire(Letter& letter);
   PendingCall* FindCall(std::uint64_t call, PeerId owner);
@@ -110,6 +141,7 @@ class Node : private Session::Owner {
                   const std::optional<Error>& failure);
 
   const Profile self_;
+  const Duration ttl_;
   Host& host_;
   Time now_;
   Time next_tick_ = base::kNever;
@@ -121,11 +153,13 @@ class Node : private Session::Owner {
 
   std::map<PeerId, std::unique_ptr<Session>> sessions_;
   Inbox inbox_;
+  UnknownLosses unknown_losses_{ttl_};
   Tickets tickets_;
   std::map<std::uint64_t, PendingCall> calls_;
+  std::list<KeptAnswer> kept_;  // Oldest first.
   Recent<bool> cancelled_;
-  Recent<std::vector<PeerId>> touched_;  // The peers that each request has come from or gone to.
-  Recent<bool> forgotten_;               // By instance.
+  Recent<std::vector<Party>> touched_;  // By request.
+  Recent<bool> forgotten_;              // By instance.
 };
 
 }  // namespace tensorferry::protocol

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
@@ -13,6 +14,15 @@
 namespace tensorferry::protocol {
 namespace {
 
+constexpr std::size_t kMaxKeptAnswers = 4096;
+
+bool IsSameGet(const Ask& a, const Ask& b) {
+  return a.verb == b.verb && a.ticket == b.ticket && a.key == b.key &&
+         std::ranges::equal(a.select, b.select, [](const Selection& x, const Selection& y) {
+           return x.name == y.name && x.begin == y.begin && x.end == y.end;
+         });
+}
+
 void SendAsk(Session& session, const Ask& ask) {
   pb::Entry entry;
   Encode(ask, *entry.mutable_ask());
@@ -23,9 +33,24 @@ void SendAsk(Session& session, const Ask& ask) {
 
 std::uint64_t Node::Call(Session& session, Ask ask) {
   ask.call = ++last_call_;
-  calls_[ask.call].owner = session.id();
-  SendAsk(session, ask);
-  return ask.call;
+  PendingCall& call = calls_[ask.call] = {session.id(), std::move(ask)};
+  kept_.remove_if([&](KeptAnswer& kept) {
+    if (call.answer || kept.answer.sender->instance != session.id()) return false;
+    if (IsSameGet(kept.ask, call.ask)) call.answer = std::move(kept.answer);
+    return call.answer || (call.ask.verb == Ask::Verb::kDrop && call.ask.ticket == kept.ask.ticket);
+  });
+  if (!call.answer) SendAsk(session, call.ask);
+  return last_call_;
+}
+
+void Node::KeepForRetry(Ask ask, Letter answer) {
+  if (answer.gap || !answer.counted || Find(answer.sender->instance) == nullptr ||
+      Cancellation(answer.parcel.contents->request_id)) {
+    return;
+  }
+  if (kept_.size() >= kMaxKeptAnswers) kept_.pop_front();
+  kept_.push_back({std::move(ask), std::move(answer), base::After(now_, ttl_)});
+  Arm(kept_.back().expires);
 }
 
 // The call, if it is still waiting for `owner`.
@@ -43,8 +68,10 @@ std::optional<Letter> Node::TakeAnswer(std::uint64_t call) {
 
 void Node::Abandon(std::uint64_t call) {
   const auto abandoned = calls_.extract(call);
-  if (abandoned.empty() || abandoned.mapped().answer) return;
-  if (Session* session = Find(abandoned.mapped().owner)) {
+  if (abandoned.empty()) return;
+  auto& [owner, ask, answer] = abandoned.mapped();
+  if (answer) return KeepForRetry(std::move(ask), std::move(*answer));
+  if (Session* session = Find(owner)) {
     SendAsk(*session, {.verb = Ask::Verb::kForget, .call = call});
     session->Rescreen();
   }
@@ -92,6 +119,7 @@ void Node::SendAnswer(PeerId to, std::uint64_t epoch, std::uint64_t call,
 
 void Node::Reply(Session& session, const Grant& grant, Post post) {
   post.call = grant.call;
+  post.counted = grant.counted;
   post.on_outcome = [this, ticket = grant.ticket, reader = grant.reader,
                      exclusive = grant.exclusive,
                      then = std::move(post.on_outcome)](const std::optional<Error>& failure) {

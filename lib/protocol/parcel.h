@@ -47,6 +47,8 @@ struct Contents {
   std::uint64_t Cost() const;
   // "a message of request 'r1' (key 'k')", for errors.
   std::string Describe() const;
+  // The memory that its meta and its table take.
+  std::uint64_t DescriptorBytes() const { return meta.size() + layout.footprint(); }
 };
 
 struct Parcel {
@@ -72,6 +74,24 @@ struct Post {
   std::uint64_t call = 0;  // Of the Ask that it answers. Such a message takes no credit.
   OnOutcome on_outcome;    // Called exactly once.
   bool may_embed = true;   // Otherwise even a small payload is pulled.
+  bool counted = false;    // It uses up one of a ticket's limited number of readers.
+};
+
+// A send that was accepted, and failed before it became a Post. Its receiver is owed a gap.
+struct FailedSend {
+  std::string request_id;
+  std::string key;
+  Error error;
+  bool many = false;  // It stands for any number of sends, of any requests.
+};
+
+// One entry that we have sent.
+struct EntryId {
+  PeerId peer = 0;
+  std::uint64_t epoch = 0;
+  std::uint64_t seq = 0;
+
+  auto operator<=>(const EntryId&) const = default;
 };
 
 // A message at its receiver, or the gap that one has left.
@@ -87,6 +107,12 @@ struct Letter {
   std::uint64_t call = 0;
   std::optional<std::uint64_t> credit;  // Still to be returned.
   Duration ttl{0};
+  bool counted = false;  // As in Post.
+  bool many = false;     // The gap stands for any number of messages, of unknown requests.
+
+  // When it entered the inbox, and how many had done so by then.
+  Time arrived;
+  std::uint64_t serial = 0;
 
   // Drops all but the request and the key.
   void BecomeGap(const Error& error);

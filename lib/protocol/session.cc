@@ -39,18 +39,33 @@ Session::Session(const Profile& self, Profile peer, std::uint64_t epoch, Owner& 
   owner_.Arm(last_ping_ + ping_interval_);
 }
 
-void Session::Send(Post post) {
+std::uint64_t Session::Send(Post post) {
   hurry_ = hurry_ || post.call != 0;  // Until it settles, the ticket cannot serve another reader.
   hurried_ = false;
-  outbox_.Add({.post = std::move(post)});
+  const bool is_message = post.call == 0;
+  const std::uint64_t seq = outbox_.Add({.post = std::move(post)});
+  if (is_message) last_message_ = seq;
   Flush();
+  return seq;
+}
+
+void Session::Send(const FailedSend& failed) {
+  pb::Entry entry;
+  pb::Withdrawn& marker = *entry.mutable_withdrawn();
+  marker.set_request_id(failed.request_id);
+  marker.set_key(failed.key);
+  marker.set_many(failed.many);
+  Encode(failed.error, *marker.mutable_failure());
+  sending_credit_.Take(0);
+  hurried_ = false;
+  last_message_ = outbox_.last() + 1;
+  Send(std::move(entry));
 }
 
 void Session::Send(pb::Entry control) {
-  const bool refusal = control.has_verdict() && !control.verdict().was_delivered();
-  const std::uint64_t seq =
-      outbox_.Add({.control = std::make_shared<pb::Entry>(std::move(control))});
-  if (refusal) last_refusal_ = seq;
+  if (control.has_verdict())
+    (control.verdict().was_delivered() ? last_late_verdict_ : last_refusal_) = outbox_.last() + 1;
+  outbox_.Add({.control = std::make_shared<pb::Entry>(std::move(control))});
   Flush();
 }
 
@@ -98,7 +113,10 @@ void Session::Transmit(pb::Frame& frame) {
 
 void Session::SendStatus() {
   pb::Frame frame;
-  if (said_bye_) frame.mutable_bye();
+  if (said_bye_) {
+    frame.mutable_bye()->set_last_message(last_message_);
+    frame.mutable_bye()->set_last_late_verdict(last_late_verdict_);
+  }
   Transmit(frame);
 }
 

@@ -52,7 +52,10 @@ class Session {
   // For messages to the peer. Take it before staging, and Refund it if the Post is never made.
   Credit& credit() { return sending_credit_; }
   const Credit& credit() const { return sending_credit_; }
-  void Send(Post post);
+  // Returns the entry's seq.
+  std::uint64_t Send(Post post);
+  // Takes one message of credit, whether or not there is any.
+  void Send(const FailedSend& failed);
   void Send(pb::Entry control);
   // Asks the peer not to delay its next status, since someone here is waiting for it.
   void Hurry();
@@ -64,7 +67,8 @@ class Session {
   void Reconnected();
   // Whether the frame shows that the peer has forgotten this session and started another.
   bool IsSupersededBy(const pb::Frame& frame) const;
-  void Receive(pb::Frame& frame, const Payload& chunk);
+  // Returns whether it brought an entry, an acknowledgement or credit.
+  bool Receive(pb::Frame& frame, const Payload& chunk);
 
   bool IsPulling(std::uint64_t seq) const { return arrivals_.IsPulling(seq); }
   void OnRoom(std::uint64_t seq, Payload room);
@@ -75,7 +79,8 @@ class Session {
 
   // A message has left the inbox.
   void ReturnCredit(std::uint64_t cost);
-  void ReportExpiry(std::uint64_t seq, const Error& error);
+  // Tells the peer that a message that was delivered will never be read.
+  void ReportUnread(std::uint64_t seq, const Error& error);
   // Messages of an earlier session may be missing. A gap says so before this one delivers any.
   void SuspectLoss(std::string_view why) { suspicion_ = why; }
   // Whether a later session with this peer has to suspect that.
@@ -98,7 +103,8 @@ class Session {
   void ServePull(Arrivals::Range range);
 
   bool Agree(const pb::Frame& frame);
-  void ReceiveStatus(const pb::Status& status);
+  bool ReceiveStatus(const pb::Status& status);
+  void ReceiveBye(const pb::Bye& bye);
   void ReceiveEntry(pb::Entry& entry);
   void ReceivePost(std::uint64_t seq, pb::Post& post);
   void ReceiveWithdrawn(const pb::Entry& entry);
@@ -131,6 +137,8 @@ class Session {
 
   Outbox outbox_;
   Credit sending_credit_;
+  std::uint64_t last_message_ = 0;  // These two go with a Bye.
+  std::uint64_t last_late_verdict_ = 0;
   bool hurry_ = false;    // Goes with the next status.
   bool hurried_ = false;  // And nothing has changed since.
 

@@ -21,6 +21,13 @@ std::shared_ptr<const Contents> BareContents(const std::string& request_id,
                                              .key = key.substr(0, kMaxNameBytes)});
 }
 
+// What a receiver is told of a send that failed with `code`. Most codes would mean something else
+// from a receive: Timeout that nothing matched, and Closed that its own endpoint is closed.
+ErrorCode GapCode(ErrorCode code) {
+  if (code == ErrorCode::kPeerLost || code == ErrorCode::kClosed) return ErrorCode::kPeerLost;
+  return code == ErrorCode::kExhausted ? code : ErrorCode::kExpired;
+}
+
 pb::Entry VerdictOn(std::uint64_t seq, const Error& error, bool was_delivered) {
   pb::Entry entry;
   pb::Verdict& verdict = *entry.mutable_verdict();
@@ -53,8 +60,8 @@ bool Session::Agree(const pb::Frame& frame) {
   return false;
 }
 
-void Session::Receive(pb::Frame& frame, const Payload& chunk) {
-  if (state_ == PeerState::kGone || !Agree(frame)) return;
+bool Session::Receive(pb::Frame& frame, const Payload& chunk) {
+  if (state_ == PeerState::kGone || !Agree(frame)) return false;
   last_heard_ = owner_.now();
   if (state_ != PeerState::kUp) {
     if (!std::exchange(agreed_, true) && !suspicion_.empty()) ReportUnknownLoss(suspicion_);
@@ -72,29 +79,39 @@ void Session::Receive(pb::Frame& frame, const Payload& chunk) {
       ServePull({frame.pull().seq(), frame.pull().offset(), frame.pull().size()});
       break;
     case pb::Frame::kChunk:
-      return ReceiveChunk(frame, chunk);
+      ReceiveChunk(frame, chunk);
+      return false;
     default:
       break;
   }
-  ReceiveStatus(frame.status());
-  if (frame.has_bye()) {
-    const bool missed = !said_bye_ && frame.status().sent() > received_;
-    if (!said_bye_) SayBye();
-    End(PeerState::kGone, std::string(kHasClosed));
-    if (missed) ReportUnknownLoss("closed while its connection was broken");
+  const bool news = ReceiveStatus(frame.status());
+  if (frame.has_bye()) ReceiveBye(frame.bye());
+  return news || frame.has_entry();
+}
+
+void Session::ReceiveBye(const pb::Bye& bye) {
+  if (said_bye_) return End(PeerState::kGone, std::string(kWeClosed));
+  SayBye();
+  End(PeerState::kGone, std::string(kHasClosed));
+  if (bye.last_message() > received_) ReportUnknownLoss("closed while it was out of touch");
+  if (bye.last_late_verdict() > received_) {
+    host_.OnLateFailure({id(), epoch_, 0},
+                        PeerLost(fmt::format("{} has closed, and left messages of ours unread",
+                                             base::Quote(peer().name))));
   }
 }
 
-void Session::ReceiveStatus(const pb::Status& status) {
+// Returns whether it brought an acknowledgement or credit.
+bool Session::ReceiveStatus(const pb::Status& status) {
   if (status.settled() > outbox_.last()) {
-    return host_.OnMalformed(peer(), "it acknowledged what was never sent");
+    host_.OnMalformed(peer(), "it acknowledged what was never sent");
+    return false;
   }
   // Until its refusals have arrived, `settled` would pass them off as deliveries.
-  if (status.settled() > outbox_.settled() && status.last_refusal() <= received_) {
-    hurried_ = false;
-    outbox_.Settle(status.settled());
-  }
-  if (sending_credit_.Update({status.freed_bytes(), status.freed_messages()})) hurried_ = false;
+  bool news = status.settled() > outbox_.settled() && status.last_refusal() <= received_;
+  if (news) outbox_.Settle(status.settled());
+  news = sending_credit_.Update({status.freed_bytes(), status.freed_messages()}) || news;
+  if (news) hurried_ = false;
 
   // The resume rule: send again from the first entry that the peer lacks.
   if (status.resend()) outbox_.Rewind(status.received());
@@ -108,6 +125,7 @@ void Session::ReceiveStatus(const pb::Status& status) {
   } else if (peer_is_waiting_ && status_due_ != base::kNever) {
     SendStatus();
   }
+  return news;
 }
 
 void Session::ReceiveEntry(pb::Entry& entry) {
@@ -152,6 +170,7 @@ void Session::ReceivePost(std::uint64_t seq, pb::Post& post) {
       post.call() != 0 || receiving_credit_.Admits(post.cost(), self_.inbox_max);
   Letter letter = NewLetter(seq, post.call(), post.cost());
   letter.ttl = DecodeDuration(post.ttl_ns());
+  letter.counted = post.counted();
   bool pull = false;
   try {
     pull = OpenPayload(post, letter);
@@ -195,18 +214,31 @@ bool Session::OpenPayload(pb::Post& post, Letter& letter) {
 void Session::ReceiveWithdrawn(const pb::Entry& entry) {
   const pb::Withdrawn& marker = entry.withdrawn();
   Letter letter = NewLetter(entry.seq(), marker.call(), marker.cost());
+  letter.many = marker.many();
   letter.parcel.contents = BareContents(marker.request_id(), marker.key());
-  letter.gap = Unreceived(letter, ErrorCode::kPeerLost, kLostTouch);
+  if (!marker.has_failure()) {
+    letter.gap = Unreceived(letter, ErrorCode::kPeerLost, kLostTouch);
+  } else if (const Error failure = Decode(marker.failure()); letter.many) {
+    letter.gap = Error(GapCode(failure.code()),
+                       fmt::format("messages from {} were lost, too many to report one by one: {}",
+                                   base::Quote(peer().name), failure.what()));
+  } else {
+    letter.gap = Unreceived(letter, GapCode(failure.code()),
+                            fmt::format("its send failed: {}", failure.what()));
+  }
   arrivals_.Add(std::move(letter), false);
   Advance();
 }
 
 void Session::ReceiveVerdict(const pb::Entry& entry) {
   const pb::Verdict& verdict = entry.verdict();
-  if (verdict.was_delivered()) {
-    host_.OnLateFailure(Decode(verdict.failure()));
-  } else if (Post* post = outbox_.Find(verdict.seq())) {
-    Outbox::Decide(*post, Decode(verdict.failure()));
+  const Error failure = Decode(verdict.failure());
+  Post* post = outbox_.Find(verdict.seq());
+  // A message that expired was still delivered, however soon its verdict comes.
+  if (verdict.was_delivered() && (post == nullptr || failure.code() == ErrorCode::kExpired)) {
+    host_.OnLateFailure({id(), epoch_, verdict.seq()}, failure);
+  } else if (post != nullptr) {
+    Outbox::Decide(*post, failure);
   }
 }
 
@@ -288,12 +320,12 @@ void Session::ReturnCredit(std::uint64_t cost) {
   if (state_ == PeerState::kUp) ScheduleStatus();
 }
 
-void Session::ReportExpiry(std::uint64_t seq, const Error& error) {
+void Session::ReportUnread(std::uint64_t seq, const Error& error) {
   Send(VerdictOn(seq, error, true));
 }
 
 void Session::ReportUnknownLoss(std::string_view why) {
-  Letter letter{.sender = shared_peer_};
+  Letter letter{.sender = shared_peer_, .many = true};
   letter.BecomeGap(PeerLost(
       fmt::format("messages from {} may have been lost: it {}", base::Quote(peer().name), why)));
   owner_.Deliver(std::move(letter));

@@ -33,6 +33,7 @@ std::uint64_t Tickets::Put(Parcel parcel, const Terms& terms, Time now) {
   if (terms.keyed) ended_keys_.Erase(contents.key);
   by_request_.emplace(contents.request_id, id);
   by_expiry_.emplace(expires, id);
+  descriptor_bytes_ += contents.DescriptorBytes();
   tickets_.emplace(id, Ticket{std::move(parcel), terms, expires});
   if (terms.keyed) RetryWaiting();
   return id;
@@ -62,6 +63,7 @@ void Tickets::End(std::uint64_t id, Time now) {
   const Contents& contents = *ticket.parcel.contents;
   by_expiry_.erase({ticket.expires, id});
   by_request_.erase({contents.request_id, id});
+  descriptor_bytes_ -= contents.DescriptorBytes();
   if (ticket.terms.keyed) {
     by_key_.erase(contents.key);
     ended_keys_.Touch(contents.key, now);
@@ -154,7 +156,8 @@ bool Tickets::TryGet(const Caller& caller) try {
               .ticket = id,
               .parcel = ticket.parcel,
               .partial = !ask.select.empty(),
-              .exclusive = limit == 1U};
+              .exclusive = limit == 1U,
+              .counted = limit.has_value()};
   if (grant.partial) {
     const Contents& whole = *ticket.parcel.contents;
     grant.parcel.contents = std::make_shared<Contents>(

@@ -65,6 +65,7 @@ class Tickets {
 
   Time next_expiry() const;
   std::size_t size() const { return tickets_.size(); }
+  std::uint64_t descriptor_bytes() const { return descriptor_bytes_; }
 
  private:
   struct Ticket {
@@ -82,6 +83,7 @@ class Tickets {
 
   std::string owner_;
   std::uint64_t last_id_ = 0;
+  std::uint64_t descriptor_bytes_ = 0;
   std::unordered_map<std::uint64_t, Ticket> tickets_;
   std::unordered_map<std::string, std::uint64_t> by_key_;
   std::set<std::pair<std::string, std::uint64_t>> by_request_;

@@ -3,6 +3,7 @@
 // Spares our headers the generated one, which is slow to compile.
 namespace tensorferry::wire::v1 {
 class Ask;
+class Bye;
 class Entry;
 class Failure;
 class Frame;

@@ -35,6 +35,7 @@ class Receiver {
       while (!Done() && AwaitReadable(endpoint_.fileno())) {
         if (Take()) SaveTaken();
       }
+      Drain();
       Close();
       SaveTaken();
     } catch (const std::exception&) {
@@ -68,14 +69,21 @@ class Receiver {
     return true;
   }
 
-  // What is in the inbox counts as delivered, so it is taken out first. Messages outlive the
-  // endpoint, and writing them afterwards lets no more arrive meanwhile.
+  // Takes what the inbox holds, up to the count. Messages outlive the endpoint, and writing them
+  // after it has closed lets no more arrive meanwhile.
+  void Drain() {
+    const base::Time deadline = base::Clock::now() + kDrainTime;
+    while (!(count_ && written_ + taken_.size() >= *count_) && Take() &&
+           base::Clock::now() < deadline) {
+    }
+  }
+
+  // This tells the senders of whatever is still in the inbox.
   void Close() {
     if (std::exchange(closed_, true)) return;
-    const base::Time deadline = base::Clock::now() + kDrainTime;
-    while (Take() && base::Clock::now() < deadline) {
-    }
+    const auto unread = static_cast<std::uint64_t>(endpoint_.stats().at("inbox_messages"));
     endpoint_.Close();
+    if (unread != 0) Complain("left {} unread", FormatCount(unread, "message"));
   }
 
   void SaveTaken() {

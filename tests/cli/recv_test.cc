@@ -61,6 +61,23 @@ TEST_F(Recv, ASignalStillWritesWhatWasDelivered) {
   EXPECT_EQ(ListDirectory(PathOf("out")).size(), 300);
 }
 
+TEST_F(Recv, TellsTheSenderOfMessagesPastTheCount) {
+  const Running receiver = StartReceiver({"--count", "1"});
+  Endpoint sender("prefill", node_.config());
+  ASSERT_FALSE(sender.TryGet("decode", "none", {.timeout = Duration::max()}));
+  ASSERT_TRUE(Eventually([&] { return sender.stats().at("peer_up") == 1; }));
+  receiver->Signal(SIGSTOP);
+  std::vector<Delivery> deliveries;
+  for (const char* key : {"0", "1", "2"})
+    deliveries.push_back(sender.Send("decode", {}, {.key = key}));
+  receiver->Signal(SIGCONT);
+  ASSERT_TRUE(receiver->Exits(0));
+  ASSERT_TRUE(Eventually([&] { return sender.peers().empty(); }));
+  deliveries[0].Wait();
+  EXPECT_THROW(deliveries[1].Wait(), PeerLost);
+  EXPECT_THROW(deliveries[2].Wait(), PeerLost);
+}
+
 TEST_F(Recv, ASignalBeforeTheCountIsAFailure) {
   const Running receiver = StartReceiver({"--count", "2"});
   SendBlob();

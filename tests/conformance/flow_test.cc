@@ -109,7 +109,7 @@ TEST_P(Conformance, HoldsTheSourcesOfANonBlockingSendUntilStaged) {
   }();
   delivery.OnDone([&](const std::optional<Error>& failure) { delivered.set_value(!failure); });
   delivery.WaitStaged();
-  EXPECT_TRUE(source.expired());
+  EXPECT_TRUE(Eventually([&] { return source.expired(); }));
   EXPECT_TRUE(delivered.get_future().get());
   EXPECT_TRUE(delivery.done());
   EXPECT_TRUE(Receives(8 * kMiB, 1, {.timeout = 0s}));

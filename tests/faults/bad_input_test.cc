@@ -255,19 +255,19 @@ pb::Hello HelloOfVersions(std::uint32_t oldest, std::uint32_t newest) {
   return hello;
 }
 
-TEST_F(BadInput, AHelloOfAnotherVersionIsRefusedAndOneOfTheNextIsNot) {
+TEST_F(BadInput, AHelloOfAnotherVersionIsRefused) {
   pb::Hello nameless = FakePeer::GoodHello();
   nameless.clear_name();
-  for (const pb::Hello& hello : {HelloOfVersions(98, 99), HelloOfVersions(0, 0), nameless}) {
+  for (const pb::Hello& hello : {HelloOfVersions(98, 99), HelloOfVersions(1, 1), nameless}) {
     fake.SendHello(hello);
     fake.Await([](const pb::Frame& frame) { return frame.has_hello(); });
   }
   fake.Send(fake.NewFrame());
   fake.Await([](const pb::Frame& frame) { return frame.has_stranger(); });
   EXPECT_EQ(Refusals(), 3);
-  EXPECT_EQ(worker.Logged({"'fake' speaks protocol versions 98 to 99"}), 1);
+  EXPECT_EQ(worker.Logged({"'fake' speaks protocol version 99"}), 1);
 
-  fake.Greet(HelloOfVersions(protocol::kVersion, protocol::kVersion + 1));
+  fake.Greet(FakePeer::GoodHello());
   ExpectGoodMessage();
 }
 
@@ -279,7 +279,7 @@ TEST_F(Faults, ASendToAPeerOfAnotherVersionNamesBoth) {
   EXPECT_TRUE(Eventually([&] {
     fake.SendHello(HelloOfVersions(98, 99));
     return static_cast<bool>(Raises<Timeout>([&] { sender.Send(address, {.timeout = 20ms}); },
-                                             {"versions 98 to 99", "this release 1 to"}));
+                                             {"version 99", "this release version 2"}));
   }));
 }
 

@@ -71,7 +71,7 @@ pb::Frame FakePeer::Await(const std::function<bool(const pb::Frame&)>& wanted) {
 pb::Hello FakePeer::GoodHello() {
   pb::Hello hello;
   hello.set_version(protocol::kVersion);
-  hello.set_oldest_version(protocol::kOldestVersion);
+  hello.set_oldest_version(protocol::kVersion);
   hello.set_instance(kInstance);
   hello.set_name("fake");
   hello.set_group("default");

@@ -52,11 +52,11 @@ def test_cancelling_a_receive_loses_nothing(sender, receiver):
 def test_a_receive_sleeps_while_only_other_messages_wait(sender, receiver, monkeypatch):
     sender.send("receiver", {}, "other").wait()
     looks = []
-    look = receiver.try_recv
-    monkeypatch.setattr(receiver, "try_recv", lambda *args: looks.append(1) or look(*args))
-    with pytest.raises(tensorferry.Timeout, match=r"0\.3s.*'wanted'.*'other'"):
+    wait = asyncio.Event.wait
+    monkeypatch.setattr(asyncio.Event, "wait", lambda event: looks.append(1) or wait(event))
+    with pytest.raises(tensorferry.Timeout, match=r"'wanted'.*300 ?ms.*'other'"):
         run(receiver.recv_async("wanted", timeout=0.3))
-    assert len(looks) < 10
+    assert 0 < len(looks) < 10
 
 
 @pytest.mark.parametrize(
@@ -119,6 +119,7 @@ def test_get_async(sender, receiver):
         abandoned.cancel()
         await asyncio.wait([abandoned])
         receiver.send("sender", {}).wait()
+        sender.recv()
 
         early = asyncio.create_task(receiver.get_async("sender", key="k"))
         ticket = sender.put({"x": np.arange(MIB)}, key="k")

@@ -108,8 +108,11 @@ class TENSORFERRY_API Delivery {
   bool done() const;
 
   // Returns once the message is in every inbox. Otherwise throws the failure, naming the receivers
-  // that it concerns. A Timeout from this wait leaves the send under way.
+  // that it concerns. A Timeout from this wait leaves the send under way. Once a receiver has
+  // closed without reading the message, this throws even if it has returned before.
   void Wait(Patience timeout = {}) const;
+  // As Wait, but returns each receiver's failure, if it has one, in the order of the call.
+  std::vector<std::optional<Error>> Outcomes(Patience timeout = {}) const;
 
   // Calls `callback` once, with the failure if there is one: at once if done, and otherwise on a
   // thread that the endpoint keeps for callbacks.
@@ -142,11 +145,13 @@ class TENSORFERRY_API Endpoint {
   // Waits for the receiver, for credit and for room, copies the tensors, and returns once their
   // memory may be overwritten. When it throws, nothing was sent.
   Delivery Send(const Target& to, TensorList tensors, const SendOptions& options = {});
-  // The same to several receivers, staged once.
+  // The same to several receivers, staged once. One that is lost or gone fails alone.
   Delivery SendToAll(const std::vector<Target>& to, TensorList tensors,
                      const SendOptions& options = {});
 
   // The oldest message that matches. Where one was lost or has expired, throws once in its place.
+  // With a filter on a sender or a request, throws PeerLost rather than wait for a sender that has
+  // gone.
   Message Recv(const RecvOptions& options = {});
   // As Recv, but std::nullopt instead of Timeout, and it waits only if given a timeout.
   std::optional<Message> TryRecv(const RecvOptions& options = {});
@@ -177,7 +182,7 @@ class TENSORFERRY_API Endpoint {
   // Waits until every send so far is done, then throws any failure or expiry that nobody has seen.
   void Flush(Patience timeout = {});
   // Flushes, wakes every waiting call with Closed, and frees everything that no view still holds.
-  // The endpoint is closed even when this throws.
+  // The senders of unread messages are told. The endpoint is closed even when this throws.
   void Close(Patience timeout = {});
 
   std::vector<PeerStatus> peers() const;

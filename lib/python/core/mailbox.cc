@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/fork.h"
+#include "base/log.h"
 #include "core/bell.h"
 #include "core/convert.h"
 
@@ -44,6 +45,7 @@ void PostLine(LogLevel level, std::string_view line) {
       mail.lines.emplace_back(level, line);
     } else {
       ++mail.lost_lines;
+      base::CountDroppedLogLine();
     }
   });
 }
@@ -91,6 +93,7 @@ void BindMailbox(nb::module_& module) {
   SetLogSink(PostLine);
   module.def("mailbox_fileno", [] { return base::PerProcess<Mailbox>().bell.fileno(); });
   module.def("collect_mail", Collect);
+  module.def("count_dropped_log_line", base::CountDroppedLogLine);
 }
 
 }  // namespace tensorferry::python

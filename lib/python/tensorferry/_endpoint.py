@@ -1,15 +1,14 @@
 from __future__ import annotations
 
-import asyncio
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeAlias
 
-from tensorferry import _core, _dtypes, _events, _settings, _waiting
+from tensorferry import _core, _dtypes, _events, _log, _settings, _waiting
 from tensorferry._core import Buffer, Message, Peer
 from tensorferry._outcomes import Delivery
-from tensorferry.errors import Error, InvalidArgument, Timeout
+from tensorferry.errors import Error, InvalidArgument
 
 Target: TypeAlias = str | Peer
 Select: TypeAlias = Mapping[str, slice | None] | Iterable[str] | None
@@ -65,7 +64,7 @@ class Endpoint:
     def _open(self, name: str | None, file: str | None, settings: dict[str, str]) -> None:
         _events.start()
         self._core = _core.Endpoint(name, file, settings)
-        self._changes: dict[asyncio.AbstractEventLoop, _waiting.Changes] = {}
+        self._async = _waiting.AsyncWaiter(self._core)
         _events.flush_at_exit(self)
 
     @property
@@ -114,7 +113,10 @@ class Endpoint:
         sender: Target | None = None,
         timeout: float | None = None,
     ) -> Message:
-        """The oldest message that matches. Where one was lost or has expired, raises once."""
+        """The oldest message that matches. Where one was lost or has expired, raises once.
+
+        With a `sender` or a `request_id`, raises PeerLost rather than wait for one that has gone.
+        """
         return self._core.recv(request_id, key, sender, timeout, True)
 
     def try_recv(
@@ -135,33 +137,7 @@ class Endpoint:
         timeout: float | None = None,
     ) -> Message:
         """As `recv`. A message leaves the inbox only as this returns, so a cancel loses nothing."""
-        if timeout is not None and not timeout >= 0:
-            raise InvalidArgument(f"timeout must be 0 seconds or more, and this is {timeout}")
-        if message := self.try_recv(request_id, key, sender):
-            return message
-        loop = asyncio.get_running_loop()
-        if loop not in self._changes:
-            for other in list(self._changes):
-                if other.is_closed():
-                    self._changes.pop(other, None)
-            self._changes[loop] = _waiting.Changes(self._core, loop)
-        changes = self._changes[loop]
-        deadline = loop.time() + (float("inf") if timeout is None else timeout)
-        with changes.waiter() as changed:
-            while (left := deadline - loop.time()) > 0:
-                changed.clear()
-                changes.arm()
-                if message := self.try_recv(request_id, key, sender):
-                    return message
-                timer = loop.call_later(min(left, 3600), changed.set)
-                try:
-                    await changed.wait()
-                finally:
-                    timer.cancel()
-        try:
-            return self.recv(request_id, key, sender, 0)
-        except Timeout as error:
-            raise Timeout(f"after {timeout:g}s, {error}") from None
+        return await self._async.wait(self._core.begin_recv(request_id, key, sender, timeout))
 
     def empty(
         self, shape: SupportsIndex | Iterable[int], dtype: object, timeout: float | None = None
@@ -221,11 +197,9 @@ class Endpoint:
         key: str | None = None,
         timeout: float | None = None,
     ) -> Message:
-        """As `get`. If it is cancelled with the answer on its way, that still counts as a read."""
-        rows = _selections(select)
-        return await _waiting.in_thread(
-            lambda check: self._core.get(ticket, key, rows, timeout, check)
-        )
+        """As `get`. After a cancel, the same call still finds the tensors."""
+        call = self._core.begin_get(ticket, key, _selections(select), timeout)
+        return await self._async.wait(call)
 
     def renew(self, ticket: bytes, ttl: float | None = None, timeout: float | None = None) -> None:
         """Restarts a ticket's TTL, or gives it a new one. Raises Expired once it has ended."""
@@ -248,7 +222,10 @@ class Endpoint:
         self._core.flush(timeout)
 
     def close(self, timeout: float | None = None) -> None:
-        """Flushes, and wakes every waiting call with Closed. It closes even when it raises."""
+        """Flushes, and wakes every waiting call with Closed. It closes even when it raises.
+
+        The senders of messages that are still unread are told.
+        """
         self._core.close(timeout)
 
     def peers(self) -> list[PeerStatus]:
@@ -276,7 +253,7 @@ class Endpoint:
         except Error as failure:
             if error is None:
                 raise
-            _events.logger.error("%r closed with a failure: %s", self, failure)
+            _log.logger.error("%r closed with a failure: %s", self, failure)
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.name!r} at {self.address!r}>"

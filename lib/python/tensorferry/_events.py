@@ -1,6 +1,7 @@
 """The thread that takes log lines and callbacks from the library, and the end of the process."""
 
 import atexit
+import contextlib
 import logging
 import os
 import select
@@ -9,8 +10,8 @@ import threading
 import weakref
 from typing import Protocol
 
-from tensorferry import _core
-from tensorferry.errors import Closed, Error
+from tensorferry import _core, _log
+from tensorferry.errors import Closed, Error, Exhausted
 
 logger = logging.getLogger("tensorferry")
 
@@ -19,6 +20,8 @@ _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
 
 class _Flushable(Protocol):
     def flush(self) -> None: ...
+
+    def close(self, timeout: float | None = None) -> None: ...
 
 
 class _Process:
@@ -41,10 +44,17 @@ def start() -> None:
     with _process.lock:
         if not _process.started:
             arguments = [_core.mailbox_fileno()]
-            threading.Thread(target=_serve, args=arguments, name="tensorferry", daemon=True).start()
+            thread = threading.Thread(
+                target=_serve, args=arguments, name="tensorferry", daemon=True
+            )
+            try:
+                _log.logger.start()
+                thread.start()
+            except RuntimeError as error:
+                raise Exhausted(f"cannot start the package's threads: {error}") from error
             # A child of multiprocessing ends without running atexit's functions.
             if util := sys.modules.get("multiprocessing.util"):
-                util.Finalize(None, _finish, exitpriority=-1)
+                util.Finalize(None, _finish_child, exitpriority=-1)
             _process.started = True
 
 
@@ -57,13 +67,13 @@ def _deliver() -> None:
     with _process.delivering:
         lines, dropped, calls = _core.collect_mail()
         for level, line in lines:
-            logger.log(_LEVELS[level], "%s", line)
+            _log.logger.log(_LEVELS[level], "%s", line)
     dropped.clear()
     for callback, failure in calls:
         try:
             callback(failure)
         except BaseException:
-            logger.exception("a callback raised")
+            _log.logger.exception("a callback raised")
 
 
 def _serve(bell: int) -> None:
@@ -73,8 +83,8 @@ def _serve(bell: int) -> None:
         _deliver()
 
 
-def _finish() -> None:
-    # Closing would raise in daemon threads that still wait. The kernel frees the rest.
+def _finish() -> list[_Flushable]:
+    # Closing would raise in daemon threads that still wait, so the library does that afterwards.
     with _process.lock:
         endpoints = list(_process.endpoints)
         _process.endpoints.clear()
@@ -84,8 +94,23 @@ def _finish() -> None:
         except Closed:
             pass
         except Error as error:
-            logger.error("%r ends with a failure that nobody has seen: %s", endpoint, error)
+            _log.logger.error("%r ends with a failure that nobody has seen: %s", endpoint, error)
     _deliver()
+    _log.logger.flush()
+    return endpoints
+
+
+def _finish_child() -> None:
+    """A child of multiprocessing never gets to that point, and its peers would think it killed."""
+    endpoints = _finish()
+    others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+    if sys.modules["multiprocessing"].parent_process() is None or not all(t.daemon for t in others):
+        return
+    report = threading.excepthook
+    threading.excepthook = lambda raised: None if raised.exc_type is Closed else report(raised)
+    for endpoint in endpoints:
+        with contextlib.suppress(Error):
+            endpoint.close(0.5)
 
 
 def _forget_parent() -> None:

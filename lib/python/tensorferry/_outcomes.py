@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
-from tensorferry import _core, _events
+from tensorferry import _core, _log
 from tensorferry.errors import Error
 
 _Handle = TypeVar("_Handle", _core.Delivery, _core.Copy)
@@ -73,7 +73,7 @@ class _Outcome(Generic[_Handle]):
 
 def _log_unseen(failure: Error | None) -> None:
     if failure is not None:
-        _events.logger.error("a wait was cancelled, and so nobody has seen: %s", failure)
+        _log.logger.error("a wait was cancelled, and so nobody has seen: %s", failure)
 
 
 class Delivery(_Outcome[_core.Delivery]):
@@ -92,6 +92,10 @@ class Delivery(_Outcome[_core.Delivery]):
     def wait_staged(self, timeout: float | None = None) -> None:
         """Returns once `staged` is true."""
         self._handle.wait_staged(timeout)
+
+    def outcomes(self, timeout: float | None = None) -> list[Error | None]:
+        """Waits, and returns None or its error for each receiver, in the order given to `send`."""
+        return self._handle.outcomes(timeout)
 
 
 class Copy(_Outcome[_core.Copy]):

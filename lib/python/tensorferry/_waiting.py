@@ -1,33 +1,24 @@
-"""Waits for asyncio."""
+"""Waits for a message in asyncio."""
 
 import asyncio
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 from tensorferry import _core
 
-_Result = TypeVar("_Result")
 
-
-class Changes:
+class _Changes:
     """Wakes the tasks of one event loop when an endpoint may have something for them."""
 
-    def __init__(self, endpoint: _core.Endpoint, loop: asyncio.AbstractEventLoop) -> None:
-        self._endpoint = endpoint
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.watch = _core.Watch()
         self._loop = loop
-        self._watch = _core.Watch()
         self._waiters: dict[asyncio.Event, None] = {}  # In the order in which they came.
-
-    def arm(self) -> None:
-        """Has the next change, from now, set every waiter's event."""
-        self._watch.arm(self._endpoint)
 
     @contextlib.contextmanager
     def waiter(self) -> Iterator[asyncio.Event]:
         if not self._waiters:
-            self._loop.add_reader(self._watch.fileno(), self._wake)
+            self._loop.add_reader(self.watch.fileno(), self._wake)
         changed = asyncio.Event()
         self._waiters[changed] = None
         try:
@@ -35,51 +26,44 @@ class Changes:
         finally:
             del self._waiters[changed]
             if not self._waiters and not self._loop.is_closed():
-                self._loop.remove_reader(self._watch.fileno())
+                self._loop.remove_reader(self.watch.fileno())
 
     def _wake(self) -> None:
-        self._watch.clear()
+        self.watch.clear()
         for changed in self._waiters:
             changed.set()
 
 
-async def in_thread(call: Callable[[Callable[[], None]], _Result]) -> _Result:
-    """Runs `call` on a thread of its own, with a check that raises once this is cancelled.
+class AsyncWaiter:
+    """Drives one endpoint's receives and gets, on any number of event loops."""
 
-    The loop's executor has few threads, which calls that wait for long would use up.
-    """
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[_Result] = loop.create_future()
+    def __init__(self, endpoint: _core.Endpoint) -> None:
+        self._endpoint = endpoint
+        self._changes: dict[asyncio.AbstractEventLoop, _Changes] = {}
 
-    ended = asyncio.Event()
+    async def wait(self, call: _core.PolledWait) -> _core.Message:
+        """Takes the message only as it returns, so that a cancel loses nothing."""
+        with contextlib.closing(call):
+            if (message := call.poll()) is not None:
+                return message
+            loop = asyncio.get_running_loop()
+            changes = self._changes_on(loop)
+            with changes.waiter() as changed:
+                while True:
+                    changed.clear()
+                    changes.watch.arm(self._endpoint)
+                    if (message := call.poll()) is not None:
+                        return message
+                    timer = loop.call_later(call.seconds_to_next_poll(), changed.set)
+                    try:
+                        await changed.wait()
+                    finally:
+                        timer.cancel()
 
-    def check() -> None:
-        if future.cancelled() or loop.is_closed():
-            raise asyncio.CancelledError
-
-    def settle(result: list[_Result], error: Exception | None) -> None:
-        if future.cancelled():
-            return
-        if error is None:
-            future.set_result(result.pop())
-        else:
-            future.set_exception(error)
-
-    def run() -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            try:
-                result = [call(check)]
-            except asyncio.CancelledError:
-                pass
-            except Exception as error:
-                loop.call_soon_threadsafe(settle, [], error)
-            else:
-                loop.call_soon_threadsafe(settle, result, None)
-            loop.call_soon_threadsafe(ended.set)
-
-    threading.Thread(target=run, name="tensorferry-get", daemon=True).start()
-    try:
-        return await future
-    except asyncio.CancelledError:
-        await ended.wait()  # Until then the call could still take what a retry is meant to.
-        raise
+    def _changes_on(self, loop: asyncio.AbstractEventLoop) -> _Changes:
+        if loop not in self._changes:
+            for other in list(self._changes):
+                if other.is_closed():
+                    self._changes.pop(other, None)
+            self._changes[loop] = _Changes(loop)
+        return self._changes[loop]

@@ -182,7 +182,7 @@ class Victim : private protocol::Host {
     }
   }
 
-  void OnLateFailure(const Error&) override {}
+  void OnLateFailure(const protocol::EntryId&, const Error&) override {}
   void OnMalformed(const Peer&, std::string_view) override { refused_ = true; }
 
   static constexpr Duration kTtl = std::chrono::seconds(1);

@@ -91,16 +91,18 @@ TEST(Codec, RefusesAMalformedHello) {
   EXPECT_TRUE(refuses("too long", [](auto& h) { h.mutable_address()->resize(9 * kKiB); }));
 }
 
-TEST(Codec, TalksOnlyWhereTheVersionsOverlap) {
+TEST(Codec, RefusesHellosAndTicketsOfOtherVersions) {
   pb::Hello hello;
   Encode(SampleProfile(), hello);
-  hello.set_version(kVersion + 1);
-  EXPECT_EQ(Decode(hello).peer, SampleProfile().peer);
-  hello.set_oldest_version(kVersion + 1);
-  EXPECT_TRUE(Raises<ConfigError>([&] { Decode(hello); }, {"'n' speaks protocol versions"}));
-  hello.set_version(kOldestVersion - 1);
-  hello.set_oldest_version(kOldestVersion - 1);
-  EXPECT_TRUE(Raises<ConfigError>([&] { Decode(hello); }, {"'n' speaks protocol versions"}));
+  for (const std::uint32_t version : {kVersion - 1, kVersion + 1}) {
+    hello.set_version(version);
+    EXPECT_TRUE(Raises<ConfigError>([&] { Decode(hello); }, {"'n' speaks protocol version"}));
+  }
+  pb::Ticket ticket;
+  ASSERT_TRUE(ticket.ParseFromString(EncodeTicket({1, 2, "local://g/n"})));
+  ticket.clear_version();
+  EXPECT_TRUE(Raises<InvalidArgument>([&] { DecodeTicket(ticket.SerializeAsString()); },
+                                      {"'local://g/n' is of protocol version 1"}));
 }
 
 TEST(Codec, TamesAPeersFailureAndDurations) {

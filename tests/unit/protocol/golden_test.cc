@@ -1,4 +1,4 @@
-// The bytes of protocol version 1, which other releases speak too. Changing them takes a new
+// The bytes of protocol version 2, which other releases speak too. Changing them takes a new
 // version.
 
 #include <fmt/core.h>
@@ -25,16 +25,16 @@ void ExpectBytes(const google::protobuf::MessageLite& message, const std::string
   ExpectBytes(message.SerializeAsString(), expected);
 }
 
-TEST(Version1, Hello) {
+TEST(Version2, Hello) {
   pb::Frame frame;
   Encode(SampleProfile(), *frame.mutable_hello());
   frame.mutable_hello()->set_bulk(true);
   ExpectBytes(frame,
-              "422c 0801 1001 190807060504030201 22016e 2a0167 320b6c6f63616c3a2f2f672f6e "
+              "422c 0802 1002 190807060504030201 22016e 2a0167 320b6c6f63616c3a2f2f672f6e "
               "38ac02 4005 4801 50e807 5801");
 }
 
-TEST(Version1, EpochsAndStatus) {
+TEST(Version2, EpochsAndStatus) {
   pb::Frame frame;
   frame.set_epoch(1);
   frame.set_peer_epoch(2);
@@ -50,7 +50,7 @@ TEST(Version1, EpochsAndStatus) {
   ExpectBytes(frame, "0801 1002 1a10 0803 1004 1805 2006 2807 3008 3801 4001");
 }
 
-TEST(Version1, FramesOutsideTheStream) {
+TEST(Version2, FramesOutsideTheStream) {
   pb::Frame frame;
   frame.mutable_pull()->set_seq(1);
   frame.mutable_pull()->set_offset(2);
@@ -59,13 +59,14 @@ TEST(Version1, FramesOutsideTheStream) {
   frame.mutable_chunk()->set_seq(1);
   frame.mutable_chunk()->set_offset(2);
   ExpectBytes(frame, "3204 0801 1002");
-  frame.mutable_bye();
-  ExpectBytes(frame, "3a00");
+  frame.mutable_bye()->set_last_message(1);
+  frame.mutable_bye()->set_last_late_verdict(2);
+  ExpectBytes(frame, "3a04 0801 1002");
   frame.mutable_stranger();
   ExpectBytes(frame, "4a00");
 }
 
-TEST(Version1, Post) {
+TEST(Version2, Post) {
   const std::string head =
       "0a0172 12016b 1a016d "
       "2243 0a0f 0a03616263 12080100000002000000 1208 04100100 11040200 1a020200 "
@@ -83,13 +84,15 @@ TEST(Version1, Post) {
   ExpectBytes(lent, head + "3208 0801 1002 1803 2001" + tail);
 }
 
-TEST(Version1, OtherEntries) {
+TEST(Version2, OtherEntries) {
   pb::Entry entry;
   entry.mutable_withdrawn()->set_request_id("r");
   entry.mutable_withdrawn()->set_key("k");
   entry.mutable_withdrawn()->set_cost(1);
   entry.mutable_withdrawn()->set_call(2);
-  ExpectBytes(entry, "1a0a 0a0172 12016b 1801 2002");
+  Encode(Expired("e"), *entry.mutable_withdrawn()->mutable_failure());
+  entry.mutable_withdrawn()->set_many(true);
+  ExpectBytes(entry, "1a13 0a0172 12016b 1801 2002 2a05 0806 120165 3001");
   entry.mutable_verdict()->set_seq(1);
   Encode(Expired("e"), *entry.mutable_verdict()->mutable_failure());
   entry.mutable_verdict()->set_was_delivered(true);
@@ -105,7 +108,7 @@ TEST(Version1, OtherEntries) {
   ExpectBytes(entry, "3a09 0801 1205 0807 120163");
 }
 
-TEST(Version1, HandoffPackets) {
+TEST(Version2, HandoffPackets) {
   pb::Handoff packet;
   packet.set_lender_instance(1);
   ExpectBytes(packet, "090100000000000000");
@@ -124,9 +127,9 @@ TEST(Version1, HandoffPackets) {
   ExpectBytes(packet, "3206 0802 1003 1801");
 }
 
-TEST(Version1, Ticket) {
+TEST(Version2, Ticket) {
   ExpectBytes(EncodeTicket({0x0102030405060708, 300, "local://g/n"}),
-              "090807060504030201 10ac02 1a0b6c6f63616c3a2f2f672f6e");
+              "090807060504030201 10ac02 1a0b6c6f63616c3a2f2f672f6e 2002");
 }
 
 }  // namespace

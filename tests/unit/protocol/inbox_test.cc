@@ -65,7 +65,36 @@ TEST(Inbox, BoundsTheMergedGapsOfManySenders) {
   Inbox inbox;
   for (int i = 0; i < 3000; ++i) inbox.Add(Gap(std::to_string(i), "early"), Time());
   AddGaps(inbox, Inbox::kMaxGaps);
-  EXPECT_EQ(inbox.TakeRequest("").size(), 1024U);
+  EXPECT_EQ(inbox.TakeRequest("early").size(), MergedGaps::kMaxSenders + 1);
+  EXPECT_THAT(GapText(inbox.Take({.sender_name = "2999"})),
+              HasSubstr("1976 messages from several senders"));
+}
+
+TEST(Inbox, AMergedGapIsStillFoundOnceByItsRequestOrKey) {
+  Inbox inbox;
+  Letter gap = Gap("a", "r");
+  gap.parcel.contents = std::make_shared<Contents>(Contents{.request_id = "r", .key = "k"});
+  inbox.Add(gap, Time());
+  inbox.Add(Message("a", "r"), Time());
+  AddGaps(inbox, Inbox::kMaxGaps);
+
+  EXPECT_FALSE(inbox.Take({.request_id = "other"}));
+  EXPECT_FALSE(inbox.Take({.request_id = "r", .key = "other"}));
+  EXPECT_FALSE(inbox.Take({.request_id = "r", .sender_name = "b"}));
+  EXPECT_THAT(GapText(inbox.Take({.key = "k"})), HasSubstr("from 'a'"));
+  EXPECT_THAT(GapText(inbox.Take({.request_id = "r", .key = "k"})), HasSubstr("from 'a'"));
+  EXPECT_THAT(GapText(inbox.Take({.request_id = "r"})), HasSubstr("from 'a'"));
+  EXPECT_FALSE(inbox.Take({.request_id = "r"}).value().gap);
+}
+
+TEST(Inbox, AMessageThatIsPutBackKeepsItsPlaceAndItsExpiry) {
+  Inbox inbox;
+  for (const char* request : {"a", "b", "c", "b"}) inbox.Add(Message("s", request), Time());
+  inbox.PutBack(inbox.Take({.request_id = "b"}).value());
+  EXPECT_EQ(inbox.next_expiry(), Time() + kTtl);
+  EXPECT_EQ(inbox.Peek({.request_id = "b"})->serial, 2U);
+  for (std::uint64_t serial = 1; serial <= 4; ++serial)
+    EXPECT_EQ(inbox.Take({}).value().serial, serial);
 }
 
 TEST(Inbox, ExpiryLeavesAGapInPlaceAndCanTipItPastTheBound) {

@@ -1,0 +1,196 @@
+// The calls that wait for a message. Threads and asyncio drive the same internal::MessageWait.
+
+#include "endpoint/receiving.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/bell.h"
+#include "core/convert.h"
+#include "core/gil.h"
+#include "core/owned_endpoint.h"
+#include "endpoint/access.h"
+#include "endpoint/core.h"
+#include "endpoint/ticket_call.h"
+
+namespace tensorferry::python {
+namespace {
+
+using internal::Engine;
+using internal::MessageWait;
+using Rows = std::tuple<nb::object, std::optional<std::int64_t>, std::optional<std::int64_t>>;
+
+internal::Core& CoreOf(OwnedEndpoint& endpoint) { return internal::Access::CoreOf(*endpoint); }
+
+// Rings when a wait that found nothing may find something.
+class Watch {
+ public:
+  int fileno() const { return state_->bell.fileno(); }
+  void Clear() const { state_->bell.Clear(); }
+  void Arm(OwnedEndpoint& endpoint) const {
+    if (state_->armed.exchange(true)) return;
+    endpoint->OnChange([weak = std::weak_ptr(state_)] {
+      const auto state = weak.lock();
+      if (!state) return;
+      state->armed = false;
+      state->bell.Ring();
+    });
+  }
+
+ private:
+  struct State {
+    Bell bell;
+    std::atomic<bool> armed{false};
+  };
+
+  std::shared_ptr<State> state_ = std::make_shared<State>();
+};
+
+// Runs `step` of `wait`, and returns its message or None. Python would drop the result of a call
+// during which a signal came, so the handlers run here, while the message can still be put back.
+template <typename Step>
+nb::object Drive(internal::Core& core, MessageWait& wait, const Step& step,
+                 nb::handle check = Py_None) {
+  std::optional<Message> message = WithoutGil(
+      [&] { return core.Counted([&](Engine&) -> std::optional<Message> { return step(); }); },
+      check);
+  if (!message) return nb::none();
+  if (PyErr_CheckSignals() == 0) return Wrap(std::move(*message));
+  wait.PutBack();
+  throw nb::python_error();
+}
+
+RecvOptions ToRecvOptions(nb::handle request_id, nb::handle key, nb::handle sender,
+                          nb::handle timeout) {
+  RecvOptions options{OptionalText(request_id, "request_id"), OptionalText(key, "key"),
+                      std::nullopt, Seconds(timeout)};
+  if (!sender.is_none()) options.sender = ToTarget(sender, "sender");
+  return options;
+}
+
+base::Time DeadlineOf(const Engine& engine, const RecvOptions& options) {
+  return options.timeout ? engine.Deadline(options.timeout) : base::kNever;
+}
+
+// By key if there is one, and then `source` is its owner. Otherwise `source` is the ticket.
+std::unique_ptr<internal::TicketCall> NewGet(Engine& engine, nb::handle source, nb::handle key,
+                                             const std::vector<Rows>& select, bool at_once) {
+  protocol::Ask ask{.at_once = at_once};
+  for (const auto& [name, begin, end] : select)
+    ask.select.push_back({Text(name, "a tensor's name"), begin, end});
+  if (key.is_none() && !at_once) {
+    const std::string ticket = Bytes(source, "without a key, the ticket");
+    return std::make_unique<internal::TicketCall>(engine, std::string_view(ticket), std::move(ask));
+  }
+  ask.key = Text(key, "key");
+  return std::make_unique<internal::TicketCall>(engine, ToTarget(source, "with a key, the owner"),
+                                                std::move(ask));
+}
+
+nb::object Recv(OwnedEndpoint& self, nb::handle request_id, nb::handle key, nb::handle sender,
+                nb::handle timeout, bool must_have) {
+  const RecvOptions options = ToRecvOptions(request_id, key, sender, timeout);
+  internal::Core& core = CoreOf(self);
+  Engine& engine = core.engine();
+  internal::RecvWait wait(engine, options, must_have && !options.timeout);
+  if (must_have) return Drive(core, wait, [&] { return wait.Await(DeadlineOf(engine, options)); });
+  return Drive(core, wait, [&] {
+    return wait.Poll(engine.Deadline(options.timeout.value_or(Duration::zero())));
+  });
+}
+
+nb::object Get(OwnedEndpoint& self, nb::handle source, nb::handle key,
+               const std::vector<Rows>& select, nb::handle timeout, nb::handle check) {
+  internal::Core& core = CoreOf(self);
+  const base::Time deadline = core.engine().Deadline(Seconds(timeout));
+  const auto call = NewGet(core.engine(), source, key, select, false);
+  return Drive(
+      core, *call, [&] { return call->Await(deadline); }, check);
+}
+
+nb::object TryGet(OwnedEndpoint& self, nb::handle owner, nb::handle key,
+                  const std::vector<Rows>& select, nb::handle timeout) {
+  internal::Core& core = CoreOf(self);
+  const base::Time deadline = core.engine().Deadline(Seconds(timeout));
+  const auto call = NewGet(core.engine(), owner, key, select, true);
+  return Drive(core, *call, [&] { return call->AwaitIfPut(deadline); });
+}
+
+// A receive or a get that an event loop polls.
+class PolledWait {
+ public:
+  PolledWait(OwnedEndpoint& endpoint, nb::handle request_id, nb::handle key, nb::handle sender,
+             nb::handle timeout)
+      : endpoint_(nb::find(endpoint)),
+        core_(CoreOf(endpoint)),
+        options_(std::make_unique<RecvOptions>(ToRecvOptions(request_id, key, sender, timeout))),
+        deadline_(DeadlineOf(core_.engine(), *options_)),
+        wait_(std::make_unique<internal::RecvWait>(core_.engine(), *options_, !options_->timeout)) {
+  }
+
+  PolledWait(OwnedEndpoint& endpoint, nb::handle source, nb::handle key,
+             const std::vector<Rows>& select, nb::handle timeout)
+      : endpoint_(nb::find(endpoint)),
+        core_(CoreOf(endpoint)),
+        deadline_(core_.engine().Deadline(Seconds(timeout))),
+        wait_(NewGet(core_.engine(), source, key, select, false)) {}
+
+  // The message, or None. Past its deadline, raises Timeout instead.
+  nb::object Poll() {
+    if (!wait_) throw InvalidArgument("this wait has ended");
+    return Drive(core_, *wait_, [&]() -> std::optional<Message> {
+      const base::Time now = base::Clock::now();
+      return now < deadline_ ? wait_->Poll(now) : wait_->Await(now);
+    });
+  }
+
+  double SecondsToNextPoll() const {
+    const Duration longest =
+        wait_ && wait_->is_dialling() ? std::chrono::seconds(4) : std::chrono::seconds(3600);
+    return base::Seconds(std::min<Duration>(deadline_ - base::Clock::now(), longest));
+  }
+
+  void End() { wait_.reset(); }
+
+ private:
+  nb::object endpoint_;
+  internal::Core& core_;
+  std::unique_ptr<RecvOptions> options_;
+  base::Time deadline_;
+  std::unique_ptr<MessageWait> wait_;
+};
+
+}  // namespace
+
+void BindReceiving(nb::module_& module, nb::class_<OwnedEndpoint>& endpoint) {
+  const auto any = nb::arg().none();
+  endpoint.def("recv", Recv, any, any, any, any, any)
+      .def("get", Get, any, any, any, any, any)
+      .def("try_get", TryGet, any, any, any, any)
+      .def(
+          "begin_recv",
+          [](OwnedEndpoint& self, nb::handle request_id, nb::handle key, nb::handle sender,
+             nb::handle timeout) { return new PolledWait(self, request_id, key, sender, timeout); },
+          any, any, any, any)
+      .def(
+          "begin_get",
+          [](OwnedEndpoint& self, nb::handle source, nb::handle key,
+             const std::vector<Rows>& select,
+             nb::handle timeout) { return new PolledWait(self, source, key, select, timeout); },
+          any, any, any, any);
+  nb::class_<PolledWait>(module, "PolledWait")
+      .def("poll", &PolledWait::Poll)
+      .def("seconds_to_next_poll", &PolledWait::SecondsToNextPoll)
+      .def("close", &PolledWait::End);
+  nb::class_<Watch>(module, "Watch")
+      .def(nb::init<>())
+      .def("fileno", &Watch::fileno)
+      .def("clear", &Watch::Clear)
+      .def("arm", &Watch::Arm);
+}
+
+}  // namespace tensorferry::python
