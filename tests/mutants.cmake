@@ -1,8 +1,9 @@
 # tensorferry_mutant(<name> <suite> <filter> <file> <code> <wrong code>)
 #
-# Builds <suite>_test as mutant_<name>, with a broken copy of lib/<file>. The linker takes the copy,
-# and so never looks for the original in the layer's archive. The tests that match <filter> must
-# then fail. mutants.txt lists all this for `./dev mutants`.
+# Builds <suite>_test as mutant_<name>, with a copy of the layer of lib/<file> in which that file is
+# broken. The linker takes the copy, and so never looks in the layer's archive. The tests that match
+# <filter> must then fail. For the suite `soak`, it is the program that is built, and its soak that
+# must fail. mutants.txt lists all this for `./dev mutants`.
 function(tensorferry_mutant name suite filter file code wrong_code)
   set(original ${PROJECT_SOURCE_DIR}/lib/${file})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${original})
@@ -12,12 +13,22 @@ function(tensorferry_mutant name suite filter file code wrong_code)
     message(FATAL_ERROR "The mutant ${name} is stale: ${file} no longer has: ${code}")
   endif()
   file(CONFIGURE OUTPUT ${name}.cc CONTENT "@broken@" @ONLY)
-  add_executable(mutant_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cc
-                 $<TARGET_OBJECTS:${suite}_test>)
-  get_target_property(links ${suite}_test LINK_LIBRARIES)
-  target_link_libraries(mutant_${name} PRIVATE ${links})
-  add_dependencies(mutants mutant_${name} ${suite}_test)
-  file(APPEND ${PROJECT_BINARY_DIR}/mutants.txt "${name} ${suite}_test ${filter}\n")
+  string(REGEX MATCH "^[a-z]+" layer ${file})
+  get_target_property(sources tensorferry_${layer} SOURCES)
+  list(REMOVE_ITEM sources ${original})
+  add_executable(mutant_${name} EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/${name}.cc ${sources})
+
+  if(suite STREQUAL "soak")
+    set(program tensorferry_cli)
+    target_link_libraries(mutant_${name} PRIVATE tensorferry_commands)
+  else()
+    set(program ${suite}_test)
+    target_sources(mutant_${name} PRIVATE $<TARGET_OBJECTS:${program}>)
+    get_target_property(links ${program} LINK_LIBRARIES)
+    target_link_libraries(mutant_${name} PRIVATE ${links})
+  endif()
+  add_dependencies(mutants mutant_${name} ${program})
+  file(APPEND ${PROJECT_BINARY_DIR}/mutants.txt "${name} ${suite} ${filter}\n")
 endfunction()
 
 add_custom_target(mutants)
@@ -33,6 +44,18 @@ tensorferry_mutant(resume_takes_entries_after_a_loss simulation *Promises
                    protocol/session_receive.cc
                    "if (entry.seq() != received_ + 1) return;"
                    "if (entry.seq() <= received_) return;\n  received_ = entry.seq() - 1;")
+
+tensorferry_mutant(failed_send_leaves_no_gap simulation *Promises protocol/node.cc
+                   "session.Send(failed);" "")
+tensorferry_mutant(unknown_loss_skips_filters simulation *Promises protocol/node.cc
+                   "unknown_losses_.Add(added);" "")
+tensorferry_mutant(close_hides_unread_messages simulation *Promises protocol/inbox.cc
+                   "if (!entry.letter.gap) visit(entry.letter);" "static_cast<void>(entry), static_cast<void>(visit);")
+
+tensorferry_mutant(non_blocking_send_leaves_no_gap soak 20s endpoint/sending.cc
+                   "if (!gone_for_good &&" "if (!deferred_ && !gone_for_good &&")
+tensorferry_mutant(fan_out_leaves_no_gap soak 20s endpoint/sending.cc
+                   "if (!gone_for_good &&" "if (!receiver.failure && !gone_for_good &&")
 
 if(TARGET gpu_test)
   set(event_wait "driver.call_cuEventSynchronize(event.get())")

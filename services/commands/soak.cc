@@ -98,9 +98,10 @@ void PrintTotals(const Table& table) {
   };
   cli::Print("{} messages, {} verified", total(&Seat::messages),
              base::FormatBytes(total(&Seat::verified_bytes)));
-  cli::Print("{} kills, {} stops, {} cancels; {} gaps and {} errors in all were reported",
-             table.kills(), table.stops(), total(&Seat::cancels), total(&Seat::gaps),
-             total(&Seat::errors));
+  cli::Print(
+      "{} kills, {} stops, {} cancels, {} interrupts; {} gaps and {} errors in all were reported",
+      table.kills(), table.stops(), total(&Seat::cancels), total(&Seat::interrupts),
+      total(&Seat::gaps), total(&Seat::errors));
   if (total(&Seat::messages) == 0) throw Violation("no message arrived");
 }
 
@@ -125,10 +126,13 @@ int RunSoak(const cli::Invocation& invocation) {
       series.Sample(table.board());
     } while (!done());
   };
-  const auto play_then_rest = [&](Duration length) {
+  const auto play_then_rest = [&](Duration length, bool stop_first) {
     const cli::ProgressBar bar;
     const base::Time start = base::Clock::now();
     table.EndRest();
+    // However short the run, some player is lost to the others and then returns.
+    if (stop_first) table.StopFirstPlayer();
+    watch_until([&] { return !table.IsFirstPlayerStopped(); });
     for (base::Time now = start; now - start < length; now = base::Clock::now()) {
       bar.Draw(base::Seconds(now - start) / base::Seconds(length), "soaking");
       watch_until([&] {
@@ -141,8 +145,8 @@ int RunSoak(const cli::Invocation& invocation) {
     return table.FirstPlayersFootprint();
   };
 
-  const Table::Footprint before = play_then_rest(duration / 10);
-  const Table::Footprint after = play_then_rest(duration - duration / 10);
+  const Table::Footprint before = play_then_rest(duration / 10, false);
+  const Table::Footprint after = play_then_rest(duration - duration / 10, true);
   table.Finish();
   PrintTotals(table);
   cli::Print(

@@ -9,6 +9,7 @@
 namespace tensorferry::soak {
 
 inline constexpr std::size_t kMaxPlayers = 16;
+inline constexpr std::size_t kStreams = 2;  // From each player to each.
 inline constexpr const char* kPlayerCommand = "soak-player";
 
 // The metrics that a player publishes, which are also columns of the time series.
@@ -28,9 +29,24 @@ inline constexpr std::size_t kFirstMetricAtRest = 7;
 
 using Counter = std::atomic<std::uint64_t>;
 
+// The last serial of one stream, and the `born` of its sender.
+struct Mark {
+  Counter born;
+  Counter serial;
+
+  void Set(std::uint64_t sender_born, std::uint64_t last) {
+    born = sender_born;
+    serial = last;
+  }
+};
+using Marks = std::array<std::array<Mark, kStreams>, kMaxPlayers>;  // By the other's seat.
+
 // What one player shows. The counts go on across its restarts.
 struct Seat {
   Counter port;
+  Counter born;  // Microseconds on the clock, once this process could be reached.
+  Marks sent;
+  Marks seen;
   // Each thread counts its turns, so that a hang shows.
   Counter sender_turns;
   Counter receiver_turns;
@@ -42,6 +58,7 @@ struct Seat {
   Counter verified_bytes;
   Counter gaps;
   Counter cancels;
+  Counter interrupts;
   Counter errors;
 
   std::array<std::atomic<double>, kMetrics.size()> metrics;

@@ -12,14 +12,12 @@ constexpr std::uint64_t kStep = 0x9e3779b97f4a7c15;
 
 }  // namespace
 
-std::string Label::Encode() const {
-  return fmt::format("{} {} {} {}", seed, words, serial, ticket);
-}
+std::string Label::Encode() const { return fmt::format("{} {} {}", seed, words, ticket); }
 
 Label Label::Decode(const std::string& meta) {
   Label label;
   std::istringstream fields(meta);
-  (fields >> label.seed >> label.words >> label.serial).ignore();
+  (fields >> label.seed >> label.words).ignore();
   label.ticket.assign(std::istreambuf_iterator<char>(fields), {});
   return label;
 }

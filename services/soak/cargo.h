@@ -12,8 +12,7 @@ namespace tensorferry::soak {
 struct Label {
   std::uint64_t seed = 0;
   std::uint64_t words = 0;
-  std::uint64_t serial = 0;  // Among the numbered messages to its receiver, or 0.
-  std::string ticket;        // Of more tensors, to be fetched.
+  std::string ticket;  // Of more tensors, to be fetched.
 
   std::string Encode() const;
   static Label Decode(const std::string& meta);

@@ -11,6 +11,8 @@
 #include <functional>
 #include <thread>
 
+#include "base/interrupt.h"
+#include "base/random.h"
 #include "cli/command.h"
 #include "cli/system.h"
 #include "cli/terminal.h"
@@ -45,6 +47,12 @@ std::jthread Repeat(Seat& seat, Counter& turns, std::function<void()> turn) {
   return std::jthread([&seat, &turns, turn = std::move(turn)](const std::stop_token& stop) {
     for (; !stop.stop_requested(); ++turns) {
       try {
+        // As Ctrl-C does in Python, this ends some of the waits and copies that take over 50 ms.
+        const base::Interrupt interrupt([&seat] {
+          const bool now = base::RandomId() % 8 == 0;
+          seat.interrupts += now ? 1 : 0;
+          return now;
+        });
         turn();
       } catch (const std::exception& error) {
         const auto* ours = dynamic_cast<const Error*>(&error);
@@ -75,11 +83,12 @@ int Play(const cli::Invocation& invocation) {
   const std::string& address = endpoint.address();
   if (!invocation.config.listen.empty())
     seat.port = std::stoul(address.substr(address.rfind(':') + 1));
+  seat.born = base::Clock::now().time_since_epoch() / std::chrono::microseconds(1);
   Sender sender(endpoint, board, index);
-  Receiver receiver(endpoint, seat);
+  Receiver receiver(endpoint, board, index);
   const std::jthread sending = Repeat(seat, seat.sender_turns, [&] {
     const std::uint64_t rest = board.rest;
-    if (rest != 0) sender.Rest();
+    if (rest != 0) sender.Rest(rest);
     seat.stopped_for = rest;
     rest != 0 ? std::this_thread::sleep_for(kReportInterval) : sender.Turn();
   });

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <map>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "soak/board.h"
 #include "soak/cargo.h"
+#include "soak/numbering.h"
 #include "tensorferry/endpoint.h"
 
 // The two halves of a soak's worker process. Each has a thread, which calls Turn again and again.
@@ -29,26 +30,30 @@ class Sender {
   Sender(Endpoint& endpoint, Board& board, std::size_t seat);
 
   void Turn();
-  void Rest();
+  // Sends a last message of each stream, behind which nothing may be missing.
+  void Rest(std::uint64_t rest);
 
  private:
   bool OneIn(std::uint64_t n) { return random_() % n == 0; }
   std::size_t OtherSeat();
   Target TargetAt(std::size_t seat) const;
   Label NewLabel();
-  std::vector<TensorRef> Load(const Label& label);
+  static std::vector<TensorRef> Load(const Label& label);
+  void SendNumbered(const std::vector<std::size_t>& seats, std::size_t stream, TensorList tensors,
+                    SendOptions options);
 
   Endpoint& endpoint_;
   Board& board_;
   std::size_t seat_;
   std::mt19937_64 random_;
-  std::vector<std::uint64_t> source_;
-  std::map<std::size_t, std::uint64_t> serials_;
+  std::array<std::array<std::uint64_t, kStreams>, kMaxPlayers> serials_{};
+  std::deque<Delivery> unstaged_;
+  std::uint64_t rested_for_ = 0;
 };
 
 class Receiver {
  public:
-  Receiver(Endpoint& endpoint, Seat& seat);
+  Receiver(Endpoint& endpoint, Board& board, std::size_t seat);
 
   void Turn(bool resting);
 
@@ -57,13 +62,8 @@ class Receiver {
     Message message;
     base::Time until;
   };
-  struct Stream {
-    std::uint64_t instance = 0;
-    std::uint64_t serial = 0;
-  };
 
   void Verify(const Message& message, const char* when);
-  void CheckOrder(const Peer& sender, std::uint64_t serial);
   void Take(const Message& message);
 
   Endpoint& endpoint_;
@@ -71,8 +71,7 @@ class Receiver {
   std::mt19937_64 random_;
   std::deque<Held> held_;
   std::uint64_t held_bytes_ = 0;
-  std::map<std::string, Stream> streams_;
-  std::uint64_t unclaimed_gaps_ = 0;
+  StreamChecker checker_;
 };
 
 }  // namespace tensorferry::soak

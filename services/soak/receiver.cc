@@ -1,5 +1,7 @@
 #include <fmt/core.h>
 
+#include <thread>
+
 #include "base/random.h"
 #include "soak/player.h"
 
@@ -14,8 +16,11 @@ constexpr std::uint64_t kLongestHoldMs = 4000;
 
 }  // namespace
 
-Receiver::Receiver(Endpoint& endpoint, Seat& seat)
-    : endpoint_(endpoint), seat_(seat), random_(base::RandomId()) {}
+Receiver::Receiver(Endpoint& endpoint, Board& board, std::size_t seat)
+    : endpoint_(endpoint),
+      seat_(board.seats.at(seat)),
+      random_(base::RandomId()),
+      checker_(board, seat) {}
 
 void Receiver::Verify(const Message& message, const char* when) {
   if (!IsIntact(message)) {
@@ -23,23 +28,6 @@ void Receiver::Verify(const Message& message, const char* when) {
                                 message.sender().name, ToString(message.path())));
   }
   seat_.verified_bytes += message.nbytes();
-}
-
-void Receiver::CheckOrder(const Peer& sender, std::uint64_t serial) {
-  Stream& stream = streams_[sender.name];
-  if (stream.instance == sender.instance) {
-    if (serial <= stream.serial) {
-      throw Violation(
-          fmt::format("message {} from {} came after {}", serial, sender.name, stream.serial));
-    }
-    const std::uint64_t missing = serial - stream.serial - 1;
-    if (missing > unclaimed_gaps_) {
-      throw Violation(fmt::format("a silent gap: message {} from {} came after {}", serial,
-                                  sender.name, stream.serial));
-    }
-    unclaimed_gaps_ -= missing;
-  }
-  stream = {sender.instance, serial};
 }
 
 void Receiver::Take(const Message& message) {
@@ -59,17 +47,24 @@ void Receiver::Turn(bool resting) {
     return true;
   });
 
+  // A pause fills the inbox, so that sends time out.
+  if (!resting && random_() % 200 == 0) std::this_thread::sleep_for(milliseconds(random_() % 500));
+  RecvOptions options{.timeout = milliseconds(100)};
+  if (random_() % 4 == 0) options = {.request_id = StreamName(random_() % kStreams)};
+
   std::optional<Message> message;
   try {
-    message = endpoint_.TryRecv({.timeout = milliseconds(50)});
-  } catch (const Error&) {
-    ++seat_.gaps;
-    ++unclaimed_gaps_;
+    message = endpoint_.TryRecv(options);
+  } catch (const Error& gap) {
+    if (const auto numbering = Numbering::FindIn(gap.what())) {
+      ++seat_.gaps;
+      checker_.Note(*numbering);
+    }
     throw;
   }
   if (!message) return;
+  if (const auto numbering = Numbering::FindIn(message->key())) checker_.Note(*numbering);
   const Label label = Label::Decode(message->meta());
-  if (label.serial != 0) CheckOrder(message->sender(), label.serial);
   Take(*message);
   if (!label.ticket.empty()) Take(endpoint_.Get(label.ticket, {.timeout = milliseconds(300)}));
 }

@@ -13,6 +13,7 @@ using std::chrono::milliseconds;
 
 constexpr std::uint64_t kMinBytes = 128;
 constexpr std::uint64_t kWord = sizeof(std::uint64_t);
+constexpr std::size_t kMostUnstaged = 16;
 
 }  // namespace
 
@@ -24,8 +25,10 @@ std::size_t Sender::OtherSeat() {
 }
 
 Target Sender::TargetAt(std::size_t seat) const {
+  if (seat + 1 != board_.players) return PlayerName(seat);
   const std::uint64_t port = board_.seats[seat].port;
-  return port != 0 ? fmt::format("tcp://127.0.0.1:{}", port) : PlayerName(seat);
+  if (port == 0) throw Timeout("the player on TCP has not started");
+  return fmt::format("tcp://127.0.0.1:{}", port);
 }
 
 // Most are small, and one in a thousand is as large as allowed.
@@ -39,63 +42,88 @@ Label Sender::NewLabel() {
 }
 
 std::vector<TensorRef> Sender::Load(const Label& label) {
-  if (source_.size() < label.words) source_.resize(label.words);
-  Fill(label, source_.data());
-  return Cut(label, source_.data());
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): a vector would first be filled with zeros.
+  const auto words = std::make_shared_for_overwrite<std::uint64_t[]>(label.words);
+  Fill(label, words.get());
+  std::vector<TensorRef> tensors = Cut(label, words.get());
+  for (TensorRef& tensor : tensors) tensor.owner = words;
+  return tensors;
 }
 
-void Sender::Rest() { source_ = std::vector<std::uint64_t>(); }
+// A send that throws has sent nothing, and uses up no serial.
+void Sender::SendNumbered(const std::vector<std::size_t>& seats, std::size_t stream,
+                          TensorList tensors, SendOptions options) {
+  Seat& own = board_.seats[seat_];
+  Numbering numbering{.seat = seat_, .born = own.born, .stream = stream};
+  std::vector<Target> to;
+  for (const std::size_t seat : seats) {
+    numbering.serials[seat] = serials_[seat][stream] + 1;
+    to.push_back(TargetAt(seat));
+  }
+  options.request_id = StreamName(stream);
+  options.key = numbering.Key();
+  const Delivery delivery = endpoint_.SendToAll(to, tensors, options);
+  for (const std::size_t seat : seats)
+    own.sent[seat][stream].Set(own.born, ++serials_[seat][stream]);
+  if (!options.blocking) unstaged_.push_back(delivery);
+}
+
+void Sender::Rest(std::uint64_t rest) {
+  if (rested_for_ == rest) return;
+  unstaged_.clear();
+  const Label label{.seed = random_(), .words = kMinBytes / kWord};
+  for (std::size_t seat = 0; seat < board_.players; ++seat) {
+    for (std::size_t stream = 0; seat != seat_ && stream < kStreams; ++stream)
+      SendNumbered({seat}, stream, Load(label), {.meta = label.Encode()});
+  }
+  rested_for_ = rest;
+}
 
 void Sender::Turn() {
   std::this_thread::sleep_for(milliseconds(random_() % 8));
-  const std::size_t first = OtherSeat();
-  const Target to = TargetAt(first);
-  Label label = NewLabel();
-  SendOptions options{.request_id = fmt::format("{:x}", random_()),
-                      .meta = label.Encode(),
-                      .timeout = milliseconds(300)};
+  std::erase_if(unstaged_, [](const Delivery& delivery) { return delivery.staged(); });
+  if (unstaged_.size() >= kMostUnstaged) return;
+
+  std::vector<std::size_t> seats = {OtherSeat()};
+  if (OneIn(3)) {
+    for (std::size_t seat = 0; seat < board_.players; ++seat) {
+      if (seat != seat_ && seat != seats[0] && !OneIn(3)) seats.push_back(seat);
+    }
+  }
+  const std::size_t stream = random_() % kStreams;
+  const Label label = NewLabel();
+  SendOptions options{.meta = label.Encode(),
+                      .timeout = milliseconds(OneIn(4) ? random_() % 5 : random_() % 300),
+                      .blocking = !OneIn(3)};
   if (OneIn(20)) options.ttl = milliseconds(1 + random_() % 20);
 
   switch (random_() % 10) {
-    case 0: {  // To several.
-      std::vector<Target> all = {to};
-      for (std::size_t seat = 0; seat < board_.players; ++seat) {
-        if (seat != first && OneIn(2)) all.push_back(TargetAt(seat));
-      }
-      endpoint_.SendToAll(all, Load(label), options);
-      break;
-    }
-    case 1: {  // Cancelled on its way, or soon after.
+    case 0: {  // Cancelled on its way, or soon after. Only these may vanish.
+      options.request_id = fmt::format("{:x}", random_());
       options.blocking = false;
-      const Delivery delivery = endpoint_.Send(to, Load(label), options);
+      unstaged_.push_back(endpoint_.Send(TargetAt(seats[0]), Load(label), options));
       std::this_thread::sleep_for(std::chrono::microseconds(random_() % 2000));
       endpoint_.Cancel(options.request_id);
       ++board_.seats[seat_].cancels;
-      delivery.WaitStaged(Duration::max());
-      break;
+      return;
     }
-    case 2: {  // Born in the arena.
+    case 1: {  // Born in the arena.
       const Buffer buffer =
           endpoint_.Empty({static_cast<std::int64_t>(label.words)}, kUInt64, options.timeout);
       Fill(label, static_cast<std::uint64_t*>(buffer.data()));
-      endpoint_.Send(to, {buffer.Ref("x")}, options);
-      break;
+      return SendNumbered(seats, stream, {buffer.Ref("x")}, options);
     }
-    case 3: {  // By ticket.
+    case 2: {  // By ticket.
       Label cover{.seed = random_(), .words = kMinBytes / kWord};
-      cover.ticket = endpoint_.Put(
-          Load(label),
-          {.request_id = options.request_id, .meta = options.meta, .timeout = options.timeout});
+      cover.ticket =
+          endpoint_.Put(Load(label), {.meta = options.meta,
+                                      .readers = static_cast<std::uint32_t>(seats.size()),
+                                      .timeout = options.timeout});
       options.meta = cover.Encode();
-      endpoint_.Send(to, Load(cover), options);
-      break;
+      return SendNumbered(seats, stream, Load(cover), options);
     }
-    default:  // Numbered, so that its receiver can tell a silent gap. One that throws was not sent.
-      label.serial = serials_[first] + 1;
-      options.meta = label.Encode();
-      endpoint_.Send(to, Load(label), options);
-      ++serials_[first];
-      break;
+    default:
+      return SendNumbered(seats, stream, Load(label), options);
   }
 }
 

@@ -49,7 +49,13 @@ void Table::Start(std::size_t seat) {
     config.paths = {Path::kInline};
     config.listen = "tcp://127.0.0.1:0";
   }
+  if (seat % 2 == 1) config.on_full = OnFull::kWait;
+  if (seat % 4 == 1) config.checksum = true;
+  if (seat % 4 == 2) config.inbox_max = std::min(config.inbox_max, kMiB);
   const base::Time now = base::Clock::now();
+  for (auto& marks : board_.seats[seat].seen) {
+    for (Mark& mark : marks) mark.Set(0, 0);
+  }
   const std::string board = fmt::format("/proc/{}/fd/{}", ::getpid(), board_file_.get());
   players_[seat] = {.process = std::make_unique<cli::Worker>(
                         kPlayerCommand, config, std::vector{board, std::to_string(seat)}),
@@ -72,6 +78,12 @@ void Table::Strike() {
   player.process->Signal(SIGSTOP);
   player.resume_at =
       base::Clock::now() + config_.peer_timeout * static_cast<int>(random_() % 200) / 100;
+  ++stops_;
+}
+
+void Table::StopFirstPlayer() {
+  players_[0].process->Signal(SIGSTOP);
+  players_[0].resume_at = base::Clock::now() + 2 * config_.peer_timeout;
   ++stops_;
 }
 
@@ -103,11 +115,30 @@ void Table::BeginRest() {
   rest_began_ = base::Clock::now();
 }
 
+std::string Table::MissingAt(std::size_t seat) const {
+  std::string missing;
+  const Seat& receiver = board_.seats[seat];
+  for (std::size_t from = 0; from < players_.size(); ++from) {
+    for (std::size_t stream = 0; stream < kStreams; ++stream) {
+      const Mark& sent = board_.seats[from].sent[seat][stream];
+      const Mark& seen = receiver.seen[from][stream];
+      // All may have gone to the process that had the receiver's seat before.
+      const bool whole =
+          seen.born == sent.born ? seen.serial == sent.serial : sent.born < receiver.born;
+      if (whole) continue;
+      missing += fmt::format(" {} has a silent gap before send {} of {} from {};", PlayerName(seat),
+                             sent.serial.load(), StreamName(stream), PlayerName(from));
+    }
+  }
+  return missing;
+}
+
 bool Table::IsAtRest() const {
   std::string left;
   for (std::size_t seat = 0; seat < players_.size(); ++seat) {
     const Seat& shown = board_.seats[seat];
     if (shown.reported_for != rests_) left += fmt::format(" {} has not stopped;", PlayerName(seat));
+    left += MissingAt(seat);
     for (std::size_t i = kFirstMetricAtRest; i < kMetrics.size(); ++i) {
       const double value = shown.metrics[i];
       if (value != 0) left += fmt::format(" {} has {} = {};", PlayerName(seat), kMetrics[i], value);
@@ -115,8 +146,8 @@ bool Table::IsAtRest() const {
   }
   if (left.empty() || base::Clock::now() - rest_began_ < kHang) return left.empty();
   left.pop_back();
-  throw Violation(
-      fmt::format("a leak: {} after the traffic stopped,{}", base::FormatDuration(kHang), left));
+  throw Violation(fmt::format("a leak or a loss: {} after the traffic stopped,{}",
+                              base::FormatDuration(kHang), left));
 }
 
 Table::Footprint Table::FirstPlayersFootprint() const {

@@ -33,10 +33,14 @@ class Table {
   // Kills and restarts a player, or stops one for a while. The first is never killed, so that
   // what it leaks adds up.
   void Strike();
+  // Stops the first player for twice peer_timeout.
+  void StopFirstPlayer();
+  bool IsFirstPlayerStopped() const { return players_[0].resume_at != base::kNever; }
   // Resumes stopped players that are due, and looks for crashes and hangs. Call it often.
   void Watch();
 
-  // Stops the traffic. IsAtRest is true once every slot and table entry has gone, and throws if
+  // Stops the traffic. IsAtRest is true once every send is accounted for and every slot and table
+  // entry has gone, and throws if
   // that takes too long.
   void BeginRest();
   bool IsAtRest() const;
@@ -59,6 +63,7 @@ class Table {
   };
 
   void Start(std::size_t seat);
+  std::string MissingAt(std::size_t seat) const;
 
   const Config config_;
   const base::Fd board_file_;

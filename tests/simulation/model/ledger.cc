@@ -13,6 +13,52 @@ protocol::OnOutcome Ledger::OnSent(PeerId sender, PeerId receiver, const protoco
   };
 }
 
+void Ledger::OnPosted(PeerId sender, const protocol::EntryId& entry) {
+  streams_[{sender, entry.peer}].back().entry = entry;
+}
+
+void Ledger::OnFailed(PeerId sender, PeerId receiver, const protocol::Contents& contents) {
+  world_.Trace("message {} of request '{}' fails before it is posted to {}", contents.key,
+               contents.request_id, receiver);
+  world_.Count("accepted send that failed");
+  streams_[{sender, receiver}].push_back({.request_id = contents.request_id,
+                                          .key = contents.key,
+                                          .sent_at = ++clock_,
+                                          .outcome = Outcome::kRefused});
+}
+
+void Ledger::OnUnknownLoss(PeerId receiver, Duration ttl) {
+  unknown_losses_[receiver][++clock_] = world_.now() + ttl;
+}
+
+void Ledger::OnClosing(PeerId receiver) {
+  for (auto& [ends, stream] : streams_) {
+    if (ends.second != receiver) continue;
+    for (Record& record : stream) {
+      record.unread_and_unreported = record.arrived_at > UnwantedAt(receiver, record) &&
+                                     !record.taken && world_.now() < record.expires;
+    }
+  }
+}
+
+void Ledger::OnLateFailure(PeerId sender, const protocol::EntryId& entry) {
+  for (Record& record : streams_[{sender, entry.peer}]) {
+    if (record.entry != entry && entry.seq != 0) continue;
+    world_.Require(entry.seq == 0 || record.unread_and_unreported,
+                   "message {} is said to be unread, and is not", record.key);
+    record.unread_and_unreported = false;
+  }
+}
+
+void Ledger::OnGoodbye(PeerId sender, PeerId receiver, std::uint64_t epoch) {
+  for (const Record& record : StreamOf(sender, receiver)) {
+    world_.Require(!record.unread_and_unreported || record.entry.epoch != epoch ||
+                       record.outcome != Outcome::kDelivered,
+                   "promise 2: {} closed without reading message {}, and {} was not told", receiver,
+                   record.key, sender);
+  }
+}
+
 void Ledger::Decide(Record& record, const std::optional<Error>& failure) {
   world_.Trace("message {} ends: {}", record.key, failure ? failure->what() : "delivered");
   world_.Count(failure ? ToString(failure->code()) : "delivered");
@@ -65,8 +111,12 @@ void Ledger::OnArrived(PeerId receiver, const protocol::Letter& letter) {
 void Ledger::OnTaken(PeerId receiver, const protocol::Letter& letter) {
   const PeerId sender = letter.sender->instance;
   if (letter.gap && letter.parcel.contents->key.empty()) {
-    world_.Count("gap of unknown size");
-    for (Record& record : streams_[{sender, receiver}]) record.maybe_lost = record.arrived_at == 0;
+    const std::string& request_id = letter.parcel.contents->request_id;
+    world_.Count(letter.many ? "gap of unknown size" : "gap of unknown size, for one request");
+    for (Record& record : streams_[{sender, receiver}]) {
+      if (letter.many || record.request_id == request_id)
+        record.maybe_lost = record.arrived_at == 0;
+    }
     return;
   }
   Record* record = Find(receiver, letter);
@@ -83,14 +133,18 @@ void Ledger::OnTaken(PeerId receiver, const protocol::Letter& letter) {
     world_.Require(record->arrived_at > UnwantedAt(receiver, *record),
                    "promise 2: message {} outlived a cancel or a discard", record->key);
   }
-  CheckPlace(sender, receiver, *record);
+  CheckPlace(sender, receiver, *record, letter.arrived);
   record->taken = true;
 }
 
-void Ledger::CheckPlace(PeerId sender, PeerId receiver, const Record& record) {
+void Ledger::CheckPlace(PeerId sender, PeerId receiver, const Record& record, Time arrived) {
   for (const Record& other : StreamOf(sender, receiver)) {
     if (other.request_id != record.request_id) continue;
-    world_.Require(other.sent_at >= record.sent_at || IsAccountedFor(receiver, other),
+    // A request that has been idle for `ttl` since an unknown loss counts as a new one.
+    const auto loss = unknown_losses_[receiver].upper_bound(other.sent_at);
+    const bool forgotten =
+        other.arrived_at == 0 && loss != unknown_losses_[receiver].end() && loss->second < arrived;
+    world_.Require(other.sent_at >= record.sent_at || forgotten || IsAccountedFor(receiver, other),
                    "promise 2: a silent gap: {} took message {}, and has heard nothing of {}",
                    receiver, record.key, other.key);
     world_.Require(other.sent_at <= record.sent_at || !other.taken,

@@ -22,10 +22,21 @@ class Ledger {
 
   // Returns the post's `on_outcome`.
   protocol::OnOutcome OnSent(PeerId sender, PeerId receiver, const protocol::Post& post);
+  void OnPosted(PeerId sender, const protocol::EntryId& entry);
+  // A send that its caller was told had been accepted will never be posted.
+  void OnFailed(PeerId sender, PeerId receiver, const protocol::Contents& contents);
   void OnArrived(PeerId receiver, const protocol::Letter& letter);
   void OnTaken(PeerId receiver, const protocol::Letter& letter);
   // The receiver has discarded the request, or knows it to be cancelled.
   void OnUnwanted(PeerId receiver, const std::string& request_id);
+
+  // The receiver has lost any number of some sender's messages, and names requests for `ttl`.
+  void OnUnknownLoss(PeerId receiver, Duration ttl);
+
+  // A receiver that closes must tell each sender that hears its goodbye what it has left unread.
+  void OnClosing(PeerId receiver);
+  void OnLateFailure(PeerId sender, const protocol::EntryId& entry);
+  void OnGoodbye(PeerId sender, PeerId receiver, std::uint64_t epoch);
 
   bool AllDecided(PeerId sender) const;
   // Whether the receiver has seen each message, or its gap, or has no right to either.
@@ -43,6 +54,8 @@ class Ledger {
     std::uint64_t sent_at = 0;
     std::uint64_t arrived_at = 0;
     Time expires;
+    protocol::EntryId entry;
+    bool unread_and_unreported = false;
     Outcome outcome = Outcome::kPending;
     bool taken = false;
     bool maybe_lost = false;  // A gap for any number of messages has been taken.
@@ -54,12 +67,14 @@ class Ledger {
   std::uint64_t UnwantedAt(PeerId receiver, const Record& record) const;
   bool IsAccountedFor(PeerId receiver, const Record& record) const;
   void Decide(Record& record, const std::optional<Error>& failure);
-  void CheckPlace(PeerId sender, PeerId receiver, const Record& record);
+  void CheckPlace(PeerId sender, PeerId receiver, const Record& record, Time arrived);
 
   World& world_;
   std::uint64_t clock_ = 0;
   std::map<std::pair<PeerId, PeerId>, Stream> streams_;  // By sender and receiver.
   std::map<std::pair<PeerId, std::string>, std::uint64_t> unwanted_at_;
+  // By receiver: the reading of `clock_` at each unknown loss, and when it is forgotten.
+  std::map<PeerId, std::map<std::uint64_t, Time>> unknown_losses_;
 };
 
 }  // namespace tensorferry::simulation

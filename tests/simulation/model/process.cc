@@ -27,7 +27,7 @@ Process::Process(const Setting& setting, PeerId id, std::string name, std::uint6
       machine_(machine),
       profile_(NewProfile(world_, id, std::move(name))),
       arena_(world_, id, setting.take_block) {
-  node_.emplace(profile_, kPeerTimeout / 2, static_cast<Host&>(*this), world_.now());
+  node_.emplace(profile_, kRequestTtl, static_cast<Host&>(*this), world_.now());
   network_.Add(*this);
   world_.Trace("{} starts as {} on machine {}", id, profile_.peer.name, machine);
 }
@@ -52,6 +52,9 @@ void Process::Settle() {
     NoteCancellations();
     if (node_->next_tick() <= world_.now()) node_->Tick();
   } while (node_->Drain());
+  if (std::exchange(unknown_losses_, node_->counts().unknown_losses) !=
+      node_->counts().unknown_losses)
+    ledger_.OnUnknownLoss(id(), kRequestTtl);
 
   if (state_ == State::kClosing && (node_->sessions().empty() || world_.now() >= close_by_)) {
     node_->Close();
@@ -87,7 +90,10 @@ void Process::Close() {
   state_ = State::kClosing;
   close_by_ = world_.now() + kGoodbye;
   At(close_by_, [] {});
-  Step([this] { node_->SayBye(); });
+  Step([this] {
+    ledger_.OnClosing(id());
+    node_->SayBye();
+  });
 }
 
 void Process::Crash() {

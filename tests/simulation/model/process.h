@@ -21,6 +21,8 @@ namespace tensorferry::simulation {
 
 // Each process takes this, or twice this.
 inline constexpr Duration kPeerTimeout = 400ms;
+// How long a Node remembers a request.
+inline constexpr Duration kRequestTtl = kPeerTimeout / 2;
 
 inline const std::array<std::string, 3> kRequests = {"a", "b", "c"};
 
@@ -77,7 +79,7 @@ class Process : private protocol::Host {
   void OnPeer(const protocol::Profile& peer, protocol::PeerState state,
               std::string_view why) override;
   void OnReceived(const protocol::Letter& letter) override;
-  void OnLateFailure(const Error& error) override;
+  void OnLateFailure(const protocol::EntryId& message, const Error& error) override;
   void OnMalformed(const Peer& from, std::string_view why) override;
 
   void Wake();
@@ -96,6 +98,7 @@ class Process : private protocol::Host {
   Arena arena_;
   std::optional<protocol::Node> node_;
 
+  std::uint64_t unknown_losses_ = 0;
   Time timer_ = base::kNever;
   Time paused_until_;
   std::vector<World::Event> backlog_;

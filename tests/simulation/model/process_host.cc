@@ -76,6 +76,11 @@ void Process::OnPeer(const protocol::Profile& peer, PeerState state, std::string
   const std::string_view situation = kStates.at(static_cast<std::size_t>(state));
   world_.Trace("{} sees {} as {} {}", id(), other.id(), situation, why);
   world_.Count(why == protocol::kHasClosed ? "goodbye" : situation);
+  if (why == protocol::kHasClosed) {
+    world_.At(world_.now(), [this, &other, epoch = node_->sessions().at(other.id())->epoch()] {
+      ledger_.OnGoodbye(id(), other.id(), epoch);
+    });
+  }
   if (state != PeerState::kOpening || other.machine_ != machine_ || !other.node_) return;
   std::unique_ptr<Handoff>& handoff = lending_[other.id()];
   if (!handoff) handoff = std::make_unique<Handoff>(world_, *this, other);
@@ -91,10 +96,12 @@ void Process::OnReceived(const protocol::Letter& letter) {
   if (letter.call == 0) ledger_.OnArrived(id(), letter);
 }
 
-void Process::OnLateFailure(const Error& error) {
-  world_.Count("expiry reported to the sender");
-  world_.Require(error.code() == ErrorCode::kExpired, "a delivered message failed: {}",
+void Process::OnLateFailure(const protocol::EntryId& message, const Error& error) {
+  if (error.code() == ErrorCode::kExpired) return world_.Count("expiry reported to the sender");
+  world_.Count("unread message reported to the sender");
+  world_.Require(error.code() == ErrorCode::kPeerLost, "a delivered message failed: {}",
                  error.what());
+  ledger_.OnLateFailure(id(), message);
 }
 
 void Process::OnMalformed(const Peer& from, std::string_view why) {

@@ -56,21 +56,33 @@ void Worker::Send(const std::vector<PeerId>& to, const std::string& request_id, 
       session->Hurry();
     }
   }
+  const bool accepted = world_.Percent(30) || (to.size() > 1 && !epochs.empty());
+  for (const PeerId peer : std::set(to.begin(), to.end())) {
+    if (accepted && !epochs.contains(peer)) Fail(peer, *contents, Timeout("it could not be sent"));
+  }
   if (epochs.empty()) return;
   const protocol::Parcel parcel{contents, Stage(*contents)};
-  if (world_.Percent(70)) return Post(epochs, parcel, ttl);
+  if (world_.Percent(70)) return Post(epochs, parcel, ttl, accepted);
   process_.At(world_.now() + world_.UpTo(20ms),
-              [this, epochs, parcel, ttl] { Post(epochs, parcel, ttl); });
+              [this, epochs, parcel, ttl, accepted] { Post(epochs, parcel, ttl, accepted); });
+}
+
+void Worker::Fail(PeerId to, const protocol::Contents& contents, const Error& error) {
+  Session* session = node().Find(to);
+  if (session == nullptr || process_.state() != Process::State::kOpen) return;
+  ledger_.OnFailed(process_.id(), to, contents);
+  node().Send(*session, protocol::FailedSend{contents.request_id, contents.key, error});
 }
 
 void Worker::Post(const std::map<PeerId, std::uint64_t>& epochs, const protocol::Parcel& parcel,
-                  Duration ttl) {
+                  Duration ttl, bool accepted) {
   const protocol::Contents& contents = *parcel.contents;
   for (const auto& [peer, epoch] : epochs) {
     Session* session = node().Find(peer, epoch);
     if (session == nullptr) continue;
     if (process_.Usable(peer) == nullptr || node().Cancellation(contents.request_id)) {
       session->credit().Refund(contents.Cost());
+      if (accepted) Fail(peer, contents, PeerLost("it was given up while being staged"));
       continue;
     }
     protocol::Post post = process_.Address(peer, parcel, epochs.size() == 1);
@@ -79,7 +91,7 @@ void Worker::Post(const std::map<PeerId, std::uint64_t>& epochs, const protocol:
                  post.loan ? ", lent" : "");
     post.ttl = ttl;
     post.on_outcome = ledger_.OnSent(process_.id(), peer, post);
-    node().Send(*session, std::move(post));
+    ledger_.OnPosted(process_.id(), node().Send(*session, std::move(post)));
     if (world_.Percent(20)) session->Hurry();
   }
 }
@@ -89,13 +101,16 @@ void Worker::Receive() {
     while (Take({}) && world_.Percent(70)) continue;
     return;
   }
-  // A gap of unknown size belongs to no request.
-  while (Take({.request_id = "", .key = ""})) continue;
   Take({.request_id = world_.Pick(kRequests)});
 }
 
 bool Worker::Take(const protocol::Filter& filter) {
-  const auto letter = node().Take(filter);
+  auto letter = node().Take(filter);
+  if (letter && !letter->gap && world_.Percent(10)) {
+    world_.Count("receive interrupted");
+    node().PutBack(std::move(*letter));
+    letter = node().Take(filter);
+  }
   if (!letter) return false;
   world_.Trace("{} takes {} from {} {}", process_.id(), letter->parcel.contents->Describe(),
                letter->sender->instance, letter->gap ? letter->gap->what() : "");

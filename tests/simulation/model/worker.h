@@ -36,7 +36,8 @@ class Worker {
 
   Process& process() { return process_; }
 
-  // Takes credit from those of `to` that have it, and posts after a while.
+  // Takes credit from those of `to` that have it, and posts after a while. A send that is
+  // non-blocking, or that some receiver can take, is accepted, and the others are owed a gap.
   void Send(const std::vector<PeerId>& to, const std::string& request_id, Duration ttl);
   void Receive();
   void ReleaseView();
@@ -70,7 +71,8 @@ class Worker {
   std::shared_ptr<protocol::Contents> NewContents(const std::string& request_id);
   Payload Stage(const protocol::Contents& contents);
   void Post(const std::map<PeerId, std::uint64_t>& epochs, const protocol::Parcel& parcel,
-            Duration ttl);
+            Duration ttl, bool accepted);
+  void Fail(PeerId to, const protocol::Contents& contents, const Error& error);
   bool Take(const protocol::Filter& filter);
   bool TakeAnswer(std::uint64_t call);
   void CheckAnswer(const PendingCall& call, const protocol::Contents& contents);
