@@ -75,6 +75,8 @@ void RequirePrivate(const Fd& dir, const std::string& path) {
                     "chmod 700 on it, or name a new directory inside it",
                     Quote(path), info.st_mode & 07777U));
   }
+  // A umask such as 0277 takes the owner's own rights, here and from each file inside.
+  if ((info.st_mode & S_IRWXU) != S_IRWXU) ::fchmod(dir.get(), S_IRWXU);
 }
 
 }  // namespace
@@ -135,6 +137,7 @@ std::optional<Fd> RunDir::Lock(const std::string& stem, Duration patience) const
       throw ConfigError(fmt::format("cannot make a lock file in run_dir {}: {}", Quote(path_),
                                     FormatErrno(error)));
     }
+    ::fchmod(lock.get(), S_IRUSR | S_IWUSR);
     if (TryLock(lock, kOwnerBytes)) {
       if (!IsCurrent(stem, lock)) continue;
       RemoveFiles(stem, false);

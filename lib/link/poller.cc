@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/standard_streams.h"
 #include "base/text.h"
 #include "tensorferry/error.h"
 
@@ -34,6 +35,7 @@ void RequireResource(bool succeeded, const char* what) {
 }
 
 Poller::Poller() {
+  base::ReserveStandardStreams();  // These are the first descriptors that an endpoint opens.
   for (Waiter& waiter : waiters_) {
     waiter.epoll = base::Fd::Open([] { return ::epoll_create1(EPOLL_CLOEXEC); });
     waiter.wake = base::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });

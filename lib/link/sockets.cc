@@ -6,6 +6,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -113,6 +114,8 @@ base::Fd ListenUnix(const base::RunDir& run_dir, const std::string& file, int ty
     throw ConfigError(fmt::format("cannot make a socket in run_dir {}: {}",
                                   base::Quote(run_dir.path()), base::FormatErrno(error)));
   }
+  // Connecting takes the right to write, which the umask may have removed.
+  ::fchmodat(run_dir.fd(), file.c_str(), S_IRUSR | S_IWUSR, 0);
   return socket;
 }
 
