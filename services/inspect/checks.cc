@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 #include <sys/resource.h>
-#include <sys/vfs.h>
 
 #include <algorithm>
 #include <array>
@@ -28,15 +27,21 @@ Finding Warning(std::string detail, std::string fix) {
   return {"", Level::kWarning, std::move(detail), std::move(fix)};
 }
 
+std::string DescribeRetained(const Config& config) {
+  const std::uint64_t bytes = RetainedBytes(Census::Take(config));
+  if (bytes == 0) return "";
+  return fmt::format(", {} kept by views of endpoints that have gone", FormatBytes(bytes));
+}
+
 Finding CheckShm(const Config& config, bool is_running) {
   const memory::Directory shm("shm_dir", config.shm_dir);
   const base::RunDir run_dir(config);
   const auto [size, free] = shm.space();
   const memory::Ledger::Totals others = memory::Ledger(run_dir, "", shm.device()).Others();
   const std::string detail =
-      fmt::format("{}: {}, {} free, {} claimed by live endpoints", base::Quote(config.shm_dir),
+      fmt::format("{}: {}, {} free, {} claimed by live endpoints{}", base::Quote(config.shm_dir),
                   size >= memory::kUnlimited ? "no limit" : FormatBytes(size), FormatBytes(free),
-                  FormatBytes(others.claimed_bytes));
+                  FormatBytes(others.claimed_bytes), DescribeRetained(config));
   const std::uint64_t wanted =
       others.claimed_bytes + (is_running ? 0 : config.arena_max.value_or(0));
   if (wanted > size) {
@@ -120,7 +125,6 @@ Finding CheckCompaction() {
 Finding CheckSpill(const Config& config) {
   if (config.on_full == OnFull::kWait || config.spill_max == 0 || !config.Allows(Path::kFile))
     return {.detail = "these settings never spill to a file"};
-  constexpr std::array<std::uint32_t, 2> kCopyOnWrite = {0x9123683e, 0x2fc12fc1};  // btrfs and ZFS.
   const std::string fix =
       "set spill_dir to a writable directory on a local ext4 or XFS disk; in Kubernetes, an "
       "emptyDir";
@@ -129,12 +133,8 @@ Finding CheckSpill(const Config& config) {
     const std::string detail =
         fmt::format("{}: {} free, and spill.max is {}", base::Quote(config.spill_dir),
                     FormatBytes(spill.space().free), FormatBytes(config.spill_max));
-    struct statfs system {};
-    ::statfs(config.spill_dir.c_str(), &system);
     if (spill.in_memory())
       return Warning(detail + ". It is in memory, so spilling frees none", fix);
-    if (std::ranges::count(kCopyOnWrite, static_cast<std::uint32_t>(system.f_type)) > 0)
-      return Warning(detail + ". It is copy-on-write, so a full disk can be SIGBUS", fix);
     if (spill.space().free < config.spill_max)
       return Warning(detail + ", so spilling can fill the disk",
                      "lower spill.max, or free some space");

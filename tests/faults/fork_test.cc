@@ -37,21 +37,16 @@ TEST_P(Fork, AChildCannotUseWhatItInheritedAndItsExitHarmsNothing) {
   receiver.Release();
 }
 
-TEST_P(Fork, AnInheritedViewFaults) {
+TEST_P(Fork, AnInheritedViewKeepsItsBytes) {
   Worker sender("sender", sending);
   Worker receiver("receiver", receiving);
   sender.Deliver(receiver.address());
   receiver.Hold();
-  const int status = receiver.Run([](Self& self) {
-    const auto* byte = static_cast<const volatile char*>(self.held[0]["x"].data());
-    return Child([byte] {
-             SetLimit(RLIMIT_CORE, 0);
-             std::signal(SIGSEGV, SIG_DFL);  // A sanitizer would catch it.
-             ::_exit(*byte);
-           })
-        .Wait();
+  receiver.Run([](Self& self) {
+    const std::span<const std::byte> view = self.held[0]["x"].bytes();
+    const std::vector<std::byte> expected(view.begin(), view.end());
+    InChild([&] { EXPECT_TRUE(std::ranges::equal(view, expected)); });
   });
-  EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV) << status;
   receiver.Release();
 }
 
