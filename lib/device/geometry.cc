@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/interrupt.h"
 #include "device/run_copier.h"
 
 namespace tensorferry::device {
 namespace {
+
+constexpr std::int64_t kBytesBetweenChecks = 1 << 20;
 
 template <bool kGather>
 void CopyRun(std::byte* in_tensor, std::byte* packed, std::size_t size) {
@@ -118,23 +121,35 @@ std::uint64_t Geometry::CountRuns() const {
 
 template <bool kGather>
 void Geometry::CopyRuns(std::byte* tensor, std::byte* packed) const {
+  const std::byte* checked = packed;
+  const auto advance = [&](std::uint64_t size) {
+    packed += size;
+    if (!kGather || packed - checked < kBytesBetweenChecks) return;
+    checked = packed;
+    base::Interrupt::Check();
+  };
   if (!axes_.empty() && nbytes_ >= RunCopier::kLeastTotal && run_ >= RunCopier::kLeastRun) {
     RunCopier copier;
     return ForEachRun([&](std::int64_t offset, std::uint64_t size) {
       copier.Add(kGather ? packed : tensor + offset, kGather ? tensor + offset : packed, size);
-      packed += size;
+      advance(size);
     });
   }
   if (axes_.empty() || axes_.front().paged) {
     return ForEachRun([&](std::int64_t offset, std::uint64_t size) {
       CopyRun<kGather>(tensor + offset, packed, size);
-      packed += size;
+      advance(size);
     });
   }
   const auto copy_row = RowCopier<kGather>(run_);
+  const Axis& inner = axes_.front();
+  const std::int64_t most = kBytesBetweenChecks / static_cast<std::int64_t>(run_) + 1;
   ForEachRow(axes_.size(), 0, [&](std::int64_t row) {
-    copy_row(axes_.front(), run_, tensor + row, packed);
-    packed += axes_.front().count * run_;
+    for (std::int64_t first = 0; first < inner.count; first += most) {
+      const Axis piece{std::min(most, inner.count - first), inner.step};
+      copy_row(piece, run_, tensor + row + first * inner.step, packed);
+      advance(piece.count * run_);
+    }
   });
 }
 

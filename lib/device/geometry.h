@@ -64,7 +64,7 @@ class Geometry {
   void ForEachRun(const Visit& visit) const;
   std::uint64_t CountRuns() const;
 
-  // For host memory.
+  // For host memory. A long Gather ends with Timeout if the thread is interrupted.
   void Gather(const void* tensor, std::byte* packed) const;
   void Scatter(const std::byte* packed, void* tensor) const;
 

@@ -89,6 +89,7 @@ metrics::Snapshot TakeSnapshot(Engine& engine) {
   out.inbox_bytes = node.inbox().bytes();
   out.inbox_messages = node.inbox().messages();
   out.tickets = node.tickets().size();
+  out.ticket_descriptor_bytes = node.tickets().descriptor_bytes();
   out.tracked_requests = node.tracked_requests();
   out.expired_total = node.counts().expired;
   out.cancelled_total = node.counts().cancelled;

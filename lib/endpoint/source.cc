@@ -53,7 +53,7 @@ std::shared_ptr<memory::Slot> Stage(Engine& engine, TensorList tensors, Packer& 
   if (request.bytes == 0) return nullptr;
   std::shared_ptr<memory::Slot> slot;
   try {
-    slot = engine.staging().Reserve(request);
+    slot = engine.duplex_staging().ReserveOutgoing(request);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kExhausted && error.code() != ErrorCode::kTimeout) throw;
     Error(error.code(), fmt::format("cannot stage {}: {}", contents.Describe(), error.what()))
@@ -72,7 +72,7 @@ Buffer MakeEmpty(Engine& engine, std::vector<std::int64_t> shape, DType dtype,
   layout.Add("empty", dtype, shape);
   std::shared_ptr<memory::Slot> slot;
   if (layout.end() != 0) {
-    slot = engine.staging().Reserve(
+    slot = engine.duplex_staging().ReserveOutgoing(
         {layout.end(), OwnTiers(engine), deadline, [&] { engine.RequirePhase(); }});
   }
   return Access::MakeBuffer(

@@ -16,7 +16,7 @@ namespace tensorferry::python {
 class Operands {
  public:
   // `stream` is the call's argument.
-  explicit Operands(nb::handle stream, bool = true) : stream_(stream) {}
+  explicit Operands(nb::handle stream) : stream_(stream) {}
   ~Operands();
   Operands(const Operands&) = delete;
   Operands& operator=(const Operands&) = delete;

@@ -30,7 +30,7 @@ nb::object StateOf(const Request& request) {
 }
 
 void EmitTensors(const Request& request, nb::handle tensors, nb::handle meta, nb::handle stream) {
-  Operands operands(stream, false);
+  Operands operands(stream);
   const std::vector<TensorRef> sources = operands.Sources(tensors);
   WithoutGil([&, bytes = Bytes(meta, "meta")] { request.Emit(sources, bytes); });
 }
