@@ -160,8 +160,9 @@ def test_callbacks_are_given_the_delivery(sender, caplog):
     bad = sender.send("nobody", {}, blocking=False, timeout=0.2)
     good.add_done_callback(lambda _: 1 / 0)
     good.add_done_callback(done.put)
-    with Endpoint("late"):
+    with Endpoint("late") as late:
         assert done.get(timeout=PATIENT) is good
+        late.recv()
     bad.add_done_callback(done.put)
     assert isinstance(done.get(timeout=PATIENT).exception(), Timeout)
     assert good.exception() is None

@@ -59,6 +59,7 @@ def test_top_shows_who_holds_what():
         assert "#" * 32 + "." * 32 in text
         assert r"'old\x0a'" in text
         assert "\x1b" not in text
+        hoarder.discard("spilt")
     assert endpoints() == {}
 
 

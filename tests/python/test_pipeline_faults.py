@@ -37,12 +37,12 @@ def pool():
 def test_fault_10_cancel_and_deadline_at_every_stage(site):
     client = site.serve(holder("a"), holder("b"), holder("c"))
     for name in "abc":
-        call, _ = client._start("p", BIG, request_id=name, parameters={"at": name})
+        stream = client.stream("p", BIG, request_id=name, parameters={"at": name})
         eventually(lambda name=name: f"holding {name}" in notes(site))
         # This one waits in the queue behind it.
         with fails("DEADLINE_EXCEEDED"):
             client.infer("p", BIG, timeout=0.1)
-        call.cancel()
+        stream.close()
         eventually(lambda name=name: f"cancelled {name}" in notes(site))
         with fails("DEADLINE_EXCEEDED"):
             client.infer("p", BIG, request_id="late", parameters={"at": name}, timeout=0.3)

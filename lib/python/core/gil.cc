@@ -21,13 +21,14 @@ namespace {
 
 }  // namespace
 
-Unlocked::Unlocked() : state_(PyEval_SaveThread()) {}
+Unlocked::Unlocked(nb::handle check) : check_(check), state_(PyEval_SaveThread()) {}
 
 Unlocked::~Unlocked() { Relock(state_); }
 
 bool Unlocked::Ask() {
   Relock(state_);
-  const bool raised = PyErr_CheckSignals() != 0 || PyErr_Occurred() != nullptr;
+  if (PyErr_CheckSignals() == 0 && !check_.is_none()) Py_XDECREF(PyObject_CallNoArgs(check_.ptr()));
+  const bool raised = PyErr_Occurred() != nullptr;
   state_ = PyEval_SaveThread();
   return raised;
 }

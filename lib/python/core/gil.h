@@ -8,11 +8,11 @@
 
 namespace tensorferry::python {
 
-// Lets go of the GIL. While the library waits, signal handlers run now and then. An exception from
-// one ends the wait.
+// Lets go of the GIL. While the library waits, signal handlers run now and then, and so does
+// `check` if it is not None. An exception from either ends the wait.
 class Unlocked {
  public:
-  Unlocked();
+  explicit Unlocked(nb::handle check = Py_None);
   ~Unlocked();
   Unlocked(const Unlocked&) = delete;
   Unlocked& operator=(const Unlocked&) = delete;
@@ -20,19 +20,20 @@ class Unlocked {
  private:
   bool Ask();
 
+  nb::handle check_;
   base::Interrupt interrupt_{[this] { return Ask(); }};
   PyThreadState* state_;
 };
 
 // Runs `work` so. What a signal handler raised takes the place of its result or its error.
 template <typename Work>
-auto WithoutGil(const Work& work) {
+auto WithoutGil(const Work& work, nb::handle check = Py_None) {
   if constexpr (std::is_void_v<decltype(work())>) {
-    WithoutGil([&] { return work(), true; });
+    WithoutGil([&] { return work(), true; }, check);
   } else {
     try {
       auto result = [&] {
-        const Unlocked unlocked;
+        const Unlocked unlocked(check);
         return work();
       }();
       if (PyErr_Occurred() == nullptr) return result;

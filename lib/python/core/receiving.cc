@@ -53,9 +53,11 @@ class Watch {
 // Runs `step` of `wait`, and returns its message or None. Python would drop the result of a call
 // during which a signal came, so the handlers run here, while the message can still be put back.
 template <typename Step>
-nb::object Drive(internal::Core& core, MessageWait& wait, const Step& step) {
+nb::object Drive(internal::Core& core, MessageWait& wait, const Step& step,
+                 nb::handle check = Py_None) {
   std::optional<Message> message = WithoutGil(
-      [&] { return core.Counted([&](Engine&) -> std::optional<Message> { return step(); }); });
+      [&] { return core.Counted([&](Engine&) -> std::optional<Message> { return step(); }); },
+      check);
   if (!message) return nb::none();
   if (PyErr_CheckSignals() == 0) return Wrap(std::move(*message));
   wait.PutBack();
@@ -102,11 +104,12 @@ nb::object Recv(OwnedEndpoint& self, nb::handle request_id, nb::handle key, nb::
 }
 
 nb::object Get(OwnedEndpoint& self, nb::handle source, nb::handle key,
-               const std::vector<Rows>& select, nb::handle timeout) {
+               const std::vector<Rows>& select, nb::handle timeout, nb::handle check) {
   internal::Core& core = CoreOf(self);
   const base::Time deadline = core.engine().Deadline(Seconds(timeout));
   const auto call = NewGet(core.engine(), source, key, select, false);
-  return Drive(core, *call, [&] { return call->Await(deadline); });
+  return Drive(
+      core, *call, [&] { return call->Await(deadline); }, check);
 }
 
 nb::object TryGet(OwnedEndpoint& self, nb::handle owner, nb::handle key,
@@ -166,7 +169,7 @@ class PolledWait {
 void BindReceiving(nb::module_& module, nb::class_<OwnedEndpoint>& endpoint) {
   const auto any = nb::arg().none();
   endpoint.def("recv", Recv, any, any, any, any, any)
-      .def("get", Get, any, any, any, any)
+      .def("get", Get, any, any, any, any, any)
       .def("try_get", TryGet, any, any, any, any)
       .def(
           "begin_recv",

@@ -164,6 +164,7 @@ class Endpoint:
         key: str | None,
         select: list[tuple[str, int | None, int | None]],
         timeout: float | None,
+        check: Callable[[], None] | None,
         /,
     ) -> Message: ...
     def try_get(

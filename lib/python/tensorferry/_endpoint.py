@@ -182,7 +182,7 @@ class Endpoint:
 
         `select` names the tensors wanted, each perhaps with a slice of its rows.
         """
-        return self._core.get(ticket, key, _selections(select), timeout)
+        return self._core.get(ticket, key, _selections(select), timeout, None)
 
     def try_get(
         self, owner: Target, key: str, select: Select = None, timeout: float | None = None

@@ -60,6 +60,7 @@ def _run(handler: Handler, task: _core.Task, options: Mapping[str, Any]) -> tupl
         return code, text.encode(errors="backslashreplace").decode()
     finally:
         request._open = False
+        request._unsent = None  # Its traceback holds the message, in a cycle through the request.
         _current.reset(token)
     return 0, None
 
