@@ -76,15 +76,15 @@ std::string NumericHost(const sockaddr& address) {
   return text.data();
 }
 
-// The addresses of this machine that another one could dial.
-std::set<std::string> OutwardHosts(int family) {
+// The addresses of this machine that another one could dial, on interfaces that have `flag`.
+std::set<std::string> OutwardHosts(int family, unsigned flag) {
   std::set<std::string> hosts;
   ifaddrs* first = nullptr;
   if (::getifaddrs(&first) != 0) return hosts;
   const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> list(first, &::freeifaddrs);
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family ||
-        (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING) {
+        (entry->ifa_flags & (flag | IFF_LOOPBACK)) != flag) {
       continue;
     }
     std::string host = NumericHost(*entry->ifa_addr);
@@ -97,9 +97,13 @@ std::set<std::string> OutwardHosts(int family) {
 // What to tell peers when listening on every address. Other nodes often cannot resolve a host name,
 // so it is used only where the machine has several addresses to choose from, or none.
 std::string WildcardHost(int family) {
-  std::set<std::string> hosts = OutwardHosts(family);
-  if (hosts.empty() && family == AF_INET6) hosts = OutwardHosts(AF_INET);  // "::" takes IPv4 too.
-  return hosts.size() == 1 ? *hosts.begin() : HostName();
+  // An interface that has just been set up can take a second to show as running.
+  for (const unsigned flag : {IFF_RUNNING, IFF_UP}) {
+    std::set<std::string> hosts = OutwardHosts(family, flag);
+    if (hosts.empty() && family == AF_INET6) hosts = OutwardHosts(AF_INET, flag);
+    if (!hosts.empty()) return hosts.size() == 1 ? *hosts.begin() : HostName();
+  }
+  return HostName();
 }
 
 }  // namespace

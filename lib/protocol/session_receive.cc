@@ -166,8 +166,11 @@ Error Session::Unreceived(const Letter& letter, ErrorCode code, std::string_view
 }
 
 void Session::ReceivePost(std::uint64_t seq, pb::Post& post) {
-  const bool has_credit =
-      post.call() != 0 || receiving_credit_.Admits(post.cost(), self_.inbox_max);
+  // A gap has no bytes, and can get ahead of a large message that was admitted as the only one.
+  const Credit::Amount waiting = receiving_credit_.waiting();
+  const bool has_credit = post.call() != 0 ||
+                          (waiting.bytes == 0 && waiting.messages < kMaxWaitingMessages) ||
+                          receiving_credit_.Admits(post.cost(), self_.inbox_max);
   Letter letter = NewLetter(seq, post.call(), post.cost());
   letter.ttl = DecodeDuration(post.ttl_ns());
   letter.counted = post.counted();

@@ -90,6 +90,7 @@ TEST_F(Errors, ABrokenContextFailsItsCopiesAndLeavesHostTensorsWorking) {
   EXPECT_TRUE(Mentions(sender.metrics_text(), {"code=\"device\""}));
 
   sender.Send("receiver", {PatternTensor(kMiB, 2)});
+  EXPECT_TRUE(Raises<Expired>([&] { receiver.Recv({.timeout = kPatient}); }, {"'r'", "ILLEGAL"}));
   EXPECT_TRUE(HasPattern(receiver.Recv({.timeout = kPatient})["x"].bytes(), kMiB, 2));
 }
 

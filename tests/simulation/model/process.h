@@ -63,6 +63,7 @@ class Process : private protocol::Host {
 
   // The session with `peer`, if it can take a message now.
   protocol::Session* Usable(PeerId peer);
+  bool HasBeenUp(PeerId peer) const { return have_been_up_.contains(peer); }  // In this session.
   // Embeds, lends or leaves to be pulled. The post must then be sent.
   protocol::Post Address(PeerId to, protocol::Parcel parcel, bool exclusive);
 
@@ -107,6 +108,7 @@ class Process : private protocol::Host {
   std::map<PeerId, std::unique_ptr<Handoff>> lending_;
   std::map<PeerId, Handoff*> borrowing_;
   std::set<PeerId> hung_up_;
+  std::set<PeerId> have_been_up_;
   std::map<std::string, PeerId> last_of_name_;
   std::map<PeerId, Lane> rooms_;
   Lane copies_;

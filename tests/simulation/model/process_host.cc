@@ -81,6 +81,8 @@ void Process::OnPeer(const protocol::Profile& peer, PeerState state, std::string
       ledger_.OnGoodbye(id(), other.id(), epoch);
     });
   }
+  if (state == PeerState::kOpening) have_been_up_.erase(other.id());
+  if (state == PeerState::kUp) have_been_up_.insert(other.id());
   if (state != PeerState::kOpening || other.machine_ != machine_ || !other.node_) return;
   std::unique_ptr<Handoff>& handoff = lending_[other.id()];
   if (!handoff) handoff = std::make_unique<Handoff>(world_, *this, other);

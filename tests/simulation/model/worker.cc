@@ -69,7 +69,9 @@ void Worker::Send(const std::vector<PeerId>& to, const std::string& request_id, 
 
 void Worker::Fail(PeerId to, const protocol::Contents& contents, const Error& error) {
   Session* session = node().Find(to);
-  if (session == nullptr || process_.state() != Process::State::kOpen) return;
+  // An endpoint keeps its gaps until the session has come up.
+  if (session == nullptr || !process_.HasBeenUp(to)) return;
+  if (process_.state() != Process::State::kOpen) return;
   ledger_.OnFailed(process_.id(), to, contents);
   node().Send(*session, protocol::FailedSend{contents.request_id, contents.key, error});
 }
