@@ -1,6 +1,6 @@
 # tensorferry_layer(<name> [USES <layer>...] [LINKS <library>...])
 #
-# Builds lib/<name>/*.cc as the static library tensorferry_<name>. Its headers are included as
+# Builds the sources under lib/<name> as the static library tensorferry_<name>. Its headers are included as
 # "<name>/file.h" through a directory that holds this layer alone, so including a layer that is
 # not among USES fails to compile.
 function(tensorferry_layer name)
@@ -9,7 +9,8 @@ function(tensorferry_layer name)
   set(include_dir ${PROJECT_BINARY_DIR}/layers/${name})
   file(MAKE_DIRECTORY ${include_dir})
   file(CREATE_LINK ${source_dir} ${include_dir}/${name} SYMBOLIC)
-  file(GLOB sources CONFIGURE_DEPENDS ${source_dir}/*.cc ${source_dir}/*.h)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${source_dir}/*.cc ${source_dir}/*.h)
+  list(FILTER sources EXCLUDE REGEX "/lib/device/cuda/") # Only with the CUDA Toolkit.
   list(TRANSFORM arg_USES PREPEND tensorferry_)
 
   add_library(tensorferry_${name} STATIC ${sources})

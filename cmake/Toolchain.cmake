@@ -29,6 +29,9 @@ endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_UNITY_BUILD)
   add_compile_options(-Wno-subobject-linkage) # GCC takes each included source for a header.
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  add_compile_options(-Wthread-safety) # See lib/base/mutex.h.
+endif()
 if(TENSORFERRY_WERROR)
   add_compile_options(-Werror)
 endif()

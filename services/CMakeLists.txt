@@ -6,7 +6,7 @@ add_library(tensorferry_formats STATIC ${format_sources})
 # Of the protocol layer they need only the limits, which are constants.
 target_include_directories(tensorferry_formats PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
                            PRIVATE $<TARGET_PROPERTY:tensorferry_protocol,INCLUDE_DIRECTORIES>)
-target_link_libraries(tensorferry_formats PUBLIC tensorferry_base
+target_link_libraries(tensorferry_formats PUBLIC tensorferry_config
                       PRIVATE nlohmann_json::nlohmann_json)
 
 # Commands register themselves, so their objects must not pass through a static library.

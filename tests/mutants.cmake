@@ -36,12 +36,12 @@ file(WRITE ${PROJECT_BINARY_DIR}/mutants.txt "")
 
 tensorferry_mutant(release_frees_earlier_loans simulation *Promises protocol/loans.cc
                    "outstanding_.lower_bound(range.first)" "outstanding_.begin()")
-tensorferry_mutant(release_never_recalls simulation *Promises protocol/session.cc
+tensorferry_mutant(release_never_recalls simulation *Promises protocol/session/session.cc
                    "host_.Recall(id());" "")
-tensorferry_mutant(resume_skips_an_entry simulation *Promises protocol/session_receive.cc
+tensorferry_mutant(resume_skips_an_entry simulation *Promises protocol/session/inbound_stream.cc
                    "outbox_.Rewind(status.received())" "outbox_.Rewind(status.received() + 1)")
 tensorferry_mutant(resume_takes_entries_after_a_loss simulation *Promises
-                   protocol/session_receive.cc
+                   protocol/session/inbound_stream.cc
                    "if (entry.seq() != received_ + 1) return;"
                    "if (entry.seq() <= received_) return;\n  received_ = entry.seq() - 1;")
 
@@ -49,12 +49,12 @@ tensorferry_mutant(failed_send_leaves_no_gap simulation *Promises protocol/node.
                    "session.Send(failed);" "")
 tensorferry_mutant(unknown_loss_skips_filters simulation *Promises protocol/node.cc
                    "unknown_losses_.Add(added);" "")
-tensorferry_mutant(close_hides_unread_messages simulation *Promises protocol/inbox.cc
+tensorferry_mutant(close_hides_unread_messages simulation *Promises protocol/inbox/inbox.cc
                    "if (!entry.letter.gap) visit(entry.letter);" "static_cast<void>(entry), static_cast<void>(visit);")
 
-tensorferry_mutant(non_blocking_send_leaves_no_gap soak 20s endpoint/sending.cc
+tensorferry_mutant(non_blocking_send_leaves_no_gap soak 20s endpoint/send/sending.cc
                    "if (!gone_for_good &&" "if (!deferred_ && !gone_for_good &&")
-tensorferry_mutant(fan_out_leaves_no_gap soak 20s endpoint/sending.cc
+tensorferry_mutant(fan_out_leaves_no_gap soak 20s endpoint/send/sending.cc
                    "if (!gone_for_good &&" "if (!receiver.failure && !gone_for_good &&")
 
 if(TARGET gpu_test)

@@ -15,7 +15,7 @@ namespace tensorferry::base {
 std::uint32_t ForkGeneration();
 
 // Remembers the process that made it.
-class Birthplace {
+class ForkStamp {
  public:
   bool inherited() const { return generation_ != ForkGeneration(); }
 
@@ -42,8 +42,8 @@ class ForkGuard {
 // threads that the child does not have.
 template <typename T, typename... Args>
 std::shared_ptr<T> MakeProcessBound(Args&&... args) {
-  return {new T(std::forward<Args>(args)...), [birthplace = Birthplace()](T* object) {
-            if (!birthplace.inherited()) delete object;
+  return {new T(std::forward<Args>(args)...), [fork_stamp = ForkStamp()](T* object) {
+            if (!fork_stamp.inherited()) delete object;
           }};
 }
 
@@ -53,12 +53,12 @@ template <typename T>
 T& PerProcess() {
   struct Holder {
     Holder* parents = nullptr;  // Keeps the inherited one reachable, for leak checkers.
-    Birthplace birthplace;
+    ForkStamp fork_stamp;
     T value;
   };
   static std::atomic<Holder*> current{nullptr};
   Holder* seen = current.load();
-  if (seen != nullptr && !seen->birthplace.inherited()) return seen->value;
+  if (seen != nullptr && !seen->fork_stamp.inherited()) return seen->value;
   auto fresh = std::make_unique<Holder>();
   fresh->parents = seen;
   return current.compare_exchange_strong(seen, fresh.get()) ? fresh.release()->value : seen->value;

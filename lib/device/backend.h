@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "device/transfer.h"
-#include "memory/registrar.h"
+#include "memory/pinning/registrar.h"
 
 // What cuda/ provides. In a build without it, each throws ConfigError.
 namespace tensorferry::device {

@@ -4,7 +4,7 @@
 
 #include "base/callback.h"
 #include "base/log.h"
-#include "memory/chores.h"
+#include "io/background_queue.h"
 
 namespace tensorferry::device {
 namespace {
@@ -12,8 +12,8 @@ namespace {
 // The user's code may block, or start another copy, so it stays off the threads that end copies.
 // A callback may be waiting for the memory that an owner holds.
 struct UsersThreads {
-  memory::Chores owners{"tf-owners", std::chrono::seconds(2)};
-  memory::Chores callbacks{"tf-callback", std::chrono::seconds(2)};
+  io::BackgroundQueue owners{"tf-owners", std::chrono::seconds(2)};
+  io::BackgroundQueue callbacks{"tf-callback", std::chrono::seconds(2)};
 };
 
 }  // namespace
@@ -25,7 +25,7 @@ Completion::~Completion() {
 }
 
 std::unique_lock<std::mutex> Completion::Lock() const {
-  if (birthplace_.inherited()) throw Closed("this copy belongs to the parent process");
+  if (fork_stamp_.inherited()) throw Closed("this copy belongs to the parent process");
   return std::unique_lock(mutex_);
 }
 

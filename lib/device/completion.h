@@ -53,7 +53,7 @@ class Completion {
   std::vector<Callback> callbacks_;
   std::optional<Error> failure_;
   bool seen_ = false;
-  base::Birthplace birthplace_;
+  base::ForkStamp fork_stamp_;
 };
 
 }  // namespace tensorferry::device

@@ -6,7 +6,7 @@
 #include "base/fork.h"
 #include "base/log.h"
 #include "device/backend.h"
-#include "memory/pinner.h"
+#include "memory/pinning/pinner.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::device {

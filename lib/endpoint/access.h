@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "endpoint/buffer_state.h"
+#include "endpoint/tensors/buffer_state.h"
 #include "memory/staging.h"
-#include "protocol/parcel.h"
+#include "protocol/messages.h"
 #include "tensorferry/endpoint.h"
 
 // What lies behind the public handles.

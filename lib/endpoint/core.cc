@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "endpoint/reporting.h"
+#include "endpoint/reporting/reporting.h"
 
 namespace tensorferry::internal {
 
@@ -26,7 +26,7 @@ Engine& Core::engine() {
       base::Quote(self().name)));
 }
 
-std::optional<Error> Core::Close(const Patience& timeout) {
+std::optional<Error> Core::Close(std::optional<Duration> timeout) {
   if (inherited()) return std::nullopt;
   auto failure = engine_.Close(engine_.Deadline(timeout));
   const std::lock_guard lock(exporter_mutex_);

@@ -17,7 +17,7 @@ class Core {
 
   // Throws Closed in a forked child.
   Engine& engine();
-  bool inherited() const { return birthplace_.inherited(); }
+  bool inherited() const { return fork_stamp_.inherited(); }
   const Peer& self() const { return engine_.self(); }
   const std::string& metrics_address() const { return metrics_address_; }
 
@@ -34,10 +34,10 @@ class Core {
   }
 
   // Returns the failure that Endpoint::Close must throw.
-  std::optional<Error> Close(const Patience& timeout);
+  std::optional<Error> Close(std::optional<Duration> timeout);
 
  private:
-  base::Birthplace birthplace_;
+  base::ForkStamp fork_stamp_;
   Engine engine_;
   std::string metrics_address_;
   std::mutex exporter_mutex_;

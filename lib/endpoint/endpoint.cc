@@ -5,18 +5,18 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "endpoint/core.h"
-#include "endpoint/receiving.h"
-#include "endpoint/reporting.h"
-#include "endpoint/sending.h"
-#include "endpoint/source.h"
-#include "endpoint/ticket_call.h"
-#include "endpoint/ticketing.h"
+#include "endpoint/receive/receiving.h"
+#include "endpoint/reporting/reporting.h"
+#include "endpoint/send/sending.h"
+#include "endpoint/send/source.h"
+#include "endpoint/tickets/ticket_call.h"
+#include "endpoint/tickets/ticketing.h"
 
 namespace tensorferry {
 namespace {
 
 using internal::Engine;
-using Section = internal::Reactor::Section;
+using Section = internal::EventLoop::Section;
 
 void CloseAndLog(const std::shared_ptr<internal::Core>& core) {
   if (const auto failure = core ? core->Close({}) : std::nullopt) {
@@ -76,7 +76,8 @@ std::optional<Message> Endpoint::TryRecv(const RecvOptions& options) {
   });
 }
 
-Buffer Endpoint::Empty(std::vector<std::int64_t> shape, DType dtype, Patience timeout) {
+Buffer Endpoint::Empty(std::vector<std::int64_t> shape, DType dtype,
+                       std::optional<Duration> timeout) {
   return core().Counted([&](Engine& engine) {
     return internal::MakeEmpty(engine, std::move(shape), dtype, engine.Deadline(timeout));
   });
@@ -109,11 +110,12 @@ std::optional<Message> Endpoint::TryGet(const Target& owner, std::string_view ke
   });
 }
 
-void Endpoint::Renew(std::string_view ticket, std::optional<Duration> ttl, Patience timeout) {
+void Endpoint::Renew(std::string_view ticket, std::optional<Duration> ttl,
+                     std::optional<Duration> timeout) {
   core().Counted([&](Engine& engine) { internal::Renew(engine, ticket, ttl, timeout); });
 }
 
-void Endpoint::Drop(std::string_view ticket, Patience timeout) {
+void Endpoint::Drop(std::string_view ticket, std::optional<Duration> timeout) {
   core().Counted([&](Engine& engine) { internal::Drop(engine, ticket, timeout); });
 }
 
@@ -135,14 +137,14 @@ std::size_t Endpoint::Discard(const std::string& request_id) {
   });
 }
 
-void Endpoint::Flush(Patience timeout) {
+void Endpoint::Flush(std::optional<Duration> timeout) {
   Engine& engine = core().engine();
   Section section(engine.reactor());
   engine.RequirePhase();
   if (const auto failure = engine.Flush(section, engine.Deadline(timeout))) failure->Raise();
 }
 
-void Endpoint::Close(Patience timeout) {
+void Endpoint::Close(std::optional<Duration> timeout) {
   const auto core = core_;  // A callback may destroy this endpoint meanwhile.
   if (const auto failure = core ? core->Close(timeout) : std::nullopt) failure->Raise();
 }

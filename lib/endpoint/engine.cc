@@ -8,7 +8,7 @@
 
 #include "base/text.h"
 #include "device/registration.h"
-#include "link/address.h"
+#include "transport/address.h"
 
 namespace tensorferry::internal {
 namespace {
@@ -43,14 +43,14 @@ Engine::Engine(std::string name, const Config& config)
     : config_(Applied(config)),
       presence_(std::in_place, std::move(name), config_),
       node_(ProfileOf(presence_->self(), config_), config_.ttl, *this, base::Clock::now()),
-      staging_(config_, self().name, run_dir(), link::InstanceStem(self().instance),
+      staging_(config_, self().name, run_dir(), transport::InstanceStem(self().instance),
                [this](std::uint64_t segment) { Retire(segment); }),
       duplex_staging_(config_, staging_, [this] {
-        const Reactor::Section section(reactor_);
+        const EventLoop::Section section(reactor_);
         ++counters_.fallbacks["two_way"];
       }) {
   const auto on_malformed = [this](protocol::PeerId from, std::string_view why) {
-    const Directory::Entry* entry = directory_.Find(from);
+    const PeerTable::Entry* entry = directory_.Find(from);
     Refuse(entry != nullptr ? base::Quote(entry->peer.name) : "a stranger", why);
   };
   handoffs_.emplace(*presence_, reactor_.poller(), node_, staging_, on_malformed);
@@ -68,11 +68,11 @@ void Engine::RequirePhase(Phase latest) const {
     throw Closed(fmt::format("the endpoint {} is closed", base::Quote(self().name)));
 }
 
-base::Time Engine::Deadline(const Patience& timeout) const {
+base::Time Engine::Deadline(std::optional<Duration> timeout) const {
   return base::After(base::Clock::now(), timeout.value_or(config_.send_timeout));
 }
 
-Reactor::Step Engine::Advance() {
+EventLoop::Step Engine::Advance() {
   const base::Time now = node_.now();
   const bool attended = now < attended_until_;
   const bool ring_has_more = handoffs_->ReadRings(!attended);
@@ -84,7 +84,7 @@ Reactor::Step Engine::Advance() {
   }
   if (phase_ < Phase::kStopping) send_order_.SendGaps();
   const bool more = node_.Drain();
-  const base::Time strands_due = strands_.StartMissing() ? base::kNever : now + kThreadRetry;
+  const base::Time strands_due = task_queues_.StartMissing() ? base::kNever : now + kThreadRetry;
 
   const bool readable = !node_.inbox().empty() || phase_ != Phase::kOpen;
   if (inbox_event_ && std::exchange(inbox_event_set_, readable) != readable) {
@@ -100,7 +100,7 @@ Reactor::Step Engine::Advance() {
 
 // While callers spin, and for a moment after, peers ring no bell: a caller that is between two
 // receives would otherwise lose its message to the progress thread, at the cost of two wake-ups.
-Reactor::Driver::Rings Engine::Attend(bool attends) {
+EventLoop::Driver::Rings Engine::Attend(bool attends) {
   attends = attends && handoffs_->rings();
   attended_until_ = attends ? node_.now() + config_.spin + kAttentionSpan : base::Time::min();
   return attends ? handoffs_->rings() : nullptr;
@@ -109,8 +109,8 @@ Reactor::Driver::Rings Engine::Attend(bool attends) {
 int Engine::InboxDescriptor() {
   if (!inbox_event_) {
     RequirePhase();
-    inbox_event_ = base::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
-    link::RequireResource(static_cast<bool>(inbox_event_), "make an eventfd");
+    inbox_event_ = io::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+    io::RequireResource(static_cast<bool>(inbox_event_), "make an eventfd");
   }
   return inbox_event_.get();
 }
@@ -153,7 +153,7 @@ protocol::Post Engine::Address(protocol::PeerId to, protocol::Parcel parcel,
 }
 
 void Engine::Retire(std::uint64_t segment) {
-  const Reactor::Section section(reactor_);
+  const EventLoop::Section section(reactor_);
   if (phase_ >= Phase::kStopping) return;
   for (const auto& [peer, lender] : handoffs_->lenders()) lender->Retire(segment);
 }
@@ -165,13 +165,13 @@ void Engine::Refuse(std::string_view from, std::string_view why) {
               why);
 }
 
-std::optional<Error> Engine::Flush(Reactor::Section& section, base::Time deadline) {
+std::optional<Error> Engine::Flush(EventLoop::Section& section, base::Time deadline) {
   const std::uint64_t last = deliveries_.last_id();
   std::string slow;
   const bool done = section.WaitUntil(deadline, [&] {
     if (deliveries_.AllDoneThrough(last)) return true;
     for (const auto& [id, session] : node_.sessions()) {
-      if (session->has_unsettled()) session->Hurry();
+      if (session->has_unsettled()) session->RequestAck();
     }
     return false;
   });
@@ -187,11 +187,11 @@ std::optional<Error> Engine::Flush(Reactor::Section& section, base::Time deadlin
 std::optional<Error> Engine::Close(base::Time deadline) {
   std::optional<Error> failure;
   {
-    Reactor::Section section(reactor_);
+    EventLoop::Section section(reactor_);
     if (phase_ != Phase::kOpen) {
       // The first to close waits for the callbacks, so they cannot wait for it.
       section.WaitUntil(deadline,
-                        [&] { return phase_ == Phase::kClosed || strands_.IsCalledByTask(); });
+                        [&] { return phase_ == Phase::kClosed || task_queues_.IsCalledByTask(); });
       return std::nullopt;
     }
     phase_ = Phase::kFlushing;
@@ -215,9 +215,9 @@ std::optional<Error> Engine::Close(base::Time deadline) {
   // Before the loans end with their sockets: from here on, nothing that a peer may still be
   // reading can be handed out again.
   staging_.Close();
-  strands_.Finish();
+  task_queues_.Finish();
 
-  Reactor::Section section(reactor_);
+  EventLoop::Section section(reactor_);
   window_.reset();
   switchboard_.reset();
   handoffs_.reset();

@@ -9,29 +9,29 @@
 #include <string>
 
 #include "base/log.h"
-#include "endpoint/counters.h"
-#include "endpoint/crew.h"
-#include "endpoint/deliveries.h"
-#include "endpoint/directory.h"
+#include "channel/shm/shm_channel.h"
 #include "endpoint/duplex_staging.h"
-#include "endpoint/reactor.h"
-#include "endpoint/send_order.h"
-#include "endpoint/strands.h"
-#include "endpoint/window.h"
-#include "link/handoffs.h"
-#include "link/presence.h"
-#include "link/switchboard.h"
+#include "endpoint/event_loop.h"
+#include "endpoint/peers/peer_table.h"
+#include "endpoint/reporting/counters.h"
+#include "endpoint/reporting/report_server.h"
+#include "endpoint/send/deliveries.h"
+#include "endpoint/send/send_order.h"
+#include "endpoint/tensors/parallel_copier.h"
+#include "io/task_queues.h"
 #include "memory/staging.h"
 #include "protocol/node.h"
 #include "tensorferry/endpoint.h"
+#include "transport/presence.h"
+#include "transport/zmq/zmq_transport.h"
 
 namespace tensorferry::internal {
 
 // The running parts of an endpoint, wired together. The calls are built on it (sending.h,
 // receiving.h, ticketing.h); its side of protocol::Host is in engine_host.cc.
 //
-// Unless marked otherwise, a member needs a Reactor::Section.
-class Engine : private protocol::Host, private Reactor::Driver {
+// Unless marked otherwise, a member needs a EventLoop::Section.
+class Engine : private protocol::Host, private EventLoop::Driver {
  public:
   enum class Phase : std::uint8_t {
     kOpen,
@@ -48,8 +48,8 @@ class Engine : private protocol::Host, private Reactor::Driver {
   const Config& config() const { return config_; }
   const Peer& self() const { return node_.self().peer; }
   protocol::PathSet own_paths() const { return node_.self().paths; }
-  Reactor& reactor() { return reactor_; }
-  Strands& strands() { return strands_; }
+  EventLoop& reactor() { return reactor_; }
+  io::TaskQueues& task_queues() { return task_queues_; }
   memory::Staging& staging() { return staging_; }
   DuplexStaging& duplex_staging() { return duplex_staging_; }
   void KeepRoomForSends() { duplex_staging_.KeepRoomForSends(); }
@@ -58,18 +58,18 @@ class Engine : private protocol::Host, private Reactor::Driver {
   Phase phase() const { return phase_; }
   // Throws Closed if the endpoint is past `latest`.
   void RequirePhase(Phase latest = Phase::kOpen) const;
-  base::Time Deadline(const Patience& timeout) const;
+  base::Time Deadline(std::optional<Duration> timeout) const;
 
   protocol::Node& node() { return node_; }
-  Directory& directory() { return directory_; }
-  Crew& crew() { return crew_; }
+  PeerTable& directory() { return directory_; }
+  ParallelCopier& copier() { return copier_; }
   Deliveries& deliveries() { return deliveries_; }
   SendOrder& send_order() { return send_order_; }
   Counters& counters() { return counters_; }
   // These three last until kClosed.
-  const base::RunDir& run_dir() const { return presence_->run_dir(); }
-  link::Switchboard& switchboard() { return *switchboard_; }
-  link::Handoffs& handoffs() { return *handoffs_; }
+  const io::RunDir& run_dir() const { return presence_->run_dir(); }
+  transport::ZmqTransport& switchboard() { return *switchboard_; }
+  channel::Handoffs& handoffs() { return *handoffs_; }
 
   // The session with `peer`, if it can take a message now.
   protocol::Session* Usable(protocol::PeerId peer);
@@ -81,12 +81,12 @@ class Engine : private protocol::Host, private Reactor::Driver {
                          bool exclusive, base::Time started, protocol::OnOutcome on_outcome);
 
   // Waits for the sends so far, and returns what Flush must throw.
-  std::optional<Error> Flush(Reactor::Section& section, base::Time deadline);
+  std::optional<Error> Flush(EventLoop::Section& section, base::Time deadline);
   int InboxDescriptor();
 
  private:
   void SetTime(base::Time now) override { node_.SetTime(now); }
-  Reactor::Step Advance() override;
+  EventLoop::Step Advance() override;
   Rings Attend(bool attends) override;
   void Retire(std::uint64_t segment);
   void Refuse(std::string_view from, std::string_view why);
@@ -105,38 +105,38 @@ class Engine : private protocol::Host, private Reactor::Driver {
   void Serve(protocol::Grant grant) override;
   void OnPeer(const protocol::Profile& profile, protocol::PeerState state,
               std::string_view why) override;
-  void OnReceived(const protocol::Letter& letter) override;
+  void OnReceived(const protocol::InboundMessage& letter) override;
   void OnLateFailure(const protocol::EntryId& message, const Error& error) override;
   void OnMalformed(const Peer& from, std::string_view why) override;
 
   // Takes a section, and calls `step` if the message is still being pulled.
   bool WithLanding(protocol::LandingId landing,
                    const std::function<void(protocol::Session&)>& step);
-  void LogRoute(const Directory::Entry& entry);
+  void LogRoute(const PeerTable::Entry& entry);
 
   const Config config_;
   std::atomic<Phase> phase_{Phase::kOpen};
-  Reactor reactor_;
-  Strands strands_;
-  Crew crew_{strands_, config_.copy_threads};
+  EventLoop reactor_;
+  io::TaskQueues task_queues_;
+  ParallelCopier copier_{task_queues_, config_.copy_threads};
   Counters counters_;
-  Directory directory_;
-  Deliveries deliveries_{strands_};
+  PeerTable directory_;
+  Deliveries deliveries_{task_queues_};
   SendOrder send_order_{*this};
   base::RateLimit refusal_log_{std::chrono::seconds(1)};
 
-  std::optional<link::Presence> presence_;
+  std::optional<transport::Presence> presence_;
   protocol::Node node_;
   memory::Staging staging_;
   DuplexStaging duplex_staging_;
-  std::optional<link::Handoffs> handoffs_;
-  std::optional<link::Switchboard> switchboard_;
-  std::optional<Window> window_;
+  std::optional<channel::Handoffs> handoffs_;
+  std::optional<transport::ZmqTransport> switchboard_;
+  std::optional<ReportServer> window_;
 
   base::Time attended_until_ = base::Time::min();
   base::Time links_due_ = base::kNever;
   std::uint64_t seen_activity_ = 0;
-  base::Fd inbox_event_;
+  io::Fd inbox_event_;
   bool inbox_event_set_ = false;
 };
 

@@ -9,7 +9,7 @@
 #include "device/run_copier.h"
 #include "endpoint/access.h"
 #include "endpoint/engine.h"
-#include "endpoint/ticketing.h"
+#include "endpoint/tickets/ticketing.h"
 #include "protocol/limits.h"
 
 namespace tensorferry::internal {
@@ -19,7 +19,7 @@ using protocol::PeerState;
 using protocol::Session;
 
 void Engine::Transmit(PeerId to, const pb::Frame& frame) {
-  const link::Lender* lender = config_.lane == Lane::kRing ? handoffs_->LenderTo(to) : nullptr;
+  const channel::Lender* lender = config_.lane == Lane::kRing ? handoffs_->LenderTo(to) : nullptr;
   if (lender != nullptr && lender->frames() != nullptr) return lender->frames()->Send(frame);
   switchboard_->Transmit(to, frame);
 }
@@ -30,19 +30,19 @@ void Engine::TransmitChunk(PeerId to, const pb::Frame& frame, protocol::Payload 
 
 // With no lender the peer has hung up, and its session is about to end.
 bool Engine::HasPassed(PeerId to, const protocol::Loan& loan) {
-  const link::Lender* lender = handoffs_->LenderTo(to);
+  const channel::Lender* lender = handoffs_->LenderTo(to);
   return lender != nullptr && lender->HasPassed(loan.segment);
 }
 
 std::optional<protocol::Payload> Engine::FindLent(PeerId to, const protocol::Loan& loan) {
-  const link::Lender* lender = handoffs_->LenderTo(to);
+  const channel::Lender* lender = handoffs_->LenderTo(to);
   return lender != nullptr ? lender->loans().Find(loan.id) : std::nullopt;
 }
 
 void Engine::Recall(PeerId to) {
   // A closing endpoint reuses nothing, so a peer may still open what is on its way.
   if (phase_ >= Phase::kStopping) return;
-  if (link::Lender* lender = handoffs_->LenderTo(to)) lender->Recall();
+  if (channel::Lender* lender = handoffs_->LenderTo(to)) lender->Recall();
 }
 
 protocol::Borrowed Engine::Borrow(PeerId from, const protocol::Loan& loan, std::uint64_t size) {
@@ -52,7 +52,7 @@ protocol::Borrowed Engine::Borrow(PeerId from, const protocol::Loan& loan, std::
 }
 
 bool Engine::WithLanding(protocol::LandingId landing, const std::function<void(Session&)>& step) {
-  const Reactor::Section section(reactor_);
+  const EventLoop::Section section(reactor_);
   Session* session = node_.Find(landing.peer, landing.epoch);
   if (session == nullptr || !session->IsPulling(landing.seq)) return false;
   if (step) step(*session);
@@ -67,7 +67,7 @@ void Engine::FindRoom(protocol::LandingId landing, std::uint64_t size,
                                   if (!WithLanding(landing, nullptr))
                                     throw Cancelled("no longer wanted");
                                 }};
-  strands_.Post(fmt::format("room {}", landing.peer), [this, landing, request, request_id] {
+  task_queues_.Post(fmt::format("room {}", landing.peer), [this, landing, request, request_id] {
     try {
       request.on_wait();
       auto slot = duplex_staging_.ReserveIncoming(request);
@@ -84,7 +84,7 @@ void Engine::FindRoom(protocol::LandingId landing, std::uint64_t size,
 }
 
 void Engine::Copy(protocol::LandingId landing, protocol::Payload from, protocol::Payload to) {
-  strands_.Post("copy", [this, landing, from = std::move(from), to = std::move(to)]() mutable {
+  task_queues_.Post("copy", [this, landing, from = std::move(from), to = std::move(to)]() mutable {
     const std::uint64_t size = to.size;
     if (size == protocol::kChunkBytes) {
       // Past the caches, which the kernel and ZeroMQ need for the chunks to come.
@@ -99,7 +99,7 @@ void Engine::Copy(protocol::LandingId landing, protocol::Payload from, protocol:
 
 void Engine::Serve(protocol::Grant grant) { ServeGrant(*this, std::move(grant)); }
 
-void Engine::LogRoute(const Directory::Entry& entry) {
+void Engine::LogRoute(const PeerTable::Entry& entry) {
   const Route& route = entry.route;
   if (!route.reason.empty()) ++counters_.fallbacks[route.reason];
   const auto path = route.best();
@@ -118,7 +118,7 @@ void Engine::OnPeer(const protocol::Profile& profile, PeerState state, std::stri
                            .same_node = error == 0,
                            .changed = node_.now()});
   }
-  const Directory::Entry& entry = *directory_.Find(peer.instance);
+  const PeerTable::Entry& entry = *directory_.Find(peer.instance);
   if (state == PeerState::kUp && entry.up_since == 0) {
     LogRoute(entry);
   } else if (state == PeerState::kUp) {
@@ -132,7 +132,7 @@ void Engine::OnPeer(const protocol::Profile& profile, PeerState state, std::stri
   if (state == PeerState::kGone) switchboard_->Forget(peer.instance);
 }
 
-void Engine::OnReceived(const protocol::Letter& letter) {
+void Engine::OnReceived(const protocol::InboundMessage& letter) {
   counters_.of(letter.path).received_bytes += letter.parcel.contents->layout.nbytes();
 }
 

@@ -3,8 +3,8 @@
 #include <cstdint>
 
 #include "base/clock.h"
-#include "memory/memory_limits.h"
-#include "memory/room.h"
+#include "memory/limits/memory_limits.h"
+#include "memory/limits/room.h"
 
 namespace tensorferry::memory {
 

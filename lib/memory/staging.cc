@@ -1,15 +1,15 @@
 #include "memory/staging.h"
 
-#include "memory/ladder.h"
-#include "memory/pinner.h"
+#include "memory/pinning/pinner.h"
+#include "memory/tiered_allocator.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::memory {
 
-Staging::Staging(const Config& config, const std::string& name, const base::RunDir& run_dir,
+Staging::Staging(const Config& config, const std::string& name, const io::RunDir& run_dir,
                  const std::string& stem, const OnRetire& on_retire)
     : pin_max_(config.pin_max),
-      ladder_(base::MakeProcessBound<Ladder>(config, name, run_dir, stem, on_retire)) {}
+      allocator_(base::MakeProcessBound<TieredAllocator>(config, name, run_dir, stem, on_retire)) {}
 
 Staging::~Staging() { Close(); }
 
@@ -31,12 +31,12 @@ Stats Staging::stats() const {
 Survey Staging::TakeSurvey(std::size_t slots) const { return ladder().TakeSurvey(slots); }
 
 void Staging::Close() {
-  if (!birthplace_.inherited()) ladder_->Close();
+  if (!fork_stamp_.inherited()) allocator_->Close();
 }
 
-Ladder& Staging::ladder() const {
-  if (birthplace_.inherited()) throw Closed("this endpoint belongs to the parent process");
-  return *ladder_;
+TieredAllocator& Staging::ladder() const {
+  if (fork_stamp_.inherited()) throw Closed("this endpoint belongs to the parent process");
+  return *allocator_;
 }
 
 }  // namespace tensorferry::memory

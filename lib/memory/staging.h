@@ -12,8 +12,8 @@
 
 #include "base/clock.h"
 #include "base/fork.h"
-#include "base/run_dir.h"
-#include "memory/segment.h"
+#include "io/run_dir.h"
+#include "memory/arena/segment.h"
 #include "tensorferry/config.h"
 
 namespace tensorferry::memory {
@@ -97,7 +97,7 @@ struct Stats {
   std::map<std::string, std::uint64_t> pin_failures_by_reason;  // Every reason, from 0.
 };
 
-class Ladder;
+class TieredAllocator;
 
 // One endpoint's memory: the ladder of arena, spill arena and heap, and the threads that grow, pin
 // and retire segments. Thread-safe.
@@ -108,7 +108,7 @@ class Staging {
 
   // Makes the sizing check, and throws ConfigError if it fails. `name` is for the log. The claim is
   // recorded under `stem`, whose lease the caller holds; it and `run_dir` must last until Close.
-  Staging(const Config& config, const std::string& name, const base::RunDir& run_dir,
+  Staging(const Config& config, const std::string& name, const io::RunDir& run_dir,
           const std::string& stem, const OnRetire& on_retire);
   ~Staging();
   Staging(const Staging&) = delete;
@@ -135,11 +135,11 @@ class Staging {
   void Close();
 
  private:
-  Ladder& ladder() const;
+  TieredAllocator& ladder() const;
 
   std::uint64_t pin_max_;
-  std::shared_ptr<Ladder> ladder_;  // Shared with the slots.
-  base::Birthplace birthplace_;
+  std::shared_ptr<TieredAllocator> allocator_;  // Shared with the slots.
+  base::ForkStamp fork_stamp_;
 };
 
 }  // namespace tensorferry::memory

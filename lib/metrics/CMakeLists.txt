@@ -1,1 +1,1 @@
-tensorferry_layer(metrics USES base LINKS PkgConfig::prometheus PkgConfig::microhttpd)
+tensorferry_layer(metrics USES io LINKS PkgConfig::prometheus PkgConfig::microhttpd)

@@ -51,7 +51,7 @@ MHD_Result OnRequest(void* handler, MHD_Connection* connection, const char* path
 HttpServer::HttpServer(const ListenAddress& address, Handler handler)
     : listener_(Listener::Bind(address)),
       handler_(std::move(handler)),
-      stop_(base::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC); })),
+      stop_(io::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC); })),
       daemon_(MHD_start_daemon(MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET, 0, nullptr, nullptr,
                                OnRequest, &handler_, MHD_OPTION_CONNECTION_LIMIT, kMostConnections,
                                MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, MHD_OPTION_END),

@@ -44,7 +44,7 @@ class HttpServer {
 
   Listener listener_;
   Handler handler_;
-  base::Fd stop_;
+  io::Fd stop_;
   std::unique_ptr<MHD_Daemon, void (*)(MHD_Daemon*)> daemon_;
   std::thread thread_;
 };

@@ -36,7 +36,7 @@ ListenAddress Describe(const sockaddr* address, socklen_t size) {
   return {.host = host.data(), .port = static_cast<std::uint16_t>(std::stoi(port.data()))};
 }
 
-bool SetOption(const base::Fd& socket, int level, int option, int value) {
+bool SetOption(const io::Fd& socket, int level, int option, int value) {
   return ::setsockopt(socket.get(), level, option, &value, sizeof value) == 0;
 }
 
@@ -76,8 +76,8 @@ std::string ListenAddress::ToString() const {
 Listener Listener::Bind(const ListenAddress& wanted) {
   const AddressList target = Lookup(wanted.host, wanted.port);
   const int family = target->ai_family;
-  auto socket = base::Fd::Open(
-      [&] { return ::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
+  auto socket =
+      io::Fd::Open([&] { return ::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
   // SO_REUSEADDR lets a restarted process bind while its old connections are in TIME_WAIT.
   if (!socket || !SetOption(socket, SOL_SOCKET, SO_REUSEADDR, 1) ||
       (family == AF_INET6 && !SetOption(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0)) ||

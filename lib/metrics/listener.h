@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/fd.h"
+#include "io/fd.h"
 
 namespace tensorferry::metrics {
 
@@ -27,7 +27,7 @@ struct Listener {
   // Throws ConfigError.
   static Listener Bind(const ListenAddress& wanted);
 
-  base::Fd socket;
+  io::Fd socket;
   ListenAddress address;  // With the port that was bound.
 };
 

@@ -7,7 +7,7 @@
 #include <map>
 
 #include "base/text.h"
-#include "base/words.h"
+#include "config/words.h"
 
 namespace tensorferry::pipeline {
 
@@ -18,9 +18,9 @@ void Field::Fail(const std::string& problem) const {
 
 std::string Field::Text() const {
   if (!value_.IsScalar() && !value_.IsNull()) Fail("expected a single value");
-  const std::string_view text = value_.IsNull() ? "" : base::Trim(value_.Scalar());
+  const std::string_view text = value_.IsNull() ? "" : config::Trim(value_.Scalar());
   if (text.empty()) Fail("expected a value");
-  return base::WithPlainSpaces(text);
+  return config::WithPlainSpaces(text);
 }
 
 std::int64_t Field::Number(std::int64_t least, std::int64_t most) const {
@@ -35,7 +35,7 @@ std::int64_t Field::Number(std::int64_t least, std::int64_t most) const {
   return number;
 }
 
-base::YamlFile::Settings Field::Settings() const {
+config::YamlFile::Settings Field::Settings() const {
   if (!value_.IsMap() && !value_.IsNull()) Fail("expected lines of 'key: value'");
   return file_->ReadSettings(value_);
 }
@@ -81,7 +81,7 @@ void Field::Read(std::initializer_list<Key> keys) const {
     std::vector<std::string_view> names;
     for (const Key& key : keys) names.push_back(key.name);
     entry.Fail(fmt::format("there is no such key here. The nearest is {}",
-                           base::Nearest(entry.key(), names)));
+                           config::Nearest(entry.key(), names)));
   }
 }
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/yaml_file.h"
+#include "config/yaml_file.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::pipeline {
@@ -17,7 +17,7 @@ namespace tensorferry::pipeline {
 class Field {
  public:
   // `key` is null for the whole file. An item has the key of its list.
-  Field(const base::YamlFile& file, const YAML::Node& key, const YAML::Mark& at,
+  Field(const config::YamlFile& file, const YAML::Node& key, const YAML::Mark& at,
         const YAML::Node& value)
       : file_(&file), key_(key), at_(at), value_(value) {}
 
@@ -42,7 +42,7 @@ class Field {
     }
   }
   std::int64_t Number(std::int64_t least, std::int64_t most) const;
-  base::YamlFile::Settings Settings() const;
+  config::YamlFile::Settings Settings() const;
 
   // Of a list. A single value is a list of one.
   std::vector<Field> Items() const;
@@ -61,7 +61,7 @@ class Field {
   void Read(std::initializer_list<Key> keys) const;
 
  private:
-  const base::YamlFile* file_;
+  const config::YamlFile* file_;
   YAML::Node key_;
   YAML::Mark at_;
   YAML::Node value_;

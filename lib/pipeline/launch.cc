@@ -7,8 +7,8 @@
 #include <future>
 
 #include "base/log.h"
-#include "base/settings.h"
 #include "base/thread.h"
+#include "config/settings.h"
 #include "pipeline/shutdown.h"
 #include "pipeline/worker.h"
 
@@ -90,9 +90,9 @@ Launch Launch::FromArguments(std::span<const std::string> arguments) {
 
 std::vector<std::string> Launch::ToArguments() const {
   std::vector<std::string> arguments = {spec.path, stage.name, name};
-  for (const base::Setting& setting : base::Settings()) {
-    const std::string value = base::Show(setting, config);
-    if (value != base::Show(setting, Config()))
+  for (const config::Setting& setting : config::Settings()) {
+    const std::string value = config::Show(setting, config);
+    if (value != config::Show(setting, Config()))
       arguments.push_back(std::string(setting.key) + "=" + value);
   }
   return arguments;

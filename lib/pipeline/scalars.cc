@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "base/text.h"
-#include "base/words.h"
+#include "config/words.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::pipeline {
@@ -126,7 +126,7 @@ bool IsFinite(const Scalar& scalar) {
 }
 
 std::optional<bool> ReadBoolWord(std::string_view text) {
-  const std::string word = base::Lowercase(text.substr(0, 6));
+  const std::string word = config::Lowercase(text.substr(0, 6));
   if (word == "true" || word == "yes" || word == "on") return true;
   if (word == "false" || word == "no" || word == "off") return false;
   return std::nullopt;
@@ -135,7 +135,7 @@ std::optional<bool> ReadBoolWord(std::string_view text) {
 Scalar ResolveScalar(const std::string& text) {
   if (const std::optional<bool> truth = ReadBoolWord(text)) {
     const std::string spelling = *truth ? "true" : "false";
-    const bool is_standard = base::Lowercase(text) == spelling;
+    const bool is_standard = config::Lowercase(text) == spelling;
     if (is_standard && HasYamlCase(text)) return {Scalar::Kind::kBool, spelling};
     if (is_standard || HasYamlCase(text)) RefuseAmbiguous(text, spelling, spelling);
   }

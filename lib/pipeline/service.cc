@@ -4,11 +4,11 @@
 #include <sys/stat.h>
 
 #include "base/log.h"
-#include "base/run_dir.h"
 #include "base/text.h"
 #include "endpoint/access.h"
 #include "endpoint/core.h"
-#include "memory/kernel_files.h"
+#include "io/kernel_files.h"
+#include "io/run_dir.h"
 #include "pipeline/ports.h"
 
 namespace tensorferry::pipeline {
@@ -20,8 +20,8 @@ internal::Engine& EngineOf(const Endpoint& endpoint) {
 
 std::string NodeOf(const Config& config) {
   struct stat status {};
-  ::stat(base::RunDir(config).path().c_str(), &status);
-  return fmt::format("{} {} {}", memory::ReadText("/proc/sys/kernel/random/boot_id"), status.st_dev,
+  ::stat(io::RunDir(config).path().c_str(), &status);
+  return fmt::format("{} {} {}", io::ReadText("/proc/sys/kernel/random/boot_id"), status.st_dev,
                      status.st_ino);
 }
 
@@ -126,7 +126,7 @@ std::set<std::uint64_t> Service::LivePeers() {
 
 Service::Reach Service::ReachOf(std::uint64_t instance) {
   internal::Engine& engine = EngineOf(*endpoint_);
-  const internal::Reactor::Section section(engine.reactor());
+  const internal::EventLoop::Section section(engine.reactor());
   if (engine.phase() == internal::Engine::Phase::kClosed) return Reach::kLost;
   if (engine.Usable(instance) != nullptr)
     return engine.switchboard().IsConnected(instance) ? Reach::kFine : Reach::kCutOff;
@@ -137,13 +137,13 @@ Service::Reach Service::ReachOf(std::uint64_t instance) {
 }
 
 void Service::NoteUnanswered(std::uint64_t instance) {
-  const internal::Reactor::Section section(EngineOf(*endpoint_).reactor());
+  const internal::EventLoop::Section section(EngineOf(*endpoint_).reactor());
   unanswered_.emplace(instance, base::After(section.now(), config_.send_timeout));
 }
 
 bool Service::IsCancelled(const std::string& request) {
   internal::Engine& engine = EngineOf(*endpoint_);
-  const internal::Reactor::Section section(engine.reactor());
+  const internal::EventLoop::Section section(engine.reactor());
   return engine.node().Cancellation(request).has_value();
 }
 

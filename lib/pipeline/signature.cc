@@ -6,7 +6,7 @@
 #include <array>
 
 #include "base/text.h"
-#include "base/words.h"
+#include "config/words.h"
 #include "tensorferry/error.h"
 #include "tensorferry/strings.h"
 
@@ -41,14 +41,14 @@ constexpr std::array<NamedType, 19> kNamedTypes = {{{kBool, "BOOL"},
 }  // namespace
 
 DType ParseDType(std::string_view name) {
-  const std::string wanted = base::Lowercase(base::Trim(name));
+  const std::string wanted = config::Lowercase(config::Trim(name));
   std::vector<std::string> names;
   for (const NamedType& type : kNamedTypes) {
     names.push_back(ToString(type.dtype));
     if (wanted == names.back()) return type.dtype;
-    if (!wanted.empty() && wanted == base::Lowercase(type.inference_name)) return type.dtype;
+    if (!wanted.empty() && wanted == config::Lowercase(type.inference_name)) return type.dtype;
   }
-  base::Expected(fmt::format("one of {}", fmt::join(names, ", ")), name);
+  config::Expected(fmt::format("one of {}", fmt::join(names, ", ")), name);
 }
 
 std::optional<DType> FromInferenceName(std::string_view name) {

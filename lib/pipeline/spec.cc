@@ -7,15 +7,15 @@
 #include <map>
 #include <set>
 
-#include "base/setting_kinds.h"
 #include "base/text.h"
-#include "base/units.h"
-#include "base/words.h"
-#include "base/yaml_scan.h"
-#include "link/address.h"
+#include "config/setting_kinds.h"
+#include "config/units.h"
+#include "config/words.h"
+#include "config/yaml_scan.h"
 #include "pipeline/fields.h"
 #include "pipeline/options.h"
 #include "protocol/limits.h"
+#include "transport/address.h"
 
 namespace tensorferry::pipeline {
 namespace {
@@ -44,13 +44,13 @@ std::string CheckedName(const Field& field, const std::string& name) {
 }
 
 Duration PositiveDuration(const Field& field) {
-  const Duration duration = field.Parse(base::ParseDuration);
+  const Duration duration = field.Parse(config::ParseDuration);
   if (duration <= Duration::zero()) field.Fail("expected more than 0s");
   return duration;
 }
 
 std::uint64_t SizeWithin(const Field& field, std::uint64_t least, std::uint64_t most) {
-  const std::uint64_t size = field.Parse(base::ParseSize);
+  const std::uint64_t size = field.Parse(config::ParseSize);
   if (size < least || size > most) {
     field.Fail(fmt::format("expected {} to {}, not {}", base::FormatBytes(least),
                            base::FormatBytes(most), base::FormatBytes(size)));
@@ -60,8 +60,8 @@ std::uint64_t SizeWithin(const Field& field, std::uint64_t least, std::uint64_t 
 
 ReplicaSpec ParseReplica(const std::string& text) {
   const bool is_dns = text.starts_with(kDnsScheme);
-  const auto address =
-      link::Address::Parse(is_dns ? "tcp://" + text.substr(kDnsScheme.size()) : text, "default");
+  const auto address = transport::Address::Parse(
+      is_dns ? "tcp://" + text.substr(kDnsScheme.size()) : text, "default");
   if (address.is_local()) {
     if (address.name != text)
       throw ConfigError("expected a name, tcp://HOST:PORT or dns://HOST:PORT");
@@ -88,7 +88,7 @@ Signature ReadSignature(const Field& field) {
     }
     entry.Read({{"dtype", read_dtype}, {"shape", read_shape}, {"optional", [&](const Field& f) {
                                                                  tensor.optional = f.Parse(
-                                                                     base::kinds::Bool::Read);
+                                                                     config::kinds::Bool::Read);
                                                                }}});
     if (tensor.dtype.bits == 0) entry.Fail("it needs a dtype");
   }
@@ -143,12 +143,12 @@ class SpecReader {
           [&](const Field& f) { out.max_message = SizeWithin(f, 2 * kMiB, 2000 * kMiB); }},
          {"request_timeout", [&](const Field& f) { out.request_timeout = PositiveDuration(f); }},
          {"drain_timeout",
-          [&](const Field& f) { out.drain_timeout = f.Parse(base::ParseDuration); }},
+          [&](const Field& f) { out.drain_timeout = f.Parse(config::ParseDuration); }},
          {"tls_cert", [&](const Field& f) { out.tls_cert = PathOf(f); }},
          {"tls_key", [&](const Field& f) { out.tls_key = PathOf(f); }},
          {"tls_client_ca", [&](const Field& f) { out.tls_client_ca = PathOf(f); }},
          {"token_file", [&](const Field& f) { out.token_file = PathOf(f); }},
-         {"insecure", [&](const Field& f) { out.insecure = f.Parse(base::kinds::Bool::Read); }},
+         {"insecure", [&](const Field& f) { out.insecure = f.Parse(config::kinds::Bool::Read); }},
          {"settings", [&](const Field& f) { out.settings = f.Settings(); }}});
   }
 
@@ -179,7 +179,7 @@ class SpecReader {
     for (std::vector<std::string> open = {to}; !open.empty();) {
       const std::set<std::string>& onward = links_[open.back()];
       open.pop_back();
-      file_.Charge(field.at(), onward.size() * base::kYamlValueBytes);
+      file_.Charge(field.at(), onward.size() * config::kYamlValueBytes);
       std::ranges::copy_if(onward, std::back_inserter(open),
                            [&](const std::string& next) { return reached.insert(next).second; });
     }
@@ -201,7 +201,7 @@ class SpecReader {
                 {"replicas", [&](const Field& f) { replicas.push_back(f); }},
                 {"concurrency", [&](const Field& f) { stage.concurrency = f.Number(1, 4096); }},
                 {"drain_timeout",
-                 [&](const Field& f) { stage.drain_timeout = f.Parse(base::ParseDuration); }},
+                 [&](const Field& f) { stage.drain_timeout = f.Parse(config::ParseDuration); }},
                 {"options", [&](const Field& f) { options.push_back(f); }},
                 {"settings", [&](const Field& f) { stage.settings = f.Settings(); }}});
     if (stage.name.empty() || stage.handler.empty()) field.Fail("each needs a name and a handler");
@@ -240,7 +240,7 @@ class SpecReader {
   static void ReadOptions(const Field& field, StageSpec& stage) {
     if (stage.handler == "echo" && !field.Entries().empty()) field.Fail("echo takes none");
     if (stage.handler == "delay")
-      field.Read({{"time", [&](const Field& f) { stage.delay = f.Parse(base::ParseDuration); }}});
+      field.Read({{"time", [&](const Field& f) { stage.delay = f.Parse(config::ParseDuration); }}});
     if (stage.language == StageSpec::Language::kProgram) stage.options = ProgramOptions(field);
     if (stage.language == StageSpec::Language::kPython) stage.python_options = PythonOptions(field);
   }
@@ -276,7 +276,7 @@ class SpecReader {
     stage.replicas.emplace_back(replica).name = name;
   }
 
-  base::YamlFile file_;
+  config::YamlFile file_;
   Spec spec_;
   std::vector<Field> references_;
   std::map<std::string, std::set<std::string>> links_;
@@ -313,9 +313,9 @@ void Spec::Apply(const StageSpec& stage, const ReplicaSpec& replica, Config& con
   Settings own = stage.settings;
   if (replica.kind != ReplicaSpec::Kind::kName) {
     const bool is_dns = replica.kind == ReplicaSpec::Kind::kDns;
-    own.emplace(
-        own.begin(), "listen",
-        link::Address{.host = is_dns ? "0.0.0.0" : replica.host, .port = replica.port}.ToString());
+    own.emplace(own.begin(), "listen",
+                transport::Address{.host = is_dns ? "0.0.0.0" : replica.host, .port = replica.port}
+                    .ToString());
   }
   Apply(own, config);
 }

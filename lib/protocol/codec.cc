@@ -112,7 +112,7 @@ Profile Decode(const pb::Hello& hello) {
 }
 
 void Encode(const Post& post, pb::Post& out) {
-  const Contents& contents = *post.parcel.contents;
+  const MessageHeader& contents = *post.parcel.contents;
   if (!contents.request_id.empty()) out.set_request_id(contents.request_id);
   if (!contents.key.empty()) out.set_key(contents.key);
   if (!contents.meta.empty()) out.set_meta(contents.meta);
@@ -135,8 +135,8 @@ void Encode(const Post& post, pb::Post& out) {
   }
 }
 
-std::shared_ptr<const Contents> DecodeContents(pb::Post& post) {
-  auto contents = std::make_shared<Contents>();
+std::shared_ptr<const MessageHeader> DecodeContents(pb::Post& post) {
+  auto contents = std::make_shared<MessageHeader>();
   try {
     CheckName("request_id", post.request_id());
     CheckName("key", post.key());

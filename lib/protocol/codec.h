@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "protocol/parcel.h"
+#include "protocol/messages.h"
 #include "protocol/wire_fwd.h"
 
 // Between our values and the wire's. Every Decode checks all that it reads, and throws Corrupt.
@@ -17,7 +17,7 @@ Profile Decode(const pb::Hello& hello);
 
 void Encode(const Post& post, pb::Post& out);
 // Takes the meta out of `post`.
-std::shared_ptr<const Contents> DecodeContents(pb::Post& post);
+std::shared_ptr<const MessageHeader> DecodeContents(pb::Post& post);
 
 void Encode(const Ask& ask, pb::Ask& out);
 Ask Decode(const pb::Ask& ask);

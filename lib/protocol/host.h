@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "protocol/parcel.h"
+#include "protocol/messages.h"
 #include "protocol/wire_fwd.h"
 
 namespace tensorferry::protocol {
@@ -72,7 +72,7 @@ class Host {
   virtual void Serve(Grant grant) = 0;
 
   virtual void OnPeer(const Profile& peer, PeerState state, std::string_view why) = 0;
-  virtual void OnReceived(const Letter& letter) = 0;
+  virtual void OnReceived(const InboundMessage& letter) = 0;
   // A message of ours was delivered, and will never be read. A `seq` of 0: which is not known.
   virtual void OnLateFailure(const EntryId& message, const Error& error) = 0;
   // A peer sent something malformed, which was refused.

@@ -4,7 +4,7 @@
 #include <map>
 #include <optional>
 
-#include "protocol/parcel.h"
+#include "protocol/messages.h"
 
 // The release rule: memory lent to a peer is reused only once that peer has released it, or has
 // hung up. No timeout ends a loan.

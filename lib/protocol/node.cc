@@ -41,14 +41,14 @@ void Node::Arm(Time when) { next_tick_ = std::min(next_tick_, when); }
 void Node::Tick() {
   const Duration late = now_ > next_tick_ ? now_ - next_tick_ : Duration::zero();
   next_tick_ = base::kNever;
-  inbox_.Expire(now_, [&](Letter& letter) { Expire(letter); });
+  inbox_.Expire(now_, [&](InboundMessage& letter) { Expire(letter); });
   counts_.expired += tickets_.Expire(now_);
   cancelled_.Expire(now_);
   touched_.Expire(now_);
   while (!kept_.empty() && kept_.front().expires <= now_) kept_.pop_front();
   for (const auto& [id, session] : sessions_) {
     if (late > session->ping_interval() && session->state() != PeerState::kLost)
-      session->Excuse(late);
+      session->DiscountPause(late);
     Arm(session->Tick());
   }
   Arm(std::min({inbox_.next_expiry(), tickets_.next_expiry(), cancelled_.next_expiry(),
@@ -157,14 +157,14 @@ void Node::Send(Session& session, const FailedSend& failed) {
   }
 }
 
-std::optional<Error> Node::Screen(const Letter& letter) {
+std::optional<Error> Node::Screen(const InboundMessage& letter) {
   if (letter.call != 0 && FindCall(letter.call, letter.sender->instance) == nullptr) {
     return Cancelled("the reader has stopped waiting");
   }
   return Cancellation(letter.parcel.contents->request_id);
 }
 
-void Node::Deliver(Letter letter) {
+void Node::Deliver(InboundMessage letter) {
   ++activity_;
   const std::string_view request_id = letter.parcel.contents->request_id;
   const PeerId sender = letter.sender->instance;
@@ -177,7 +177,7 @@ void Node::Deliver(Letter letter) {
     ++counts_.cancelled;
   } else {
     Touch(request_id, sender, true);
-    const Letter& added = inbox_.Add(std::move(letter), now_);
+    const InboundMessage& added = inbox_.Add(std::move(letter), now_);
     Arm(inbox_.next_expiry());
     if (!added.many) return;
     ++counts_.unknown_losses;
@@ -185,14 +185,15 @@ void Node::Deliver(Letter letter) {
   }
 }
 
-void Node::ReturnCredit(Letter& letter) {
+void Node::ReturnCredit(InboundMessage& letter) {
   const auto cost = std::exchange(letter.credit, std::nullopt);
   Session* session = cost ? Find(letter.sender->instance, letter.epoch) : nullptr;
   if (session != nullptr) session->ReturnCredit(*cost);
 }
 
-std::optional<Letter> Node::Take(const Filter& filter) {
-  if (inbox_.next_expiry() <= now_) inbox_.Expire(now_, [&](Letter& letter) { Expire(letter); });
+std::optional<InboundMessage> Node::Take(const Filter& filter) {
+  if (inbox_.next_expiry() <= now_)
+    inbox_.Expire(now_, [&](InboundMessage& letter) { Expire(letter); });
   if (!unknown_losses_.empty() && filter.NamesRequestOrKey()) {
     if (auto gap = TakeUnknownLoss(filter)) return gap;
   }
@@ -201,7 +202,7 @@ std::optional<Letter> Node::Take(const Filter& filter) {
   return letter;
 }
 
-std::optional<Letter> Node::TakeUnknownLoss(const Filter& filter) {
+std::optional<InboundMessage> Node::TakeUnknownLoss(const Filter& filter) {
   if (inbox_.empty()) unknown_losses_.Expire(now_);
   const std::vector<Party>* parties = PartiesOf(filter.request_id.value_or(""));
   const auto has_sent = [&](PeerId peer) {
@@ -212,19 +213,19 @@ std::optional<Letter> Node::TakeUnknownLoss(const Filter& filter) {
   return unknown_losses_.Take(filter, inbox_.Peek(filter), has_sent, now_);
 }
 
-void Node::PutBack(Letter letter) {
+void Node::PutBack(InboundMessage letter) {
   if (Cancellation(letter.parcel.contents->request_id)) return;
   ++activity_;
   inbox_.PutBack(std::move(letter));
   Arm(inbox_.next_expiry());
 }
 
-void Node::ReportUnread(const Letter& letter, const Error& error) {
+void Node::ReportUnread(const InboundMessage& letter, const Error& error) {
   if (Session* session = Find(letter.sender->instance, letter.epoch))
     session->ReportUnread(letter.seq, error);
 }
 
-void Node::Expire(Letter& letter) {
+void Node::Expire(InboundMessage& letter) {
   ++counts_.expired;
   const Expired error(fmt::format("{} from {} expired unread at {} after {} (ttl)",
                                   letter.parcel.contents->Describe(),
@@ -237,7 +238,7 @@ void Node::Expire(Letter& letter) {
 
 std::size_t Node::Discard(std::string_view request_id) {
   std::size_t messages = 0;
-  for (Letter& letter : inbox_.TakeRequest(request_id)) {
+  for (InboundMessage& letter : inbox_.TakeRequest(request_id)) {
     messages += letter.gap ? 0 : 1;
     ReturnCredit(letter);
   }
@@ -292,7 +293,7 @@ void Node::SendCancel(Session& session, const std::string& request_id) {
 }
 
 void Node::SayBye() {
-  inbox_.ForEachMessage([&](const Letter& letter) {
+  inbox_.ForEachMessage([&](const InboundMessage& letter) {
     ReportUnread(letter, PeerLost(fmt::format("{} has closed without reading {}",
                                               base::Quote(self_.peer.name),
                                               letter.parcel.contents->Describe())));

@@ -10,13 +10,13 @@
 #include <string_view>
 #include <vector>
 
+#include "protocol/expiring_map.h"
 #include "protocol/host.h"
-#include "protocol/inbox.h"
-#include "protocol/parcel.h"
-#include "protocol/recent.h"
-#include "protocol/session.h"
-#include "protocol/tickets.h"
-#include "protocol/unknown_losses.h"
+#include "protocol/inbox/inbox.h"
+#include "protocol/inbox/unknown_losses.h"
+#include "protocol/messages.h"
+#include "protocol/session/session.h"
+#include "protocol/tickets/tickets.h"
 
 namespace tensorferry::protocol {
 
@@ -68,11 +68,11 @@ class Node : private Session::Owner {
   // Puts a gap in the place of a send, or passes on the cancel that ended it.
   void Send(Session& session, const FailedSend& failed);
 
-  std::optional<Letter> Take(const Filter& filter);
+  std::optional<InboundMessage> Take(const Filter& filter);
   // Undoes the Take of a message.
-  void PutBack(Letter letter);
+  void PutBack(InboundMessage letter);
   // Tells its sender that a message which was delivered will never be read.
-  void ReportUnread(const Letter& letter, const Error& error);
+  void ReportUnread(const InboundMessage& letter, const Error& error);
   // Null for a request that has had no message within `ttl`.
   std::vector<Party>* PartiesOf(std::string_view request_id) { return touched_.Find(request_id); }
   const Inbox& inbox() const { return inbox_; }
@@ -91,11 +91,11 @@ class Node : private Session::Owner {
   std::uint64_t Call(Session& session, Ask ask);
   // The answer, once there is one, which ends the call. A gap is its failure; a success with no
   // tensors has no contents.
-  std::optional<Letter> TakeAnswer(std::uint64_t call);
+  std::optional<InboundMessage> TakeAnswer(std::uint64_t call);
   void Abandon(std::uint64_t call);
   // Keeps the answer to a get that its caller did not take, for the same get to find within `ttl`.
   // The owner has counted this reader, so it may have no other copy.
-  void KeepForRetry(Ask ask, Letter answer);
+  void KeepForRetry(Ask ask, InboundMessage answer);
 
   // Tells each sender which of its messages are unread, and says goodbye to every peer. Each
   // session is gone once its peer has answered.
@@ -113,17 +113,17 @@ class Node : private Session::Owner {
   struct PendingCall {
     PeerId owner = 0;
     Ask ask;
-    std::optional<Letter> answer;
+    std::optional<InboundMessage> answer;
   };
   struct KeptAnswer {
     Ask ask;
-    Letter answer;
+    InboundMessage answer;
     Time expires;
   };
 
   void Arm(Time when) override;
-  std::optional<Error> Screen(const Letter& letter) override;
-  void Deliver(Letter letter) override;
+  std::optional<Error> Screen(const InboundMessage& letter) override;
+  void Deliver(InboundMessage letter) override;
   void Control(Session& session, const pb::Entry& entry) override;
   void OnState(Session& session) override;
 
@@ -132,9 +132,9 @@ class Node : private Session::Owner {
   void Cancel(const std::string& request_id, PeerId told_by);
   static void SendCancel(Session& session, const std::string& request_id);
   void Touch(std::string_view request_id, PeerId peer, bool is_sender);
-  std::optional<Letter> TakeUnknownLoss(const Filter& filter);
-  void ReturnCredit(Letter& letter);
-  void Expire(Letter& letter);
+  std::optional<InboundMessage> TakeUnknownLoss(const Filter& filter);
+  void ReturnCredit(InboundMessage& letter);
+  void Expire(InboundMessage& letter);
   PendingCall* FindCall(std::uint64_t call, PeerId owner);
   void FailCalls(Session& session);
   void SendAnswer(PeerId to, std::uint64_t epoch, std::uint64_t call,
@@ -157,9 +157,9 @@ class Node : private Session::Owner {
   Tickets tickets_;
   std::map<std::uint64_t, PendingCall> calls_;
   std::list<KeptAnswer> kept_;  // Oldest first.
-  Recent<bool> cancelled_;
-  Recent<std::vector<Party>> touched_;  // By request.
-  Recent<bool> forgotten_;              // By instance.
+  ExpiringMap<bool> cancelled_;
+  ExpiringMap<std::vector<Party>> touched_;  // By request.
+  ExpiringMap<bool> forgotten_;              // By instance.
 };
 
 }  // namespace tensorferry::protocol

@@ -47,7 +47,7 @@ class Contender {
 };
 
 // Memory of this size that both processes map.
-base::Fd ShareMemory(const Side& side, std::uint64_t bytes);
+io::Fd ShareMemory(const Side& side, std::uint64_t bytes);
 
 std::unique_ptr<Contender> MakeTensorferry(const Side& side, const Workload& workload);
 std::unique_ptr<Contender> MakeSleepingRing(const Side& side, const Workload& workload);

@@ -18,7 +18,7 @@
 #include "cli/trial.h"
 #include "cli/worker.h"
 #include "gateway/echo_trial.h"
-#include "memory/kernel_files.h"
+#include "io/kernel_files.h"
 #include "metrics/listener.h"
 
 namespace tensorferry::bench {
@@ -39,8 +39,8 @@ std::string RandomBytes(std::uint64_t count) {
 }
 
 std::string Scrape(std::uint16_t port) {
-  const base::Fd socket =
-      base::Fd::Open([] { return ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); });
+  const io::Fd socket =
+      io::Fd::Open([] { return ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); });
   const sockaddr_in address{
       .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
   cli::Require(
@@ -62,7 +62,7 @@ std::uint64_t MemoryOf(pid_t pid, std::uint16_t metrics_port) {
     const std::size_t labels_end = metrics.find('}', metrics.find("\ntensorferry_" + name + "{"));
     return static_cast<std::uint64_t>(std::stod(metrics.substr(labels_end).substr(1)));
   };
-  return memory::Field(memory::ReadText(fmt::format("/proc/{}/status", pid)), "RssAnon:").value() +
+  return io::Field(io::ReadText(fmt::format("/proc/{}/status", pid)), "RssAnon:").value() +
          gauge("arena_used_bytes") + gauge("spill_bytes");
 }
 

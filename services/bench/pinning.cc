@@ -8,10 +8,10 @@
 #include <cerrno>
 #include <memory>
 
-#include "base/fd.h"
 #include "base/text.h"
 #include "bench/comparison.h"
 #include "cli/stop.h"
+#include "io/fd.h"
 #include "tensorferry/error.h"
 #include "tensorferry/pin.h"
 
@@ -23,10 +23,10 @@ void RequireDone(bool done, const std::string& what) {
 }
 
 // Without a name, and in the page cache.
-base::Fd MakeCheckpoint(const std::string& dir, std::uint64_t bytes) {
+io::Fd MakeCheckpoint(const std::string& dir, std::uint64_t bytes) {
   const std::string what = "write " + base::FormatBytes(bytes) + " in " + base::Quote(dir);
-  base::Fd file =
-      base::Fd::Open([&] { return ::open(dir.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600); });
+  io::Fd file =
+      io::Fd::Open([&] { return ::open(dir.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600); });
   RequireDone(file.get() >= 0, what);
   const std::vector<char> block(kMiB, 1);
   for (std::uint64_t done = 0; done < bytes;) {
@@ -42,7 +42,7 @@ base::Fd MakeCheckpoint(const std::string& dir, std::uint64_t bytes) {
 }  // namespace
 
 Comparisons ComparePinning(std::uint64_t bytes, std::uint64_t rounds, const Config& config) {
-  const base::Fd file = MakeCheckpoint(config.spill_dir, bytes);
+  const io::Fd file = MakeCheckpoint(config.spill_dir, bytes);
   const auto map = [&](int flags) {
     void* const data = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED | flags, file.get(), 0);
     RequireDone(data != MAP_FAILED, "map the file");

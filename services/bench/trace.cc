@@ -10,12 +10,12 @@
 #include <thread>
 
 #include "base/text.h"
-#include "base/words.h"
 #include "bench/contender.h"
 #include "cli/stop.h"
 #include "cli/system.h"
 #include "cli/terminal.h"
 #include "cli/trial.h"
+#include "config/words.h"
 
 namespace tensorferry::bench {
 namespace {
@@ -37,7 +37,7 @@ std::vector<TracedRequest> ReadTrace(const std::string& path) {
   int number = 0;
   for (std::string line; std::getline(file, line);) {
     ++number;
-    if (base::Trim(line).empty()) continue;
+    if (config::Trim(line).empty()) continue;
     const auto json = nlohmann::json::parse(line, nullptr, false);
     if (json.is_discarded()) {
       throw InvalidArgument(fmt::format("{}, line {}: not valid JSON. Each line is one object",

@@ -42,7 +42,7 @@ class ViaFiles final : public Contender {
   void Receive() override {
     side_.other.Await();
     for (std::size_t i = 0; i < paths_.size(); ++i) {
-      const base::Fd fd = cli::OpenFile(paths_[i], O_RDONLY);
+      const io::Fd fd = cli::OpenFile(paths_[i], O_RDONLY);
       cli::Require(::read(fd.get(), buffers_[i].data(), buffers_[i].size()) >= 0 &&
                        ::unlink(paths_[i].c_str()) == 0,
                    "read", paths_[i]);

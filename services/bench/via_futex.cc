@@ -50,7 +50,7 @@ class ViaFutex final : public Contender {
   }
 
   std::uint64_t size_;
-  base::Fd fd_;
+  io::Fd fd_;
   cli::Mapping shared_;
   std::byte* out_;
   std::byte* in_;

@@ -11,13 +11,13 @@
 namespace tensorferry::bench {
 
 // A memfd is the same memory as a file in `shm_dir`, but is not limited by that directory's size.
-base::Fd ShareMemory(const Side& side, std::uint64_t bytes) {
+io::Fd ShareMemory(const Side& side, std::uint64_t bytes) {
   if (!side.leads) {
     std::string path;
     side.other.Read(path);
     return cli::OpenFile(path, O_RDWR);
   }
-  base::Fd fd = base::Fd::Open([] { return ::memfd_create("bench", MFD_CLOEXEC); });
+  io::Fd fd = io::Fd::Open([] { return ::memfd_create("bench", MFD_CLOEXEC); });
   cli::Require(fd && ::fallocate(fd.get(), 0, 0, static_cast<off_t>(bytes)) == 0,
                "reserve shared memory");
   side.other.Write(
@@ -63,7 +63,7 @@ class ViaMemcpy final : public Contender {
  private:
   const cli::Channel& other_;
   Workload workload_;
-  base::Fd fd_;
+  io::Fd fd_;
   cli::Mapping shared_;
 };
 

@@ -10,17 +10,17 @@
 namespace tensorferry::bench {
 namespace {
 
-base::Fd ConnectOverLoopback(const Side& side) {
+io::Fd ConnectOverLoopback(const Side& side) {
   if (side.leads) {
     const metrics::Listener listener = metrics::Listener::Bind({"127.0.0.1", 0});
     side.other.Write(listener.address.port);
     side.other.Await();
-    return base::Fd::Open(
+    return io::Fd::Open(
         [&] { return ::accept4(listener.socket.get(), nullptr, nullptr, SOCK_CLOEXEC); });
   }
   std::uint16_t port = 0;
   side.other.Read(port);
-  base::Fd socket = base::Fd::Open([] { return ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); });
+  io::Fd socket = io::Fd::Open([] { return ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); });
   const sockaddr_in address{
       .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
   cli::Require(
@@ -53,7 +53,7 @@ class ViaSocket final : public Contender {
   std::vector<formats::Bytes> Received() const override { return {received_}; }
 
  private:
-  base::Fd socket_;
+  io::Fd socket_;
   std::vector<std::byte> received_;
 };
 

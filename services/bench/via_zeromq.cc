@@ -72,7 +72,7 @@ class ViaZeromq final : public Contender {
     }
   }
 
-  base::Fd scratch_;
+  io::Fd scratch_;
   zmq::context_t context_;
   zmq::socket_t socket_{context_, zmq::socket_type::dealer};
   std::vector<zmq::message_t> frames_;

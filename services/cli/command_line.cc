@@ -5,11 +5,11 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
-#include "base/settings.h"
 #include "base/text.h"
-#include "base/words.h"
 #include "cli/settings.h"
 #include "cli/terminal.h"
+#include "config/settings.h"
+#include "config/words.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -54,10 +54,10 @@ void AddSettings(CLI::App& app, Kind kind) {
   Add(app, {kConfigFlag, "FILE", "A YAML file of settings. Default: TENSORFERRY_CONFIG."})
       ->group(kSettingsGroup);
   const Config defaults = Defaults(kind);
-  for (const base::Setting& setting : base::Settings()) {
+  for (const config::Setting& setting : config::Settings()) {
     const std::string_view value_name = setting.value_name == "BOOL" ? "" : setting.value_name;
-    Add(app, {base::FlagName(setting), std::string(value_name),
-              fmt::format("{} Default: {}.", setting.help, base::Show(setting, defaults))})
+    Add(app, {config::FlagName(setting), std::string(value_name),
+              fmt::format("{} Default: {}.", setting.help, config::Show(setting, defaults))})
         ->group(kSettingsGroup);
   }
 }
@@ -90,7 +90,7 @@ void Add(CLI::App& app, const Command& command) {
     const std::string word = extra.front().substr(0, extra.front().find('='));
     const std::vector<std::string_view> known(names.begin(), names.end());
     problem = fmt::format("{} is unknown; the nearest is {}", base::Quote(word),
-                          base::Nearest(word, known));
+                          config::Nearest(word, known));
   } else if (chosen.empty()) {
     problem = "a command is required";
   }

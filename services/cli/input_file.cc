@@ -33,7 +33,7 @@ void OnBusError(int signal, siginfo_t* info, void* /*context*/) {
   ::_exit(EXIT_FAILURE);
 }
 
-struct stat StatusOf(const base::Fd& fd, const std::string& path) {
+struct stat StatusOf(const io::Fd& fd, const std::string& path) {
   struct stat status {};
   Require(::fstat(fd.get(), &status) == 0, "examine", path);
   if (!S_ISREG(status.st_mode)) {

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <string>
 
-#include "base/fd.h"
 #include "cli/system.h"
 #include "formats/contents.h"
+#include "io/fd.h"
 
 namespace tensorferry::cli {
 
@@ -40,7 +40,7 @@ class InputFile {
   };
 
   std::string path_;
-  base::Fd fd_;
+  io::Fd fd_;
   struct stat opened_;
   Mapping mapping_;
   FaultGuard guard_;

@@ -4,11 +4,11 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "base/standard_streams.h"
 #include "cli/command_line.h"
 #include "cli/stop.h"
 #include "cli/terminal.h"
 #include "cli/worker.h"
+#include "io/standard_streams.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::cli {
@@ -47,7 +47,7 @@ int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);
   // Where a parent has left this ignored, the kernel would discard our children's exit statuses.
   std::signal(SIGCHLD, SIG_DFL);
-  tensorferry::base::ReserveStandardStreams();
+  tensorferry::io::ReserveStandardStreams();
   const int status = tensorferry::cli::Run(argc, argv);
   if (status != EXIT_SUCCESS || std::ferror(stdout) == 0) return status;
   tensorferry::cli::Complain("could not write to standard output");

@@ -21,7 +21,7 @@ constexpr std::string_view kExtension = ".safetensors";
 class Draft {
  public:
   explicit Draft(const std::filesystem::path& directory)
-      : fd_(base::Fd::Open(
+      : fd_(io::Fd::Open(
             [&] { return ::open(directory.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666); })) {
     if (fd_) return;
     Require(errno == EOPNOTSUPP || errno == EISDIR, "write in", directory.native());
@@ -34,7 +34,7 @@ class Draft {
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
 
-  const base::Fd& fd() const { return fd_; }
+  const io::Fd& fd() const { return fd_; }
 
   // False if `path` is taken.
   bool Publish(const std::string& path) const {
@@ -51,7 +51,7 @@ class Draft {
   }
 
  private:
-  base::Fd fd_;
+  io::Fd fd_;
   std::string hidden_name_;
 };
 

@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "base/settings.h"
+#include "config/settings.h"
 #include "pipeline/ports.h"
 
 namespace tensorferry::cli {
@@ -35,8 +35,8 @@ void ResolveSettings(const Command& command, Invocation& invocation) {
   if (command.underlay != nullptr) command.underlay(invocation);
   // A worker's flags already say everything.
   if (command.kind != Kind::kWorker) ApplyFileAndEnvironment(invocation);
-  for (const base::Setting& setting : base::Settings()) {
-    const std::string flag = base::FlagName(setting);
+  for (const config::Setting& setting : config::Settings()) {
+    const std::string flag = config::FlagName(setting);
     if (invocation.Has(flag)) config.Set(setting.key, invocation.Get(flag));
   }
   config.Validate();
@@ -44,10 +44,10 @@ void ResolveSettings(const Command& command, Invocation& invocation) {
 
 std::vector<std::string> ToFlags(const Config& config) {
   std::vector<std::string> flags;
-  for (const base::Setting& setting : base::Settings()) {
-    const std::string value = base::Show(setting, config);
-    if (value != base::Show(setting, Config())) {
-      flags.push_back(base::FlagName(setting) + "=" + value);
+  for (const config::Setting& setting : config::Settings()) {
+    const std::string value = config::Show(setting, config);
+    if (value != config::Show(setting, Config())) {
+      flags.push_back(config::FlagName(setting) + "=" + value);
     }
   }
   return flags;

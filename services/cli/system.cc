@@ -24,13 +24,13 @@ void Require(bool succeeded, std::string_view action, std::string_view path) {
   throw InvalidArgument(message);
 }
 
-base::Fd OpenFile(const std::string& path, int flags) {
-  base::Fd fd = base::Fd::Open([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); });
+io::Fd OpenFile(const std::string& path, int flags) {
+  io::Fd fd = io::Fd::Open([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); });
   Require(static_cast<bool>(fd), "open", path);
   return fd;
 }
 
-void WriteAll(const base::Fd& fd, std::span<const std::byte> bytes, std::string_view path) {
+void WriteAll(const io::Fd& fd, std::span<const std::byte> bytes, std::string_view path) {
   while (!bytes.empty()) {
     const ssize_t written = ::write(fd.get(), bytes.data(), bytes.size());
     Require(written >= 0 || errno == EINTR, "write", path);
@@ -48,7 +48,7 @@ ScratchDir::~ScratchDir() {
   std::filesystem::remove_all(path_, ignored);
 }
 
-Mapping::Mapping(const base::Fd& fd, std::size_t size, int protection, std::string_view path) {
+Mapping::Mapping(const io::Fd& fd, std::size_t size, int protection, std::string_view path) {
   if (size == 0) return;
   void* start = ::mmap(nullptr, size, protection, MAP_SHARED, fd.get(), 0);
   Require(start != MAP_FAILED, "map", path);

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/fd.h"
+#include "io/fd.h"
 
 // System calls whose failure ends the work at hand.
 namespace tensorferry::cli {
@@ -15,9 +15,9 @@ namespace tensorferry::cli {
 // lack of room, and otherwise as InvalidArgument.
 void Require(bool succeeded, std::string_view action, std::string_view path = {});
 
-base::Fd OpenFile(const std::string& path, int flags);
+io::Fd OpenFile(const std::string& path, int flags);
 
-void WriteAll(const base::Fd& fd, std::span<const std::byte> bytes, std::string_view path);
+void WriteAll(const io::Fd& fd, std::span<const std::byte> bytes, std::string_view path);
 
 // A fresh directory under `parent` for this user alone, removed with its contents.
 class ScratchDir {
@@ -36,7 +36,7 @@ class ScratchDir {
 // A shared mapping of the start of a file.
 class Mapping {
  public:
-  Mapping(const base::Fd& fd, std::size_t size, int protection, std::string_view path);
+  Mapping(const io::Fd& fd, std::size_t size, int protection, std::string_view path);
   ~Mapping();
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;

@@ -23,7 +23,7 @@
 namespace tensorferry::cli {
 namespace {
 
-pid_t Spawn(std::vector<std::string> arguments, const base::Fd& input) {
+pid_t Spawn(std::vector<std::string> arguments, const io::Fd& input) {
   std::vector<char*> argv;
   argv.reserve(arguments.size() + 1);
   for (std::string& argument : arguments) argv.push_back(argument.data());
@@ -47,7 +47,7 @@ Channel Channel::ToParent() {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   ::prctl(PR_SET_NAME, "tensorferry");
   std::signal(SIGINT, SIG_IGN);
-  return Channel(base::Fd::Open([] { return STDIN_FILENO; }));
+  return Channel(io::Fd::Open([] { return STDIN_FILENO; }));
 }
 
 bool Channel::closed() const {
@@ -76,8 +76,8 @@ Worker::Worker(const std::string& command, const Config& config,
   std::array<int, 2> ends{};
   Require(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) == 0,
           "make a socket pair");
-  channel_ = Channel(base::Fd::Open([&] { return ends[0]; }));
-  const base::Fd theirs = base::Fd::Open([&] { return ends[1]; });
+  channel_ = Channel(io::Fd::Open([&] { return ends[0]; }));
+  const io::Fd theirs = io::Fd::Open([&] { return ends[1]; });
 
   std::vector<std::string> line = ToFlags(config);
   line.insert(line.begin(), {"tensorferry", command});
@@ -99,7 +99,7 @@ void Worker::Finish() {
 }
 
 int Worker::End(Duration patience) {
-  channel_ = Channel(base::Fd());
+  channel_ = Channel(io::Fd());
   const pid_t pid = std::exchange(pid_, 0);
   const base::Time deadline = base::Clock::now() + patience;
   int wait_status = 0;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "base/fd.h"
+#include "io/fd.h"
 #include "tensorferry/config.h"
 
 namespace tensorferry::cli {
@@ -29,7 +29,7 @@ class WorkerFailed : public std::runtime_error {
 // The control connection between a command and its worker. A note is a few numbers and words.
 class Channel {
  public:
-  explicit Channel(base::Fd socket) : socket_(std::move(socket)) {}
+  explicit Channel(io::Fd socket) : socket_(std::move(socket)) {}
 
   // The worker's end. From now on the worker dies with its parent, and leaves Ctrl-C to it.
   static Channel ToParent();
@@ -70,7 +70,7 @@ class Channel {
   std::optional<std::string> ReadText() const;
   [[noreturn]] static void ThrowClosed();
 
-  base::Fd socket_;
+  io::Fd socket_;
 };
 
 // This program again, running a hidden command until its channel closes. Start it from the main
@@ -104,7 +104,7 @@ class Worker {
   [[noreturn]] void Fail(int wait_status) const;
 
   std::string command_;
-  Channel channel_{base::Fd()};
+  Channel channel_{io::Fd()};
   pid_t pid_ = 0;
 };
 

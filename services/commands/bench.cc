@@ -3,7 +3,6 @@
 #include <cstdlib>
 
 #include "base/text.h"
-#include "base/units.h"
 #include "bench/comparison.h"
 #include "bench/idle.h"
 #include "bench/race.h"
@@ -12,6 +11,7 @@
 #include "cli/command.h"
 #include "cli/terminal.h"
 #include "cli/worker.h"
+#include "config/units.h"
 
 namespace tensorferry::bench {
 namespace {
@@ -61,7 +61,7 @@ const Mode* ChooseMode(const cli::Invocation& invocation) {
 std::uint64_t SizeFor(std::uint64_t by_default, const cli::Invocation& invocation) {
   if (!invocation.Has("--size")) return by_default;
   try {
-    const std::uint64_t size = base::ParseSize(invocation.Get("--size"));
+    const std::uint64_t size = config::ParseSize(invocation.Get("--size"));
     if (size >= kMiB && size <= 64 * kGiB) return size;
   } catch (const Error& error) {
     throw cli::UsageError(std::string("--size: ") + error.what());

@@ -49,12 +49,12 @@ void Play(Scene scene, const std::vector<std::string>& files, Report& report) {
   // Endpoints that share a run_dir are one node, and use shared memory even when they meet by TCP.
   std::optional<cli::ScratchDir> other_node;
   if (scene.two_nodes) scene.receiver.run_dir = other_node.emplace(scene.receiver.shm_dir).path();
-  Crew crew(scene.sender, scene.receiver, files, scene.fill_arena);
+  ParallelCopier copier(scene.sender, scene.receiver, files, scene.fill_arena);
   Transfer last;
   double fragmentation = 0;
   for (std::size_t i = 0; i < labels.size(); ++i) {
-    crew.Move(i);  // The first time includes connecting, and growing the arena.
-    last = crew.Move(i);
+    copier.Move(i);  // The first time includes connecting, and growing the arena.
+    last = copier.Move(i);
     const double rate = static_cast<double>(last.bytes) / base::Seconds(last.time) / 1e9;
     report.transfers.push_back({i == 0 ? scene.title : "", labels[i], last.path,
                                 base::FormatBytes(last.bytes), cli::FormatTime(last.time),
@@ -62,7 +62,7 @@ void Play(Scene scene, const std::vector<std::string>& files, Report& report) {
     report.verified_bytes += 2 * last.bytes;
     fragmentation = std::max(fragmentation, last.fragmentation);
   }
-  crew.Finish();
+  copier.Finish();
   report.memory.push_back({scene.title, base::FormatBytes(last.arena_limit_bytes),
                            fmt::format("{:.2f}", fragmentation),
                            base::FormatBytes(last.pinned_bytes), std::to_string(last.spills),

@@ -7,9 +7,9 @@
 #include <tuple>
 
 #include "base/text.h"
-#include "base/yaml_file.h"
 #include "cli/settings.h"
 #include "cli/terminal.h"
+#include "config/yaml_file.h"
 #include "gateway/server.h"
 #include "inspect/checks.h"
 #include "inspect/subjects.h"
@@ -28,7 +28,7 @@ std::vector<Subject> Subjects(cli::Invocation invocation) {
     return invocation.config;
   };
   const std::string file = invocation.Has(cli::kConfigFlag) ? invocation.Get(cli::kConfigFlag) : "";
-  if (file.empty() || !base::YamlFile(file, "settings file").root()["pipelines"].IsDefined())
+  if (file.empty() || !config::YamlFile(file, "settings file").root()["pipelines"].IsDefined())
     return {{"an endpoint", resolve({})}};
 
   const pipeline::Spec spec = pipeline::Spec::Read(file);

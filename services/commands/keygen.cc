@@ -8,7 +8,7 @@
 #include "cli/command.h"
 #include "cli/system.h"
 #include "cli/terminal.h"
-#include "link/keys.h"
+#include "transport/keys.h"
 
 namespace tensorferry::cli {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 class NewFile {
  public:
   NewFile(std::string path, mode_t mode, const std::string& text) : path_(std::move(path)) {
-    const base::Fd file = base::Fd::Open(
+    const io::Fd file = io::Fd::Open(
         [&] { return ::open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode); });
     Require(static_cast<bool>(file), "create", path_);
     try {
@@ -45,9 +45,10 @@ class NewFile {
 
 int RunKeygen(const Invocation& invocation) {
   const std::string& stem = invocation.Get("NAME");
-  const link::KeyPair pair = link::KeyPair::Generate();
-  NewFile secret(stem + ".key", 0600, fmt::format("secret {}\n", link::ToHex(pair.secret)));
-  NewFile shared(stem + ".pub", 0644, fmt::format("public {}\n", link::ToHex(pair.public_key)));
+  const transport::KeyPair pair = transport::KeyPair::Generate();
+  NewFile secret(stem + ".key", 0600, fmt::format("secret {}\n", transport::ToHex(pair.secret)));
+  NewFile shared(stem + ".pub", 0644,
+                 fmt::format("public {}\n", transport::ToHex(pair.public_key)));
   Print("{} is the secret key: give it to its endpoint as curve.key.", secret.Keep());
   Print("{} is the public key: add its line to each peer's curve.allow.", shared.Keep());
   return EXIT_SUCCESS;

@@ -7,10 +7,10 @@
 #include <thread>
 
 #include "base/text.h"
-#include "base/units.h"
 #include "cli/command.h"
 #include "cli/stop.h"
 #include "cli/terminal.h"
+#include "config/units.h"
 #include "soak/player.h"
 #include "soak/table.h"
 
@@ -29,7 +29,7 @@ constexpr std::uint64_t kResidentSlack = 16 * kMiB;
 class Series {
  public:
   explicit Series(std::string path)
-      : path_(std::move(path)), file_(base::Fd::Open([&] {
+      : path_(std::move(path)), file_(io::Fd::Open([&] {
           return ::open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
         })) {
     cli::Require(static_cast<bool>(file_), "write", path_);
@@ -59,7 +59,7 @@ class Series {
   }
 
   std::string path_;
-  base::Fd file_;
+  io::Fd file_;
   base::Time start_ = base::Clock::now();
   Duration next_{0};
 };
@@ -107,10 +107,10 @@ void PrintTotals(const Table& table) {
 
 int RunSoak(const cli::Invocation& invocation) {
   const Duration duration =
-      Option<Duration>(invocation, "--duration", base::ParseDuration, seconds(60));
+      Option<Duration>(invocation, "--duration", config::ParseDuration, seconds(60));
   const Duration interval =
-      Option<Duration>(invocation, "--fault-interval", base::ParseDuration, seconds(3));
-  const std::uint64_t max_bytes = Option(invocation, "--max-size", base::ParseSize, 256 * kMiB);
+      Option<Duration>(invocation, "--fault-interval", config::ParseDuration, seconds(3));
+  const std::uint64_t max_bytes = Option(invocation, "--max-size", config::ParseSize, 256 * kMiB);
   const std::uint64_t players = invocation.Count("--players").value_or(4);
   if (players < 3 || players > kMaxPlayers)
     throw cli::UsageError(fmt::format("--players: expected 3 to {}", kMaxPlayers));

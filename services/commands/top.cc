@@ -3,10 +3,10 @@
 
 #include <cstdlib>
 
-#include "base/units.h"
 #include "cli/command.h"
 #include "cli/stop.h"
 #include "cli/terminal.h"
+#include "config/units.h"
 #include "inspect/view.h"
 #include "tensorferry/error.h"
 
@@ -15,7 +15,7 @@ namespace {
 
 Duration IntervalOf(const cli::Invocation& invocation) try {
   if (!invocation.Has("--interval")) return std::chrono::seconds(1);
-  const Duration interval = base::ParseDuration(invocation.Get("--interval"));
+  const Duration interval = config::ParseDuration(invocation.Get("--interval"));
   if (interval >= std::chrono::milliseconds(10) && interval <= std::chrono::hours(1))
     return interval;
   throw cli::UsageError("--interval takes 10ms to 1h");

@@ -1,9 +1,9 @@
 #include <cstdlib>
 
-#include "base/settings.h"
 #include "cli/pipeline_file.h"
 #include "cli/settings.h"
 #include "cli/stop.h"
+#include "config/settings.h"
 #include "up/fleet.h"
 
 namespace tensorferry::cli {
@@ -20,8 +20,8 @@ int RunUp(const Invocation& invocation) {
   };
   pass_on("--grpc-listen", options.gateway_flags);
   pass_on(kConfigFlag, options.flags);
-  for (const base::Setting& setting : base::Settings())
-    pass_on(base::FlagName(setting), options.flags);
+  for (const config::Setting& setting : config::Settings())
+    pass_on(config::FlagName(setting), options.flags);
   // A handler's print would otherwise show late, or never.
   ::setenv("PYTHONUNBUFFERED", "1", 0);  // NOLINT(concurrency-mt-unsafe): there is one thread.
 

@@ -5,10 +5,10 @@
 #include <array>
 #include <cstdlib>
 
-#include "base/settings.h"
 #include "base/text.h"
 #include "cli/pipeline_file.h"
 #include "cli/stop.h"
+#include "config/settings.h"
 #include "pipeline/launch.h"
 #include "worker/echo.h"
 #include "worker/init.h"
@@ -54,11 +54,11 @@ void ExportSettings(const Config& config) {
   constexpr std::array<std::string_view, 4> kWorkersOwn = {"listen", "advertise", "metrics.listen",
                                                            "arena.max"};
   const bool has_file = std::getenv("TENSORFERRY_CONFIG") != nullptr;
-  for (const base::Setting& setting : base::Settings()) {
+  for (const config::Setting& setting : config::Settings()) {
     if (std::ranges::count(kWorkersOwn, setting.key) > 0) continue;
-    const std::string variable = base::VariableName(setting);
-    const std::string value = base::Show(setting, config);
-    if (value != base::Show(setting, Config()) || has_file ||
+    const std::string variable = config::VariableName(setting);
+    const std::string value = config::Show(setting, config);
+    if (value != config::Show(setting, Config()) || has_file ||
         std::getenv(variable.c_str()) != nullptr)
       ::setenv(variable.c_str(), value.c_str(),
                1);  // NOLINT(concurrency-mt-unsafe): no other thread reads it.
@@ -101,7 +101,7 @@ int RunWorkerCommand(const Invocation& invocation) {
   ThrowIfStopRequested();
   if (stage.language == StageSpec::Language::kProgram) Become({stage.handler}, launch);
   if (stage.language == StageSpec::Language::kPython) {
-    const char* python = std::getenv(base::kPythonVariable);
+    const char* python = std::getenv(config::kPythonVariable);
     Become({python != nullptr && *python != '\0' ? python : "python3", "-c", kPythonMain}, launch);
   }
   pipeline::RunWorker(launch, [&](const StageOptions&) { return worker::MakeEcho(stage.delay); });

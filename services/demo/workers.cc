@@ -91,12 +91,12 @@ std::vector<std::string> Arguments(std::vector<std::string> files, bool fill_are
 
 }  // namespace
 
-Crew::Crew(const Config& sender, const Config& receiver, const std::vector<std::string>& files,
-           bool fill_arena)
+ParallelCopier::ParallelCopier(const Config& sender, const Config& receiver,
+                               const std::vector<std::string>& files, bool fill_arena)
     : receiver_(kReceiver, receiver, Arguments(files, false)),
       sender_(kSender, sender, Arguments(files, fill_arena)) {}
 
-Transfer Crew::Move(std::size_t index) {
+Transfer ParallelCopier::Move(std::size_t index) {
   std::string address;
   receiver_.channel().Write(index);
   receiver_.Read(address);
@@ -114,7 +114,7 @@ Transfer Crew::Move(std::size_t index) {
   return transfer;
 }
 
-void Crew::Finish() {
+void ParallelCopier::Finish() {
   sender_.Finish();
   receiver_.Finish();
 }

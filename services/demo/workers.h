@@ -24,11 +24,11 @@ struct Transfer {
 };
 
 // A sending and a receiving process.
-class Crew {
+class ParallelCopier {
  public:
   // With `fill_arena`, the sender first takes all of its `arena.max`, as slow readers would.
-  Crew(const Config& sender, const Config& receiver, const std::vector<std::string>& files,
-       bool fill_arena);
+  ParallelCopier(const Config& sender, const Config& receiver,
+                 const std::vector<std::string>& files, bool fill_arena);
 
   // Moves the Cargo of this index.
   Transfer Move(std::size_t index);

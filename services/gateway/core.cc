@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "base/text.h"
-#include "base/words.h"
-#include "memory/kernel_files.h"
+#include "config/words.h"
+#include "io/kernel_files.h"
 #include "metrics/families.h"
 
 namespace tensorferry::gateway {
@@ -25,7 +25,7 @@ bool IsSecret(std::string_view given, std::string_view secret) {
 std::string ReadSecret(std::string_view key, const std::string& path) {
   const std::string why =
       ::access(path.c_str(), R_OK) == 0 ? "it is empty, or not a file" : base::FormatErrno(errno);
-  std::string text = memory::ReadText(path);
+  std::string text = io::ReadText(path);
   if (text.empty())
     throw ConfigError(fmt::format("gateway.{}: cannot read {}: {}", key, base::Quote(path), why));
   return text;
@@ -35,7 +35,7 @@ std::string ReadToken(const std::string& path) {
   if (path.empty()) return "";
   const std::string text = ReadSecret("token_file", path);
   const std::string_view token =
-      base::Trim(std::string_view(text).substr(text.starts_with("\ufeff") ? 3 : 0));
+      config::Trim(std::string_view(text).substr(text.starts_with("\ufeff") ? 3 : 0));
   if (token.empty() || !std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; })) {
     throw ConfigError(fmt::format("gateway.token_file: {} must hold one word of printable ASCII",
                                   base::Quote(path)));
@@ -53,11 +53,11 @@ void Core::Authenticate(const grpc::ServerContext& context) const {
   if (token.empty()) return;
   constexpr std::string_view kScheme = "bearer ";
   const std::string header = HeaderOf(context, "authorization");
-  if (!base::Lowercase(header).starts_with(kScheme)) {
+  if (!config::Lowercase(header).starts_with(kScheme)) {
     throw Failure(Code::kUnauthenticated,
                   "this gateway needs the header 'authorization: Bearer TOKEN'");
   }
-  if (!IsSecret(base::Trim(std::string_view(header).substr(kScheme.size())), token)) {
+  if (!IsSecret(config::Trim(std::string_view(header).substr(kScheme.size())), token)) {
     throw Failure(Code::kUnauthenticated, "the bearer token is wrong");
   }
 }

@@ -10,7 +10,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "base/thread.h"
-#include "link/address.h"
+#include "transport/address.h"
 
 namespace tensorferry::gateway {
 namespace {
@@ -93,7 +93,7 @@ void Discovery::Refresh(const pipeline::ReplicaSpec& replica) {
   std::vector<std::string> addresses;
   try {
     for (const std::string& host : LookUp(replica.host)) {
-      addresses.push_back(link::Address{.host = host, .port = replica.port}.ToString());
+      addresses.push_back(transport::Address{.host = host, .port = replica.port}.ToString());
     }
     troubles_.erase(replica.text);
   } catch (const ConfigError& error) {

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "base/text.h"
-#include "endpoint/strings.h"
+#include "endpoint/tensors/strings.h"
 #include "protocol/limits.h"
 
 namespace tensorferry::gateway {

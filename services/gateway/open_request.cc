@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
-#include "endpoint/strings.h"
+#include "endpoint/tensors/strings.h"
 #include "pipeline/signature.h"
 
 namespace tensorferry::gateway {

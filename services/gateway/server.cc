@@ -15,7 +15,7 @@
 #include "cli/terminal.h"
 #include "gateway/services.h"
 #include "grpc/health/v1/health.pb.h"
-#include "link/address.h"
+#include "transport/address.h"
 
 namespace tensorferry::gateway {
 namespace {
@@ -26,9 +26,9 @@ constexpr Duration kLastStatuses = std::chrono::seconds(1);
 constexpr int kWindowBytes = 512 * 1024;
 constexpr int kSpareThreads = 64;
 
-link::Address ParseListen(const std::string& text) {
+transport::Address ParseListen(const std::string& text) {
   try {
-    link::Address address = link::Address::ParseTcp("tcp://" + text);
+    transport::Address address = transport::Address::ParseTcp("tcp://" + text);
     if (address.port && address.key.empty()) return address;
   } catch (const InvalidArgument&) {
     // That would speak of tcp://.
@@ -37,12 +37,12 @@ link::Address ParseListen(const std::string& text) {
                     base::Quote(text));
 }
 
-std::string HostAndPort(const link::Address& address) {
+std::string HostAndPort(const transport::Address& address) {
   return address.ToString().substr(std::string_view("tcp://").size());
 }
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(const pipeline::GatewaySpec& spec,
-                                                     const link::Address& address) {
+                                                     const transport::Address& address) {
   const std::vector<std::string> hosts = LookUp(address.host);
   if (spec.tls_cert.empty() != spec.tls_key.empty() ||
       (spec.tls_cert.empty() && !spec.tls_client_ca.empty())) {
@@ -134,7 +134,7 @@ void CheckGateway(const pipeline::GatewaySpec& spec) {
 void RunGateway(pipeline::Spec spec, const std::string& name, const Config& config) {
   // With a heap for each thread, each would keep the most that it had ever held.
   ::mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe): there is no other thread yet.
-  link::Address address = ParseListen(spec.gateway.grpc_listen);
+  transport::Address address = ParseListen(spec.gateway.grpc_listen);
   const auto credentials = Credentials(spec.gateway, address);
   Core core(std::move(spec), name, config);
   const std::array services = {MakeChunkedService(core), MakeOpenInferenceService(core)};

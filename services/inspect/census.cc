@@ -6,16 +6,16 @@
 #include <algorithm>
 #include <set>
 
-#include "base/run_dir.h"
-#include "link/address.h"
-#include "link/sockets.h"
+#include "io/run_dir.h"
+#include "transport/address.h"
+#include "transport/sockets.h"
 
 namespace tensorferry::inspect {
 namespace {
 
 constexpr auto kTimeToAnswer = std::chrono::milliseconds(500);
 
-bool ReadReport(const base::Fd& socket, base::Time deadline, Report& report) {
+bool ReadReport(const io::Fd& socket, base::Time deadline, Report& report) {
   pollfd readable{socket.get(), POLLIN, 0};
   const auto patience = std::chrono::ceil<std::chrono::milliseconds>(deadline - base::Clock::now());
   if (!socket || ::poll(&readable, 1, std::max(static_cast<int>(patience.count()), 0)) <= 0)
@@ -28,12 +28,12 @@ bool ReadReport(const base::Fd& socket, base::Time deadline, Report& report) {
 }  // namespace
 
 Census Census::Take(const Config& config) {
-  const base::RunDir run_dir(config);
+  const io::RunDir run_dir(config);
   Census census{run_dir.path(), base::Clock::now()};
-  std::map<std::string, base::Fd> calls;
+  std::map<std::string, io::Fd> calls;
   for (const std::string& file : run_dir.List()) {
-    if (file.ends_with(link::kReportSuffix))
-      calls[file.substr(0, file.find('.'))] = link::ConnectUnix(run_dir, file);
+    if (file.ends_with(transport::kReportSuffix))
+      calls[file.substr(0, file.find('.'))] = transport::ConnectUnix(run_dir, file);
   }
   for (const auto& [stem, socket] : calls) {
     if (Report report; ReadReport(socket, census.time + kTimeToAnswer, report)) {

@@ -8,12 +8,12 @@
 #include <functional>
 
 #include "base/text.h"
-#include "base/words.h"
+#include "config/words.h"
 #include "device/backend.h"
 #include "inspect/census.h"
-#include "memory/kernel_files.h"
+#include "io/kernel_files.h"
+#include "memory/limits/sizing.h"
 #include "memory/sizes.h"
-#include "memory/sizing.h"
 
 namespace tensorferry::inspect {
 namespace {
@@ -34,8 +34,8 @@ std::string DescribeRetained(const Config& config) {
 }
 
 Finding CheckShm(const Config& config, bool is_running) {
-  const memory::Directory shm("shm_dir", config.shm_dir);
-  const base::RunDir run_dir(config);
+  const memory::SegmentDirectory shm("shm_dir", config.shm_dir);
+  const io::RunDir run_dir(config);
   const auto [size, free] = shm.space();
   const memory::Ledger::Totals others = memory::Ledger(run_dir, "", shm.device()).Others();
   const std::string detail =
@@ -86,11 +86,11 @@ Finding CheckCgroup(const Config& config, bool is_running) {
 
 bool MayLockFreely() {
   constexpr unsigned kCapIpcLock = 14;
-  const std::string status = memory::ReadText("/proc/self/status");
+  const std::string status = io::ReadText("/proc/self/status");
   const std::size_t at = status.find("CapEff:");
   // In a user namespace, the capability does not lift the limit.
   const bool is_outermost =
-      memory::ReadText("/proc/self/uid_map").find("4294967295") != std::string::npos;
+      io::ReadText("/proc/self/uid_map").find("4294967295") != std::string::npos;
   return is_outermost && at != std::string::npos &&
          (std::stoull(status.substr(at + 7), nullptr, 16) >> kCapIpcLock & 1U) != 0;
 }
@@ -112,7 +112,7 @@ Finding CheckCompaction() {
   std::string detail;
   std::string settings;
   for (const std::string name : {"compact_unevictable_allowed", "compaction_proactiveness"}) {
-    const auto value = memory::LeadingNumber(memory::ReadText("/proc/sys/vm/" + name));
+    const auto value = io::LeadingNumber(io::ReadText("/proc/sys/vm/" + name));
     detail += fmt::format("{}vm.{} is {}", detail.empty() ? "" : " and ", name,
                           value ? std::to_string(*value) : "absent");
     if (value.value_or(0) != 0) settings += fmt::format(" vm.{}=0", name);
@@ -129,7 +129,7 @@ Finding CheckSpill(const Config& config) {
       "set spill_dir to a writable directory on a local ext4 or XFS disk; in Kubernetes, an "
       "emptyDir";
   try {
-    const memory::Directory spill("spill_dir", config.spill_dir);
+    const memory::SegmentDirectory spill("spill_dir", config.spill_dir);
     const std::string detail =
         fmt::format("{}: {} free, and spill.max is {}", base::Quote(config.spill_dir),
                     FormatBytes(spill.space().free), FormatBytes(config.spill_max));
@@ -176,10 +176,11 @@ Finding CheckPinBudgets(const Config& config, bool is_running) {
   for (const auto& [process, budget] : budgets)
     total += std::min(budget, memory::kUnlimited - std::min(total, memory::kUnlimited));
   const std::uint64_t ram =
-      memory::Field(memory::ReadText("/proc/meminfo"), "MemTotal:").value_or(memory::kUnlimited);
-  const base::RunDir run_dir(config);
+      io::Field(io::ReadText("/proc/meminfo"), "MemTotal:").value_or(memory::kUnlimited);
+  const io::RunDir run_dir(config);
   const memory::Ledger::Totals live =
-      memory::Ledger(run_dir, "", memory::Directory("shm_dir", config.shm_dir).device()).Others();
+      memory::Ledger(run_dir, "", memory::SegmentDirectory("shm_dir", config.shm_dir).device())
+          .Others();
   const std::uint64_t arenas =
       live.claimed_bytes + live.auto_bytes + (is_running ? 0 : config.arena_max.value_or(0));
   const std::string detail = fmt::format(

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "inspect/census.h"
-#include "link/sockets.h"
 #include "tensorferry/error.h"
+#include "transport/sockets.h"
 
 namespace tensorferry::inspect {
 namespace {
@@ -54,7 +54,7 @@ bool IsPortTaken(const std::string& host_and_port) {
   config.listen = "tcp://" + host_and_port;
   config.insecure = true;
   try {
-    link::ListenTcp(config);
+    transport::ListenTcp(config);
     return false;
   } catch (const ConfigError& error) {
     return std::string_view(error.what()).find("EADDRINUSE") != std::string_view::npos;

@@ -17,8 +17,8 @@ namespace {
 // No call of a player's waits for more than a few seconds.
 constexpr Duration kHang = std::chrono::seconds(90);
 
-base::Fd NewBoardFile() {
-  base::Fd file = base::Fd::Open([] { return ::memfd_create("soak", MFD_CLOEXEC); });
+io::Fd NewBoardFile() {
+  io::Fd file = io::Fd::Open([] { return ::memfd_create("soak", MFD_CLOEXEC); });
   cli::Require(file && ::ftruncate(file.get(), sizeof(Board)) == 0, "make shared memory");
   return file;
 }

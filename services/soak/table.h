@@ -66,7 +66,7 @@ class Table {
   std::string MissingAt(std::size_t seat) const;
 
   const Config config_;
-  const base::Fd board_file_;
+  const io::Fd board_file_;
   const cli::Mapping mapping_;
   Board& board_;
   std::vector<Player> players_;

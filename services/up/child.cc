@@ -40,7 +40,7 @@ Child::Child(std::vector<std::string> arguments) {
 
   std::array<int, 2> ends{};
   cli::Require(::pipe2(ends.data(), O_CLOEXEC) == 0, "make a pipe");
-  output_ = base::Fd::Open([&] { return ends[0]; });
+  output_ = io::Fd::Open([&] { return ends[0]; });
   ::fcntl(ends[0], F_SETFL, O_NONBLOCK);
   // Our own handlers must not take a signal that is meant for the child.
   sigset_t all;

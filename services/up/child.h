@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/fd.h"
+#include "io/fd.h"
 
 namespace tensorferry::up {
 
@@ -32,7 +32,7 @@ class Child {
 
  private:
   pid_t pid_ = 0;
-  base::Fd output_;
+  io::Fd output_;
   std::string partial_;
 };
 

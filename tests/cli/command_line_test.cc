@@ -4,8 +4,8 @@
 #include <iterator>
 #include <sstream>
 
-#include "base/settings.h"
 #include "cli/program.h"
+#include "config/settings.h"
 
 namespace tensorferry::testing {
 namespace {
@@ -61,8 +61,8 @@ TEST_F(CommandLine, EveryCommandHasExamplesThatParse) {
 
 TEST_F(CommandLine, EverySettingIsAFlag) {
   const std::string help = Output(0, {"recv", "--help"});
-  for (const base::Setting& setting : base::Settings()) {
-    EXPECT_TRUE(Contains(help, "  " + base::FlagName(setting) + " "));
+  for (const config::Setting& setting : config::Settings()) {
+    EXPECT_TRUE(Contains(help, "  " + config::FlagName(setting) + " "));
   }
   EXPECT_TRUE(Contains(help, "127.0.0.1:9464"));
 }

@@ -7,9 +7,9 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "base/fd.h"
 #include "cli/program.h"
 #include "formats/safetensors.h"
+#include "io/fd.h"
 
 namespace tensorferry::testing {
 namespace {
@@ -37,7 +37,7 @@ class Send : public ProgramTest {
 
   // Starts a send to a receiver that is not there, and returns once its bar shows it waiting.
   Running StartWaitingSend() {
-    terminal_ = base::Fd::Open([] { return ::posix_openpt(O_RDWR | O_NOCTTY | O_NONBLOCK); });
+    terminal_ = io::Fd::Open([] { return ::posix_openpt(O_RDWR | O_NOCTTY | O_NONBLOCK); });
     std::array<char, 64> name{};
     EXPECT_TRUE(terminal_ && ::unlockpt(terminal_.get()) == 0 &&
                 ::ptsname_r(terminal_.get(), name.data(), name.size()) == 0);
@@ -60,7 +60,7 @@ class Send : public ProgramTest {
   }
 
   std::string blob_ = Blob(3 * kMiB);
-  base::Fd terminal_;
+  io::Fd terminal_;
   std::string screen_;
 };
 

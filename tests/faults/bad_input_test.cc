@@ -186,7 +186,7 @@ TEST_F(BadInput, AnOversizeFrameEndsItsConnectionUnread) {
 TEST_F(BadInput, LoansOutsideTheirSegments) {
   fake.Greet();
   ExpectRefused("no handoff socket", [](pb::Post& post) { Lend(post, 1, 1, 0); });
-  const base::Fd file = base::Fd::Open([] { return ::memfd_create("segment", 0); });
+  const io::Fd file = io::Fd::Open([] { return ::memfd_create("segment", 0); });
   ASSERT_EQ(::write(file.get(), PatternTensor(kMiB, 5).data, kMiB), kMiB);
   fake.PassSegment(1, file.get());
 

@@ -44,7 +44,7 @@ constexpr std::uint64_t kHugeSize = 4 * kGiB + 3 * kMiB + 1;
 
 // One period of memory, mapped again and again.
 const void* MapHugeSource() {
-  const base::Fd file = base::Fd::Open([] { return ::memfd_create("period", 0); });
+  const io::Fd file = io::Fd::Open([] { return ::memfd_create("period", 0); });
   RequireCall(::ftruncate(file.get(), kPeriod) == 0, "ftruncate");
   auto* source = static_cast<std::byte*>(
       ::mmap(nullptr, kHugeSize + kPeriod, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));

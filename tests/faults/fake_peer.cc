@@ -6,10 +6,10 @@
 #include <stdexcept>
 
 #include "base/clock.h"
-#include "link/address.h"
-#include "link/sockets.h"
 #include "protocol/limits.h"
 #include "support/pattern.h"
+#include "transport/address.h"
+#include "transport/sockets.h"
 
 namespace tensorferry::testing {
 namespace {
@@ -27,7 +27,7 @@ struct FakePeer::Zmq {
 FakePeer::FakePeer(const Config& config)
     : run_dir_(config),
       handoff_listener_(
-          link::ListenUnix(run_dir_, link::HandoffSocketFile(kInstance), SOCK_SEQPACKET)),
+          transport::ListenUnix(run_dir_, transport::HandoffSocketFile(kInstance), SOCK_SEQPACKET)),
       zmq_(std::make_unique<Zmq>()) {
   zmq_->socket.set(zmq::sockopt::linger, 0);
   zmq_->socket.set(zmq::sockopt::rcvtimeo, 100);
@@ -128,28 +128,28 @@ void FakePeer::Send(const pb::Post& post) {
   Send(std::move(entry));
 }
 
-link::HandoffSocket& FakePeer::lending() {
+channel::HandoffSocket& FakePeer::lending() {
   if (!lending_) {
     pb::Handoff packet;
     packet.set_lender_instance(kInstance);
     lending_
-        .emplace(link::ConnectUnix(run_dir_, link::HandoffSocketFile(peer_instance_)), poller_,
-                 [] {})
+        .emplace(transport::ConnectUnix(run_dir_, transport::HandoffSocketFile(peer_instance_)),
+                 poller_, [] {})
         .Send(packet);
   }
   return *lending_;
 }
 
-link::HandoffSocket& FakePeer::borrowing() {
+channel::HandoffSocket& FakePeer::borrowing() {
   if (borrowing_) return *borrowing_;
   const auto accept = [&] { return ::accept(handoff_listener_.get(), nullptr, nullptr); };
-  return borrowing_.emplace(base::Fd::Open(accept), poller_, [] {});
+  return borrowing_.emplace(io::Fd::Open(accept), poller_, [] {});
 }
 
 void FakePeer::PassSegment(std::uint64_t id, int fd) {
   pb::Handoff packet;
   packet.mutable_segment()->set_id(id);
-  EXPECT_EQ(lending().Pass(packet, fd), link::HandoffSocket::Passed::kYes);
+  EXPECT_EQ(lending().Pass(packet, fd), channel::HandoffSocket::Passed::kYes);
 }
 
 }  // namespace tensorferry::testing

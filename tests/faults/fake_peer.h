@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "base/fd.h"
-#include "base/run_dir.h"
+#include "channel/shm/handoff_socket.h"
 #include "faults/worker.h"
-#include "link/handoff_socket.h"
-#include "link/poller.h"
+#include "io/fd.h"
+#include "io/poller.h"
+#include "io/run_dir.h"
 #include "protocol/wire_fwd.h"
 #include "tensorferry/wire/v1/wire.pb.h"
 
@@ -48,18 +48,18 @@ class FakePeer {
   void Send(const pb::Post& post);
 
   // Our ends of the sockets over which we lend to the peer, and borrow from it.
-  link::HandoffSocket& lending();
-  link::HandoffSocket& borrowing();
+  channel::HandoffSocket& lending();
+  channel::HandoffSocket& borrowing();
   void PassSegment(std::uint64_t id, int fd);
 
  private:
   struct Zmq;
 
-  base::RunDir run_dir_;
-  base::Fd handoff_listener_;
-  link::Poller poller_;
-  std::optional<link::HandoffSocket> lending_;
-  std::optional<link::HandoffSocket> borrowing_;
+  io::RunDir run_dir_;
+  io::Fd handoff_listener_;
+  io::Poller poller_;
+  std::optional<channel::HandoffSocket> lending_;
+  std::optional<channel::HandoffSocket> borrowing_;
   std::unique_ptr<Zmq> zmq_;
   std::uint64_t peer_instance_ = 0;
   std::uint64_t peer_epoch_ = 0;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "base/run_dir.h"
-#include "memory/kernel_files.h"
+#include "io/kernel_files.h"
+#include "io/run_dir.h"
 
 namespace tensorferry::testing {
 namespace {
@@ -38,7 +38,7 @@ void Faults::KeepThePort(const Worker& receiver) {
 }
 
 std::vector<std::string> Faults::RunDirFiles() const {
-  std::vector<std::string> files = base::RunDir(node.config()).List();
+  std::vector<std::string> files = io::RunDir(node.config()).List();
   std::sort(files.begin(), files.end());
   return files;
 }
@@ -53,7 +53,7 @@ void ExpectToWork(Worker& sender, Worker& receiver) {
 }
 
 std::uint64_t StatusBytes(const Worker& worker, const char* field) {
-  return memory::Field(memory::ReadText(ProcFile(worker, "status")), field).value();
+  return io::Field(io::ReadText(ProcFile(worker, "status")), field).value();
 }
 
 std::size_t OpenDescriptors(const Worker& worker) {
@@ -61,8 +61,8 @@ std::size_t OpenDescriptors(const Worker& worker) {
 }
 
 std::size_t MappedSegments(const Worker& worker) {
-  const std::string maps = memory::ReadText(ProcFile(worker, "maps"));
-  const auto lines = memory::Split(maps, '\n');
+  const std::string maps = io::ReadText(ProcFile(worker, "maps"));
+  const auto lines = io::Split(maps, '\n');
   return std::count_if(lines.begin(), lines.end(), [](std::string_view line) {
     return line.find("/tensorferry-test-") != std::string_view::npos;
   });

@@ -78,7 +78,7 @@ class Orphan {
     std::array<int, 2> ends{};
     RequireCall(::pipe(ends.data()) == 0 && ::prctl(PR_SET_CHILD_SUBREAPER, 1) == 0, "pipe");
     read_end_ = ends[0];
-    lifeline_ = base::Fd::Open([&] { return ends[1]; });
+    lifeline_ = io::Fd::Open([&] { return ends[1]; });
   }
   ~Orphan() {
     lifeline_.Reset();
@@ -102,7 +102,7 @@ class Orphan {
 
  private:
   int read_end_ = -1;
-  base::Fd lifeline_;
+  io::Fd lifeline_;
   pid_t pid_ = 0;
 };
 

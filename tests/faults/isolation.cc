@@ -17,15 +17,15 @@
 namespace tensorferry::testing {
 namespace {
 
-base::Fd OpenNamespace(const std::string& path) {
-  base::Fd fd = base::Fd::Open([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC); });
+io::Fd OpenNamespace(const std::string& path) {
+  io::Fd fd = io::Fd::Open([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC); });
   RequireCall(static_cast<bool>(fd), "open a namespace");
   return fd;
 }
 
 bool EnterNewNetwork() {
   if (::unshare(CLONE_NEWNET) != 0) return false;
-  const base::Fd socket = base::Fd::Open([] { return ::socket(AF_INET, SOCK_DGRAM, 0); });
+  const io::Fd socket = io::Fd::Open([] { return ::socket(AF_INET, SOCK_DGRAM, 0); });
   ifreq loopback{};
   std::string("lo").copy(loopback.ifr_name, IFNAMSIZ);
   loopback.ifr_flags = IFF_UP;
@@ -60,14 +60,14 @@ void SetLimit(int resource, rlim_t soft) {
 }
 
 void InNewPidNamespace(const std::function<void()>& fork) {
-  const base::Fd home = OpenNamespace("/proc/self/ns/pid");
+  const io::Fd home = OpenNamespace("/proc/self/ns/pid");
   RequireCall(::unshare(CLONE_NEWPID) == 0, "make a PID namespace");
   fork();
   RequireCall(::setns(home.get(), CLONE_NEWPID) == 0, "leave a PID namespace");
 }
 
 Network::Network() : owner_(::getpid()) {
-  const base::Fd home = OpenNamespace("/proc/self/ns/net");
+  const io::Fd home = OpenNamespace("/proc/self/ns/net");
   RequireCall(EnterNewNetwork(), "make a network namespace");
   namespace_ = OpenNamespace("/proc/self/ns/net");
   RequireCall(::setns(home.get(), CLONE_NEWNET) == 0, "leave a network namespace");

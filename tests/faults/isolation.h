@@ -6,7 +6,7 @@
 #include <functional>
 #include <string>
 
-#include "base/fd.h"
+#include "io/fd.h"
 
 // What sets one process apart from the rest, as a container would. All but SetLimit need root.
 namespace tensorferry::testing {
@@ -39,7 +39,7 @@ class Network {
 
  private:
   pid_t owner_;
-  base::Fd namespace_;
+  io::Fd namespace_;
 };
 
 }  // namespace tensorferry::testing

@@ -9,8 +9,8 @@
 #include <thread>
 #include <vector>
 
-#include "link/address.h"
 #include "support/sandbox.h"
+#include "transport/address.h"
 
 namespace tensorferry::testing {
 namespace {
@@ -41,7 +41,7 @@ Proxy::Proxy(const Text& target) {
                   ::getsockname(listener, reinterpret_cast<sockaddr*>(&own), &size) == 0 &&
                   ::listen(listener, SOMAXCONN) == 0,
               "listen");
-  link::Address address = link::Address::ParseTcp(target.str());
+  transport::Address address = transport::Address::ParseTcp(target.str());
   const sockaddr_in far = Loopback(address.port.value());
   address.port = ntohs(own.sin_port);
   address_ = address.ToString();

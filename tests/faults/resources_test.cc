@@ -8,7 +8,7 @@
 
 #include "base/clock.h"
 #include "faults/fixture.h"
-#include "memory/pinner.h"
+#include "memory/pinning/pinner.h"
 #include "support/sanitizers.h"
 
 namespace tensorferry::testing {

@@ -7,16 +7,16 @@
 #include <algorithm>
 #include <fstream>
 
-#include "base/run_dir.h"
 #include "faults/fixture.h"
 #include "faults/proxy.h"
-#include "link/keys.h"
-#include "link/sockets.h"
+#include "io/run_dir.h"
+#include "transport/keys.h"
+#include "transport/sockets.h"
 
 namespace tensorferry::testing {
 namespace {
 
-using link::KeyPair;
+using transport::KeyPair;
 
 class Security : public Faults {
  protected:
@@ -29,8 +29,9 @@ class Security : public Faults {
   }
 
   void UseCurve(Config& config, const KeyPair& own, const KeyPair& allowed) {
-    config.curve_key = NewFile("secret " + link::ToHex(own.secret) + '\n');
-    config.curve_allow = NewFile("# A peer.\r\npublic " + link::ToHex(allowed.public_key) + "\r\n");
+    config.curve_key = NewFile("secret " + transport::ToHex(own.secret) + '\n');
+    config.curve_allow =
+        NewFile("# A peer.\r\npublic " + transport::ToHex(allowed.public_key) + "\r\n");
   }
 
   static std::string WithoutKey(const Text& address) {
@@ -89,7 +90,7 @@ TEST_F(Security, AKeyThatIsNotOnTheListIsRefusedAndCounted) {
   Worker receiver("receiver", receiving);
   Worker stranger("stranger", sending);
   ExpectRefused(stranger, receiver, receiver.address());
-  EXPECT_GT(receiver.Logged({link::ToHex(stranger_keys.public_key), "curve.allow"}), 0);
+  EXPECT_GT(receiver.Logged({transport::ToHex(stranger_keys.public_key), "curve.allow"}), 0);
 
   UseCurve(sending, client_keys, server_keys);
   Worker sender("sender", sending);
@@ -119,7 +120,7 @@ TEST_F(Security, AClientSendsNothingToAServerThatIsNotOnItsList) {
 }
 
 TEST_F(Security, ABadKeyFileIsRefusedWithoutShowingItsContents) {
-  const std::string secret = link::ToHex(server_keys.secret);
+  const std::string secret = transport::ToHex(server_keys.secret);
   const auto expect_refusal = [&](std::string Config::*setting, const std::string& path,
                                   const char* complaint) {
     UseCurve(receiving, server_keys, client_keys);
@@ -178,11 +179,11 @@ TEST_F(OpenRunDir, AnotherUserOnTheHandoffSocketIsHungUpOnAndCounted) {
                     [](const std::string& file) { return file.ends_with(".handoff"); });
   Worker receiver("receiver", receiving);
   InChild([&] {
-    const base::RunDir run_dir(sending);
+    const io::RunDir run_dir(sending);
     ASSERT_EQ(::chmod(run_dir.path().c_str(), 0755), 0);
     ASSERT_EQ(::fchmodat(run_dir.fd(), socket_file.c_str(), 0777, 0), 0);
     BecomeUser(kOtherUser);
-    const base::Fd socket = link::ConnectUnix(run_dir, socket_file);
+    const io::Fd socket = transport::ConnectUnix(run_dir, socket_file);
     ASSERT_TRUE(socket);
     char byte = 0;
     EXPECT_TRUE(Eventually([&] { return ::recv(socket.get(), &byte, 1, 0) == 0; }));

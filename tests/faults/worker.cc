@@ -53,11 +53,11 @@ std::string DescribeEnd(int status) {
 }  // namespace
 
 Worker::Worker(std::string name, const Config& config, const Place& place)
-    : name_(std::move(name)), log_(base::Fd::Open([] { return ::memfd_create("log", 0); })) {
+    : name_(std::move(name)), log_(io::Fd::Open([] { return ::memfd_create("log", 0); })) {
   std::array<int, 2> ends{};
   RequireCall(::socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) == 0, "socketpair");
-  socket_ = base::Fd::Open([&] { return ends[0]; });
-  const int log = ::dup(log_.get());  // A child closes every base::Fd.
+  socket_ = io::Fd::Open([&] { return ends[0]; });
+  const int log = ::dup(log_.get());  // A child closes every io::Fd.
   ::fcntl(log, F_SETFL, O_APPEND);
 
   const auto start = [&](Self& self) {

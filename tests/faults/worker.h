@@ -16,7 +16,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "base/fd.h"
+#include "io/fd.h"
 #include "support/child.h"
 #include "tensorferry/tensorferry.h"
 
@@ -42,7 +42,7 @@ struct Batch {
   std::uint64_t first = 0;
   std::uint64_t count = 1;
   Text request;
-  Patience timeout;
+  std::optional<Duration> timeout;
 };
 
 // What a worker process keeps between steps.
@@ -126,7 +126,7 @@ class Worker {
   std::uint64_t ReceiveOrMiss(const Batch& batch);
   // Expects all that it holds to be intact, and lets go of it.
   void Release();
-  void Flush(Patience timeout = {});
+  void Flush(std::optional<Duration> timeout = {});
 
   // A metric, summed over its labels or for one label's value.
   double Stat(const Text& metric, const Text& label = {});
@@ -163,8 +163,8 @@ class Worker {
   std::string Log() const;
 
   std::string name_;
-  base::Fd log_;
-  base::Fd socket_;
+  io::Fd log_;
+  io::Fd socket_;
   std::optional<Child> child_;
   Text address_;
 };

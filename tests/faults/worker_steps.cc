@@ -80,7 +80,7 @@ void Worker::Deliver(const Text& to, const Batch& batch) {
   Flush();
 }
 
-void Worker::Flush(Patience timeout) {
+void Worker::Flush(std::optional<Duration> timeout) {
   Run([timeout](Self& self) { self->Flush(timeout); });
 }
 

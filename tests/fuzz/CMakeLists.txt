@@ -1,9 +1,7 @@
-# Of the link layer they need one file, and building the rest would double the wait.
 file(GLOB target_sources CONFIGURE_DEPENDS targets/*.cc targets/*.h)
-add_library(fuzz_targets STATIC ${target_sources} ${PROJECT_BINARY_DIR}/layers/link/link/address.cc)
-target_include_directories(fuzz_targets PUBLIC .. PRIVATE ${PROJECT_BINARY_DIR}/layers/link)
-target_link_libraries(fuzz_targets PRIVATE tensorferry_protocol tensorferry_formats
-                      PkgConfig::xxhash)
+add_library(fuzz_targets STATIC ${target_sources})
+target_include_directories(fuzz_targets PUBLIC ..)
+target_link_libraries(fuzz_targets PRIVATE tensorferry_channel tensorferry_formats)
 
 tensorferry_suite(fuzz . LINKS fuzz_targets)
 

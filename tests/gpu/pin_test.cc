@@ -45,12 +45,12 @@ class Pins : public GpuTest {
  protected:
   double Stat(const std::string& name) const { return observer_.stats().at(name); }
 
-  base::Fd OpenPatternFile(std::uint64_t pages) const {
+  io::Fd OpenPatternFile(std::uint64_t pages) const {
     const std::string path = node.spill.path() + "/checkpoint";
     const Region bytes(pages);
     std::ofstream(path).write(reinterpret_cast<const char*>(bytes.all().data()),
                               std::ssize(bytes.all()));
-    return base::Fd::Open([&] { return ::open(path.c_str(), O_RDWR | O_CLOEXEC); });
+    return io::Fd::Open([&] { return ::open(path.c_str(), O_RDWR | O_CLOEXEC); });
   }
 
  private:
@@ -101,7 +101,7 @@ TEST_F(Pins, CopiesAreSplitAtTheEdgesOfRegistrations) {
 }
 
 TEST_F(Pins, AReadOnlyCheckpointIsPinnedAndCopied) {
-  const base::Fd file = OpenPatternFile(64);
+  const io::Fd file = OpenPatternFile(64);
   const Region checkpoint(64, file.get(), PROT_READ);
   const Pin pin(checkpoint.all(), 0);
   // Some real GPUs cannot register read-only memory.
@@ -130,7 +130,7 @@ TEST_F(Pins, ARefusedRegistrationUndoesOnlyWhatThatCallTook) {
 
 TEST_F(Pins, AWritableMappingOfADiskFileIsRefusedAndStillCopied) {
   REQUIRE_STAND_IN();
-  const base::Fd file = OpenPatternFile(8);
+  const io::Fd file = OpenPatternFile(8);
   const Region region(8, file.get());
   const Pin pin(region.all(), 0);
   EXPECT_EQ(pin.registered(), pin.locked());

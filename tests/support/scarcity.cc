@@ -31,7 +31,7 @@ void LimitLocking(std::uint64_t bytes, const std::string& dir) {
 }
 
 Hog::Hog(const std::string& dir)
-    : file_(base::Fd::Open([&] { return ::open(dir.c_str(), O_TMPFILE | O_RDWR, S_IRWXU); })) {
+    : file_(io::Fd::Open([&] { return ::open(dir.c_str(), O_TMPFILE | O_RDWR, S_IRWXU); })) {
   RequireCall(static_cast<bool>(file_), "open a temporary file");
   for (off_t size = 0, step = 1 << 20; step >= ::getpagesize(); step /= 2) {
     while (::fallocate(file_.get(), 0, size, step) == 0) size += step;

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "base/fd.h"
+#include "io/fd.h"
 
 // Ways to run short of space and of memory.
 namespace tensorferry::testing {
@@ -19,7 +19,7 @@ class Hog {
   explicit Hog(const std::string& dir);
 
  private:
-  base::Fd file_;
+  io::Fd file_;
 };
 
 // A real memory cgroup, v1 or v2, below this process's own. Its members must end before it does.

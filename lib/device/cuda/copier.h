@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "device/cuda/lane.h"
-#include "memory/pending_copy.h"
-#include "memory/pinner.h"
+#include "memory/pinning/pending_copy.h"
+#include "memory/pinning/pinner.h"
 
 namespace tensorferry::device {
 

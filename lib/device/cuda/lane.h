@@ -11,7 +11,7 @@
 
 #include "device/cuda/context.h"
 #include "device/transfer.h"
-#include "memory/chores.h"
+#include "io/background_queue.h"
 
 namespace tensorferry::device {
 
@@ -53,7 +53,7 @@ class Lane {
 
   const Context& context_;
   CUstream stream_ = nullptr;
-  memory::Chores waiter_{"tf-gpu", std::chrono::seconds(2)};
+  io::BackgroundQueue waiter_{"tf-gpu", std::chrono::seconds(2)};
   std::atomic<std::uint64_t> unfinished_{0};
 
   // Under the pool's lock.

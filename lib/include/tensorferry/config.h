@@ -14,10 +14,6 @@ namespace tensorferry {
 
 using Duration = std::chrono::nanoseconds;
 
-// How long a call may wait. Zero never blocks. For an endpoint's calls, unset is the `send_timeout`
-// setting, except that Recv then waits until Close.
-using Patience = std::optional<Duration>;
-
 inline constexpr std::uint64_t kKiB = 1024;
 inline constexpr std::uint64_t kMiB = 1024 * kKiB;
 inline constexpr std::uint64_t kGiB = 1024 * kMiB;

@@ -23,7 +23,7 @@ class TENSORFERRY_API Copy {
 
   // Returns once the bytes have arrived, or throws the failure. Unset, it waits for as long as that
   // takes. A Timeout leaves the copy under way.
-  void Wait(Patience timeout = {}) const;
+  void Wait(std::optional<Duration> timeout = {}) const;
 
   // Calls `callback` once, with the failure if there is one: at once if done, and otherwise on a
   // thread that the library keeps for callbacks.
@@ -39,6 +39,7 @@ class TENSORFERRY_API Copy {
 // Copies within this process, as Tensor::CopyTo does: from host to host, to a GPU or from one. A
 // host target may be written until the copy is done, so a copy to one that has begun reports even a
 // Timeout through the Copy. Memory under a Pin is reached directly.
-TENSORFERRY_API Copy CopyTensor(const TensorRef& from, const TensorOut& to, Patience timeout = {});
+TENSORFERRY_API Copy CopyTensor(const TensorRef& from, const TensorOut& to,
+                                std::optional<Duration> timeout = {});
 
 }  // namespace tensorferry

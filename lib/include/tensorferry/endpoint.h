@@ -55,7 +55,7 @@ struct SendOptions {
   std::string key;
   std::string meta;             // Any bytes, up to 16 MiB.
   std::optional<Duration> ttl;  // How long it may wait in the inbox. Unset: the `ttl` setting.
-  Patience timeout;
+  std::optional<Duration> timeout;
   // False: return at once. The sources are read until Delivery::staged(), and their owners held.
   bool blocking = true;
 };
@@ -65,7 +65,7 @@ struct RecvOptions {
   std::optional<std::string> request_id;
   std::optional<std::string> key;
   std::optional<Target> sender;
-  Patience timeout;
+  std::optional<Duration> timeout;
 };
 
 struct PutOptions {
@@ -74,7 +74,7 @@ struct PutOptions {
   std::string meta;
   std::optional<std::uint32_t> readers = 1;  // Distinct endpoints. std::nullopt: any number.
   std::optional<Duration> ttl;
-  Patience timeout;
+  std::optional<Duration> timeout;
 };
 
 // Rows [begin, end) of one tensor's first dimension. With neither bound, the whole tensor.
@@ -86,7 +86,7 @@ struct Selection {
 
 struct GetOptions {
   std::vector<Selection> select;  // Empty: every tensor.
-  Patience timeout;
+  std::optional<Duration> timeout;
 };
 
 struct PeerStatus {
@@ -102,7 +102,7 @@ class TENSORFERRY_API Delivery {
  public:
   // Whether the sources may be overwritten. True from the start for a blocking send.
   bool staged() const;
-  void WaitStaged(Patience timeout = {}) const;
+  void WaitStaged(std::optional<Duration> timeout = {}) const;
 
   // Whether the message is in every receiver's inbox, or has failed.
   bool done() const;
@@ -110,9 +110,9 @@ class TENSORFERRY_API Delivery {
   // Returns once the message is in every inbox. Otherwise throws the failure, naming the receivers
   // that it concerns. A Timeout from this wait leaves the send under way. Once a receiver has
   // closed without reading the message, this throws even if it has returned before.
-  void Wait(Patience timeout = {}) const;
+  void Wait(std::optional<Duration> timeout = {}) const;
   // As Wait, but returns each receiver's failure, if it has one, in the order of the call.
-  std::vector<std::optional<Error>> Outcomes(Patience timeout = {}) const;
+  std::vector<std::optional<Error>> Outcomes(std::optional<Duration> timeout = {}) const;
 
   // Calls `callback` once, with the failure if there is one: at once if done, and otherwise on a
   // thread that the endpoint keeps for callbacks.
@@ -128,6 +128,9 @@ class TENSORFERRY_API Delivery {
 
 // A named place that sends and receives messages of tensors. Every call is thread-safe.
 // docs/guarantees.md says what is promised.
+//
+// A timeout of zero never blocks. An unset one is the `send_timeout` setting, except that Recv then
+// waits until Close.
 class TENSORFERRY_API Endpoint {
  public:
   // An empty name asks for a unique one. Throws ConfigError when the name is taken in its group,
@@ -157,7 +160,7 @@ class TENSORFERRY_API Endpoint {
   std::optional<Message> TryRecv(const RecvOptions& options = {});
 
   // An uninitialised tensor in the arena, to be sent with no copy.
-  Buffer Empty(std::vector<std::int64_t> shape, DType dtype, Patience timeout = {});
+  Buffer Empty(std::vector<std::int64_t> shape, DType dtype, std::optional<Duration> timeout = {});
 
   // Stages tensors for others to fetch, and returns their ticket: a short string of bytes.
   std::string Put(TensorList tensors, const PutOptions& options = {});
@@ -169,9 +172,10 @@ class TENSORFERRY_API Endpoint {
   std::optional<Message> TryGet(const Target& owner, std::string_view key,
                                 const GetOptions& options = {});
   // Restarts a ticket's TTL, or gives it a new one. Throws Expired once it has ended.
-  void Renew(std::string_view ticket, std::optional<Duration> ttl = {}, Patience timeout = {});
+  void Renew(std::string_view ticket, std::optional<Duration> ttl = {},
+             std::optional<Duration> timeout = {});
   // Ends a ticket, if it has not ended.
-  void Drop(std::string_view ticket, Patience timeout = {});
+  void Drop(std::string_view ticket, std::optional<Duration> timeout = {});
 
   // Drops a request's waiting messages and tickets, here and at every peer that it has touched.
   // For `ttl` from now, calls that name the request throw Cancelled.
@@ -180,10 +184,10 @@ class TENSORFERRY_API Endpoint {
   std::size_t Discard(const std::string& request_id);
 
   // Waits until every send so far is done, then throws any failure or expiry that nobody has seen.
-  void Flush(Patience timeout = {});
+  void Flush(std::optional<Duration> timeout = {});
   // Flushes, wakes every waiting call with Closed, and frees everything that no view still holds.
   // The senders of unread messages are told. The endpoint is closed even when this throws.
-  void Close(Patience timeout = {});
+  void Close(std::optional<Duration> timeout = {});
 
   std::vector<PeerStatus> peers() const;
   // A descriptor for poll or epoll, readable while an unfiltered Recv would not wait.

@@ -45,7 +45,7 @@ class TENSORFERRY_API Message {
   std::uint64_t nbytes() const;
 
   // Tensor::CopyTo for each target, from the tensor of its name, with one completion for all.
-  Copy CopyTo(const std::vector<TensorOut>& targets, Patience timeout = {}) const;
+  Copy CopyTo(const std::vector<TensorOut>& targets, std::optional<Duration> timeout = {}) const;
 
  private:
   friend struct internal::Access;

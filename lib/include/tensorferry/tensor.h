@@ -108,7 +108,7 @@ class TENSORFERRY_API Tensor {
   // host target is written before it returns. To a GPU the copy follows the work already on the
   // target's stream, and later work there follows the copy. The call waits, by default without
   // limit, only if it runs out of bounce buffers. If it throws, part of the target may be written.
-  Copy CopyTo(const TensorOut& out, Patience timeout = {}) const;
+  Copy CopyTo(const TensorOut& out, std::optional<Duration> timeout = {}) const;
 
   // This tensor as a source, to send it on.
   TensorRef Ref() const;

@@ -2,7 +2,7 @@
 
 #include <sys/eventfd.h>
 
-#include "base/fd.h"
+#include "io/fd.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::python {
@@ -21,7 +21,7 @@ class Bell {
   }
 
  private:
-  base::Fd fd_ = base::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+  io::Fd fd_ = io::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
 };
 
 }  // namespace tensorferry::python

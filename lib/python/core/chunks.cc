@@ -133,7 +133,7 @@ class Assembler {
   }
 
  private:
-  std::shared_ptr<protocol::Contents> contents_ = std::make_shared<protocol::Contents>();
+  std::shared_ptr<protocol::MessageHeader> contents_ = std::make_shared<protocol::MessageHeader>();
   protocol::Payload payload_;
   protocol::Cursor cursor_;
   std::uint64_t left_ = 0;

@@ -48,7 +48,7 @@ std::string Bytes(nb::handle buffer, const char* what) {
   return {bytes.c_str(), bytes.size()};
 }
 
-Patience Seconds(nb::handle seconds, const char* what) {
+std::optional<Duration> Seconds(nb::handle seconds, const char* what) {
   if (seconds.is_none()) return std::nullopt;
   double value = 0;
   if (!nb::try_cast(seconds, value)) WrongType(seconds, what, "a number of seconds");

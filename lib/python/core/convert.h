@@ -23,7 +23,7 @@ std::string Bytes(nb::handle buffer, const char* what);
 inline nb::bytes ToBytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 // From a number of seconds, or None.
-Patience Seconds(nb::handle seconds, const char* what = "timeout");
+std::optional<Duration> Seconds(nb::handle seconds, const char* what = "timeout");
 
 // From (code, bits, lanes).
 DType ToDType(nb::handle triple);

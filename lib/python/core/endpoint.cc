@@ -38,7 +38,7 @@ Delivery Send(OwnedEndpoint& self, Any to, Any tensors, Any request_id, Any key,
 
 Buffer Empty(OwnedEndpoint& self, const std::vector<std::int64_t>& shape, Any dtype, Any timeout) {
   const DType type = ToDType(dtype);
-  const Patience patience = Seconds(timeout);
+  const std::optional<Duration> patience = Seconds(timeout);
   return WithoutGil([&] { return self->Empty(shape, type, patience); });
 }
 

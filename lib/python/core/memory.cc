@@ -48,7 +48,7 @@ Copy CopyBetween(nb::handle source, nb::handle out, nb::handle stream, nb::handl
   Operands operands(stream);
   const TensorRef from = operands.Source("source", source);
   const TensorOut to = operands.Target("out", out);
-  const Patience patience = Seconds(timeout);
+  const std::optional<Duration> patience = Seconds(timeout);
   return WithoutGil([&] { return CopyTensor(from, to, patience); });
 }
 
@@ -70,7 +70,7 @@ void BindMemory(nb::module_& module) {
       .def(
           "wait",
           [](const Copy& copy, nb::handle timeout) {
-            const Patience patience = Seconds(timeout);
+            const std::optional<Duration> patience = Seconds(timeout);
             WithoutGil([&] { copy.Wait(patience); });
           },
           any)

@@ -84,7 +84,7 @@ nb::object CopyToTargets(const Received& self, nb::handle outs, nb::handle strea
                          nb::handle timeout) {
   Operands operands(stream);
   const std::vector<TensorOut> targets = operands.Targets(outs);
-  const Patience patience = Seconds(timeout);
+  const std::optional<Duration> patience = Seconds(timeout);
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): another thread may release it.
   const Message message = self.message();
   return Interop("Copy")(WithoutGil([&] { return message.CopyTo(targets, patience); }));

@@ -8,7 +8,7 @@
 #include "core/convert.h"
 #include "core/dlpack.h"
 #include "core/ndarrays.h"
-#include "endpoint/views.h"
+#include "endpoint/tensors/views.h"
 #include "tensorferry/strings.h"
 
 namespace tensorferry::python {

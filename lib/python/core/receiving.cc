@@ -1,6 +1,6 @@
 // The calls that wait for a message. Threads and asyncio drive the same internal::MessageWait.
 
-#include "endpoint/receiving.h"
+#include "endpoint/receive/receiving.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
@@ -15,7 +15,7 @@
 #include "core/owned_endpoint.h"
 #include "endpoint/access.h"
 #include "endpoint/core.h"
-#include "endpoint/ticket_call.h"
+#include "endpoint/tickets/ticket_call.h"
 
 namespace tensorferry::python {
 namespace {

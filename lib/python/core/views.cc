@@ -13,8 +13,8 @@
 #include "core/gil.h"
 #include "core/ndarrays.h"
 #include "core/operands.h"
-#include "endpoint/strings.h"
-#include "endpoint/views.h"
+#include "endpoint/tensors/strings.h"
+#include "endpoint/tensors/views.h"
 #include "tensorferry/copy.h"
 #include "tensorferry/strings.h"
 
@@ -218,7 +218,7 @@ nb::object CopyToTarget(const Tensor& tensor, nb::handle out, nb::handle stream,
                         nb::handle timeout) {
   Operands operands(stream);
   const TensorOut target = operands.Target(std::string(tensor.name()), out);
-  const Patience patience = Seconds(timeout);
+  const std::optional<Duration> patience = Seconds(timeout);
   return Interop("Copy")(WithoutGil([&] { return tensor.CopyTo(target, patience); }));
 }
 

@@ -2,8 +2,8 @@
 
 #include "base/check.h"
 #include "fuzz/targets/target.h"
-#include "link/address.h"
 #include "protocol/codec.h"
+#include "transport/address.h"
 
 namespace tensorferry::fuzz {
 namespace {
@@ -14,12 +14,12 @@ std::vector<std::string> AddressSeeds() {
 }
 
 bool RunAddress(std::string_view input) {
-  Accepts<InvalidArgument>([&] { link::Address::ParseTcp(input); });
-  link::Address first;
-  if (!Accepts<InvalidArgument>([&] { first = link::Address::Parse(input, "own"); })) {
+  Accepts<InvalidArgument>([&] { transport::Address::ParseTcp(input); });
+  transport::Address first;
+  if (!Accepts<InvalidArgument>([&] { first = transport::Address::Parse(input, "own"); })) {
     return false;
   }
-  const auto again = link::Address::Parse(first.ToString(), "another");
+  const auto again = transport::Address::Parse(first.ToString(), "another");
   TF_CHECK(again.group == first.group && again.name == first.name && again.host == first.host &&
            again.port == first.port && again.key == first.key);
   return true;

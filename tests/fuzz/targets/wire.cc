@@ -32,8 +32,8 @@ Payload Bytes(std::uint64_t size) {
 }
 
 protocol::Parcel NewParcel(std::int64_t rows) {
-  auto contents =
-      std::make_shared<protocol::Contents>(protocol::Contents{"r", "k", "", protocol::Layout(2)});
+  auto contents = std::make_shared<protocol::MessageHeader>(
+      protocol::MessageHeader{"r", "k", "", protocol::Layout(2)});
   contents->layout.Add("packed", DType{17, 4}, std::array<std::int64_t, 2>{3, 3});
   contents->layout.Add("t", kUInt8, std::array<std::int64_t, 2>{rows, kKiB});
   return {contents, Bytes(contents->layout.end())};
@@ -172,7 +172,7 @@ class Victim : private protocol::Host {
     was_up_ = was_up_ || state == protocol::PeerState::kUp;
   }
 
-  void OnReceived(const protocol::Letter& letter) override {
+  void OnReceived(const protocol::InboundMessage& letter) override {
     const protocol::Layout& layout = letter.parcel.contents->layout;
     const std::uint64_t size = letter.parcel.payload.size;
     for (std::size_t i = 0; i < layout.size(); ++i) {

@@ -37,8 +37,8 @@ std::string Entry(const Fill& fill) {
 
 std::string Post(std::int64_t size, std::optional<protocol::Loan> loan = {},
                  std::uint64_t call = 0) {
-  auto contents = std::make_shared<protocol::Contents>(
-      protocol::Contents{"r", "k", "meta", protocol::Layout(2), 42});
+  auto contents = std::make_shared<protocol::MessageHeader>(
+      protocol::MessageHeader{"r", "k", "meta", protocol::Layout(2), 42});
   contents->layout.Add("none", kFloat32, std::array<std::int64_t, 2>{0, 7});
   contents->layout.Add("t", kUInt8, std::array{size});
   std::vector<std::byte> bytes(protocol::kMaxEmbeddedBytes);

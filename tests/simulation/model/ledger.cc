@@ -6,7 +6,7 @@ namespace tensorferry::simulation {
 
 protocol::OnOutcome Ledger::OnSent(PeerId sender, PeerId receiver, const protocol::Post& post) {
   Stream& stream = streams_[{sender, receiver}];
-  const protocol::Contents& contents = *post.parcel.contents;
+  const protocol::MessageHeader& contents = *post.parcel.contents;
   stream.push_back({contents.request_id, contents.key, post.ttl, ++clock_});
   return [this, &stream, index = stream.size() - 1](const std::optional<Error>& failure) {
     Decide(stream[index], failure);
@@ -17,7 +17,7 @@ void Ledger::OnPosted(PeerId sender, const protocol::EntryId& entry) {
   streams_[{sender, entry.peer}].back().entry = entry;
 }
 
-void Ledger::OnFailed(PeerId sender, PeerId receiver, const protocol::Contents& contents) {
+void Ledger::OnFailed(PeerId sender, PeerId receiver, const protocol::MessageHeader& contents) {
   world_.Trace("message {} of request '{}' fails before it is posted to {}", contents.key,
                contents.request_id, receiver);
   world_.Count("accepted send that failed");
@@ -83,8 +83,8 @@ const Ledger::Stream& Ledger::StreamOf(PeerId sender, PeerId receiver) const {
   return found == streams_.end() ? kEmpty : found->second;
 }
 
-Ledger::Record* Ledger::Find(PeerId receiver, const protocol::Letter& letter) {
-  const protocol::Contents& contents = *letter.parcel.contents;
+Ledger::Record* Ledger::Find(PeerId receiver, const protocol::InboundMessage& letter) {
+  const protocol::MessageHeader& contents = *letter.parcel.contents;
   for (Record& record : streams_[{letter.sender->instance, receiver}]) {
     if (record.key == contents.key && record.request_id == contents.request_id) return &record;
   }
@@ -93,7 +93,7 @@ Ledger::Record* Ledger::Find(PeerId receiver, const protocol::Letter& letter) {
   return nullptr;
 }
 
-void Ledger::OnArrived(PeerId receiver, const protocol::Letter& letter) {
+void Ledger::OnArrived(PeerId receiver, const protocol::InboundMessage& letter) {
   Record* record = Find(receiver, letter);
   if (record == nullptr) return;
   world_.Require(record->arrived_at == 0 && !record->taken,
@@ -108,7 +108,7 @@ void Ledger::OnArrived(PeerId receiver, const protocol::Letter& letter) {
   record->expires = world_.now() + record->ttl;
 }
 
-void Ledger::OnTaken(PeerId receiver, const protocol::Letter& letter) {
+void Ledger::OnTaken(PeerId receiver, const protocol::InboundMessage& letter) {
   const PeerId sender = letter.sender->instance;
   if (letter.gap && letter.parcel.contents->key.empty()) {
     const std::string& request_id = letter.parcel.contents->request_id;

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "protocol/parcel.h"
+#include "protocol/messages.h"
 #include "simulation/model/memory.h"
 #include "simulation/model/world.h"
 
@@ -24,9 +24,9 @@ class Ledger {
   protocol::OnOutcome OnSent(PeerId sender, PeerId receiver, const protocol::Post& post);
   void OnPosted(PeerId sender, const protocol::EntryId& entry);
   // A send that its caller was told had been accepted will never be posted.
-  void OnFailed(PeerId sender, PeerId receiver, const protocol::Contents& contents);
-  void OnArrived(PeerId receiver, const protocol::Letter& letter);
-  void OnTaken(PeerId receiver, const protocol::Letter& letter);
+  void OnFailed(PeerId sender, PeerId receiver, const protocol::MessageHeader& contents);
+  void OnArrived(PeerId receiver, const protocol::InboundMessage& letter);
+  void OnTaken(PeerId receiver, const protocol::InboundMessage& letter);
   // The receiver has discarded the request, or knows it to be cancelled.
   void OnUnwanted(PeerId receiver, const std::string& request_id);
 
@@ -63,7 +63,7 @@ class Ledger {
   using Stream = std::vector<Record>;
 
   const Stream& StreamOf(PeerId sender, PeerId receiver) const;
-  Record* Find(PeerId receiver, const protocol::Letter& letter);
+  Record* Find(PeerId receiver, const protocol::InboundMessage& letter);
   std::uint64_t UnwantedAt(PeerId receiver, const Record& record) const;
   bool IsAccountedFor(PeerId receiver, const Record& record) const;
   void Decide(Record& record, const std::optional<Error>& failure);

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "protocol/limits.h"
-#include "protocol/parcel.h"
+#include "protocol/messages.h"
 #include "simulation/model/world.h"
 
 // Promise 1: right bytes, and no memory reused under a reader.

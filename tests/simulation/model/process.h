@@ -79,7 +79,7 @@ class Process : private protocol::Host {
   void Serve(protocol::Grant grant) override;
   void OnPeer(const protocol::Profile& peer, protocol::PeerState state,
               std::string_view why) override;
-  void OnReceived(const protocol::Letter& letter) override;
+  void OnReceived(const protocol::InboundMessage& letter) override;
   void OnLateFailure(const protocol::EntryId& message, const Error& error) override;
   void OnMalformed(const Peer& from, std::string_view why) override;
 
@@ -115,7 +115,7 @@ class Process : private protocol::Host {
 };
 
 // A message's pattern is painted with a tag, which travels as its meta.
-inline std::uint64_t TagOf(const protocol::Contents& contents) {
+inline std::uint64_t TagOf(const protocol::MessageHeader& contents) {
   return std::stoull(contents.meta);
 }
 

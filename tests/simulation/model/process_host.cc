@@ -89,7 +89,7 @@ void Process::OnPeer(const protocol::Profile& peer, PeerState state, std::string
   other.borrowing_[id()] = handoff.get();
 }
 
-void Process::OnReceived(const protocol::Letter& letter) {
+void Process::OnReceived(const protocol::InboundMessage& letter) {
   const protocol::Parcel& parcel = letter.parcel;
   world_.Trace("{} receives payload {}", id(), parcel.contents->meta);
   world_.Require(parcel.payload.size == parcel.contents->layout.end() &&

@@ -27,15 +27,15 @@ Worker::Worker(const Setting& setting, Board& board, PeerId id, std::string name
       board_(board),
       process_(setting, id, std::move(name), machine) {}
 
-std::shared_ptr<protocol::Contents> Worker::NewContents(const std::string& request_id) {
+std::shared_ptr<protocol::MessageHeader> Worker::NewContents(const std::string& request_id) {
   const std::string tag = std::to_string(++board_.last_tag);
-  auto contents = std::make_shared<protocol::Contents>(
-      protocol::Contents{request_id, tag, tag, protocol::Layout(1)});
+  auto contents = std::make_shared<protocol::MessageHeader>(
+      protocol::MessageHeader{request_id, tag, tag, protocol::Layout(1)});
   contents->layout.Add("t", kUInt64, std::array{PickWords(world_)});
   return contents;
 }
 
-Payload Worker::Stage(const protocol::Contents& contents) {
+Payload Worker::Stage(const protocol::MessageHeader& contents) {
   Payload slot = process_.arena().Reserve(contents.layout.end());
   Paint(slot, TagOf(contents));
   return slot;
@@ -53,7 +53,7 @@ void Worker::Send(const std::vector<PeerId>& to, const std::string& request_id, 
       epochs[peer] = session->epoch();
     } else {
       world_.Count("no credit");
-      session->Hurry();
+      session->RequestAck();
     }
   }
   const bool accepted = world_.Percent(30) || (to.size() > 1 && !epochs.empty());
@@ -67,7 +67,7 @@ void Worker::Send(const std::vector<PeerId>& to, const std::string& request_id, 
               [this, epochs, parcel, ttl, accepted] { Post(epochs, parcel, ttl, accepted); });
 }
 
-void Worker::Fail(PeerId to, const protocol::Contents& contents, const Error& error) {
+void Worker::Fail(PeerId to, const protocol::MessageHeader& contents, const Error& error) {
   Session* session = node().Find(to);
   // An endpoint keeps its gaps until the session has come up.
   if (session == nullptr || !process_.HasBeenUp(to)) return;
@@ -78,7 +78,7 @@ void Worker::Fail(PeerId to, const protocol::Contents& contents, const Error& er
 
 void Worker::Post(const std::map<PeerId, std::uint64_t>& epochs, const protocol::Parcel& parcel,
                   Duration ttl, bool accepted) {
-  const protocol::Contents& contents = *parcel.contents;
+  const protocol::MessageHeader& contents = *parcel.contents;
   for (const auto& [peer, epoch] : epochs) {
     Session* session = node().Find(peer, epoch);
     if (session == nullptr) continue;
@@ -94,7 +94,7 @@ void Worker::Post(const std::map<PeerId, std::uint64_t>& epochs, const protocol:
     post.ttl = ttl;
     post.on_outcome = ledger_.OnSent(process_.id(), peer, post);
     ledger_.OnPosted(process_.id(), node().Send(*session, std::move(post)));
-    if (world_.Percent(20)) session->Hurry();
+    if (world_.Percent(20)) session->RequestAck();
   }
 }
 
@@ -122,7 +122,7 @@ bool Worker::Take(const protocol::Filter& filter) {
 }
 
 // Whatever may be written to is, so that any other reader of it would notice.
-void Worker::Hold(const protocol::Letter& letter) {
+void Worker::Hold(const protocol::InboundMessage& letter) {
   View view{letter.parcel.payload, TagOf(*letter.parcel.contents)};
   world_.Require(Shows(view.payload, view.tag), "promise 1: payload {} changed in the inbox of {}",
                  view.tag, process_.id());

@@ -68,15 +68,15 @@ class Worker {
   };
 
   protocol::Node& node() { return process_.node(); }
-  std::shared_ptr<protocol::Contents> NewContents(const std::string& request_id);
-  Payload Stage(const protocol::Contents& contents);
+  std::shared_ptr<protocol::MessageHeader> NewContents(const std::string& request_id);
+  Payload Stage(const protocol::MessageHeader& contents);
   void Post(const std::map<PeerId, std::uint64_t>& epochs, const protocol::Parcel& parcel,
             Duration ttl, bool accepted);
-  void Fail(PeerId to, const protocol::Contents& contents, const Error& error);
+  void Fail(PeerId to, const protocol::MessageHeader& contents, const Error& error);
   bool Take(const protocol::Filter& filter);
   bool TakeAnswer(std::uint64_t call);
-  void CheckAnswer(const PendingCall& call, const protocol::Contents& contents);
-  void Hold(const protocol::Letter& letter);
+  void CheckAnswer(const PendingCall& call, const protocol::MessageHeader& contents);
+  void Hold(const protocol::InboundMessage& letter);
 
   World& world_;
   Ledger& ledger_;

@@ -78,7 +78,7 @@ bool Worker::TakeAnswer(std::uint64_t call) {
   return true;
 }
 
-void Worker::CheckAnswer(const PendingCall& call, const protocol::Contents& contents) {
+void Worker::CheckAnswer(const PendingCall& call, const protocol::MessageHeader& contents) {
   world_.Count(call.ask.select.empty() ? "ticket read" : "part of a ticket read");
   const auto ticket =
       std::find_if(board_.tickets.begin(), board_.tickets.end(),

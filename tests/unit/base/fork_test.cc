@@ -6,8 +6,8 @@
 
 #include <csignal>
 
-#include "base/fd.h"
 #include "base/thread.h"
+#include "io/fd.h"
 #include "unit/base/helpers.h"
 
 namespace tensorferry::base {
@@ -15,14 +15,14 @@ namespace {
 
 using testing::InChild;
 
-Fd OpenNull() {
-  return Fd::Open([] { return ::open("/dev/null", O_RDONLY | O_CLOEXEC); });
+io::Fd OpenNull() {
+  return io::Fd::Open([] { return ::open("/dev/null", O_RDONLY | O_CLOEXEC); });
 }
 
 bool IsOpen(int fd) { return ::fcntl(fd, F_GETFD) >= 0; }
 
 TEST(Fork, AChildLosesOurDescriptorsAndNeverClosesTheirSuccessors) {
-  Fd fd = OpenNull();
+  io::Fd fd = OpenNull();
   const int number = fd.get();
   EXPECT_EQ(InChild([&] {
               if (IsOpen(number)) return 1;

@@ -1,4 +1,4 @@
-#include "memory/allocator.h"
+#include "memory/arena/allocator.h"
 
 #include <gtest/gtest.h>
 #include <rapidcheck.h>

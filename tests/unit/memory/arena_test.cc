@@ -122,7 +122,7 @@ TEST_F(ArenaTest, CloseLeavesTheContentsToReadersAndFreesTheRest) {
 
 TEST_F(ArenaTest, AdoptTakesOnlyRegularFilesWithContents) {
   const auto adopt = [](const std::string& path, int flags) {
-    Segment::Adopt(base::Fd::Open([&] { return ::open(path.c_str(), flags, 0600); }), 1,
+    Segment::Adopt(io::Fd::Open([&] { return ::open(path.c_str(), flags, 0600); }), 1,
                    Tier::kArena);
   };
   EXPECT_THROW(adopt("/dev/zero", O_RDWR), Corrupt);
@@ -137,8 +137,8 @@ TEST_F(ArenaTest, AForkedChildFaultsAndUndoesNothing) {
   auto slot = stager->Put(kMiB);
   InChild([&] {
     // A write from memory that faults is EFAULT.
-    const base::Fd file =
-        base::Fd::Open([&] { return ::open(shm.path().c_str(), O_TMPFILE | O_RDWR, 0600); });
+    const io::Fd file =
+        io::Fd::Open([&] { return ::open(shm.path().c_str(), O_TMPFILE | O_RDWR, 0600); });
     EXPECT_EQ(::write(file.get(), slot->data, 1), -1);
     EXPECT_EQ(errno, EFAULT);
     EXPECT_THROW(stager->Put(1), Closed);

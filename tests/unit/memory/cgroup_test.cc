@@ -1,8 +1,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "memory/kernel_files.h"
-#include "memory/memory_limits.h"
+#include "io/kernel_files.h"
+#include "memory/limits/memory_limits.h"
 #include "support/sanitizers.h"
 #include "unit/memory/fixture.h"
 

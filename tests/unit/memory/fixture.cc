@@ -7,13 +7,13 @@
 #include <cstring>
 
 #include "base/random.h"
-#include "memory/kernel_files.h"
+#include "io/kernel_files.h"
 
 namespace tensorferry::memory {
 namespace {
 
-base::RunDir::Lease NewLease(const base::RunDir& dir) {
-  return dir.Acquire(std::string(base::RunDir::kStemPrefix) + std::to_string(base::RandomId()))
+io::RunDir::Lease NewLease(const io::RunDir& dir) {
+  return dir.Acquire(std::string(io::RunDir::kStemPrefix) + std::to_string(base::RandomId()))
       .value();
 }
 
@@ -72,8 +72,8 @@ bool Intact(const Slot& slot) {
 }
 
 std::shared_ptr<Segment> AsPeer(const Slot& slot) {
-  return Segment::Adopt(base::Fd::Open([&] { return ::dup(slot.segment->fd()); }),
-                        slot.segment->id(), slot.tier);
+  return Segment::Adopt(io::Fd::Open([&] { return ::dup(slot.segment->fd()); }), slot.segment->id(),
+                        slot.tier);
 }
 
 void SmallNode::SetUp() {

@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/run_dir.h"
+#include "io/run_dir.h"
 #include "memory/staging.h"
 #include "support/child.h"
 #include "support/sandbox.h"
@@ -53,8 +53,8 @@ class Stager {
  private:
   mutable std::mutex mutex_;
   std::vector<std::uint64_t> retired_;
-  base::RunDir run_dir_;
-  base::RunDir::Lease lease_;
+  io::RunDir run_dir_;
+  io::RunDir::Lease lease_;
   Staging staging_;
 };
 

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <thread>
 
-#include "memory/turns.h"
+#include "memory/starvation_guard.h"
 #include "unit/memory/fixture.h"
 
 namespace tensorferry::memory {
@@ -196,12 +196,12 @@ TEST_F(LadderTest, SmallRequestsDoNotStarveALargeOne) {
   EXPECT_EQ(large.get()->tier, Tier::kArena);
 }
 
-TEST(Turns, EndWhenTheOvertakersAreGoneAndDoubleWhenTheyLinger) {
-  Turns turns;
+TEST(StarvationGuard, EndWhenTheOvertakersAreGoneAndDoubleWhenTheyLinger) {
+  StarvationGuard turns;
   const base::Time start = base::Clock::now();
-  const auto at = [&](int periods) { return start + periods * Turns::kPatience; };
-  Turns::Waiter large{.tiers = 0b001, .since = start};
-  const Turns::Waiter small{.tiers = 0b111, .since = start};
+  const auto at = [&](int periods) { return start + periods * StarvationGuard::kPatience; };
+  StarvationGuard::Waiter large{.tiers = 0b001, .since = start};
+  const StarvationGuard::Waiter small{.tiers = 0b111, .since = start};
 
   turns.Refused(large, at(-1), at(1));
   EXPECT_FALSE(turns.Bars(small, Tier::kArena, at(1))) << "only older slots are in the way";

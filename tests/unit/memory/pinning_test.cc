@@ -6,7 +6,7 @@
 #include <future>
 
 #include "device/registration.h"
-#include "memory/pinner.h"
+#include "memory/pinning/pinner.h"
 #include "unit/memory/fixture.h"
 
 namespace tensorferry::memory {

@@ -4,7 +4,7 @@
 
 #include <csignal>
 
-#include "memory/ledger.h"
+#include "memory/limits/ledger.h"
 #include "unit/memory/fixture.h"
 
 namespace tensorferry::memory {
@@ -118,7 +118,7 @@ TEST_F(SizingTest, ATmpfsWithoutASizeIsUnlimited) {
 
 TEST_F(SizingTest, AStoppedHolderOfTheLockStopsNobody) {
   Child holder([&] {
-    const base::RunDir run_dir(config);
+    const io::RunDir run_dir(config);
     Ledger ledger(run_dir, "tf-holder", 0);
     const Ledger::Lock lock(ledger);
     std::raise(SIGSTOP);

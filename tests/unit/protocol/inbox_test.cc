@@ -1,4 +1,4 @@
-#include "protocol/inbox.h"
+#include "protocol/inbox/inbox.h"
 
 #include <gmock/gmock.h>
 
@@ -11,24 +11,25 @@ using ::testing::HasSubstr;
 
 constexpr Duration kTtl = std::chrono::seconds(1);
 
-Letter Message(const std::string& sender, const std::string& request_id, Duration ttl = kTtl) {
+InboundMessage Message(const std::string& sender, const std::string& request_id,
+                       Duration ttl = kTtl) {
   return {.sender = std::make_shared<Peer>(Peer{.name = sender}),
-          .parcel = {std::make_shared<Contents>(Contents{.request_id = request_id})},
+          .parcel = {std::make_shared<MessageHeader>(MessageHeader{.request_id = request_id})},
           .ttl = ttl};
 }
 
-Letter Gap(const std::string& sender, const std::string& request_id) {
-  Letter letter = Message(sender, request_id);
+InboundMessage Gap(const std::string& sender, const std::string& request_id) {
+  InboundMessage letter = Message(sender, request_id);
   letter.gap = PeerLost("lost");
   return letter;
 }
 
 void AddGaps(Inbox& inbox, std::size_t count) {
-  const Letter gap = Gap("flood", "later");
+  const InboundMessage gap = Gap("flood", "later");
   for (std::size_t i = 0; i < count; ++i) inbox.Add(gap, Time());
 }
 
-std::string GapText(const std::optional<Letter>& letter) {
+std::string GapText(const std::optional<InboundMessage>& letter) {
   return letter && letter->gap ? letter->gap->what() : "no gap";
 }
 
@@ -72,8 +73,9 @@ TEST(Inbox, BoundsTheMergedGapsOfManySenders) {
 
 TEST(Inbox, AMergedGapIsStillFoundOnceByItsRequestOrKey) {
   Inbox inbox;
-  Letter gap = Gap("a", "r");
-  gap.parcel.contents = std::make_shared<Contents>(Contents{.request_id = "r", .key = "k"});
+  InboundMessage gap = Gap("a", "r");
+  gap.parcel.contents =
+      std::make_shared<MessageHeader>(MessageHeader{.request_id = "r", .key = "k"});
   inbox.Add(gap, Time());
   inbox.Add(Message("a", "r"), Time());
   AddGaps(inbox, Inbox::kMaxGaps);
@@ -102,7 +104,7 @@ TEST(Inbox, ExpiryLeavesAGapInPlaceAndCanTipItPastTheBound) {
   AddGaps(inbox, Inbox::kMaxGaps);
   inbox.Add(Message("a", "r", 2 * kTtl), Time());
   inbox.Add(Message("a", "r"), Time());
-  inbox.Expire(Time() + kTtl, [](Letter& letter) { letter.BecomeGap(Expired("expired")); });
+  inbox.Expire(Time() + kTtl, [](InboundMessage& letter) { letter.BecomeGap(Expired("expired")); });
 
   EXPECT_EQ(inbox.messages(), 1U);
   EXPECT_EQ(inbox.next_expiry(), Time() + 2 * kTtl);

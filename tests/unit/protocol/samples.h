@@ -4,7 +4,7 @@
 #include <cstring>
 #include <memory>
 
-#include "protocol/parcel.h"
+#include "protocol/messages.h"
 
 // Values with every field set. Their bytes are pinned, so they must not change.
 namespace tensorferry::protocol {
@@ -18,7 +18,7 @@ inline Profile SampleProfile() {
 }
 
 inline Post SamplePost() {
-  auto contents = std::make_shared<Contents>(Contents{"r", "k", "m", Layout(2), 9});
+  auto contents = std::make_shared<MessageHeader>(MessageHeader{"r", "k", "m", Layout(2), 9});
   contents->layout.Add("a", kBFloat16, std::array<std::int64_t, 2>{1, 2});
   contents->layout.Add("bc", kFloat4E2M1FNx2, {}, 4);
   const Payload payload = Payload::OnHeap(5);

@@ -1,0 +1,165 @@
+#include "channel/shm/borrower.h"
+
+#include <fmt/core.h>
+
+#include <optional>
+#include <utility>
+
+#include "base/log.h"
+#include "tensorferry/wire/v1/wire.pb.h"
+
+namespace tensorferry::channel {
+namespace {
+
+constexpr std::size_t kMaxSegments = 65536;
+
+// Holds one loan open.
+class Lease {
+ public:
+  Lease(std::shared_ptr<HandoffSocket> socket, std::uint64_t id)
+      : socket_(std::move(socket)), id_(id) {}
+  ~Lease() {
+    if (!fork_stamp_.inherited()) socket_->Release({id_, id_}, false);
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+
+  void Hold(std::shared_ptr<memory::Segment> segment, std::uint64_t offset, std::uint64_t size) {
+    hold_.emplace(std::move(segment), offset, size);
+  }
+
+ private:
+  std::shared_ptr<HandoffSocket> socket_;
+  std::optional<memory::Segment::Hold> hold_;
+  std::uint64_t id_;
+  base::ForkStamp fork_stamp_;
+};
+
+}  // namespace
+
+Borrower::Borrower(io::Fd socket, memory::Staging& staging, io::Poller& poller,
+                   std::function<void()> on_ready)
+    : socket_(
+          base::MakeProcessBound<HandoffSocket>(std::move(socket), poller, std::move(on_ready))),
+      staging_(staging),
+      poller_(poller) {}
+
+Borrower::~Borrower() {
+  socket_->Detach();
+  for (const auto& [id, segment] : segments_) {
+    if (segment) segment->Abandon();
+  }
+}
+
+void Borrower::Pump(const OnMalformed& on_malformed) {
+  socket_->Flush();
+  while (!hung_up_) {
+    pb::Handoff packet;
+    io::Fd fd;
+    const auto received = socket_->Receive(packet, fd);
+    if (received == HandoffSocket::Received::kNothing) return;
+    hung_up_ = received == HandoffSocket::Received::kHangUp;
+    if (!hung_up_ &&
+        (received != HandoffSocket::Received::kPacket || !Handle(packet, std::move(fd)))) {
+      on_malformed("a packet on its handoff socket is malformed");
+    }
+  }
+}
+
+bool Borrower::Handle(const pb::Handoff& packet, io::Fd fd) {
+  if (lender_ == 0) {
+    lender_ = packet.lender_instance();
+    return lender_ != 0;
+  }
+  switch (packet.body_case()) {
+    case pb::Handoff::kSegment: {
+      const std::uint64_t id = packet.segment().id();
+      if (HasSegment(id) || segments_.size() >= kMaxSegments) return false;
+      Take(id, packet.segment().spill() ? memory::Tier::kSpill : memory::Tier::kArena,
+           std::move(fd));
+      return true;
+    }
+    case pb::Handoff::kRing:
+      return TakeRing(packet.ring(), std::move(fd));
+    case pb::Handoff::kRetireSegment:
+      return segments_.erase(packet.retire_segment()) != 0;
+    case pb::Handoff::kRecallThroughLoan:
+      if (const auto skipped = cursor_.Skip(packet.recall_through_loan()))
+        socket_->Release(*skipped, true);
+      return true;
+    default:
+      return false;
+  }
+}
+
+bool Borrower::TakeRing(int signal, io::Fd fd) {
+  if (has_had_ring_) return false;
+  if (signal == pb::Handoff::RING_SIGNAL_MEMORY) {
+    offered_ = transport::RingPair::Map(fd);
+    return true;
+  }
+  has_had_ring_ = true;
+  try {
+    if (!offered_ || !fd) throw Exhausted("it is out of file descriptors or of memory");
+    socket_->UseRings(ring_.emplace(std::move(offered_), std::move(fd), poller_).rings());
+  } catch (const Exhausted& error) {
+    base::Log(LogLevel::kWarning, "this process cannot take a peer's ring, so ZeroMQ is used: {}",
+              error.what());
+    socket_->Signal(pb::Handoff::RING_SIGNAL_REFUSED);
+  }
+  return true;
+}
+
+void Borrower::ReadRing(const std::function<bool(pb::Frame&)>& take,
+                        const OnMalformed& on_malformed) {
+  // Only over ZeroMQ can a peer that we have forgotten be told to say hello again.
+  bool forgotten = false;
+  const bool sound = ring_->ReadFrames(*socket_, [&](pb::Frame& frame) {
+    const bool has_session = take(frame);
+    forgotten = has_had_session_ && !has_session;
+    has_had_session_ = has_had_session_ || has_session;
+  });
+  if (!sound) on_malformed("its ring of frames is corrupt");
+  if (sound && !forgotten) return;
+  ring_.reset();
+  socket_->Signal(pb::Handoff::RING_SIGNAL_REFUSED);
+}
+
+void Borrower::Take(std::uint64_t id, memory::Tier tier, io::Fd fd) {
+  std::shared_ptr<memory::Segment>& segment = segments_[id];
+  try {
+    if (!fd) throw Exhausted("this process is out of file descriptors (RLIMIT_NOFILE)");
+    segment = memory::Segment::Adopt(std::move(fd), id, tier);
+    if (tier == memory::Tier::kArena) staging_.PinPeerSegment(segment);
+  } catch (const Error& error) {
+    static base::RateLimit limit(std::chrono::seconds(10));
+    if (limit.Allow()) {
+      base::Log(LogLevel::kWarning,
+                "cannot map a peer's segment, so what it holds will come inline: {}", error.what());
+    }
+  }
+  pb::Handoff answer;
+  answer.set_segment_taken(id);
+  socket_->Send(answer);
+}
+
+protocol::Borrowed Borrower::Open(const protocol::Loan& loan, std::uint64_t size) {
+  if (!cursor_.CanOpen(loan.id)) throw Expired("its sender had given up on it (peer_timeout)");
+  if (const auto skipped = cursor_.Open(loan.id)) socket_->Release(*skipped, true);
+
+  const auto found = segments_.find(loan.segment);
+  const auto segment = found == segments_.end() ? nullptr : found->second;
+  auto lease = std::make_shared<Lease>(socket_, loan.id);
+  if (found == segments_.end())
+    throw Corrupt(fmt::format("it names segment {}, which is unknown", loan.segment));
+  if (!segment) return {{std::move(lease)}, Path::kInline};
+  if (loan.offset > segment->size() || size > segment->size() - loan.offset) {
+    throw Corrupt(fmt::format("its {} bytes at offset {} lie outside a segment of {}", size,
+                              loan.offset, segment->size()));
+  }
+  lease->Hold(segment, loan.offset, size);
+  return {{std::move(lease), segment->data() + loan.offset, size},
+          segment->tier() == memory::Tier::kSpill ? Path::kFile : Path::kShm};
+}
+
+}  // namespace tensorferry::channel

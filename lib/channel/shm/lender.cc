@@ -1,0 +1,107 @@
+#include "channel/shm/lender.h"
+
+#include <utility>
+
+#include "tensorferry/wire/v1/wire.pb.h"
+
+namespace tensorferry::channel {
+namespace {
+
+// Descriptors in flight count against one limit for the whole user, which a stopped peer must not
+// use up.
+constexpr std::size_t kMaxUnacknowledged = 8;
+
+constexpr int kPacketsPerTurn = 1024;
+
+}  // namespace
+
+Lender::Lender(io::Fd socket, protocol::PeerId self, bool with_ring, io::Poller& poller,
+               std::function<void()> on_ready)
+    : socket_(std::move(socket), poller, std::move(on_ready)) {
+  pb::Handoff packet;
+  packet.set_lender_instance(self);
+  socket_.Send(packet);
+  if (with_ring) ring_ = RingWriter::Offer(socket_);
+}
+
+protocol::Loan Lender::Lend(const memory::Slot& slot, protocol::Payload payload, bool exclusive) {
+  const std::uint64_t segment = slot.segment->id();
+  if (!passed_.contains(segment) && to_pass_.emplace(segment, slot.segment).second) PassSegments();
+  const auto offset = static_cast<std::uint64_t>(payload.data - slot.segment->data());
+  // A sent buffer belongs to its receiver, but a ticket's stays its owner's to read.
+  const bool owner_reads = slot.use.kind == "ticket" && !slot.buffer.expired();
+  return {loans_.Lend(std::move(payload)), segment, offset, exclusive && !owner_reads};
+}
+
+void Lender::PassSegments() {
+  needs_retry_ = false;
+  while (!to_pass_.empty() && unacknowledged_ < kMaxUnacknowledged) {
+    memory::Segment& segment = *to_pass_.begin()->second;
+    pb::Handoff packet;
+    packet.mutable_segment()->set_id(segment.id());
+    packet.mutable_segment()->set_spill(segment.tier() == memory::Tier::kSpill);
+    const io::Fd file = segment.OpenForPeer();
+    const auto passed = socket_.Pass(packet, file ? file.get() : segment.fd());
+    needs_retry_ = passed == HandoffSocket::Passed::kLater;
+    if (passed != HandoffSocket::Passed::kYes) return;
+    ++unacknowledged_;
+    passed_.insert(segment.id());
+    to_pass_.erase(to_pass_.begin());
+  }
+}
+
+void Lender::Retire(std::uint64_t segment) {
+  to_pass_.erase(segment);
+  if (passed_.erase(segment) == 0) return;
+  pb::Handoff packet;
+  packet.set_retire_segment(segment);
+  socket_.Send(packet);
+}
+
+void Lender::Recall() {
+  if (loans_.empty()) return;
+  pb::Handoff packet;
+  packet.set_recall_through_loan(loans_.last_id());
+  socket_.Send(packet);
+}
+
+void Lender::Handle(const pb::Handoff* packet, const OnMalformed& on_malformed) {
+  if (packet != nullptr && packet->has_release()) {
+    const auto& release = packet->release();
+    if (!loans_.Release({release.first(), release.last()}) && !release.skipped())
+      on_malformed("it released what it does not hold");
+  } else if (packet != nullptr && packet->has_segment_taken() && unacknowledged_ > 0) {
+    --unacknowledged_;
+  } else if (packet != nullptr && packet->has_ring()) {
+    if (packet->ring() == pb::Handoff::RING_SIGNAL_REFUSED) sends_frames_ = false;
+    if (frames() != nullptr) ring_->Flush();
+  } else {
+    on_malformed("a packet on its handoff socket is malformed");
+  }
+}
+
+void Lender::ReadRing(const OnMalformed& on_malformed) {
+  if (ring_->ReadReleases([&](const pb::Handoff* packet) { Handle(packet, on_malformed); })) return;
+  on_malformed("its ring of releases is corrupt");
+  ring_.reset();
+}
+
+bool Lender::Pump(const OnMalformed& on_malformed) {
+  socket_.Flush();
+  for (int count = 1;; ++count) {
+    pb::Handoff packet;
+    io::Fd unexpected;
+    const auto received = socket_.Receive(packet, unexpected);
+    if (received == HandoffSocket::Received::kHangUp) return false;
+    if (received == HandoffSocket::Received::kNothing) break;
+    Handle(received == HandoffSocket::Received::kPacket ? &packet : nullptr, on_malformed);
+    if (count == kPacketsPerTurn) {
+      socket_.MarkReady();
+      break;
+    }
+  }
+  PassSegments();
+  return true;
+}
+
+}  // namespace tensorferry::channel

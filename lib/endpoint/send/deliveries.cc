@@ -1,0 +1,100 @@
+#include "endpoint/send/deliveries.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/callback.h"
+
+namespace tensorferry::internal {
+namespace {
+
+constexpr std::size_t kMaxUnseenKept = 4096;
+constexpr std::size_t kMaxUnseenNamed = 16;
+
+void AddFailure(DeliveryState::Receiver& receiver, const Error& failure) {
+  receiver.failure = failure;
+  std::optional<Error>& all = receiver.delivery->failure;
+  if (!all) {
+    all = failure;
+  } else if (!std::string_view(all->what()).ends_with(failure.what())) {
+    all = Error(all->code(), fmt::format("{}; and {}", all->what(), failure.what()));
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<DeliveryState> Deliveries::Begin(std::size_t receivers) {
+  auto state = std::make_shared<DeliveryState>();
+  state->id = ++last_id_;
+  state->receivers.assign(receivers, {state.get()});
+  state->undecided = receivers;
+  pending_.emplace_hint(pending_.end(), state->id, state);
+  return state;
+}
+
+void Deliveries::Watch(DeliveryState::Receiver& receiver) {
+  std::weak_ptr<DeliveryState> state = receiver.delivery->weak_from_this();
+  if (state.use_count() == 1 && receiver.delivery->undecided == 1) return;  // Only `pending_`.
+  if (watched_.size() >= prune_watched_at_) {
+    std::erase_if(watched_, [](const auto& entry) { return entry.second.expired(); });
+    prune_watched_at_ = 2 * watched_.size() + 4;
+  }
+  watched_.emplace(receiver.post, std::move(state));
+}
+
+void Deliveries::OnLateFailure(const protocol::EntryId& post, const Error& failure) {
+  const auto watched = watched_.extract(post);
+  const auto state = watched ? watched.mapped().lock() : nullptr;
+  if (!state || failure.code() == ErrorCode::kExpired) return AddUnseen(++last_id_, failure);
+  AddFailure(*std::ranges::find(state->receivers, post, &DeliveryState::Receiver::post), failure);
+  if (state->done) AddUnseen(state->id, failure);
+}
+
+void Deliveries::Decide(DeliveryState::Receiver& receiver, const std::optional<Error>& failure) {
+  failure ? AddFailure(receiver, *failure) : Watch(receiver);
+  DeliveryState& state = *receiver.delivery;
+  if (--state.undecided != 0) return;
+  state.done = state.staged = true;
+  const auto keep = pending_.extract(state.id);
+  // A cancel is somebody's decision, not a fault to be raised from an unrelated Flush.
+  if (state.failure && state.callbacks.empty() && state.failure->code() != ErrorCode::kCancelled) {
+    // From Flush, Timeout means "still under way", and a caller that tried again would succeed.
+    const bool timed_out = state.failure->code() == ErrorCode::kTimeout;
+    AddUnseen(state.id, timed_out ? Expired(state.failure->what()) : *state.failure);
+  }
+  if (state.callbacks.empty()) return;
+  task_queues_.Post("callbacks",
+                    [callbacks = std::exchange(state.callbacks, {}), outcome = state.failure] {
+                      for (const auto& callback : callbacks) base::RunCallback(callback, outcome);
+                    });
+}
+
+void Deliveries::AddUnseen(std::uint64_t id, const Error& failure) {
+  if (unseen_.size() < kMaxUnseenKept) {
+    unseen_.emplace(id, failure);
+  } else {
+    ++unseen_and_not_kept_;
+    last_not_kept_ = failure;
+  }
+}
+
+std::optional<Error> Deliveries::TakeUnseen() {
+  const auto kept = std::exchange(unseen_, {});
+  std::optional<Error> first = std::exchange(last_not_kept_, std::nullopt);
+  const std::uint64_t count = kept.size() + std::exchange(unseen_and_not_kept_, 0);
+  if (!kept.empty()) first = kept.begin()->second;
+  if (!first || count == 1) return first;
+  std::string others;
+  std::size_t named = 0;
+  for (const auto& [id, failure] : kept) {
+    if (++named > kMaxUnseenNamed) break;
+    if (named > 1) others += fmt::format("{} {}", named == 2 ? ":" : ";", failure.what());
+  }
+  return Error(first->code(),
+               fmt::format("{} (and {} more failed or expired{}{})", first->what(), count - 1,
+                           others, count > kMaxUnseenNamed ? "; ..." : ""));
+}
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,193 @@
+// Message, Tensor and Buffer.
+
+#include "tensorferry/message.h"
+
+#include <fmt/core.h>
+
+#include <cstring>
+#include <optional>
+
+#include "base/fork.h"
+#include "base/text.h"
+#include "endpoint/access.h"
+#include "endpoint/tensors/views.h"
+#include "memory/sizes.h"
+
+namespace tensorferry {
+namespace internal {
+namespace {
+
+// The body of every Message.
+class OpenedBody : public MessageBody {
+ public:
+  explicit OpenedBody(MessageBody body) : MessageBody(std::move(body)) {
+    if (parcel.payload.size == 0) return;
+    using Kind = memory::Inheritable::Kind;
+    inheritable_.emplace(writable ? Kind::kWritable : Kind::kReadOnly,
+                         [this] { return TensorRanges(); });
+  }
+
+  // Made at the first call, so that a message that is only copied from costs nothing more.
+  std::shared_ptr<const memory::PrivateView> PrivateView() const {
+    if (const base::ForkGuard guard; private_view_) return private_view_;
+    const protocol::Payload& payload = parcel.payload;
+    const auto made = std::make_shared<const memory::PrivateView>(
+        std::span(payload.data, payload.size), TensorRanges(), payload.keep);
+    const base::ForkGuard guard;
+    if (!private_view_) private_view_ = made;
+    return private_view_;
+  }
+
+ private:
+  // A selection from a ticket may be a small part of its payload.
+  memory::ByteRanges TensorRanges() const {
+    memory::ByteRanges ranges;
+    const protocol::Layout& layout = parcel.contents->layout;
+    std::uint64_t end = 0;
+    for (std::size_t i = 0; i < layout.size(); ++i) {
+      const protocol::Layout::Item item = layout[i];
+      if (item.nbytes == 0) continue;
+      if (ranges.empty() || item.offset - end >= memory::PageSize())
+        ranges.emplace_back(parcel.payload.data + item.offset, 0);
+      end = item.offset + item.nbytes;
+      ranges.back() = {ranges.back().data(), parcel.payload.data + end};
+    }
+    return ranges;
+  }
+
+  // Guarded by base::ForkGuard, which a forked child never finds locked.
+  mutable std::shared_ptr<const memory::PrivateView> private_view_;
+  std::optional<memory::Inheritable> inheritable_;
+};
+
+}  // namespace
+
+HostView ViewOf(const Tensor& tensor) {
+  auto* const data = const_cast<std::byte*>(tensor.bytes().data());
+  if (tensor.writable() || tensor.nbytes() == 0)
+    return {data, tensor.writable(), Access::BodyOf(tensor)};
+  auto view = std::static_pointer_cast<const OpenedBody>(Access::BodyOf(tensor))->PrivateView();
+  std::byte* const translated = view->Translate(data);
+  return {translated, false, std::move(view)};
+}
+
+HostView ViewOf(const Buffer& buffer) { return Access::StateOf(buffer).View(); }
+
+bool IsWritable(const Buffer& buffer) { return !Access::StateOf(buffer).sent(); }
+
+Message Access::MakeMessage(MessageBody body) {
+  Message message;
+  message.body_ = std::make_shared<OpenedBody>(std::move(body));
+  return message;
+}
+
+Message Access::WithMeta(const Message& message, std::string meta) {
+  MessageBody body = *message.body_;
+  const protocol::MessageHeader& old = *body.parcel.contents;
+  body.parcel.contents = std::make_shared<protocol::MessageHeader>(
+      protocol::MessageHeader{old.request_id, old.key, std::move(meta), old.layout});
+  return MakeMessage(std::move(body));
+}
+
+Tensor Access::MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index) {
+  const protocol::Layout::Item item = body->parcel.contents->layout[index];
+  Tensor tensor;
+  tensor.name_ = item.name;
+  tensor.dtype_ = item.dtype;
+  tensor.shape_ = item.shape;
+  tensor.bytes_ = {body->parcel.payload.data + item.offset, item.nbytes};
+  tensor.body_ = std::move(body);
+  return tensor;
+}
+
+Buffer Access::MakeBuffer(std::shared_ptr<BufferState> state) {
+  Buffer buffer;
+  buffer.state_ = std::move(state);
+  return buffer;
+}
+
+}  // namespace internal
+
+const Peer& Message::sender() const { return *body_->sender; }
+const std::string& Message::request_id() const { return body_->parcel.contents->request_id; }
+const std::string& Message::key() const { return body_->parcel.contents->key; }
+const std::string& Message::meta() const { return body_->parcel.contents->meta; }
+Path Message::path() const { return body_->path; }
+std::size_t Message::size() const { return body_->parcel.contents->layout.size(); }
+std::uint64_t Message::nbytes() const { return body_->parcel.contents->layout.nbytes(); }
+
+bool Message::contains(std::string_view name) const {
+  return body_->parcel.contents->layout.Find(name).has_value();
+}
+
+Tensor Message::operator[](std::string_view name) const {
+  const auto index = body_->parcel.contents->layout.Find(name);
+  if (!index) {
+    throw InvalidArgument(fmt::format("{} from {} has no tensor {}",
+                                      body_->parcel.contents->Describe(),
+                                      base::Quote(sender().name), base::Quote(name)));
+  }
+  return at(*index);
+}
+
+Tensor Message::at(std::size_t index) const {
+  if (index >= size())
+    throw InvalidArgument(fmt::format("there is no tensor {} in a message of {}", index, size()));
+  return internal::Access::MakeTensor(body_, index);
+}
+
+std::vector<Tensor> Message::tensors() const {
+  std::vector<Tensor> all;
+  all.reserve(size());
+  for (std::size_t i = 0; i < size(); ++i) all.push_back(at(i));
+  return all;
+}
+
+bool Tensor::writable() const { return body_->writable; }
+
+std::span<std::byte> Tensor::mutable_bytes() const {
+  if (writable()) return bytes_;
+  throw InvalidArgument(fmt::format(
+      "tensor {} is shared with other receivers, so copy it to change it", base::Quote(name_)));
+}
+
+Tensor Tensor::Slice(std::int64_t begin, std::int64_t end) const {
+  protocol::RowRange rows = protocol::Rows({name_, dtype_, shape()}, begin, end);
+  Tensor slice = *this;
+  slice.sliced_shape_ = std::move(rows.shape);
+  slice.bytes_ = bytes_.subspan(rows.offset, rows.nbytes);
+  return slice;
+}
+
+void Tensor::CopyTo(std::span<std::byte> out) const {
+  if (out.size() != nbytes()) {
+    throw InvalidArgument(fmt::format("tensor {} has {} bytes, and the target {}",
+                                      base::Quote(name_), nbytes(), out.size()));
+  }
+  if (!out.empty()) std::memmove(out.data(), data(), out.size());
+}
+
+TensorRef Tensor::Ref() const {
+  return {.name = std::string(name_),
+          .data = data(),
+          .dtype = dtype_,
+          .shape = {shape().begin(), shape().end()},
+          .owner = body_};
+}
+
+DType Buffer::dtype() const { return state_->dtype; }
+std::span<const std::int64_t> Buffer::shape() const { return state_->shape; }
+
+std::span<std::byte> Buffer::bytes() const {
+  return state_->slot ? std::span(state_->Data(), state_->slot->size) : std::span<std::byte>();
+}
+
+TensorRef Buffer::Ref(std::string name) const {
+  return {.name = std::move(name),
+          .data = data(),
+          .dtype = dtype(),
+          .shape = state_->shape,
+          .buffer = state_};
+}
+
+}  // namespace tensorferry

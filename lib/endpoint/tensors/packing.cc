@@ -1,0 +1,139 @@
+#include "endpoint/tensors/packing.h"
+
+#include <fmt/core.h>
+
+#define XXH_STATIC_LINKING_ONLY  // For XXH3_state_t on the stack.
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/interrupt.h"
+#include "base/text.h"
+#include "protocol/limits.h"
+
+namespace tensorferry::internal {
+
+using device::Geometry;
+using device::View;
+
+std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors, const std::string& request_id,
+                                                  const std::string& key, const std::string& meta) {
+  protocol::CheckName("request_id", request_id);
+  protocol::CheckName("key", key);
+  if (meta.size() > protocol::kMaxMetaBytes) {
+    throw InvalidArgument(
+        fmt::format("the meta has {} bytes, and the limit is {}. Send it as a tensor", meta.size(),
+                    protocol::kMaxMetaBytes));
+  }
+  protocol::Layout layout(tensors.size());
+  for (const TensorRef& tensor : tensors) {
+    const View view = View::Of(tensor);
+    if (tensor.pages) {
+      layout.Add(tensor.name, tensor.dtype, view.PackedShape());
+    } else {
+      layout.Add(tensor.name, tensor.dtype, tensor.shape);
+    }
+    view.CheckAsSource();
+  }
+  return std::make_shared<protocol::MessageHeader>(
+      protocol::MessageHeader{request_id, key, meta, std::move(layout)});
+}
+
+Packer::Packer(TensorList tensors, const protocol::MessageHeader& contents, ParallelCopier& copier)
+    : contents_(contents), copier_(copier) {
+  std::vector<device::Move> moves;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const TensorRef& tensor = tensors[i];
+    if (!tensor.device || contents.layout[i].nbytes == 0) continue;
+    moves.push_back({tensor.name, *tensor.device, tensor.data, Geometry(View::Of(tensor)),
+                     contents.layout[i].offset});
+  }
+  if (moves.empty()) return;
+  transfer_ = device::Transfer::Plan(device::Direction::kToHost, std::move(moves),
+                                     device::Later::kRunsFreely);
+}
+
+void Packer::PackHostTensors(TensorList tensors, std::byte* payload) const {
+  const bool is_large = contents_.layout.end() >= ParallelCopier::kLeastBytes;
+  std::vector<ParallelCopier::Run> shared;
+  std::uint64_t end = 0;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const protocol::Layout::Item item = contents_.layout[i];
+    if (item.offset > end) std::memset(payload + end, 0, item.offset - end);
+    end = item.offset + item.nbytes;
+    if (item.nbytes == 0 || tensors[i].device) continue;
+    const View view = View::Of(tensors[i]);
+    if (!view.IsDense()) {
+      Geometry(view).Gather(view.data, payload + item.offset);
+    } else if (is_large) {
+      shared.push_back(
+          {payload + item.offset, static_cast<const std::byte*>(view.data), item.nbytes});
+    } else {
+      std::memcpy(payload + item.offset, view.data, item.nbytes);
+    }
+  }
+  if (!shared.empty()) copier_.Copy(shared);
+}
+
+void Packer::Pack(TensorList tensors, const protocol::Payload& payload,
+                  const device::Waiting& waiting) {
+  if (!transfer_) return PackHostTensors(tensors, payload.data);
+  const auto completion = std::make_shared<device::Completion>(payload.keep);
+  const auto give_up = [&] {
+    std::vector<std::shared_ptr<const void>> owners;
+    for (const TensorRef& tensor : tensors) {
+      if (tensor.device) owners.push_back(tensor.owner);
+    }
+    completion->Abandon();
+    completion->Keep(std::move(owners));
+  };
+  try {
+    std::exchange(transfer_, nullptr)->Launch(payload.data, completion, waiting);
+    PackHostTensors(tensors, payload.data);
+    waiting.Until(payload.size, [&](base::Time until) { return completion->WaitUntil(until); });
+    completion->RaiseFailure();
+  } catch (const Error& error) {
+    give_up();
+    if (error.code() != ErrorCode::kDevice && error.code() != ErrorCode::kTimeout) throw;
+    Error(error.code(), fmt::format("cannot stage {}: {}", contents_.Describe(), error.what()))
+        .Raise();
+  } catch (...) {
+    give_up();
+    throw;
+  }
+}
+
+std::uint64_t Checksum(const protocol::MessageHeader& contents, const std::byte* payload) {
+  XXH3_state_t state;
+  XXH3_INITSTATE(&state);
+  XXH3_64bits_reset(&state);
+  std::uint64_t unchecked = 0;
+  const auto add = [&](const void* data, std::uint64_t size) {
+    XXH3_64bits_update(&state, &size, sizeof size);
+    for (std::uint64_t at = 0; at < size; at += kMiB) {
+      const std::uint64_t piece = std::min(kMiB, size - at);
+      XXH3_64bits_update(&state, static_cast<const std::byte*>(data) + at, piece);
+      unchecked += piece;
+      if (unchecked < kMiB) continue;
+      unchecked = 0;
+      base::Interrupt::Check();
+    }
+  };
+  for (const std::string* text : {&contents.request_id, &contents.key, &contents.meta}) {
+    add(text->data(), text->size());
+  }
+  for (std::size_t i = 0; i < contents.layout.size(); ++i) {
+    const protocol::Layout::Item item = contents.layout[i];
+    add(item.name.data(), item.name.size());
+    add(&item.dtype, sizeof item.dtype);
+    add(item.shape.data(), item.shape.size_bytes());
+    add(payload + item.offset, item.nbytes);
+  }
+  return XXH3_64bits_digest(&state);
+}
+
+}  // namespace tensorferry::internal

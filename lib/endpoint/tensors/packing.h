@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "device/transfer.h"
+#include "endpoint/tensors/parallel_copier.h"
+#include "protocol/messages.h"
+#include "tensorferry/endpoint.h"
+
+// From a caller's tensors to one payload.
+namespace tensorferry::internal {
+
+// Checks a message against the limits, and lays it out. Throws InvalidArgument.
+std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors, const std::string& request_id,
+                                                  const std::string& key, const std::string& meta);
+
+// Copies one message's tensors to their places.
+class Packer {
+ public:
+  // Make it on the caller's thread: tensors on GPUs are read after the work that their streams hold
+  // at this moment. `contents` must outlive it.
+  Packer(TensorList tensors, const protocol::MessageHeader& contents, ParallelCopier& copier);
+
+  // Whether Pack may wait.
+  bool uses_device() const { return transfer_ != nullptr; }
+
+  // Returns once every byte is in place. The padding is zeroed, since it may cross the network. If
+  // it throws, the payload and the tensors' owners are held for as long as a GPU may touch them.
+  void Pack(TensorList tensors, const protocol::Payload& payload, const device::Waiting& waiting);
+
+ private:
+  void PackHostTensors(TensorList tensors, std::byte* payload) const;
+
+  const protocol::MessageHeader& contents_;
+  ParallelCopier& copier_;
+  std::unique_ptr<device::Transfer> transfer_;
+};
+
+// xxh3 of all that the receiver is shown, wherever in the payload the tensors lie. From 1 MiB it
+// can be interrupted, so it must be called with no section.
+std::uint64_t Checksum(const protocol::MessageHeader& contents, const std::byte* payload);
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,99 @@
+#include "endpoint/tensors/parallel_copier.h"
+
+#include <fmt/core.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+
+#include "base/interrupt.h"
+#include "device/run_copier.h"
+
+namespace tensorferry::internal {
+namespace {
+
+constexpr std::size_t kPieceBytes = 128 << 10;
+constexpr int kPiecesBetweenChecks = 16;
+// A copy this large would push its own start out of the caches before the receiver reads it.
+constexpr std::size_t kPastCachesBytes = 24 << 20;
+
+std::size_t UsableCores() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
+
+}  // namespace
+
+// Outlives the call: a helper that comes late finds no piece left.
+class ParallelCopier::Job {
+ public:
+  explicit Job(std::span<const Run> runs) {
+    for (const Run& run : runs) {
+      bytes_ += run.size;
+      for (std::size_t at = 0; at < run.size; at += kPieceBytes) {
+        pieces_.push_back({run.to + at, run.from + at, std::min(kPieceBytes, run.size - at)});
+      }
+    }
+  }
+
+  std::size_t bytes() const { return bytes_; }
+  bool interrupted() const { return interrupted_; }
+
+  // An interrupt of this thread has every thread skip the pieces that are left.
+  void Work() {
+    int copied = 0;
+    {
+      device::RunCopier past_caches;
+      for (std::size_t next = next_++; next < pieces_.size(); next = next_++, ++copied) {
+        if (copied % kPiecesBetweenChecks == 1 && base::Interrupt::Raised()) interrupted_ = true;
+        if (interrupted_) continue;
+        const Run& piece = pieces_[next];
+        if (bytes_ >= kPastCachesBytes) {
+          past_caches.Add(piece.to, piece.from, piece.size);
+        } else {
+          std::memcpy(piece.to, piece.from, piece.size);
+        }
+      }
+    }
+    done_ += copied;
+    done_.notify_one();
+  }
+
+  void Wait() const {
+    for (int done = done_; done < std::ssize(pieces_); done = done_) done_.wait(done);
+  }
+
+ private:
+  std::vector<Run> pieces_;
+  std::size_t bytes_ = 0;
+  std::atomic<std::size_t> next_{0};
+  std::atomic<int> done_{0};
+  std::atomic<bool> interrupted_{false};
+};
+
+ParallelCopier::ParallelCopier(io::TaskQueues& task_queues, int threads)
+    : task_queues_(task_queues),
+      busy_(std::make_shared<std::vector<std::atomic<bool>>>(threads - 1)) {}
+
+void ParallelCopier::Copy(std::span<const Run> runs) {
+  const auto job = std::make_shared<Job>(runs);
+  const std::size_t helpers =
+      std::min({busy_->size(), UsableCores() - 1, job->bytes() / kLeastBytes});
+  for (std::size_t i = 0; i < helpers; ++i) {
+    if ((*busy_)[i].exchange(true)) continue;
+    try {
+      task_queues_.Post(fmt::format("copier {}", i), [job, busy = busy_, i] {
+        job->Work();
+        (*busy)[i] = false;
+      });
+    } catch (const std::bad_alloc&) {
+      (*busy_)[i] = false;  // It must not unwind past helpers that are at work.
+    }
+  }
+  job->Work();
+  job->Wait();
+  if (job->interrupted()) base::Interrupt::Check();
+}
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "io/task_queues.h"
+
+namespace tensorferry::internal {
+
+// The threads that help a caller with a large copy, since one core cannot fill the memory bus. The
+// caller starts at once, and waits only for pieces that a helper has begun. So a helper that is
+// busy, or gets no core, costs next to nothing.
+class ParallelCopier {
+ public:
+  struct Run {
+    std::byte* to;
+    const std::byte* from;
+    std::size_t size;
+  };
+
+  // Less is done before a helper has woken.
+  static constexpr std::size_t kLeastBytes = 1 << 20;
+
+  // `threads` includes the caller.
+  ParallelCopier(io::TaskQueues& task_queues, int threads);
+
+  // No helper touches the runs' memory once this has returned, or has thrown for an interrupt.
+  void Copy(std::span<const Run> runs);
+
+ private:
+  class Job;
+
+  io::TaskQueues& task_queues_;
+  // By helper. One that starts while the endpoint closes can outlive this.
+  const std::shared_ptr<std::vector<std::atomic<bool>>> busy_;
+};
+
+}  // namespace tensorferry::internal

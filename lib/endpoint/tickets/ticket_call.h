@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "base/fork.h"
+#include "endpoint/peers/destination.h"
+#include "endpoint/receive/message_wait.h"
+#include "tensorferry/endpoint.h"
+
+namespace tensorferry::internal {
+
+// One call to a ticket's owner: a get, a renewal or a drop. Destroying it abandons the call.
+class TicketCall final : public MessageWait {
+ public:
+  // Each throws InvalidArgument.
+  TicketCall(Engine& engine, const Target& owner, protocol::Ask ask);
+  TicketCall(Engine& engine, std::string_view ticket, protocol::Ask ask);
+  ~TicketCall() override;
+
+  // For a call whose answer need have no tensors. Throws its failure.
+  void AwaitAnswer(base::Time deadline);
+  // For a get with `at_once`: std::nullopt if the owner has no such key, or does not connect soon.
+  std::optional<Message> AwaitIfPut(base::Time deadline);
+
+  bool is_dialling() const override { return call_ == 0; }
+
+ private:
+  std::optional<protocol::InboundMessage> Take() override;
+  void Return(protocol::InboundMessage letter) override;
+  Error ExplainTimeout() override;
+
+  const Destination owner_;
+  protocol::Ask ask_;
+  std::uint64_t call_ = 0;
+  bool answered_ = false;
+  base::ForkStamp fork_stamp_;
+};
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,142 @@
+#include "memory/arena/segment_factory.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <utility>
+
+#include "base/text.h"
+#include "memory/heap.h"
+#include "memory/limits/sizing.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry::memory {
+namespace {
+
+// A spill segment's blocks are wasted until they are written, and are quick to get.
+constexpr std::uint64_t kLargestSpillSegment = 64 * kMiB;
+
+// Blocks are reserved in steps, to notice Close and others' use of memory on the way.
+constexpr std::uint64_t kStepBytes = 4 * kMiB;
+
+}  // namespace
+
+SegmentFactory::SegmentFactory(Tier tier, const Config& config, const MemoryLimits& limits,
+                               const io::RunDir& run_dir, std::string stem)
+    : tier_(tier),
+      limits_(limits),
+      directory_(tier == Tier::kArena ? SegmentDirectory("shm_dir", config.shm_dir)
+                                      : SegmentDirectory("spill_dir", config.spill_dir)),
+      ledger_(run_dir, std::move(stem), directory_.device()),
+      is_auto_(tier == Tier::kArena && !config.arena_max),
+      takes_memory_(tier == Tier::kArena || directory_.in_memory()),
+      pin_max_(config.pin_max),
+      largest_segment_(std::max(RoundDown(config.arena_segment, PageSize()), PageSize())) {
+  if (tier == Tier::kSpill) {
+    largest_segment_ = std::min(largest_segment_, kLargestSpillSegment);
+    ceiling_ = SettingRoom("spill.max", config.spill_max);
+  } else if (config.arena_max) {
+    Claim(*config.arena_max, config.arena_overcommit, directory_, limits_, ledger_);
+    ceiling_ = SettingRoom("arena.max", *config.arena_max);
+  } else {
+    ceiling_ = AutoShare(directory_, {});
+  }
+  cap_ = is_auto_ ? AutoShare(directory_, ledger_.Others()).bytes : ceiling_.bytes;
+
+  const std::uint64_t size = directory_.space().size;
+  ceiling_.Narrow(
+      {size, Shortage::kShmFull,
+       fmt::format("the size of {} ({})", directory_.description(), base::FormatBytes(size))});
+  if (takes_memory_) ceiling_.Narrow(limits_.Ceiling());
+  ceiling_.bytes = RoundDown(ceiling_.bytes, PageSize());
+}
+
+SegmentFactory::Delivery SegmentFactory::Make(const Order& order,
+                                              const std::atomic<bool>& abandon) {
+  std::optional<Ledger::Lock> lock;
+  if (takes_memory_) lock.emplace(ledger_);
+  Room room = OutsideRoom(order.mapped);
+  const std::uint64_t outside = room.bytes;
+  room.Narrow({Minus(ceiling_.bytes, order.mapped), ceiling_.shortage, ceiling_.limit});
+  room.bytes = RoundDown(room.bytes, PageSize());
+  const std::uint64_t least = WholePages(order.need);
+  if (room.bytes < least) return {.room = room};
+  const std::uint64_t size =
+      NextSegmentSize(order.need, order.mapped, largest_segment_, room.bytes);
+  if (order.ahead && size > outside / 2) return {.room = room};
+
+  if (is_auto_) ledger_.Record(Ledger::Kind::kAuto, order.mapped + size);
+  // Others need wait for our pages to be counted only when room is scarce.
+  if (size <= outside / 16) lock.reset();
+  Delivery delivery = Create(size, abandon);
+  // Quotas, and other programs, can leave less than there seemed to be.
+  if (!delivery.segment && !order.ahead && size > least) delivery = Create(least, abandon);
+  lock.reset();
+
+  const std::uint64_t made = delivery.segment ? delivery.segment->size() : 0;
+  if (made != size) Shrunk(order.mapped + made);
+  if (delivery.segment && tier_ == Tier::kArena) delivery.segment->PinOwn(pin_max_, abandon);
+  return delivery;
+}
+
+void SegmentFactory::Shrunk(std::uint64_t mapped) {
+  if (!is_auto_) return;
+  const Ledger::Lock lock(ledger_);
+  ledger_.Record(Ledger::Kind::kAuto, mapped);
+}
+
+// What is left of the things that we share with other processes.
+Room SegmentFactory::OutsideRoom(std::uint64_t mapped) {
+  Room room;
+  if (is_auto_) {
+    room = AutoShare(directory_, ledger_.Others());
+    cap_ = std::max(room.bytes, mapped);
+    room.bytes = Minus(room.bytes, mapped);
+  }
+  const SegmentDirectory::Space space = directory_.space();
+  room.Narrow({space.free, Shortage::kShmFull,
+               fmt::format("the free space of {} ({} of {})", directory_.description(),
+                           base::FormatBytes(space.free), base::FormatBytes(space.size))});
+  room.Narrow(MemoryRoom());
+  return room;
+}
+
+Room SegmentFactory::MemoryRoom() const {
+  return takes_memory_ ? HeadroomBesideHeap(limits_) : Room();
+}
+
+SegmentFactory::Delivery SegmentFactory::Create(std::uint64_t size,
+                                                const std::atomic<bool>& abandon) const {
+  const auto failure = [&](int error) {
+    return Room{
+        0, Shortage::kShmFull,
+        fmt::format("{}, where making a segment of {} failed with {}", directory_.description(),
+                    base::FormatBytes(size), base::FormatErrno(error))};
+  };
+  io::Fd file = directory_.MakeFile();
+  if (!file) return {.room = failure(errno)};
+  std::shared_ptr<Segment> segment;
+  try {
+    segment = Segment::Own(std::move(file), size, tier_);
+  } catch (const Exhausted& error) {
+    return {.room = {0, Shortage::kShmFull, fmt::format("the address space ({})", error.what())}};
+  }
+  for (std::uint64_t done = 0; done < size; done += kStepBytes) {
+    // At a cgroup's limit fallocate does not fail: the process is killed.
+    Room room = done == 0 ? Room() : MemoryRoom();
+    if (room.bytes > 0) {
+      const int error = abandon
+                            ? ECANCELED
+                            : ReserveBlocks(segment->fd(), done, std::min(kStepBytes, size - done));
+      if (error == 0) continue;
+      room = failure(error);
+    }
+    segment->Discard();
+    room.bytes = done;
+    return {.room = room};
+  }
+  return {.segment = segment};
+}
+
+}  // namespace tensorferry::memory

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "io/run_dir.h"
+#include "memory/arena/segment.h"
+#include "memory/arena/segment_directory.h"
+#include "memory/limits/ledger.h"
+#include "memory/limits/memory_limits.h"
+#include "memory/limits/room.h"
+#include "tensorferry/config.h"
+
+namespace tensorferry::memory {
+
+// Makes the segments of one arena, within every limit that applies to it. Its calls are slow and
+// belong to the arena's own thread; the accessors are for any.
+class SegmentFactory {
+ public:
+  struct Order {
+    std::uint64_t need = 0;
+    std::uint64_t mapped = 0;  // What the arena has already.
+    bool ahead = false;        // Nobody waits for it, so it must not take scarce room.
+  };
+
+  struct Delivery {
+    std::shared_ptr<Segment> segment;
+    Room room;  // Without a segment: what there was.
+  };
+
+  // For Tier::kArena this makes the sizing check. Throws ConfigError.
+  SegmentFactory(Tier tier, const Config& config, const MemoryLimits& limits,
+                 const io::RunDir& run_dir, std::string stem);
+
+  // The most that the arena can ever map.
+  const Room& ceiling() const { return ceiling_; }
+
+  // Its cap. For `auto` that is its share when last looked at.
+  std::uint64_t cap() const { return cap_; }
+
+  // Larger requests get a segment of their own.
+  std::uint64_t largest_segment() const { return largest_segment_; }
+
+  // A segment that is ready for use, unless `abandon` became true.
+  Delivery Make(const Order& order, const std::atomic<bool>& abandon);
+
+  // Tells the node that the arena has shrunk.
+  void Shrunk(std::uint64_t mapped);
+
+ private:
+  Room OutsideRoom(std::uint64_t mapped);
+  Room MemoryRoom() const;
+  Delivery Create(std::uint64_t size, const std::atomic<bool>& abandon) const;
+
+  Tier tier_;
+  const MemoryLimits& limits_;
+  SegmentDirectory directory_;
+  Ledger ledger_;
+  bool is_auto_;
+  bool takes_memory_;
+  std::uint64_t pin_max_;
+  std::uint64_t largest_segment_;
+  Room ceiling_;
+  std::atomic<std::uint64_t> cap_{0};
+};
+
+}  // namespace tensorferry::memory

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "io/fd.h"
+#include "io/run_dir.h"
+
+namespace tensorferry::memory {
+
+// What the live endpoints of a node have claimed, or as `auto` endpoints taken, of one file system.
+// An entry is the name of an empty file in run_dir, `<stem>.<kind>-<device>-<bytes>`, which a full
+// tmpfs still takes. Not thread-safe.
+class Ledger {
+ public:
+  enum class Kind : std::uint8_t { kClaim, kAuto };
+
+  struct Totals {
+    std::uint64_t claimed_bytes = 0;
+    std::uint64_t claimants = 0;
+    std::uint64_t auto_bytes = 0;
+  };
+
+  // The node's one lock for claims and growth. Its holder may be stopped, so after a bounded wait
+  // we go on without it.
+  class Lock {
+   public:
+    explicit Lock(Ledger& ledger);
+    ~Lock();
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+
+   private:
+    io::Fd dir_;
+  };
+
+  Ledger(const io::RunDir& run_dir, std::string stem, std::uint64_t device);
+  ~Ledger();
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+
+  // Of everyone but us.
+  Totals Others() const;
+
+  // Replaces our entry. Others can miss an entry that changes, unless both sides hold the Lock.
+  void Record(Kind kind, std::uint64_t bytes);
+
+ private:
+  std::string Suffix(Kind kind) const;
+
+  const io::RunDir& run_dir_;
+  std::string stem_;
+  std::uint64_t device_;
+  std::string entry_;
+  bool lock_is_stuck_ = false;
+};
+
+}  // namespace tensorferry::memory

@@ -1,0 +1,89 @@
+#include "memory/limits/sizing.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+#include <string>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry::memory {
+namespace {
+
+using base::FormatBytes;
+
+constexpr std::uint64_t kAutoMost = 8 * kGiB;
+constexpr std::uint64_t kFirstSegment = 4 * kMiB;
+
+std::uint64_t Mebibytes(std::uint64_t bytes) { return bytes / kMiB + (bytes % kMiB != 0 ? 1 : 0); }
+
+}  // namespace
+
+std::string HowToEnlargeShm(std::uint64_t bytes) {
+  return fmt::format(
+      "enlarge shm_dir: with Docker, --shm-size={0}m; in Kubernetes, mount an emptyDir there with "
+      "medium: Memory and sizeLimit: {0}Mi",
+      Mebibytes(bytes));
+}
+
+void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
+           const MemoryLimits& limits, Ledger& ledger) {
+  const std::uint64_t size = shm.space().size;
+  if (bytes > size) {
+    throw ConfigError(fmt::format(
+        "arena.max is {}, but {} holds only {}. Lower arena.max, set it to auto, or {}",
+        FormatBytes(bytes), shm.description(), FormatBytes(size), HowToEnlargeShm(bytes)));
+  }
+  if (const Room cgroup = limits.Limit(); bytes > cgroup.bytes) {
+    throw ConfigError(fmt::format(
+        "arena.max is {0}, more than {1}, which shared memory counts against. Lower arena.max, set "
+        "it to auto, or raise the limit to cover the arena and the process: with Docker, --memory "
+        "above {2}m; in Kubernetes, resources.limits.memory above {2}Mi",
+        FormatBytes(bytes), cgroup.limit, Mebibytes(bytes)));
+  }
+  const Ledger::Lock lock(ledger);
+  const Ledger::Totals others = ledger.Others();
+  if (const std::uint64_t total = others.claimed_bytes + bytes; size < kUnlimited && total > size) {
+    const std::string figures = fmt::format(
+        "arena.max is {} and {} other live endpoint{} claimed {}, together {}, but {} holds only "
+        "{}",
+        FormatBytes(bytes), others.claimants, others.claimants == 1 ? " has" : "s have",
+        FormatBytes(others.claimed_bytes), FormatBytes(total), shm.description(),
+        FormatBytes(size));
+    if (!overcommit) {
+      throw ConfigError(fmt::format("{}. Lower arena.max, set arena.overcommit to true, or {}",
+                                    figures, HowToEnlargeShm(total)));
+    }
+    base::Log(LogLevel::kWarning, "{}. Starting, as arena.overcommit allows", figures);
+  }
+  ledger.Record(Ledger::Kind::kClaim, bytes);
+}
+
+Room AutoShare(const SegmentDirectory& shm, const Ledger::Totals& others) {
+  const std::uint64_t shared = Minus(shm.space().size, others.claimed_bytes) / 2;
+  Room room{kAutoMost, Shortage::kCap,
+            fmt::format("arena.max (auto: at most {})", FormatBytes(kAutoMost))};
+  room.Narrow(
+      {Minus(shared, others.auto_bytes), Shortage::kCap,
+       fmt::format("arena.max (auto: {}, half of the unclaimed space of {}, of which other "
+                   "endpoints have {})",
+                   FormatBytes(shared), shm.description(), FormatBytes(others.auto_bytes))});
+  return room;
+}
+
+std::uint64_t NextSegmentSize(std::uint64_t need, std::uint64_t mapped, std::uint64_t largest,
+                              std::uint64_t room) {
+  if (need > largest) {
+    // Up to an eighth of slack lets the next, slightly larger message reuse it.
+    const std::uint64_t roomy = RoundUp(need, std::max(std::bit_floor(need) / 8, PageSize()));
+    return roomy <= room / 2 ? roomy : WholePages(need);
+  }
+  // A multiple of the request, so that messages of one size can fill the arena to its cap.
+  const std::uint64_t wish = std::min({std::max(mapped, kFirstSegment), largest, room});
+  return WholePages(std::max(RoundDown(wish, need), need));
+}
+
+}  // namespace tensorferry::memory

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+#include "memory/arena/segment_directory.h"
+#include "memory/limits/ledger.h"
+#include "memory/limits/memory_limits.h"
+#include "memory/limits/room.h"
+
+// How large an arena and its segments may be.
+namespace tensorferry::memory {
+
+// Records an explicit arena.max, or throws ConfigError with the figures and the fix.
+void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
+           const MemoryLimits& limits, Ledger& ledger);
+
+// What to do for shm_dir to hold so much.
+std::string HowToEnlargeShm(std::uint64_t bytes);
+
+// The most that an `auto` arena may map beside `others`.
+Room AutoShare(const SegmentDirectory& shm, const Ledger::Totals& others);
+
+// The size of the next segment, for requests of `need` bytes. Segments start small and double the
+// `mapped` bytes, up to `largest`; a larger request gets one of its own. `room`, in whole pages,
+// must cover `need`.
+std::uint64_t NextSegmentSize(std::uint64_t need, std::uint64_t mapped, std::uint64_t largest,
+                              std::uint64_t room);
+
+}  // namespace tensorferry::memory

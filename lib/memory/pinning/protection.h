@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "memory/pinning/pages.h"
+
+namespace tensorferry::memory {
+
+struct Stretch {
+  Pages pages;
+  bool writable = false;
+};
+
+// Cuts `pages` wherever their protection changes. Throws InvalidArgument if any cannot be read.
+std::vector<Stretch> SplitByProtection(Pages pages);
+
+}  // namespace tensorferry::memory

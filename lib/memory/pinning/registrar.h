@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "memory/pinning/pages.h"
+
+namespace tensorferry::memory {
+
+// Makes host memory reachable by a device's copy engines. Calls come one at a time, on any thread.
+class Registrar {
+ public:
+  virtual ~Registrar() = default;
+
+  // Returns why not, if it is refused. No two registered ranges overlap.
+  virtual std::optional<std::string> Register(Pages pages, bool read_only) = 0;
+
+  // Takes exactly what one Register was given.
+  virtual void Unregister(Pages pages) = 0;
+};
+
+}  // namespace tensorferry::memory

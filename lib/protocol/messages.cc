@@ -1,0 +1,46 @@
+#include "protocol/messages.h"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "base/text.h"
+#include "protocol/limits.h"
+
+namespace tensorferry::protocol {
+
+Payload Payload::OnHeap(std::uint64_t size) {
+  if (size == 0) return {};
+  // Aligning by hand is several times as fast as glibc's aligned allocation.
+  std::size_t room = size + kTensorAlignment;
+  std::shared_ptr<void> keep(::operator new(room), [](void* block) { ::operator delete(block); });
+  void* data = keep.get();
+  std::align(kTensorAlignment, size, data, room);
+  return {std::move(keep), static_cast<std::byte*>(data), size};
+}
+
+std::uint64_t MessageHeader::Cost() const {
+  // A table of usual size is bounded by the count of messages, and is free so that an inbox of
+  // 64 MiB takes four messages of 16 MiB.
+  const std::uint64_t table = layout.footprint();
+  return layout.end() + meta.size() + (table > 4 * kKiB ? table : 0);
+}
+
+std::string MessageHeader::Describe() const {
+  std::string text = "a message";
+  if (!request_id.empty()) text += " of request " + base::Quote(request_id);
+  if (!key.empty()) text += fmt::format(" (key {})", base::Quote(key));
+  return text;
+}
+
+void InboundMessage::BecomeGap(const Error& error) {
+  auto bare = std::make_shared<MessageHeader>();
+  if (parcel.contents) {
+    bare->request_id = parcel.contents->request_id;
+    bare->key = parcel.contents->key;
+  }
+  parcel = {.contents = std::move(bare)};
+  gap = error;
+}
+
+}  // namespace tensorferry::protocol

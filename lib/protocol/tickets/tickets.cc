@@ -1,0 +1,198 @@
+#include "protocol/tickets/tickets.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace tensorferry::protocol {
+namespace {
+
+constexpr std::size_t kMaxTickets = 262144;
+constexpr std::size_t kMaxEndedKeys = 65536;
+constexpr std::size_t kMaxWaitingGets = 4096;
+
+}  // namespace
+
+Tickets::Tickets(std::string owner, Duration memory)
+    : owner_(std::move(owner)), ended_keys_(kMaxEndedKeys, memory) {}
+
+std::uint64_t Tickets::Put(Parcel parcel, const Terms& terms, Time now) {
+  const MessageHeader& contents = *parcel.contents;
+  if (tickets_.size() >= kMaxTickets) {
+    throw Exhausted(
+        fmt::format("{} holds {} tickets, which is the limit", base::Quote(owner_), kMaxTickets));
+  }
+  if (terms.keyed && !by_key_.emplace(contents.key, last_id_ + 1).second) {
+    throw InvalidArgument(fmt::format("{} already holds a ticket with the key {}",
+                                      base::Quote(owner_), base::Quote(contents.key)));
+  }
+  const std::uint64_t id = ++last_id_;
+  const Time expires = base::After(now, terms.ttl);
+  if (terms.keyed) ended_keys_.Erase(contents.key);
+  by_request_.emplace(contents.request_id, id);
+  by_expiry_.emplace(expires, id);
+  descriptor_bytes_ += contents.DescriptorBytes();
+  tickets_.emplace(id, Ticket{std::move(parcel), terms, expires});
+  if (terms.keyed) RetryWaiting();
+  return id;
+}
+
+Expired Tickets::HasEnded(std::string_view what) const {
+  return Expired(
+      fmt::format("{} of {} has ended: its readers have it, or it was dropped or "
+                  "cancelled, or its TTL passed",
+                  what, base::Quote(owner_)));
+}
+
+void Tickets::Renew(std::uint64_t id, std::optional<Duration> ttl, Time now) {
+  const auto found = tickets_.find(id);
+  if (found == tickets_.end()) throw HasEnded(fmt::format("ticket {}", id));
+  Ticket& ticket = found->second;
+  by_expiry_.erase({ticket.expires, id});
+  ticket.terms.ttl = ttl.value_or(ticket.terms.ttl);
+  ticket.expires = base::After(now, ticket.terms.ttl);
+  by_expiry_.emplace(ticket.expires, id);
+}
+
+void Tickets::End(std::uint64_t id, Time now) {
+  const auto ended = tickets_.extract(id);
+  if (ended.empty()) return;
+  const Ticket& ticket = ended.mapped();
+  const MessageHeader& contents = *ticket.parcel.contents;
+  by_expiry_.erase({ticket.expires, id});
+  by_request_.erase({contents.request_id, id});
+  descriptor_bytes_ -= contents.DescriptorBytes();
+  if (ticket.terms.keyed) {
+    by_key_.erase(contents.key);
+    ended_keys_.Touch(contents.key, now);
+  }
+}
+
+void Tickets::Drop(std::uint64_t id, Time now) {
+  End(id, now);
+  RetryWaiting();
+}
+
+std::size_t Tickets::DropRequest(const std::string& request_id, Time now) {
+  std::size_t count = 0;
+  for (auto it = by_request_.lower_bound({request_id, 0});
+       it != by_request_.end() && it->first == request_id; ++count) {
+    End(it++->second, now);
+  }
+  if (count != 0) RetryWaiting();
+  return count;
+}
+
+std::size_t Tickets::Expire(Time now) {
+  ended_keys_.Expire(now);
+  std::size_t count = 0;
+  for (; !by_expiry_.empty() && by_expiry_.begin()->first <= now; ++count) {
+    End(by_expiry_.begin()->second, now);
+  }
+  if (count != 0) RetryWaiting();
+  return count;
+}
+
+Time Tickets::next_expiry() const {
+  return std::min(ended_keys_.next_expiry(),
+                  by_expiry_.empty() ? base::kNever : by_expiry_.begin()->first);
+}
+
+void Tickets::Handle(Caller caller, Time now) {
+  const Ask& ask = caller.ask;
+  try {
+    switch (ask.verb) {
+      case Ask::Verb::kGet:
+        if (TryGet(caller)) return;
+        if (waiting_.size() >= kMaxWaitingGets) {
+          throw Exhausted(fmt::format("{} gets are waiting at {}, which is the limit",
+                                      kMaxWaitingGets, base::Quote(owner_)));
+        }
+        waiting_.push_back(std::move(caller));
+        return;
+      case Ask::Verb::kForget:
+        waiting_.remove_if([&](const Caller& waiting) {
+          return waiting.peer == caller.peer && waiting.ask.call == ask.call;
+        });
+        return;
+      case Ask::Verb::kRenew:
+        Renew(ask.ticket, ask.ttl, now);
+        break;
+      case Ask::Verb::kDrop:
+        Drop(ask.ticket, now);
+        break;
+    }
+    answers_.push_back({caller, std::nullopt});
+  } catch (const Error& error) {
+    answers_.push_back({caller, error});
+  }
+}
+
+// False if the get has to wait: for its key to be put, or for replies in flight to show whether
+// there is a place left among the readers.
+bool Tickets::TryGet(const Caller& caller) try {
+  const Ask& ask = caller.ask;
+  std::uint64_t id = ask.ticket;
+  if (id == 0) {
+    if (ended_keys_.Find(ask.key) != nullptr) throw HasEnded("the key " + base::Quote(ask.key));
+    const auto keyed = by_key_.find(ask.key);
+    if (keyed == by_key_.end() && ask.at_once) answers_.push_back({caller, std::nullopt});
+    if (keyed == by_key_.end()) return ask.at_once;
+    id = keyed->second;
+  }
+  const auto found = tickets_.find(id);
+  if (found == tickets_.end()) throw HasEnded(fmt::format("ticket {}", id));
+  Ticket& ticket = found->second;
+  const auto& limit = ticket.terms.readers;
+  const bool takes_a_place = limit && !ticket.readers.contains(caller.peer);
+  if (limit && ticket.sending.contains(caller.peer)) return false;
+  if (takes_a_place && ticket.readers.size() + ticket.sending.size() >= *limit) return false;
+
+  Grant grant{.reader = caller.peer,
+              .epoch = caller.epoch,
+              .call = ask.call,
+              .ticket = id,
+              .parcel = ticket.parcel,
+              .partial = !ask.select.empty(),
+              .exclusive = limit == 1U,
+              .counted = limit.has_value()};
+  if (grant.partial) {
+    const MessageHeader& whole = *ticket.parcel.contents;
+    grant.parcel.contents = std::make_shared<MessageHeader>(
+        MessageHeader{whole.request_id, whole.key, whole.meta, whole.layout.Select(ask.select)});
+  }
+  if (takes_a_place) ticket.sending.insert(caller.peer);
+  grants_.push_back(std::move(grant));
+  return true;
+} catch (const Error& error) {
+  answers_.push_back({caller, error});
+  return true;
+}
+
+void Tickets::RetryWaiting() {
+  waiting_.remove_if([&](const Caller& caller) { return TryGet(caller); });
+}
+
+void Tickets::Settle(std::uint64_t id, PeerId reader, bool has_it, Time now) {
+  const auto found = tickets_.find(id);
+  if (found == tickets_.end() || found->second.sending.erase(reader) == 0) return;
+  Ticket& ticket = found->second;
+  if (has_it) ticket.readers.insert(reader);
+  if (ticket.readers.size() == ticket.terms.readers) End(id, now);
+  RetryWaiting();
+}
+
+void Tickets::Forget(PeerId peer) {
+  waiting_.remove_if([&](const Caller& caller) {
+    if (caller.peer != peer) return false;
+    answers_.push_back(
+        {caller, PeerLost(fmt::format("the ticket's owner {} lost touch with this endpoint while "
+                                      "the get was waiting (peer_timeout)",
+                                      base::Quote(owner_)))});
+    return true;
+  });
+}
+
+}  // namespace tensorferry::protocol

@@ -1,0 +1,315 @@
+#include "transport/zmq/zmq_socket.h"
+
+#include <fmt/core.h>
+#include <zmq.hpp>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "base/thread.h"
+#include "io/descriptor_limit.h"
+#include "protocol/limits.h"
+#include "tensorferry/wire/v1/wire.pb.h"
+#include "transport/sockets.h"
+
+namespace tensorferry::transport {
+namespace {
+
+constexpr int kMaxSockets = 4096;
+constexpr int kLingerMs = 100;  // For a last goodbye to leave.
+constexpr int kNeverMs = 1'000'000'000;
+
+// With a descriptor given, only the scheme matters.
+constexpr const char* kGivenTcp = "tcp://127.0.0.1:1";
+constexpr const char* kGivenUnix = "ipc://given";
+
+// A signal's handler on a caller's thread can interrupt even a call that does not block.
+template <typename Call>
+auto Uninterrupted(Call&& call) {
+  while (true) {
+    try {
+      return call();
+    } catch (const zmq::error_t& error) {
+      if (error.num() != EINTR) throw;
+    }
+  }
+}
+
+bool SendPart(zmq::socket_t& socket, zmq::message_t part, bool more) {
+  const auto flags =
+      zmq::send_flags::dontwait | (more ? zmq::send_flags::sndmore : zmq::send_flags::none);
+  return Uninterrupted([&] { return socket.send(part, flags); }).has_value();
+}
+
+zmq::message_t ReceivePart(zmq::socket_t& socket) {
+  zmq::message_t part;
+  static_cast<void>(Uninterrupted([&] { return socket.recv(part, zmq::recv_flags::dontwait); }));
+  return part;
+}
+
+int Events(zmq::socket_t& socket) {
+  return Uninterrupted([&] { return socket.get(zmq::sockopt::events); });
+}
+
+// ZeroMQ reads the bytes in place, and drops its hold on them from its own thread.
+zmq::message_t WithoutCopy(const protocol::Payload& payload) {
+  auto hold = std::make_unique<std::shared_ptr<void>>(payload.keep);
+  zmq::message_t part(
+      payload.data, payload.size,
+      [](void*, void* held) { delete static_cast<std::shared_ptr<void>*>(held); }, hold.get());
+  static_cast<void>(hold.release());
+  return part;
+}
+
+struct ContextStart {
+  std::mutex mutex;
+};
+
+// ZeroMQ starts its threads with the first socket, and aborts the process if it cannot.
+std::unique_ptr<zmq::context_t> StartContext() {
+  // One more of each than it takes, since the endpoint needs them next.
+  constexpr std::size_t kDescriptors = 7;
+  constexpr int kThreads = 3;
+  const std::lock_guard one_at_a_time(base::PerProcess<ContextStart>().mutex);
+  io::RequireDescriptors(kDescriptors, "start ZeroMQ");
+  base::RequireThreads("ZeroMQ", kThreads);
+  auto context = std::make_unique<zmq::context_t>(1, kMaxSockets);
+  const zmq::socket_t first(*context, zmq::socket_type::pair);
+  return context;
+}
+
+[[noreturn]] void Exhaust(const zmq::error_t& error) {
+  throw Exhausted(fmt::format("cannot make a ZeroMQ socket: {}", error.what()));
+}
+
+}  // namespace
+
+ZmqContext::ZmqContext(io::Poller& poller, const std::optional<Keys>& keys, Duration peer_timeout,
+                       std::function<void(std::string_view)> on_refused) try
+    : poller_(poller),
+      keys_(keys),
+      peer_timeout_(peer_timeout),
+      on_refused_(std::move(on_refused)),
+      context_(StartContext()) {
+  if (!keys_) return;
+  // Without this handler, CURVE would admit any client that knows our public key.
+  zap_ = std::make_unique<zmq::socket_t>(*context_, zmq::socket_type::rep);
+  zap_->set(zmq::sockopt::linger, 0);
+  zap_->bind("inproc://zeromq.zap.01");
+  zap_watch_.emplace(poller, zap_->get(zmq::sockopt::fd), false, [this] { Authenticate(); });
+} catch (const zmq::error_t& error) {
+  Exhaust(error);
+}
+
+ZmqContext::~ZmqContext() = default;
+
+void ZmqContext::Authenticate() {
+  enum Part : std::uint8_t { kVersion, kRequest, kDomain, kAddress, kIdentity, kMechanism, kKey };
+  while ((Events(*zap_) & ZMQ_POLLIN) != 0) {
+    std::vector<std::string> request;
+    for (bool more = true; more;) {
+      const zmq::message_t part = ReceivePart(*zap_);
+      more = part.more();
+      request.push_back(part.to_string());
+    }
+    request.resize(kKey + 1);
+    Key key{};
+    std::memcpy(key.data(), request[kKey].data(), std::min(key.size(), request[kKey].size()));
+    const bool allowed = request[kMechanism] == "CURVE" && keys_->Allows(key);
+    if (!allowed) {
+      on_refused_(fmt::format("the key {} of a client at {} is not in curve.allow", ToHex(key),
+                              request[kAddress]));
+    }
+    const std::array<std::string_view, 6> reply = {
+        "1.0", request[kRequest], allowed ? "200" : "400", "", "", ""};
+    for (const std::string_view& part : reply)
+      SendPart(*zap_, zmq::message_t(part), &part != &reply.back());
+  }
+}
+
+// Reports the clients that ZeroMQ turns away by itself, before the allow-list is asked. They are
+// the connections that end with no other outcome. ZeroMQ has an event for them, but raising that
+// one clobbers errno, which leaves a connection open and stuck after a packet fails to decrypt.
+class ZmqSocket::Monitor {
+ public:
+  Monitor(ZmqContext& context, zmq::socket_t& watched)
+      : context_(context), watched_(watched), events_(*context.context_, zmq::socket_type::pair) {
+    constexpr const char* kAddress = "inproc://handshakes";
+    constexpr int kEvents = ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED |
+                            ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH |
+                            ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL;
+    events_.set(zmq::sockopt::rcvhwm, 0);  // A full queue would block ZeroMQ's thread.
+    watch_.emplace(context.poller_, events_.get(zmq::sockopt::fd), false, [this] { Read(); });
+    if (zmq_socket_monitor(watched.handle(), kAddress, kEvents) != 0) {
+      throw zmq::error_t();
+    }
+    Uninterrupted([&] { events_.connect(kAddress); });
+  }
+  // So would an event that has no reader.
+  ~Monitor() { zmq_socket_monitor(watched_.handle(), nullptr, 0); }
+
+ private:
+  void Read() {
+    while ((Events(events_) & ZMQ_POLLIN) != 0) {
+      const zmq::message_t part = ReceivePart(events_);
+      ReceivePart(events_);  // Our own address.
+      std::uint16_t event = 0;
+      int fd = 0;
+      std::memcpy(&event, part.data(), sizeof event);
+      std::memcpy(&fd, part.data<char>() + sizeof event, sizeof fd);
+      Handle(event, fd);
+    }
+  }
+
+  // An outcome does not name its connection, so outcomes are only counted.
+  void Handle(std::uint16_t event, int fd) {
+    if (event == ZMQ_EVENT_ACCEPTED) {
+      unsure_.insert(fd);
+    } else if (event != ZMQ_EVENT_DISCONNECTED) {
+      ++outcomes_;
+    } else if (unsure_.erase(fd) == 0) {
+      return;
+    } else if (outcomes_ > 0) {
+      --outcomes_;
+    } else {
+      context_.on_refused_(
+          context_.keys_
+              ? "a client failed its handshake: it has no CURVE, or expects another key here"
+              : "a client failed its handshake: it may expect CURVE, which is off here");
+    }
+    if (outcomes_ < unsure_.size()) return;
+    unsure_.clear();
+    outcomes_ = 0;
+  }
+
+  ZmqContext& context_;
+  zmq::socket_t& watched_;
+  zmq::socket_t events_;
+  std::set<int> unsure_;  // Connections, of which `outcomes_` are accounted for.
+  std::size_t outcomes_ = 0;
+  std::optional<io::Poller::Watch> watch_;
+};
+
+ZmqSocket::ZmqSocket(ZmqContext& context, io::Fd listener, bool tcp, std::function<void()> on_ready)
+    : is_router_(true), listener_(std::move(listener)) {
+  if (tcp) fork_closer_.emplace(ForkCloser::Side::kLocal, BoundAddress(listener_));
+  const auto bind = [&] {
+    socket_->set(zmq::sockopt::router_mandatory, true);
+    if (const auto& keys = context.keys_; tcp && keys) {
+      socket_->set(zmq::sockopt::curve_server, true);
+      socket_->set(zmq::sockopt::curve_secretkey, zmq::buffer(keys->own.secret));
+      socket_->set(zmq::sockopt::zap_domain, "tensorferry");
+    }
+    if (tcp) monitor_ = std::make_unique<Monitor>(context, *socket_);
+    // We bind for ourselves: ZeroMQ would steal a path in use, and a forked child would keep the
+    // port.
+    socket_->set(zmq::sockopt::use_fd, listener_.get());
+    Uninterrupted([&] { socket_->bind(tcp ? kGivenTcp : kGivenUnix); });
+  };
+  Open(context, tcp, bind, std::move(on_ready));
+}
+
+ZmqSocket::ZmqSocket(ZmqContext& context, const std::string& endpoint,
+                     const std::optional<Key>& server_key, std::function<void()> on_ready)
+    : is_router_(false) {
+  const bool tcp = endpoint.starts_with("tcp:");
+  if (tcp)
+    fork_closer_.emplace(ForkCloser::Side::kRemote, NumericAddress(Address::ParseTcp(endpoint)));
+  const auto connect = [&] {
+    // Queue nothing for a future connection. It also makes "writable" mean "connected".
+    socket_->set(zmq::sockopt::immediate, true);
+    // Each local connection needs a knock of its own: see ConnectGate.
+    socket_->set(zmq::sockopt::reconnect_ivl, tcp ? 5 : kNeverMs);
+    socket_->set(zmq::sockopt::reconnect_ivl_max, tcp ? 100 : 0);
+    socket_->set(zmq::sockopt::ipv6, endpoint.starts_with("tcp://["));
+    if (const auto& keys = context.keys_; keys && server_key) {
+      socket_->set(zmq::sockopt::curve_serverkey, zmq::buffer(*server_key));
+      socket_->set(zmq::sockopt::curve_publickey, zmq::buffer(keys->own.public_key));
+      socket_->set(zmq::sockopt::curve_secretkey, zmq::buffer(keys->own.secret));
+    }
+    Uninterrupted([&] { socket_->connect(endpoint); });
+  };
+  Open(context, tcp, connect, std::move(on_ready));
+}
+
+void ZmqSocket::Open(ZmqContext& context, bool tcp, const std::function<void()>& attach,
+                     std::function<void()> on_ready) try {
+  socket_ = std::make_unique<zmq::socket_t>(
+      *context.context_, is_router_ ? zmq::socket_type::router : zmq::socket_type::dealer);
+  socket_->set(zmq::sockopt::linger, kLingerMs);
+  socket_->set(zmq::sockopt::sndhwm, 0);  // Credits and pulls bound what we queue.
+  socket_->set(zmq::sockopt::maxmsgsize, static_cast<std::int64_t>(protocol::kMaxFrameBytes));
+  if (tcp) {
+    // Not ZeroMQ's heartbeats, which abort the process when its receive queue is full.
+    socket_->set(zmq::sockopt::tcp_keepalive, 1);
+    socket_->set(zmq::sockopt::tcp_keepalive_idle, 30);
+    socket_->set(zmq::sockopt::tcp_keepalive_intvl, 10);
+    // Ends a connection whose queued chunks would hold their slots for as long as TCP retries.
+    const auto patience =
+        std::chrono::ceil<std::chrono::milliseconds>(context.peer_timeout_).count();
+    socket_->set(zmq::sockopt::tcp_maxrt,
+                 static_cast<int>(std::clamp<std::int64_t>(2 * patience, 1000, 3'600'000)));
+  }
+  watch_.emplace(context.poller_, socket_->get(zmq::sockopt::fd), true, std::move(on_ready));
+  attach();
+} catch (const zmq::error_t& error) {
+  Exhaust(error);
+}
+
+ZmqSocket::~ZmqSocket() { listener_.Release(); }  // ZeroMQ closes it.
+
+void ZmqSocket::Rebind(io::Fd listener) try {
+  watch_->MarkReady();  // These calls can swallow the edge that announced input.
+  Uninterrupted([&] { socket_->unbind(socket_->get(zmq::sockopt::last_endpoint)); });
+  listener_.Release();
+  listener_ = std::move(listener);
+  socket_->set(zmq::sockopt::use_fd, listener_.get());
+  Uninterrupted([&] { socket_->bind(kGivenUnix); });
+} catch (const zmq::error_t& error) {
+  Exhaust(error);
+}
+
+ZmqSocket::State ZmqSocket::Poll() {
+  const int events = Events(*socket_);
+  return {.readable = (events & ZMQ_POLLIN) != 0, .connected = (events & ZMQ_POLLOUT) != 0};
+}
+
+ZmqSocket::Incoming ZmqSocket::Receive(pb::Frame& frame) {
+  Incoming incoming;
+  if (is_router_) incoming.route = ReceivePart(*socket_).to_string();
+  const zmq::message_t head = ReceivePart(*socket_);
+  int parts = 1;
+  for (bool more = head.more(); more; ++parts) {
+    auto part = std::make_shared<zmq::message_t>(ReceivePart(*socket_));
+    more = part->more();
+    incoming.chunk = {part, part->data<std::byte>(), part->size()};
+  }
+  if (!frame.ParseFromArray(head.data(), static_cast<int>(head.size()))) {
+    incoming.malformed = "a frame is not a valid protobuf";
+  } else if (parts != (frame.has_chunk() ? 2 : 1)) {
+    incoming.malformed = "a frame has the wrong number of parts";
+  }
+  return incoming;
+}
+
+bool ZmqSocket::Send(std::string_view route, const pb::Frame& frame,
+                     const protocol::Payload* chunk) {
+  // A send can swallow the edge that announced input.
+  watch_->MarkReady();
+  zmq::message_t head(frame.ByteSizeLong());
+  frame.SerializeWithCachedSizesToArray(head.data<std::uint8_t>());
+  try {
+    return (!is_router_ || SendPart(*socket_, zmq::message_t(route), true)) &&
+           SendPart(*socket_, std::move(head), chunk != nullptr) &&
+           (chunk == nullptr || SendPart(*socket_, WithoutCopy(*chunk), false));
+  } catch (const zmq::error_t& error) {
+    if (error.num() == EHOSTUNREACH) return false;
+    throw;
+  }
+}
+
+}  // namespace tensorferry::transport
