@@ -3,7 +3,9 @@ if(NOT TENSORFERRY_PYTHON)
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
-file(GLOB files CONFIGURE_DEPENDS test_*.py)
+file(GLOB files CONFIGURE_DEPENDS */test_*.py)
+# The tests in install/ need a wheel, so `./dev test-install` runs them.
+list(FILTER files EXCLUDE REGEX "/install/[^/]*$")
 foreach(file IN LISTS files)
   cmake_path(GET file STEM name)
   add_test(NAME python.${name} COMMAND Python::Interpreter -m pytest -q ${file})

@@ -95,7 +95,7 @@ class Site:
         self.services = []
         self.workers = {}
         self._stack = contextlib.ExitStack()
-        shutil.copy(ROOT / "tests/python/handlers.py", directory)
+        shutil.copy(ROOT / "tests/python/support/handlers.py", directory)
 
     def define(self, *stages, gateway=None, settings=None, **pipeline):
         """One pipeline, which is named p."""

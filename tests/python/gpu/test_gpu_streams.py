@@ -10,8 +10,8 @@ import torch
 
 import tensorferry
 from helpers import PATIENT
+from stand_in import POINTER, STAND_IN, DeviceArray, Driver
 from tensorferry import InvalidArgument
-from test_gpu import POINTER, STAND_IN, DeviceArray, Driver
 
 VALUES = np.arange(1024, dtype=np.int32)
 

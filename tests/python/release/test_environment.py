@@ -113,6 +113,6 @@ def test_send_and_recv(shell):
     from safetensors.numpy import save_file
 
     model = shell.checkout / "model.safetensors"
-    save_file({"ağırlık": np.linspace(0, 1.5, 1 << 20)}, model)
+    save_file({"ağırlık": np.linspace(0, 1.5, 1 << 20)}, model)  # noqa: RUF001
     finish(shell(readme_lines("build/release/bin/tensorferry recv") + "wait $!"))
     assert (shell.checkout / "received/000001.safetensors").read_bytes() == model.read_bytes()
