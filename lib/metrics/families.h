@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "metrics/board.h"
+#include "metrics/recorder.h"
 
 // The metrics of workers and gateways. docs/metrics.md has its table from here.
 namespace tensorferry::metrics {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/text.h"
-#include "metrics/board.h"
 #include "metrics/catalog.h"
+#include "metrics/recorder.h"
 #include "metrics/snapshot.h"
 
 namespace tensorferry::metrics {
@@ -85,7 +85,7 @@ std::string RenderAll(std::span<const Snapshot> snapshots) {
   return prometheus::TextSerializer().Serialize(families);
 }
 
-std::string Board::Render(const std::string& endpoint, const std::string& group) const {
+std::string Recorder::Render(const std::string& endpoint, const std::string& group) const {
   std::vector<prometheus::MetricFamily> families;
   const std::lock_guard lock(mutex_);
   for (const auto& [family, values] : values_) {

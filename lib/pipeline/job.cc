@@ -75,7 +75,7 @@ bool Job::End(Code code) {
   outcome_ = code;
   queue_.clear();
   changed_.notify_all();
-  service_->board().Add(metrics::kStageRequests, {stage_, std::string(NameOf(code))});
+  service_->recorder().Add(metrics::kStageRequests, {stage_, std::string(NameOf(code))});
   return true;
 }
 

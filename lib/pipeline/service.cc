@@ -59,7 +59,7 @@ Service::Service(const std::string& name, const Config& config) {
     exporter_.emplace(
         chosen.metrics_listen,
         metrics::Probes{.ready = [this] { return ready_.load(); },
-                        .more = [this, name] { return board_.Render(name, config_.group); }});
+                        .more = [this, name] { return recorder_.Render(name, config_.group); }});
     config_.metrics_listen = exporter_->address();
   });
   endpoint_.emplace(name, config_);

@@ -8,8 +8,8 @@
 #include <string>
 
 #include "base/clock.h"
-#include "metrics/board.h"
 #include "metrics/exporter.h"
+#include "metrics/recorder.h"
 #include "tensorferry/endpoint.h"
 #include "tensorferry/pipeline/v1/pipeline.pb.h"
 
@@ -32,7 +32,7 @@ class Service {
   Endpoint& endpoint() { return *endpoint_; }
   const Peer& self() const;
   const Config& config() const { return config_; }
-  metrics::Board& board() { return board_; }
+  metrics::Recorder& recorder() { return recorder_; }
   // Equal for services that share a run_dir.
   const std::string& node() const { return node_; }
   void SetReady(bool ready) { ready_ = ready; }
@@ -66,7 +66,7 @@ class Service {
 
  private:
   Config config_;
-  metrics::Board board_;
+  metrics::Recorder recorder_;
   std::atomic<bool> ready_{false};
   std::string node_;
   std::map<std::uint64_t, base::Time> unanswered_;  // Under the endpoint's lock.

@@ -17,7 +17,7 @@ constexpr Duration kLastWords = std::chrono::seconds(2);
 
 Worker::Worker(const Launch& launch)
     : stage_(launch.stage), service_(std::make_shared<Service>(launch.name, launch.config)) {
-  service_->board().Add(metrics::kStageRequests, {stage_.name, "OK"}, 0);
+  service_->recorder().Add(metrics::kStageRequests, {stage_.name, "OK"}, 0);
   thread_ = base::StartThread("tf-stage", [this] {
     service_->Serve(
         [this](const pb::Envelope& envelope, const Message& message) { Handle(envelope, message); },
@@ -144,7 +144,8 @@ std::optional<Worker::Task> Worker::Next(base::Time until) {
       const base::Time now = base::Clock::now();
       ++running_;
       if (item->message)
-        service_->board().Observe(metrics::kStageQueueSeconds, {stage_.name}, now - item->arrived);
+        service_->recorder().Observe(metrics::kStageQueueSeconds, {stage_.name},
+                                     now - item->arrived);
       const bool is_end = !item->message;
       return Task{job, std::move(item->message), is_end, now};
     }
@@ -157,8 +158,8 @@ void Worker::Finish(Task task, const std::optional<Failure>& failure) {
   const bool is_end = task.is_end;
   task.message.reset();
   if (!is_end)
-    service_->board().Observe(metrics::kStageSeconds, {stage_.name},
-                              base::Clock::now() - task.started);
+    service_->recorder().Observe(metrics::kStageSeconds, {stage_.name},
+                                 base::Clock::now() - task.started);
   if (failure) task.job->Fail(*failure);
   try {
     if (is_end) task.job->Finish();
@@ -194,8 +195,9 @@ std::optional<Duration> Worker::Tick() {
     }
     queued += job.backlog().items;
   }
-  service_->board().Set(metrics::kStageQueued, {stage_.name}, static_cast<double>(queued));
-  service_->board().Set(metrics::kStageActive, {stage_.name}, static_cast<double>(entries_.size()));
+  service_->recorder().Set(metrics::kStageQueued, {stage_.name}, static_cast<double>(queued));
+  service_->recorder().Set(metrics::kStageActive, {stage_.name},
+                           static_cast<double>(entries_.size()));
 
   const bool released =
       std::ranges::all_of(callers_, [](const auto& caller) { return caller.second.released; });

@@ -12,8 +12,8 @@ namespace tensorferry::gateway {
 using pipeline::Code;
 using pipeline::Failure;
 
-Admission::Admission(const pipeline::GatewaySpec& limits, metrics::Board& board)
-    : limits_(limits), board_(board) {
+Admission::Admission(const pipeline::GatewaySpec& limits, metrics::Recorder& recorder)
+    : limits_(limits), recorder_(recorder) {
   Publish();
 }
 
@@ -61,8 +61,8 @@ Admission::Ear::~Ear() {
 }
 
 void Admission::Publish() {
-  board_.Set(metrics::kGatewayInFlight, {}, requests_);
-  board_.Set(metrics::kGatewayBytes, {}, static_cast<double>(bytes_));
+  recorder_.Set(metrics::kGatewayInFlight, {}, requests_);
+  recorder_.Set(metrics::kGatewayBytes, {}, static_cast<double>(bytes_));
 }
 
 Admission::Pass::Pass(Admission& admission) : admission_(admission) {

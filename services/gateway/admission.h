@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "base/clock.h"
-#include "metrics/board.h"
+#include "metrics/recorder.h"
 #include "pipeline/spec.h"
 
 namespace tensorferry::gateway {
@@ -47,7 +47,7 @@ class Admission {
     Admission& admission_;
   };
 
-  Admission(const pipeline::GatewaySpec& limits, metrics::Board& board);
+  Admission(const pipeline::GatewaySpec& limits, metrics::Recorder& recorder);
 
   // Refuses every request from now on.
   void Close();
@@ -61,7 +61,7 @@ class Admission {
   void Publish();
 
   const pipeline::GatewaySpec& limits_;
-  metrics::Board& board_;
+  metrics::Recorder& recorder_;
   mutable std::mutex mutex_;
   std::condition_variable freed_;
   std::uint32_t requests_ = 0;

@@ -46,7 +46,7 @@ std::string ReadToken(const std::string& path) {
 Core::Core(pipeline::Spec file, const std::string& name, const Config& config)
     : spec(std::move(file)), token(ReadToken(spec.gateway.token_file)), service(name, config) {
   for (const pipeline::PipelineSpec& one : spec.pipelines)
-    service.board().Add(metrics::kGatewayRequests, {one.name, "OK"}, 0);
+    service.recorder().Add(metrics::kGatewayRequests, {one.name, "OK"}, 0);
 }
 
 void Core::Authenticate(const grpc::ServerContext& context) const {

@@ -22,7 +22,7 @@ struct Core {
   const pipeline::Spec spec;
   const std::string token;
   pipeline::Service service;
-  Admission admission{spec.gateway, service.board()};
+  Admission admission{spec.gateway, service.recorder()};
   Watchdog watchdog;
   std::atomic<std::uint32_t> open_streams{0};  // Of ModelStreamInfer.
   Dispatcher dispatcher{spec, service};

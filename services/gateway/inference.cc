@@ -51,9 +51,9 @@ Inference::Inference(Core& core, Call& call)
 
 Inference::~Inference() {
   const std::string name = pipeline_ != nullptr ? pipeline_->name : "";
-  core_.service.board().Add(metrics::kGatewayRequests, {name, std::string(NameOf(outcome_))});
+  core_.service.recorder().Add(metrics::kGatewayRequests, {name, std::string(NameOf(outcome_))});
   if (outcome_ != Code::kOk) return;
-  core_.service.board().Observe(metrics::kGatewaySeconds, {name}, base::Clock::now() - started_);
+  core_.service.recorder().Observe(metrics::kGatewaySeconds, {name}, base::Clock::now() - started_);
   base::Log(LogLevel::kDebug, "{} is done",
             pipeline::DescribeRequest(about_.client_id(), about_.traceparent()));
 }

@@ -74,8 +74,8 @@ void Roster::Tick(const std::function<bool(std::uint64_t)>& needed) {
   }
   if (base::Clock::now() >= next_probe_) Probe();
   for (const pipeline::StageSpec& stage : spec_.stages) {
-    service_.board().Set(metrics::kGatewayReplicas, {stage.name},
-                         static_cast<double>(CountReady(stage.name)));
+    service_.recorder().Set(metrics::kGatewayReplicas, {stage.name},
+                            static_cast<double>(CountReady(stage.name)));
   }
 }
 

@@ -37,7 +37,7 @@ Finding CheckShm(const Config& config, bool is_running) {
   const memory::SegmentDirectory shm("shm_dir", config.shm_dir);
   const io::RunDir run_dir(config);
   const auto [size, free] = shm.space();
-  const memory::Ledger::Totals others = memory::Ledger(run_dir, "", shm.device()).Others();
+  const memory::ClaimTable::Totals others = memory::ClaimTable(run_dir, "", shm.device()).Others();
   const std::string detail =
       fmt::format("{}: {}, {} free, {} claimed by live endpoints{}", base::Quote(config.shm_dir),
                   size >= memory::kUnlimited ? "no limit" : FormatBytes(size), FormatBytes(free),
@@ -178,8 +178,8 @@ Finding CheckPinBudgets(const Config& config, bool is_running) {
   const std::uint64_t ram =
       io::Field(io::ReadText("/proc/meminfo"), "MemTotal:").value_or(memory::kUnlimited);
   const io::RunDir run_dir(config);
-  const memory::Ledger::Totals live =
-      memory::Ledger(run_dir, "", memory::SegmentDirectory("shm_dir", config.shm_dir).device())
+  const memory::ClaimTable::Totals live =
+      memory::ClaimTable(run_dir, "", memory::SegmentDirectory("shm_dir", config.shm_dir).device())
           .Others();
   const std::uint64_t arenas =
       live.claimed_bytes + live.auto_bytes + (is_running ? 0 : config.arena_max.value_or(0));

@@ -28,7 +28,7 @@ SegmentFactory::SegmentFactory(Tier tier, const Config& config, const MemoryLimi
       limits_(limits),
       directory_(tier == Tier::kArena ? SegmentDirectory("shm_dir", config.shm_dir)
                                       : SegmentDirectory("spill_dir", config.spill_dir)),
-      ledger_(run_dir, std::move(stem), directory_.device()),
+      claims_(run_dir, std::move(stem), directory_.device()),
       is_auto_(tier == Tier::kArena && !config.arena_max),
       takes_memory_(tier == Tier::kArena || directory_.in_memory()),
       pin_max_(config.pin_max),
@@ -37,12 +37,12 @@ SegmentFactory::SegmentFactory(Tier tier, const Config& config, const MemoryLimi
     largest_segment_ = std::min(largest_segment_, kLargestSpillSegment);
     ceiling_ = SettingRoom("spill.max", config.spill_max);
   } else if (config.arena_max) {
-    Claim(*config.arena_max, config.arena_overcommit, directory_, limits_, ledger_);
+    Claim(*config.arena_max, config.arena_overcommit, directory_, limits_, claims_);
     ceiling_ = SettingRoom("arena.max", *config.arena_max);
   } else {
     ceiling_ = AutoShare(directory_, {});
   }
-  cap_ = is_auto_ ? AutoShare(directory_, ledger_.Others()).bytes : ceiling_.bytes;
+  cap_ = is_auto_ ? AutoShare(directory_, claims_.Others()).bytes : ceiling_.bytes;
 
   const std::uint64_t size = directory_.space().size;
   ceiling_.Narrow(
@@ -54,8 +54,8 @@ SegmentFactory::SegmentFactory(Tier tier, const Config& config, const MemoryLimi
 
 SegmentFactory::Delivery SegmentFactory::Make(const Order& order,
                                               const std::atomic<bool>& abandon) {
-  std::optional<Ledger::Lock> lock;
-  if (takes_memory_) lock.emplace(ledger_);
+  std::optional<ClaimTable::Lock> lock;
+  if (takes_memory_) lock.emplace(claims_);
   Room room = OutsideRoom(order.mapped);
   const std::uint64_t outside = room.bytes;
   room.Narrow({Minus(ceiling_.bytes, order.mapped), ceiling_.shortage, ceiling_.limit});
@@ -66,7 +66,7 @@ SegmentFactory::Delivery SegmentFactory::Make(const Order& order,
       NextSegmentSize(order.need, order.mapped, largest_segment_, room.bytes);
   if (order.ahead && size > outside / 2) return {.room = room};
 
-  if (is_auto_) ledger_.Record(Ledger::Kind::kAuto, order.mapped + size);
+  if (is_auto_) claims_.Record(ClaimTable::Kind::kAuto, order.mapped + size);
   // Others need wait for our pages to be counted only when room is scarce.
   if (size <= outside / 16) lock.reset();
   Delivery delivery = Create(size, abandon);
@@ -82,15 +82,15 @@ SegmentFactory::Delivery SegmentFactory::Make(const Order& order,
 
 void SegmentFactory::Shrunk(std::uint64_t mapped) {
   if (!is_auto_) return;
-  const Ledger::Lock lock(ledger_);
-  ledger_.Record(Ledger::Kind::kAuto, mapped);
+  const ClaimTable::Lock lock(claims_);
+  claims_.Record(ClaimTable::Kind::kAuto, mapped);
 }
 
 // What is left of the things that we share with other processes.
 Room SegmentFactory::OutsideRoom(std::uint64_t mapped) {
   Room room;
   if (is_auto_) {
-    room = AutoShare(directory_, ledger_.Others());
+    room = AutoShare(directory_, claims_.Others());
     cap_ = std::max(room.bytes, mapped);
     room.bytes = Minus(room.bytes, mapped);
   }

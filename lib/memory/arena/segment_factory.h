@@ -9,7 +9,7 @@
 #include "io/run_dir.h"
 #include "memory/arena/segment.h"
 #include "memory/arena/segment_directory.h"
-#include "memory/limits/ledger.h"
+#include "memory/limits/claim_table.h"
 #include "memory/limits/memory_limits.h"
 #include "memory/limits/room.h"
 #include "tensorferry/config.h"
@@ -58,7 +58,7 @@ class SegmentFactory {
   Tier tier_;
   const MemoryLimits& limits_;
   SegmentDirectory directory_;
-  Ledger ledger_;
+  ClaimTable claims_;
   bool is_auto_;
   bool takes_memory_;
   std::uint64_t pin_max_;

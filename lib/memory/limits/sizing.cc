@@ -30,7 +30,7 @@ std::string HowToEnlargeShm(std::uint64_t bytes) {
 }
 
 void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
-           const MemoryLimits& limits, Ledger& ledger) {
+           const MemoryLimits& limits, ClaimTable& claims) {
   const std::uint64_t size = shm.space().size;
   if (bytes > size) {
     throw ConfigError(fmt::format(
@@ -44,8 +44,8 @@ void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
         "above {2}m; in Kubernetes, resources.limits.memory above {2}Mi",
         FormatBytes(bytes), cgroup.limit, Mebibytes(bytes)));
   }
-  const Ledger::Lock lock(ledger);
-  const Ledger::Totals others = ledger.Others();
+  const ClaimTable::Lock lock(claims);
+  const ClaimTable::Totals others = claims.Others();
   if (const std::uint64_t total = others.claimed_bytes + bytes; size < kUnlimited && total > size) {
     const std::string figures = fmt::format(
         "arena.max is {} and {} other live endpoint{} claimed {}, together {}, but {} holds only "
@@ -59,10 +59,10 @@ void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
     }
     base::Log(LogLevel::kWarning, "{}. Starting, as arena.overcommit allows", figures);
   }
-  ledger.Record(Ledger::Kind::kClaim, bytes);
+  claims.Record(ClaimTable::Kind::kClaim, bytes);
 }
 
-Room AutoShare(const SegmentDirectory& shm, const Ledger::Totals& others) {
+Room AutoShare(const SegmentDirectory& shm, const ClaimTable::Totals& others) {
   const std::uint64_t shared = Minus(shm.space().size, others.claimed_bytes) / 2;
   Room room{kAutoMost, Shortage::kCap,
             fmt::format("arena.max (auto: at most {})", FormatBytes(kAutoMost))};

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "memory/arena/segment_directory.h"
-#include "memory/limits/ledger.h"
+#include "memory/limits/claim_table.h"
 #include "memory/limits/memory_limits.h"
 #include "memory/limits/room.h"
 
@@ -12,13 +12,13 @@ namespace tensorferry::memory {
 
 // Records an explicit arena.max, or throws ConfigError with the figures and the fix.
 void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
-           const MemoryLimits& limits, Ledger& ledger);
+           const MemoryLimits& limits, ClaimTable& claims);
 
 // What to do for shm_dir to hold so much.
 std::string HowToEnlargeShm(std::uint64_t bytes);
 
 // The most that an `auto` arena may map beside `others`.
-Room AutoShare(const SegmentDirectory& shm, const Ledger::Totals& others);
+Room AutoShare(const SegmentDirectory& shm, const ClaimTable::Totals& others);
 
 // The size of the next segment, for requests of `need` bytes. Segments start small and double the
 // `mapped` bytes, up to `largest`; a larger request gets one of its own. `room`, in whole pages,

@@ -4,7 +4,7 @@
 
 #include <csignal>
 
-#include "memory/limits/ledger.h"
+#include "memory/limits/claim_table.h"
 #include "unit/memory/fixture.h"
 
 namespace tensorferry::memory {
@@ -119,8 +119,8 @@ TEST_F(SizingTest, ATmpfsWithoutASizeIsUnlimited) {
 TEST_F(SizingTest, AStoppedHolderOfTheLockStopsNobody) {
   Child holder([&] {
     const io::RunDir run_dir(config);
-    Ledger ledger(run_dir, "tf-holder", 0);
-    const Ledger::Lock lock(ledger);
+    ClaimTable claims(run_dir, "tf-holder", 0);
+    const ClaimTable::Lock lock(claims);
     std::raise(SIGSTOP);
   });
   ASSERT_TRUE(WIFSTOPPED(holder.Wait()));

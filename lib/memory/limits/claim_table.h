@@ -11,7 +11,7 @@ namespace tensorferry::memory {
 // What the live endpoints of a node have claimed, or as `auto` endpoints taken, of one file system.
 // An entry is the name of an empty file in run_dir, `<stem>.<kind>-<device>-<bytes>`, which a full
 // tmpfs still takes. Not thread-safe.
-class Ledger {
+class ClaimTable {
  public:
   enum class Kind : std::uint8_t { kClaim, kAuto };
 
@@ -25,7 +25,7 @@ class Ledger {
   // we go on without it.
   class Lock {
    public:
-    explicit Lock(Ledger& ledger);
+    explicit Lock(ClaimTable& claims);
     ~Lock();
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;
@@ -34,10 +34,10 @@ class Ledger {
     io::Fd dir_;
   };
 
-  Ledger(const io::RunDir& run_dir, std::string stem, std::uint64_t device);
-  ~Ledger();
-  Ledger(const Ledger&) = delete;
-  Ledger& operator=(const Ledger&) = delete;
+  ClaimTable(const io::RunDir& run_dir, std::string stem, std::uint64_t device);
+  ~ClaimTable();
+  ClaimTable(const ClaimTable&) = delete;
+  ClaimTable& operator=(const ClaimTable&) = delete;
 
   // Of everyone but us.
   Totals Others() const;

@@ -1,4 +1,4 @@
-#include "memory/limits/ledger.h"
+#include "memory/limits/claim_table.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -24,38 +24,38 @@ constexpr Duration kLockPoll = std::chrono::microseconds(500);
 }  // namespace
 
 // The lock is on the directory itself, which leaves no file behind.
-Ledger::Lock::Lock(Ledger& ledger)
+ClaimTable::Lock::Lock(ClaimTable& claims)
     : dir_(io::Fd::Open([&] {
-        return ::openat(ledger.run_dir_.fd(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        return ::openat(claims.run_dir_.fd(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
       })) {
   const base::Time deadline = base::Clock::now() + kLockWait;
   while (::flock(dir_.get(), LOCK_EX | LOCK_NB) != 0) {
     // A stopped holder costs one wait, not one for each segment.
-    if (errno != EWOULDBLOCK || ledger.lock_is_stuck_) return;
+    if (errno != EWOULDBLOCK || claims.lock_is_stuck_) return;
     if (base::Clock::now() >= deadline) {
-      ledger.lock_is_stuck_ = true;
+      claims.lock_is_stuck_ = true;
       base::Log(LogLevel::kWarning,
                 "another process, perhaps a stopped one, has held the lock on run_dir {} for {}. "
                 "Going on without it",
-                base::Quote(ledger.run_dir_.path()), base::FormatDuration(kLockWait));
+                base::Quote(claims.run_dir_.path()), base::FormatDuration(kLockWait));
       return;
     }
     std::this_thread::sleep_for(kLockPoll);
   }
-  ledger.lock_is_stuck_ = false;
+  claims.lock_is_stuck_ = false;
 }
 
 // Closing is not enough while a child between fork and exec shares the descriptor.
-Ledger::Lock::~Lock() { ::flock(dir_.get(), LOCK_UN); }
+ClaimTable::Lock::~Lock() { ::flock(dir_.get(), LOCK_UN); }
 
-Ledger::Ledger(const io::RunDir& run_dir, std::string stem, std::uint64_t device)
+ClaimTable::ClaimTable(const io::RunDir& run_dir, std::string stem, std::uint64_t device)
     : run_dir_(run_dir), stem_(std::move(stem)), device_(device) {}
 
-Ledger::~Ledger() {
+ClaimTable::~ClaimTable() {
   if (!entry_.empty()) run_dir_.RemoveMarker(entry_);
 }
 
-Ledger::Totals Ledger::Others() const {
+ClaimTable::Totals ClaimTable::Others() const {
   Totals totals;
   for (const Kind kind : {Kind::kClaim, Kind::kAuto}) {
     const std::string suffix = Suffix(kind);
@@ -72,7 +72,7 @@ Ledger::Totals Ledger::Others() const {
   return totals;
 }
 
-void Ledger::Record(Kind kind, std::uint64_t bytes) {
+void ClaimTable::Record(Kind kind, std::uint64_t bytes) {
   std::string entry = fmt::format("{}{}{}", stem_, Suffix(kind), bytes);
   if (run_dir_.PutMarker(entry, entry_)) {
     entry_ = std::move(entry);
@@ -86,7 +86,7 @@ void Ledger::Record(Kind kind, std::uint64_t bytes) {
             base::FormatBytes(bytes), base::Quote(run_dir_.path()), base::FormatErrno(error));
 }
 
-std::string Ledger::Suffix(Kind kind) const {
+std::string ClaimTable::Suffix(Kind kind) const {
   return fmt::format(".{}-{}-", kind == Kind::kClaim ? "claim" : "auto", device_);
 }
 

@@ -21,7 +21,7 @@ struct Family {
 };
 
 // The values of such metrics. Thread-safe.
-class Board {
+class Recorder {
  public:
   using Labels = std::vector<std::string>;
 

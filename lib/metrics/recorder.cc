@@ -1,18 +1,18 @@
-#include "metrics/board.h"
+#include "metrics/recorder.h"
 
 namespace tensorferry::metrics {
 
-void Board::Add(const Family& family, const Labels& labels, double amount) {
+void Recorder::Add(const Family& family, const Labels& labels, double amount) {
   const std::lock_guard lock(mutex_);
   values_[&family][labels].number += amount;
 }
 
-void Board::Set(const Family& family, const Labels& labels, double value) {
+void Recorder::Set(const Family& family, const Labels& labels, double value) {
   const std::lock_guard lock(mutex_);
   values_[&family][labels].number = value;
 }
 
-void Board::Observe(const Family& family, const Labels& labels, Duration duration) {
+void Recorder::Observe(const Family& family, const Labels& labels, Duration duration) {
   const std::lock_guard lock(mutex_);
   values_[&family][labels].histogram.Observe(duration);
 }
