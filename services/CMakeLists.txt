@@ -9,20 +9,27 @@ target_include_directories(tensorferry_formats PUBLIC ${CMAKE_CURRENT_SOURCE_DIR
 target_link_libraries(tensorferry_formats PUBLIC tensorferry_config
                       PRIVATE nlohmann_json::nlohmann_json)
 
+# The gateway is a library of its own, so that unit tests can link it without the commands.
+file(GLOB gateway_sources CONFIGURE_DEPENDS gateway/*.cc gateway/*.h)
+add_library(tensorferry_gateway STATIC ${gateway_sources})
+target_include_directories(tensorferry_gateway PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(tensorferry_gateway PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
+# The full protobuf comes before the lite one, so that one copy of their common part is used.
+target_link_libraries(tensorferry_gateway PUBLIC protobuf::libprotobuf tensorferry_rpc
+                      ${GRPC_REFLECTION} tensorferry_pipeline PRIVATE nlohmann_json::nlohmann_json)
+
 # Commands register themselves, so their objects must not pass through a static library.
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.cc *.h)
-list(REMOVE_ITEM cli_sources ${format_sources})
+list(REMOVE_ITEM cli_sources ${format_sources} ${gateway_sources})
 add_library(tensorferry_commands OBJECT ${cli_sources})
 target_compile_definitions(tensorferry_commands PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
-# The full protobuf comes before the lite one, so that one copy of their common part is used.
-target_link_libraries(tensorferry_commands PUBLIC protobuf::libprotobuf tensorferry_rpc
-                      ${GRPC_REFLECTION} tensorferry_pipeline tensorferry_formats CLI11::CLI11
-                      nlohmann_json::nlohmann_json PkgConfig::zmq)
+target_link_libraries(tensorferry_commands PUBLIC protobuf::libprotobuf tensorferry_gateway
+                      tensorferry_formats CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::zmq)
 set_target_properties(tensorferry_commands PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS cli_sources)
   # As one file, they would take the longest of all to compile, on one core.
-  if(source MATCHES "/services/gateway/[^/]*$")
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP gateway)
+  if(source MATCHES "/services/diagnostics/")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP diagnostics)
   else()
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP tools)
   endif()

@@ -24,14 +24,14 @@ enum class Code : std::uint8_t {
 
 // "RESOURCE_EXHAUSTED" and so on.
 std::string_view NameOf(Code code);
-// A number from a peer. kInternal unless it is one of the failures above.
+// The code for a number that a peer sent. An unknown number, or 0, gives kInternal.
 Code FailureCode(std::uint32_t number);
 
 class Failure : public std::runtime_error {
  public:
   Failure(Code code, const std::string& text) : std::runtime_error(text), code_(code) {}
 
-  // From whatever a handler or the transport threw.
+  // Converts whatever a handler or the endpoint threw.
   static Failure Of(const std::exception& error);
 
   Code code() const { return code_; }

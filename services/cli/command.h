@@ -10,7 +10,7 @@
 
 #include "tensorferry/config.h"
 
-// A command is one file in services/commands: a Command, and a Registration of it.
+// A command is one file under services/, with a Command and a Registration of it.
 namespace tensorferry::cli {
 
 // The command line is wrong. The program exits with 64.
@@ -44,11 +44,11 @@ struct Invocation {
 };
 
 enum class Kind : std::uint8_t {
-  kTool,     // Takes the settings.
-  kService,  // The same, and serves metrics by default.
-  kWorker,   // Started by another command, through Worker. Hidden.
-  kChecker,  // Has the settings' flags, and reads them itself, so that it can report on them.
-  kPlain,    // Takes no settings.
+  kTool,        // Takes the settings.
+  kService,     // The same, and serves metrics by default.
+  kSubprocess,  // Started by another command, and left out of the help.
+  kChecker,     // Has the settings' flags, and reads them itself, so that it can report on them.
+  kPlain,       // Takes no settings.
 };
 
 struct Command {
@@ -57,7 +57,7 @@ struct Command {
   std::vector<std::string> examples;  // Whole command lines.
   std::vector<Parameter> parameters;
   Kind kind = Kind::kTool;
-  // Applies settings that lie beneath all others but the defaults.
+  // Applies settings that override the defaults, and that every other source overrides.
   void (*underlay)(Invocation&) = nullptr;
   // Returns the exit status, or throws.
   int (*run)(const Invocation&) = nullptr;

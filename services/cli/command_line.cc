@@ -64,7 +64,7 @@ void AddSettings(CLI::App& app, Kind kind) {
 
 void Add(CLI::App& app, const Command& command) {
   CLI::App* added = app.add_subcommand(command.name, command.summary);
-  added->group(command.kind == Kind::kWorker ? "" : "Commands");
+  added->group(command.kind == Kind::kSubprocess ? "" : "Commands");
   // The examples go above the long list of settings.
   added->preparse_callback([added, &command](std::size_t /*arguments*/) {
     added->description(command.summary + "\n\n" + Examples(command.examples) + "\n");

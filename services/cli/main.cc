@@ -6,8 +6,8 @@
 
 #include "cli/command_line.h"
 #include "cli/stop.h"
+#include "cli/system.h"
 #include "cli/terminal.h"
-#include "cli/worker.h"
 #include "io/standard_streams.h"
 #include "tensorferry/error.h"
 
@@ -23,7 +23,7 @@ int Run(int argc, const char* const* argv) {
   try {
     const std::optional<CommandLine> line = ParseCommandLine(argc, argv);
     if (!line) return EXIT_SUCCESS;
-    if (line->command.kind != Kind::kWorker) CatchStopSignals();
+    if (line->command.kind != Kind::kSubprocess) CatchStopSignals();
     return line->command.run(line->invocation);
   } catch (const UsageError& error) {
     return Fail(error, EX_USAGE);
@@ -31,7 +31,7 @@ int Run(int argc, const char* const* argv) {
     return Fail(error, EX_CONFIG);
   } catch (const Stopped& stopped) {
     return Fail(stopped, stopped.status());
-  } catch (const WorkerFailed& failed) {
+  } catch (const ProcessFailed& failed) {
     return Fail(failed, failed.status());
   } catch (const std::exception& error) {
     return Fail(error, EXIT_FAILURE);

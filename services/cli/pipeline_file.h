@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "pipeline/spec.h"
+#include "pipeline/spec/spec.h"
 
 // What the commands that run a pipeline file share.
 namespace tensorferry::cli {

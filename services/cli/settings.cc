@@ -34,7 +34,7 @@ void ResolveSettings(const Command& command, Invocation& invocation) {
   if (command.kind == Kind::kService) config.metrics_listen = pipeline::kAnyMetricsPort;
   if (command.underlay != nullptr) command.underlay(invocation);
   // A worker's flags already say everything.
-  if (command.kind != Kind::kWorker) ApplyFileAndEnvironment(invocation);
+  if (command.kind != Kind::kSubprocess) ApplyFileAndEnvironment(invocation);
   for (const config::Setting& setting : config::Settings()) {
     const std::string flag = config::FlagName(setting);
     if (invocation.Has(flag)) config.Set(setting.key, invocation.Get(flag));

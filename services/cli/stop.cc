@@ -11,7 +11,7 @@
 
 #include "base/clock.h"
 #include "cli/system.h"
-#include "pipeline/shutdown.h"
+#include "pipeline/worker/shutdown.h"
 
 namespace tensorferry::cli {
 namespace {

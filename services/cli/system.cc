@@ -3,11 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
-
-#include <cstdlib>
-#include <filesystem>
 
 #include "base/text.h"
 #include "tensorferry/error.h"
@@ -36,16 +32,6 @@ void WriteAll(const io::Fd& fd, std::span<const std::byte> bytes, std::string_vi
     Require(written >= 0 || errno == EINTR, "write", path);
     if (written > 0) bytes = bytes.subspan(static_cast<std::size_t>(written));
   }
-}
-
-ScratchDir::ScratchDir(const std::string& parent) : path_(parent + "/tensorferry-scratch-XXXXXX") {
-  Require(::mkdtemp(path_.data()) != nullptr, "make a directory in", parent);
-  ::chmod(path_.c_str(), S_IRWXU);  // Whatever the umask.
-}
-
-ScratchDir::~ScratchDir() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
 }
 
 Mapping::Mapping(const io::Fd& fd, std::size_t size, int protection, std::string_view path) {

@@ -3,13 +3,27 @@
 #include <cerrno>
 #include <cstddef>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 
 #include "io/fd.h"
 
-// System calls whose failure ends the work at hand.
+// System calls that throw when they fail.
 namespace tensorferry::cli {
+
+// A child process ended early or failed. It has said why on standard error, if it could.
+class ProcessFailed : public std::runtime_error {
+ public:
+  ProcessFailed(const std::string& message, int status)
+      : std::runtime_error(message), status_(status) {}
+
+  // The status that this program should exit with.
+  int status() const { return status_; }
+
+ private:
+  int status_;
+};
 
 // Throws "cannot <action> '<path>': <errno>" unless `succeeded`: as Exhausted where the cause is a
 // lack of room, and otherwise as InvalidArgument.
@@ -18,20 +32,6 @@ void Require(bool succeeded, std::string_view action, std::string_view path = {}
 io::Fd OpenFile(const std::string& path, int flags);
 
 void WriteAll(const io::Fd& fd, std::span<const std::byte> bytes, std::string_view path);
-
-// A fresh directory under `parent` for this user alone, removed with its contents.
-class ScratchDir {
- public:
-  explicit ScratchDir(const std::string& parent);
-  ~ScratchDir();
-  ScratchDir(const ScratchDir&) = delete;
-  ScratchDir& operator=(const ScratchDir&) = delete;
-
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
-};
 
 // A shared mapping of the start of a file.
 class Mapping {

@@ -12,16 +12,16 @@
 #include "config/yaml_file.h"
 #include "gateway/server.h"
 #include "inspect/checks.h"
-#include "inspect/subjects.h"
+#include "inspect/processes.h"
 
 namespace tensorferry::inspect {
 namespace {
 
 constexpr std::array kLevelNames = {"ok", "warning", "error"};
 
-using State = Subject::State;
+using State = PipelineProcess::State;
 
-std::vector<Subject> Subjects(cli::Invocation invocation) {
+std::vector<PipelineProcess> Subjects(cli::Invocation invocation) {
   const auto resolve = [&](const Config& beneath) {
     invocation.config = beneath;
     cli::ResolveSettings({}, invocation);
@@ -33,15 +33,15 @@ std::vector<Subject> Subjects(cli::Invocation invocation) {
 
   const pipeline::Spec spec = pipeline::Spec::Read(file);
   invocation.values[cli::kConfigFlag].clear();
-  std::vector<Subject> subjects = SubjectsOf(spec, resolve);
-  if (subjects.front().state == State::kToStart) gateway::CheckGateway(spec.gateway);
-  return subjects;
+  std::vector<PipelineProcess> processes = ProcessesOf(spec, resolve);
+  if (processes.front().state == State::kToStart) gateway::CheckGateway(spec.gateway);
+  return processes;
 }
 
-std::string DescribeStart(const std::vector<Subject>& subjects) {
-  if (subjects.size() == 1) return "an endpoint with these settings would start now";
+std::string DescribeStart(const std::vector<PipelineProcess>& processes) {
+  if (processes.size() == 1) return "an endpoint with these settings would start now";
   const auto count = [&](State state) {
-    return std::ranges::count(subjects, state, &Subject::state);
+    return std::ranges::count(processes, state, &PipelineProcess::state);
   };
   if (count(State::kRunning) == 0) {
     return "the gateway and each replica would start now. Handlers were not loaded";
@@ -52,38 +52,38 @@ std::string DescribeStart(const std::vector<Subject>& subjects) {
       count(State::kRunning), count(State::kToStart), count(State::kElsewhere));
 }
 
-// Really starts each, for a moment, so that the answer cannot differ from the truth.
-Finding TryToStart(const std::vector<Subject>& subjects) {
+// Starts each process's endpoint for a moment, so that the answer is what a real start would give.
+Finding TryToStart(const std::vector<PipelineProcess>& processes) {
   std::vector<Endpoint> together;
-  for (Subject subject : subjects) {
-    if (subject.state != State::kToStart) continue;
-    subject.config.log_level = LogLevel::kOff;
-    subject.config.cuda_device.reset();
+  for (PipelineProcess process : processes) {
+    if (process.state != State::kToStart) continue;
+    process.config.log_level = LogLevel::kOff;
+    process.config.cuda_device.reset();
     try {
-      together.emplace_back("", subject.config);
-      if (!subject.shares_node) together.pop_back();
+      together.emplace_back("", process.config);
+      if (!process.shares_node) together.pop_back();
     } catch (const Error& error) {
-      return {"start", Finding::Level::kError, subject.name + " would not start", error.what()};
+      return {"start", Finding::Level::kError, process.name + " would not start", error.what()};
     }
   }
-  return {.check = "start", .detail = DescribeStart(subjects)};
+  return {.check = "start", .detail = DescribeStart(processes)};
 }
 
 std::vector<Finding> Examine(const cli::Invocation& invocation) {
-  std::vector<Subject> subjects;
+  std::vector<PipelineProcess> processes;
   try {
-    subjects = Subjects(invocation);
+    processes = Subjects(invocation);
   } catch (const ConfigError& error) {
     return {{"start", Finding::Level::kError, "the settings are wrong, so nothing would start",
              error.what()}};
   }
-  const auto demand = [](const Subject& subject) {
-    return std::tuple(subject.state == State::kToStart, subject.state == State::kRunning,
-                      subject.config.arena_max);
+  const auto demand = [](const PipelineProcess& process) {
+    return std::tuple(process.state == State::kToStart, process.state == State::kRunning,
+                      process.config.arena_max);
   };
-  const Subject& largest = *std::ranges::max_element(subjects, {}, demand);
+  const PipelineProcess& largest = *std::ranges::max_element(processes, {}, demand);
   std::vector<Finding> findings = CheckMachine(largest.config, largest.state == State::kRunning);
-  findings.push_back(TryToStart(subjects));
+  findings.push_back(TryToStart(processes));
   return findings;
 }
 

@@ -1,6 +1,8 @@
 #include <cstdlib>
 
 #include "cli/pipeline_file.h"
+#include "cli/stop.h"
+#include "cli/terminal.h"
 #include "gateway/server.h"
 
 namespace tensorferry::cli {
@@ -16,7 +18,7 @@ int RunGatewayCommand(const Invocation& invocation) {
   if (invocation.Has("--grpc-listen")) spec.gateway.grpc_listen = invocation.Get("--grpc-listen");
   gateway::RunGateway(std::move(spec),
                       invocation.Has("--name") ? invocation.Get("--name") : "gateway",
-                      ServiceConfig(invocation, true));
+                      ServiceConfig(invocation, true), {PrintLine, AwaitStop});
   return EXIT_SUCCESS;
 }
 

@@ -41,18 +41,17 @@ int RunTop(const cli::Invocation& invocation) {
   const Duration interval = IntervalOf(invocation);
   const bool live =
       !invocation.Has("--once") && !invocation.Has("--json") && ::isatty(STDOUT_FILENO) != 0;
-  Census before = Census::Take(invocation.config);
-  if (live) Redraw(DrawCensus(before, {}));
+  NodeReports before = NodeReports::Take(invocation.config);
+  if (live) Redraw(DrawReports(before, {}));
   while (!cli::AwaitStop(interval)) {
-    Census census = Census::Take(invocation.config);
+    NodeReports node = NodeReports::Take(invocation.config);
     if (live) {
-      Redraw(DrawCensus(census, before));
-      before = std::move(census);
+      Redraw(DrawReports(node, before));
+      before = std::move(node);
       continue;
     }
-    for (const std::string& line : invocation.Has("--json")
-                                       ? std::vector{CensusJson(census, before)}
-                                       : DrawCensus(census, before))
+    for (const std::string& line : invocation.Has("--json") ? std::vector{ReportsJson(node, before)}
+                                                            : DrawReports(node, before))
       cli::PrintLine(line);
     return EXIT_SUCCESS;
   }

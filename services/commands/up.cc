@@ -4,13 +4,13 @@
 #include "cli/settings.h"
 #include "cli/stop.h"
 #include "config/settings.h"
-#include "up/fleet.h"
+#include "up/supervisor.h"
 
 namespace tensorferry::cli {
 namespace {
 
 int RunUp(const Invocation& invocation) {
-  up::Fleet::Options options;
+  up::Supervisor::Options options;
   const auto pass_on = [&](const std::string& flag, std::vector<std::string>& flags) {
     if (!invocation.Has(flag)) return;
     // The parser takes "--flag=" for a flag whose value is yet to come.
@@ -25,9 +25,9 @@ int RunUp(const Invocation& invocation) {
   // A handler's print would otherwise show late, or never.
   ::setenv("PYTHONUNBUFFERED", "1", 0);  // NOLINT(concurrency-mt-unsafe): there is one thread.
 
-  up::Fleet fleet(invocation.Get("FILE"), options);
-  while (!StopRequested()) fleet.Step();
-  fleet.Stop();
+  up::Supervisor supervisor(invocation.Get("FILE"), options);
+  while (!StopRequested()) supervisor.Step();
+  supervisor.Stop();
   return EXIT_SUCCESS;
 }
 

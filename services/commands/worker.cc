@@ -9,7 +9,7 @@
 #include "cli/pipeline_file.h"
 #include "cli/stop.h"
 #include "config/settings.h"
-#include "pipeline/launch.h"
+#include "pipeline/worker/launch.h"
 #include "worker/echo.h"
 #include "worker/init.h"
 

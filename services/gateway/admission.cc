@@ -14,49 +14,51 @@ using pipeline::Failure;
 
 Admission::Admission(const pipeline::GatewaySpec& limits, metrics::Recorder& recorder)
     : limits_(limits), recorder_(recorder) {
+  const base::MutexLock lock(mutex_);
   Publish();
 }
 
 void Admission::Close() {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   closed_ = true;
 }
 
 bool Admission::closed() const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   return closed_;
 }
 
 std::uint32_t Admission::requests() const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   return requests_;
 }
 
 std::uint64_t Admission::Used() const {
-  return bytes_ + (std::max(readers_, 1U) + std::max(ears_, 1U) - 2) * limits_.max_message;
+  return bytes_ + (std::max(readers_, 1U) + std::max(streams_, 1U) - 2) * limits_.max_message;
 }
 
-Admission::Ear::Ear(Admission& admission, base::Time until) : admission_(admission) {
+Admission::StreamReservation::StreamReservation(Admission& admission, base::Time until)
+    : admission_(admission) {
   const pipeline::GatewaySpec& limits = admission.limits_;
-  std::unique_lock lock(admission.mutex_);
-  const auto has_room = [&] {
-    return admission.ears_ == 0 ||
-           ((admission.ears_ + 1) * limits.max_message <= limits.max_bytes / 4 * 3 &&
+  base::MutexLock lock(admission.mutex_);
+  const auto has_room = [&]() TF_REQUIRES(admission.mutex_) {
+    return admission.streams_ == 0 ||
+           ((admission.streams_ + 1) * limits.max_message <= limits.max_bytes / 4 * 3 &&
             admission.Used() + limits.max_message <= limits.max_bytes);
   };
   if (!Await(admission.freed_, lock, until, has_room)) {
     throw Failure(Code::kResourceExhausted,
                   fmt::format("{} streams are open, and each sets gateway.max_message ({}) aside. "
                               "Lower that, or raise gateway.max_bytes ({})",
-                              admission.ears_, base::FormatBytes(limits.max_message),
+                              admission.streams_, base::FormatBytes(limits.max_message),
                               base::FormatBytes(limits.max_bytes)));
   }
-  ++admission.ears_;
+  ++admission.streams_;
 }
 
-Admission::Ear::~Ear() {
-  const std::lock_guard lock(admission_.mutex_);
-  --admission_.ears_;
+Admission::StreamReservation::~StreamReservation() {
+  const base::MutexLock lock(admission_.mutex_);
+  --admission_.streams_;
   admission_.freed_.notify_all();
 }
 
@@ -65,8 +67,8 @@ void Admission::Publish() {
   recorder_.Set(metrics::kGatewayBytes, {}, static_cast<double>(bytes_));
 }
 
-Admission::Pass::Pass(Admission& admission) : admission_(admission) {
-  const std::lock_guard lock(admission.mutex_);
+Admission::RequestReservation::RequestReservation(Admission& admission) : admission_(admission) {
+  const base::MutexLock lock(admission.mutex_);
   if (admission.closed_) throw Failure(Code::kUnavailable, "this gateway is stopping");
   if (admission.requests_ == admission.limits_.max_requests) {
     throw Failure(Code::kResourceExhausted,
@@ -77,20 +79,20 @@ Admission::Pass::Pass(Admission& admission) : admission_(admission) {
   admission.Publish();
 }
 
-Admission::Pass::~Pass() {
+Admission::RequestReservation::~RequestReservation() {
   EndRead();
-  const std::lock_guard lock(admission_.mutex_);
+  const base::MutexLock lock(admission_.mutex_);
   --admission_.requests_;
   admission_.bytes_ -= bytes_;
   admission_.Publish();
   admission_.freed_.notify_all();
 }
 
-void Admission::Pass::BeginRead(base::Time until) {
+void Admission::RequestReservation::BeginRead(base::Time until) {
   Admission& all = admission_;
-  std::unique_lock lock(all.mutex_);
-  // For this message, and for every reader's copy in the arena.
-  const auto has_room = [&] {
+  base::MutexLock lock(all.mutex_);
+  // There must be room for this message, and for every reader's copy of its message in the arena.
+  const auto has_room = [&]() TF_REQUIRES(all.mutex_) {
     return all.readers_ == 0 ||
            all.Used() + (all.readers_ + 2) * all.limits_.max_message <= all.limits_.max_bytes;
   };
@@ -108,14 +110,14 @@ void Admission::Pass::BeginRead(base::Time until) {
   reading_ = true;
 }
 
-void Admission::Pass::EndRead() {
+void Admission::RequestReservation::EndRead() {
   if (!std::exchange(reading_, false)) return;
-  const std::lock_guard lock(admission_.mutex_);
+  const base::MutexLock lock(admission_.mutex_);
   --admission_.readers_;
   admission_.freed_.notify_all();
 }
 
-void Admission::Pass::Charge(std::uint64_t bytes) {
+void Admission::RequestReservation::Charge(std::uint64_t bytes) {
   Admission& all = admission_;
   const std::uint64_t limit = all.limits_.max_bytes;
   if (bytes > limit - bytes_) {
@@ -123,7 +125,7 @@ void Admission::Pass::Charge(std::uint64_t bytes) {
                   fmt::format("the request takes {}, and gateway.max_bytes is {}",
                               base::FormatBytes(bytes_ + bytes), base::FormatBytes(limit)));
   }
-  const std::lock_guard lock(all.mutex_);
+  const base::MutexLock lock(all.mutex_);
   const std::uint64_t used = all.Used();
   if (used + bytes > limit) {
     throw Failure(

@@ -3,27 +3,27 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
-#include <mutex>
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "metrics/recorder.h"
-#include "pipeline/spec.h"
+#include "pipeline/spec/spec.h"
 
 namespace tensorferry::gateway {
 
 // Counts requests and bytes in flight against the gateway's limits. Thread-safe.
 class Admission {
  public:
-  // One request's share. What refuses throws Failure.
-  class Pass {
+  // One request's share of the limits. Each call throws Failure if the limits have no room.
+  class RequestReservation {
    public:
-    explicit Pass(Admission& admission);
-    ~Pass();
-    Pass(const Pass&) = delete;
-    Pass& operator=(const Pass&) = delete;
+    explicit RequestReservation(Admission& admission);
+    ~RequestReservation();
+    RequestReservation(const RequestReservation&) = delete;
+    RequestReservation& operator=(const RequestReservation&) = delete;
 
-    // A gRPC message's size is unknown until all of it is in memory, so reading one takes room for
-    // the largest. There is always room for one reader.
+    // A gRPC message's size is unknown until all of it is in memory, so a read reserves
+    // max_message until EndRead. One reader is always admitted, and others wait up to `until`.
     void BeginRead(base::Time until);
     void EndRead();
     void Charge(std::uint64_t bytes);
@@ -34,14 +34,14 @@ class Admission {
     bool reading_ = false;
   };
 
-  // The same room for a stream on which a request may come at any time. There is always room for
-  // one, and streams leave a quarter of max_bytes to others.
-  class Ear {
+  // Reserves max_message for a stream, on which a request may arrive at any time. One stream is
+  // always admitted, and together they leave a quarter of max_bytes to other calls.
+  class StreamReservation {
    public:
-    Ear(Admission& admission, base::Time until);
-    ~Ear();
-    Ear(const Ear&) = delete;
-    Ear& operator=(const Ear&) = delete;
+    StreamReservation(Admission& admission, base::Time until);
+    ~StreamReservation();
+    StreamReservation(const StreamReservation&) = delete;
+    StreamReservation& operator=(const StreamReservation&) = delete;
 
    private:
     Admission& admission_;
@@ -56,20 +56,21 @@ class Admission {
   bool has_waiting_readers() const { return waiting_ > 0; }
 
  private:
-  // With what is set aside for messages that are yet to come, but for the first of each kind.
-  std::uint64_t Used() const;
-  void Publish();
+  // The bytes charged, plus what readers and streams have reserved. The first reader and the first
+  // stream are free.
+  std::uint64_t Used() const TF_REQUIRES(mutex_);
+  void Publish() TF_REQUIRES(mutex_);
 
   const pipeline::GatewaySpec& limits_;
   metrics::Recorder& recorder_;
-  mutable std::mutex mutex_;
+  mutable base::Mutex mutex_;
   std::condition_variable freed_;
-  std::uint32_t requests_ = 0;
-  std::uint32_t readers_ = 0;
-  std::uint32_t ears_ = 0;
+  std::uint32_t requests_ TF_GUARDED_BY(mutex_) = 0;
+  std::uint32_t readers_ TF_GUARDED_BY(mutex_) = 0;
+  std::uint32_t streams_ TF_GUARDED_BY(mutex_) = 0;
   std::atomic<std::uint32_t> waiting_{0};
-  std::uint64_t bytes_ = 0;
-  bool closed_ = false;
+  std::uint64_t bytes_ TF_GUARDED_BY(mutex_) = 0;
+  bool closed_ TF_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tensorferry::gateway

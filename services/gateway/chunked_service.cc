@@ -1,4 +1,4 @@
-// Our own call, with tensors in chunks.
+// Tensorferry's own gRPC service, which carries tensors in chunks.
 
 #include <fmt/core.h>
 
@@ -30,28 +30,28 @@ protocol::Layout LayoutOf(const v1::Header& header) {
   return layout;
 }
 
-// Of a field that comes twice, protobuf keeps the last.
-void AppendChunk(const IncomingFrame& frame, Inputs& inputs) {
-  if (frame.bulk().empty()) return;
-  for (const std::string_view part : frame.bulk().back().parts) inputs.Append(part);
+// If the chunk field comes twice, the last counts, as in protobuf.
+void AppendChunk(const RawRequest& raw, Inputs& inputs) {
+  if (raw.bulk().empty()) return;
+  for (const std::string_view part : raw.bulk().back().parts) inputs.Append(part);
 }
 
 void ReadChunks(Inference& inference) {
   v1::InferRequest first;
   Inputs& inputs = [&]() -> Inputs& {
-    const IncomingFrame frame = inference.ReadFirst(kChunkField);
-    inference.Parse(frame, first);
+    const RawRequest raw = inference.ReadFirst(kChunkField);
+    inference.Parse(raw, first);
     inference.Describe(first.pipeline(), first.request_id(), first.parameters());
     Inputs& expected = inference.Expect(LayoutOf(first.header()));
-    AppendChunk(frame, expected);
+    AppendChunk(raw, expected);
     return expected;
   }();
   inference.EndRead();
-  while (const std::optional<IncomingFrame> frame = inference.Read(kChunkField)) {
+  while (const std::optional<RawRequest> raw = inference.Read(kChunkField)) {
     v1::InferRequest later;
-    inference.Parse(*frame, later);
+    inference.Parse(*raw, later);
     if (later.has_header()) throw InvalidArgument("a call has one header, in its first request");
-    AppendChunk(*frame, inputs);
+    AppendChunk(*raw, inputs);
   }
   inference.Send(first.header().meta());
 }
@@ -68,11 +68,11 @@ void WriteChunks(Inference& inference, const Message& message) {
     out.set_dtype_lanes(tensor.dtype().lanes);
     out.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
   }
-  OutgoingFrame frame(response);
-  OutgoingFrame chunk;
+  RawResponse raw(response);
+  RawResponse chunk;
   const auto flush = [&] {
-    frame.AppendField(v1::InferResponse::kChunkFieldNumber, std::exchange(chunk, {}));
-    inference.Write(std::exchange(frame, {}));
+    raw.AppendField(v1::InferResponse::kChunkFieldNumber, std::exchange(chunk, {}));
+    inference.Write(std::exchange(raw, {}));
   };
   for (const Tensor& tensor : tensors) {
     for (std::span<const std::byte> left = tensor.bytes(); !left.empty();) {
@@ -85,23 +85,22 @@ void WriteChunks(Inference& inference, const Message& message) {
   flush();
 }
 
-class ChunkedService final : public RawService<v1::GatewayService, v1::InferRequest> {
- public:
-  explicit ChunkedService(Core& core) {
-    ServeRaw("Infer", [&core](grpc::ServerContext& context, RawStream& stream) {
-      return ServeOne(core, context, stream, [](Inference& inference) {
-        ReadChunks(inference);
-        while (const std::optional<Message> message = inference.Next())
-          WriteChunks(inference, *message);
-      });
-    });
-  }
-};
+grpc::Status ServeInfer(GatewayState& gateway, Call& call) {
+  return ServeOne(gateway, call, [](Inference& inference) {
+    ReadChunks(inference);
+    while (const std::optional<Message> message = inference.Next())
+      WriteChunks(inference, *message);
+  });
+}
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeChunkedService(Core& core) {
-  return std::make_unique<ChunkedService>(core);
+RpcService AddChunkedService(grpc::ServerBuilder& builder) {
+  using Service = v1::GatewayService::WithRawMethod_Infer<v1::GatewayService::Service>;
+  auto service = std::make_unique<Service>();
+  builder.RegisterService(service.get());
+  RawMethod infer{std::bind_front(&Service::RequestInfer, service.get()), ServeInfer};
+  return {std::move(service), std::move(infer)};
 }
 
 }  // namespace tensorferry::gateway

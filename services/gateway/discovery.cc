@@ -54,7 +54,7 @@ Discovery::Discovery(const pipeline::Spec& spec) : spec_(spec) {
 
 Discovery::~Discovery() {
   {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     stopping_ = true;
   }
   stop_.notify_all();
@@ -63,7 +63,7 @@ Discovery::~Discovery() {
 
 std::multimap<std::string, std::string> Discovery::List() const {
   std::multimap<std::string, std::string> all;
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   for (const pipeline::StageSpec& stage : spec_.stages) {
     for (const pipeline::ReplicaSpec& replica : stage.replicas) {
       if (!IsDns(replica)) all.emplace(replica.text, stage.name);
@@ -77,8 +77,8 @@ std::multimap<std::string, std::string> Discovery::List() const {
 
 void Discovery::Watch() {
   const auto pause = [this](Duration time) {
-    std::unique_lock lock(mutex_);
-    return !stop_.wait_for(lock, time, [this] { return stopping_; });
+    base::MutexLock lock(mutex_);
+    return !stop_.wait_for(lock, time, [this]() TF_REQUIRES(mutex_) { return stopping_; });
   };
   do {
     for (const pipeline::StageSpec& stage : spec_.stages) {
@@ -95,14 +95,14 @@ void Discovery::Refresh(const pipeline::ReplicaSpec& replica) {
     for (const std::string& host : LookUp(replica.host)) {
       addresses.push_back(transport::Address{.host = host, .port = replica.port}.ToString());
     }
-    troubles_.erase(replica.text);
+    last_errors_.erase(replica.text);
   } catch (const ConfigError& error) {
-    if (std::exchange(troubles_[replica.text], error.what()) != error.what())
+    if (std::exchange(last_errors_[replica.text], error.what()) != error.what())
       base::Log(LogLevel::kWarning, "{}", error.what());
-    // While the resolver is down, what it last said stands.
+    // While the resolver is down, keep its last answer.
     if (dynamic_cast<const NoSuchHost*>(&error) == nullptr) return;
   }
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   found_[replica.text] = std::move(addresses);
 }
 

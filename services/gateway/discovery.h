@@ -2,23 +2,23 @@
 
 #include <condition_variable>
 #include <map>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "pipeline/spec.h"
+#include "base/mutex.h"
+#include "pipeline/spec/spec.h"
 
 namespace tensorferry::gateway {
 
-// A host's numeric addresses. Throws ConfigError, which for a name that has none is NoSuchHost.
+// A host's numeric addresses. Throws NoSuchHost if it has none, and otherwise ConfigError.
 std::vector<std::string> LookUp(const std::string& host);
 
 struct NoSuchHost : ConfigError {
   using ConfigError::ConfigError;
 };
 
-// Where the replicas of each stage are said to be. It looks DNS names up again and again, on a
+// The addresses that the pipeline file lists for each stage. It looks DNS names up regularly, on a
 // thread of its own, since a resolver can take seconds.
 class Discovery {
  public:
@@ -35,11 +35,12 @@ class Discovery {
   void Refresh(const pipeline::ReplicaSpec& replica);
 
   const pipeline::Spec& spec_;
-  mutable std::mutex mutex_;
+  mutable base::Mutex mutex_;
   std::condition_variable stop_;
-  bool stopping_ = false;
-  std::map<std::string, std::vector<std::string>> found_;  // By the replica's text.
-  std::map<std::string, std::string> troubles_;
+  bool stopping_ TF_GUARDED_BY(mutex_) = false;
+  std::map<std::string, std::vector<std::string>> found_
+      TF_GUARDED_BY(mutex_);                        // By the replica's text.
+  std::map<std::string, std::string> last_errors_;  // Only the thread uses this.
   std::thread thread_;
 };
 

@@ -13,18 +13,18 @@ namespace tensorferry::gateway {
 namespace {
 
 constexpr Duration kIdleTick = std::chrono::milliseconds(400);
-constexpr Duration kLastWords = std::chrono::seconds(2);
-constexpr Duration kTimeForCause = std::chrono::milliseconds(250);
-// So much of the client's id shows in the transport's.
+constexpr Duration kCloseTimeout = std::chrono::seconds(2);
+constexpr Duration kWaitForCause = std::chrono::milliseconds(250);
+// The endpoint's request id begins with up to this much of the client's.
 constexpr std::size_t kShownIdBytes = 128;
 
 }  // namespace
 
 Dispatcher::Dispatcher(const pipeline::Spec& spec, pipeline::Service& service)
     : service_(service),
-      salt_(base::RandomId()),
+      first_id_(base::RandomId()),
       self_(pipeline::ToParty(service.self())),
-      roster_(spec, service) {
+      replicas_(spec, service) {
   thread_ = base::StartThread("tf-dispatch", [this] {
     service_.Serve(
         [this](const pb::Envelope& envelope, const Message& message) { Handle(envelope, message); },
@@ -33,22 +33,22 @@ Dispatcher::Dispatcher(const pipeline::Spec& spec, pipeline::Service& service)
 }
 
 Dispatcher::~Dispatcher() {
-  service_.Close(kLastWords);
+  service_.Close(kCloseTimeout);
   thread_.join();
 }
 
 bool Dispatcher::IsReady(const pipeline::PipelineSpec& pipeline) const {
-  const std::lock_guard lock(mutex_);
-  return roster_.Lacking(pipeline) == nullptr;
+  const base::MutexLock lock(mutex_);
+  return replicas_.FirstUnreadyStage(pipeline) == nullptr;
 }
 
 void Dispatcher::Handle(const pb::Envelope& envelope, const Message& message) {
-  const std::lock_guard lock(mutex_);
-  const auto found = exchanges_.find(envelope.request());
+  const base::MutexLock lock(mutex_);
+  const auto found = requests_.find(envelope.request());
   if (envelope.has_status()) {
-    roster_.OnStatus(message.sender(), envelope.status());
-    roster_changed_.notify_all();
-  } else if (found != exchanges_.end()) {
+    replicas_.OnStatus(message.sender(), envelope.status());
+    replicas_changed_.notify_all();
+  } else if (found != requests_.end()) {
     found->second->Handle(envelope, message);
   } else if (envelope.has_failure()) {
     TellToCancel(pipeline::ToParty(message.sender()), envelope.request());
@@ -56,22 +56,22 @@ void Dispatcher::Handle(const pb::Envelope& envelope, const Message& message) {
 }
 
 Duration Dispatcher::Tick() {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   std::set<std::uint64_t> live = service_.LivePeers();
-  roster_.ForgetAllBut(live);
-  std::erase_if(live, [this](std::uint64_t instance) { return roster_.IsGivenUp(instance); });
-  for (const auto& [id, exchange] : exchanges_) exchange->Check(live);
-  roster_.Tick([this](std::uint64_t instance) {
-    return std::ranges::any_of(exchanges_,
+  replicas_.ForgetAllBut(live);
+  std::erase_if(live, [this](std::uint64_t instance)
+                          TF_REQUIRES(mutex_) { return replicas_.IsGivenUp(instance); });
+  for (const auto& [id, request] : requests_) request->Check(live);
+  replicas_.Tick([this](std::uint64_t instance) TF_REQUIRES(mutex_) {
+    return std::ranges::any_of(requests_,
                                [&](const auto& entry) { return entry.second->Needs(instance); });
   });
-  return exchanges_.empty() ? kIdleTick : pipeline::Service::kBusyTick;
+  return requests_.empty() ? kIdleTick : pipeline::Service::kBusyTick;
 }
 
 void Dispatcher::Fail(const std::string& id, const Failure& failure) {
-  const std::lock_guard lock(mutex_);
-  if (const auto found = exchanges_.find(id); found != exchanges_.end())
-    found->second->Fail(failure);
+  const base::MutexLock lock(mutex_);
+  if (const auto found = requests_.find(id); found != requests_.end()) found->second->Fail(failure);
 }
 
 void Dispatcher::TellToCancel(const pb::Party& party, const std::string& id) {
@@ -80,83 +80,86 @@ void Dispatcher::TellToCancel(const pb::Party& party, const std::string& id) {
   service_.Tell(pipeline::ToPeer(party), envelope);
 }
 
-Dispatcher::Exchange::Exchange(Dispatcher& dispatcher, const pipeline::PipelineSpec& pipeline,
-                               pb::Route about, base::Time deadline)
+Dispatcher::RoutedRequest::RoutedRequest(Dispatcher& dispatcher,
+                                         const pipeline::PipelineSpec& pipeline, pb::Route route,
+                                         base::Time deadline)
     : dispatcher_(dispatcher) {
-  Roster& roster = dispatcher.roster_;
-  std::unique_lock lock(dispatcher.mutex_);
-  roster.ForgetAllBut(dispatcher.service_.LivePeers());
+  ReplicaSet& replicas = dispatcher.replicas_;
+  base::MutexLock lock(dispatcher.mutex_);
+  replicas.ForgetAllBut(dispatcher.service_.LivePeers());
   const base::Time give_up =
       base::After(base::Clock::now(), dispatcher.service_.config().peer_timeout);
-  if (!Await(dispatcher.roster_changed_, lock, give_up,
-             [&] { return roster.Lacking(pipeline) == nullptr; })) {
-    throw Failure(Code::kUnavailable, fmt::format("stage {} has no ready replica",
-                                                  base::Quote(*roster.Lacking(pipeline))));
+  if (!Await(dispatcher.replicas_changed_, lock, give_up,
+             [&] { return replicas.FirstUnreadyStage(pipeline) == nullptr; })) {
+    throw Failure(Code::kUnavailable,
+                  fmt::format("stage {} has no ready replica",
+                              base::Quote(*replicas.FirstUnreadyStage(pipeline))));
   }
-  roster.Choose(pipeline, about);
-  for (const pb::Hop& hop : about.hops()) hops_.push_back({hop.replicas(0)});
-  // Clients may repeat an id, and the transport remembers those that were cancelled.
-  const std::string id = fmt::format("{}#{:x}", about.client_id().substr(0, kShownIdBytes),
-                                     dispatcher.salt_ + ++dispatcher.started_);
-  outlet_.emplace(dispatcher.service_,
-                  pipeline::Outlet::Setup{
-                      id, std::move(about), 0, dispatcher.self_, deadline,
+  replicas.Choose(pipeline, route);
+  for (const pb::Hop& hop : route.hops()) hops_.push_back({hop.replicas(0)});
+  // Clients may repeat an id, and endpoints remember the ids that were cancelled.
+  const std::string id = fmt::format("{}#{:x}", route.client_id().substr(0, kShownIdBytes),
+                                     dispatcher.first_id_ + ++dispatcher.started_);
+  output_.emplace(dispatcher.service_,
+                  pipeline::EdgeSender::Setup{
+                      id, std::move(route), 0, dispatcher.self_, deadline,
                       [&dispatcher, id](const Failure& failure) { dispatcher.Fail(id, failure); }});
-  dispatcher.exchanges_.emplace(id, this);
-  for (const Hop& hop : hops_) roster.AddLoad(hop.replica.instance(), 1);
+  dispatcher.requests_.emplace(id, this);
+  for (const Hop& hop : hops_) replicas.AddLoad(hop.replica.instance(), 1);
 }
 
-Dispatcher::Exchange::~Exchange() {
-  const std::lock_guard lock(dispatcher_.mutex_);
+Dispatcher::RoutedRequest::~RoutedRequest() {
+  const base::MutexLock lock(dispatcher_.mutex_);
   Fail({Code::kCancelled, "the call has ended"});
-  dispatcher_.exchanges_.erase(id());
+  dispatcher_.requests_.erase(id());
 }
 
-void Dispatcher::Exchange::Send(TensorList tensors, const std::string& meta) {
+void Dispatcher::RoutedRequest::Send(TensorList tensors, const std::string& meta) {
   try {
-    outlet_->Send(tensors, meta);
+    output_->Send(tensors, meta);
     {
-      const std::lock_guard lock(dispatcher_.mutex_);
-      OnPassed(0, *outlet_->receiver());
+      const base::MutexLock lock(dispatcher_.mutex_);
+      OnPassed(0, *output_->receiver());
     }
-    outlet_->End();
+    output_->End();
   } catch (const Error& error) {
-    // An earlier failure is the cause, and stands.
-    const std::lock_guard lock(dispatcher_.mutex_);
+    // If the request has already failed, that failure is the cause and is kept.
+    const base::MutexLock lock(dispatcher_.mutex_);
     Fail({Failure::Of(error).code(),
           fmt::format("cannot send to stage {}: {}",
-                      base::Quote(outlet_->setup().route.hops(0).stage()), error.what())});
+                      base::Quote(output_->setup().route.hops(0).stage()), error.what())});
   }
 }
 
-std::optional<Message> Dispatcher::Exchange::Next() {
-  std::unique_lock lock(dispatcher_.mutex_);
-  if (!Await(changed_, lock, outlet_->setup().deadline,
-             [this] { return ended_ || !outputs_.empty(); })) {
+std::optional<Message> Dispatcher::RoutedRequest::Next() {
+  base::MutexLock lock(dispatcher_.mutex_);
+  if (!Await(changed_, lock, output_->setup().deadline,
+             [this]() TF_REQUIRES(dispatcher_.mutex_) { return ended_ || !outputs_.empty(); })) {
     Fail({Code::kCancelled, "the call has ended"});
   }
   if (outputs_.empty() && failure_) throw Failure(*failure_);
   if (outputs_.empty()) return std::nullopt;
   Message message = std::move(outputs_.front());
   outputs_.pop_front();
-  if (const auto credit = inlet_.Take(id(), message); credit && !ended_)
-    dispatcher_.service_.Tell(inlet_.sender(), *credit);
+  if (const auto credit = input_.Take(id(), message); credit && !ended_)
+    dispatcher_.service_.Tell(input_.sender(), *credit);
   return message;
 }
 
-void Dispatcher::Exchange::Handle(const pb::Envelope& envelope, const Message& message) {
+void Dispatcher::RoutedRequest::Handle(const pb::Envelope& envelope, const Message& message) {
+  dispatcher_.mutex_.AssertHeld();
   if (ended_) return;
   if (envelope.has_failure()) {
     OnFailure({pipeline::FailureCode(envelope.failure().code()), envelope.failure().text()});
   } else if (envelope.has_passed()) {
     OnPassed(envelope.passed().position(), envelope.passed().replica());
   } else if (envelope.has_complete()) {
-    // Word that it was passed on may have died with the hop before.
+    // The previous hop may have died before it reported passing the request on.
     OnPassed(std::size_t{envelope.complete().position()} + 1, pipeline::ToParty(message.sender()));
     OnComplete(envelope.complete().position());
   } else if (envelope.has_data() && !failure_) {
     try {
-      std::optional<Message> output = inlet_.Accept(envelope.data(), message);
+      std::optional<Message> output = input_.Accept(envelope.data(), message);
       if (output) outputs_.push_back(std::move(*output));
       for (std::size_t i = 0; envelope.data().end() && i < hops_.size(); ++i) OnComplete(i);
       ended_ = envelope.data().end();
@@ -167,27 +170,29 @@ void Dispatcher::Exchange::Handle(const pb::Envelope& envelope, const Message& m
   }
 }
 
-// A receiver sees only a gap. Its sender, who may be about to report, knows the cause.
-void Dispatcher::Exchange::OnFailure(const Failure& failure) {
+// A receiver that reports lost data has seen only a gap. Its sender knows the cause, so wait a
+// moment for the sender to report.
+void Dispatcher::RoutedRequest::OnFailure(const Failure& failure) {
   if (failure.code() != Code::kDataLoss) return Fail(failure);
   if (failure_) return;
   failure_ = failure;
-  fail_at_ = base::Clock::now() + kTimeForCause;
+  fail_at_ = base::Clock::now() + kWaitForCause;
 }
 
-void Dispatcher::Exchange::OnPassed(std::size_t position, const pb::Party& replica) {
+void Dispatcher::RoutedRequest::OnPassed(std::size_t position, const pb::Party& replica) {
   if (position >= hops_.size() || hops_[position].holds || hops_[position].complete) return;
-  dispatcher_.roster_.AddLoad(hops_[position].replica.instance(), -1);
-  dispatcher_.roster_.AddLoad(replica.instance(), 1);
+  dispatcher_.replicas_.AddLoad(hops_[position].replica.instance(), -1);
+  dispatcher_.replicas_.AddLoad(replica.instance(), 1);
   hops_[position] = {.replica = replica, .holds = true};
 }
 
-void Dispatcher::Exchange::OnComplete(std::size_t position) {
+void Dispatcher::RoutedRequest::OnComplete(std::size_t position) {
   if (position >= hops_.size() || std::exchange(hops_[position].complete, true)) return;
-  dispatcher_.roster_.AddLoad(hops_[position].replica.instance(), -1);
+  dispatcher_.replicas_.AddLoad(hops_[position].replica.instance(), -1);
 }
 
-void Dispatcher::Exchange::Fail(const Failure& failure) {
+void Dispatcher::RoutedRequest::Fail(const Failure& failure) {
+  dispatcher_.mutex_.AssertHeld();
   if (std::exchange(ended_, true)) return;
   failure_ = failure;
   CancelEverywhere();
@@ -195,11 +200,11 @@ void Dispatcher::Exchange::Fail(const Failure& failure) {
   changed_.notify_all();
 }
 
-// Where it is not known who holds the request, any candidate may, or may be about to.
-void Dispatcher::Exchange::CancelEverywhere() {
+// If it is not yet known which replica of a stage has the request, every candidate is told.
+void Dispatcher::RoutedRequest::CancelEverywhere() {
   for (std::size_t i = 0; i < hops_.size(); ++i) {
     if (hops_[i].complete) continue;
-    for (const pb::Party& party : outlet_->setup().route.hops(static_cast<int>(i)).replicas()) {
+    for (const pb::Party& party : output_->setup().route.hops(static_cast<int>(i)).replicas()) {
       if (!hops_[i].holds || party.instance() == hops_[i].replica.instance())
         dispatcher_.TellToCancel(party, id());
     }
@@ -207,11 +212,12 @@ void Dispatcher::Exchange::CancelEverywhere() {
   try {
     dispatcher_.service_.endpoint().Cancel(id());
   } catch (const Closed&) {
-    // The workers see the gateway go.
+    // Workers cancel the requests of a gateway that has closed.
   }
 }
 
-void Dispatcher::Exchange::Check(const std::set<std::uint64_t>& live) {
+void Dispatcher::RoutedRequest::Check(const std::set<std::uint64_t>& live) {
+  dispatcher_.mutex_.AssertHeld();
   if (ended_) return;
   if (base::Clock::now() >= fail_at_) Fail(Failure(*failure_));
   if (dispatcher_.service_.IsCancelled(id()))
@@ -221,15 +227,16 @@ void Dispatcher::Exchange::Check(const std::set<std::uint64_t>& live) {
     if (!hop.holds || hop.complete || live.contains(hop.replica.instance())) continue;
     Fail({Code::kUnavailable,
           fmt::format("stage {} ({}): the worker was lost while it held the request",
-                      base::Quote(outlet_->setup().route.hops(static_cast<int>(i)).stage()),
+                      base::Quote(output_->setup().route.hops(static_cast<int>(i)).stage()),
                       base::Printable(hop.replica.name()))});
   }
 }
 
-bool Dispatcher::Exchange::Needs(std::uint64_t instance) const {
+bool Dispatcher::RoutedRequest::Needs(std::uint64_t instance) const {
+  dispatcher_.mutex_.AssertHeld();
   for (std::size_t i = 0; i < hops_.size(); ++i) {
     if (hops_[i].complete) continue;
-    const auto& candidates = outlet_->setup().route.hops(static_cast<int>(i)).replicas();
+    const auto& candidates = output_->setup().route.hops(static_cast<int>(i)).replicas();
     if (hops_[i].holds ? hops_[i].replica.instance() == instance
                        : std::ranges::count(candidates, instance, &pb::Party::instance) > 0) {
       return true;

@@ -3,14 +3,14 @@
 #include <condition_variable>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "gateway/roster.h"
-#include "pipeline/link.h"
+#include "base/mutex.h"
+#include "gateway/replica_set.h"
+#include "pipeline/edge.h"
 
 namespace tensorferry::gateway {
 
@@ -20,7 +20,7 @@ using pipeline::Failure;
 // Sends requests into pipelines and follows them until they come out. Thread-safe.
 class Dispatcher {
  public:
-  class Exchange;
+  class RoutedRequest;
 
   Dispatcher(const pipeline::Spec& spec, pipeline::Service& service);
   // Closes the service.
@@ -37,31 +37,31 @@ class Dispatcher {
   void TellToCancel(const pb::Party& party, const std::string& id);
 
   pipeline::Service& service_;
-  const std::uint64_t salt_;
+  const std::uint64_t first_id_;
   pb::Party self_;
 
-  mutable std::mutex mutex_;
-  std::condition_variable roster_changed_;
-  Roster roster_;
-  std::map<std::string, Exchange*> exchanges_;
-  std::uint64_t started_ = 0;
+  mutable base::Mutex mutex_;
+  std::condition_variable replicas_changed_;
+  ReplicaSet replicas_ TF_GUARDED_BY(mutex_);
+  std::map<std::string, RoutedRequest*> requests_ TF_GUARDED_BY(mutex_);
+  std::uint64_t started_ TF_GUARDED_BY(mutex_) = 0;
 
   std::thread thread_;
 };
 
-// One request's passage, for one thread at a time. Its calls throw Failure, and their waits end
+// One request in a pipeline, for one thread at a time. Its calls throw Failure, and their waits end
 // with a base::Interrupt. Destroying it before the end cancels the request everywhere.
-class Dispatcher::Exchange {
+class Dispatcher::RoutedRequest {
  public:
-  // Chooses the route, waiting a while for a stage that has no ready replica. `about` has all but
-  // the hops.
-  Exchange(Dispatcher& dispatcher, const pipeline::PipelineSpec& pipeline, pb::Route about,
-           base::Time deadline);
-  ~Exchange();
-  Exchange(const Exchange&) = delete;
-  Exchange& operator=(const Exchange&) = delete;
+  // Chooses the route, waiting a while for a stage that has no ready replica. `route` comes with
+  // everything but the hops.
+  RoutedRequest(Dispatcher& dispatcher, const pipeline::PipelineSpec& pipeline, pb::Route route,
+                base::Time deadline);
+  ~RoutedRequest();
+  RoutedRequest(const RoutedRequest&) = delete;
+  RoutedRequest& operator=(const RoutedRequest&) = delete;
 
-  // The request's one input.
+  // Sends the request's one input message.
   void Send(TensorList tensors, const std::string& meta);
   // The next output, or nothing after the last.
   std::optional<Message> Next();
@@ -75,27 +75,30 @@ class Dispatcher::Exchange {
     bool complete = false;  // The next hop has all that it had to send.
   };
 
-  // With the dispatcher's lock.
+  // The dispatcher calls these with its lock held. They assert that instead of requiring it, since
+  // the analysis cannot tell that the caller is `dispatcher_`.
   void Handle(const pb::Envelope& envelope, const Message& message);
-  void OnPassed(std::size_t position, const pb::Party& replica);
-  void OnComplete(std::size_t position);
   void Fail(const Failure& failure);
-  void OnFailure(const Failure& failure);
   void Check(const std::set<std::uint64_t>& live);
   bool Needs(std::uint64_t instance) const;
-  void CancelEverywhere();
 
-  const std::string& id() const { return outlet_->setup().request; }
+  void OnPassed(std::size_t position, const pb::Party& replica) TF_REQUIRES(dispatcher_.mutex_);
+  void OnComplete(std::size_t position) TF_REQUIRES(dispatcher_.mutex_);
+  void OnFailure(const Failure& failure) TF_REQUIRES(dispatcher_.mutex_);
+  void CancelEverywhere() TF_REQUIRES(dispatcher_.mutex_);
+
+  const std::string& id() const { return output_->setup().request; }
 
   Dispatcher& dispatcher_;
-  std::optional<pipeline::Outlet> outlet_;
-  pipeline::Inlet inlet_;
+  std::optional<pipeline::EdgeSender> output_;
+  pipeline::EdgeReceiver input_ TF_GUARDED_BY(dispatcher_.mutex_);
   std::condition_variable changed_;
-  std::vector<Hop> hops_;
-  std::deque<Message> outputs_;
-  std::optional<Failure> failure_;
-  base::Time fail_at_ = base::kNever;
-  bool ended_ = false;  // Well or badly. Outputs may still be waiting.
+  std::vector<Hop> hops_ TF_GUARDED_BY(dispatcher_.mutex_);
+  std::deque<Message> outputs_ TF_GUARDED_BY(dispatcher_.mutex_);
+  std::optional<Failure> failure_ TF_GUARDED_BY(dispatcher_.mutex_);
+  base::Time fail_at_ TF_GUARDED_BY(dispatcher_.mutex_) = base::kNever;
+  bool ended_ TF_GUARDED_BY(dispatcher_.mutex_) =
+      false;  // With or without a failure. Outputs may still be waiting.
 };
 
 }  // namespace tensorferry::gateway

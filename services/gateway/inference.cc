@@ -15,12 +15,12 @@ namespace {
 
 constexpr std::size_t kLongestId = 1024;
 constexpr std::size_t kLongestParameters = kMiB;
-// A byte of protobuf can be a 64-bit number.
+// Parsing can turn one byte of protobuf into a 64-bit number.
 constexpr std::uint64_t kParsedGrowth = 8;
 // A client's own timer and ours do not run out at the same instant.
 constexpr Duration kDeadlineSlack = std::chrono::milliseconds(10);
 
-// W3C Trace Context has one that is malformed ignored.
+// W3C Trace Context says to ignore a malformed header.
 bool IsTraceparent(std::string_view text) {
   constexpr std::string_view kForm = "00-00000000000000000000000000000000-0000000000000000-00";
   return std::ranges::equal(text, kForm, [](char c, char form) {
@@ -42,20 +42,23 @@ LogLevel LevelOf(Code code) {
 
 }  // namespace
 
-Inference::Inference(Core& core, Call& call)
-    : core_(core), call_(call), deadline_(call.Deadline(core.spec.gateway.request_timeout)) {
-  about_.set_client_id(HeaderOf(call.context(), "x-request-id"));
+Inference::Inference(GatewayState& gateway, Call& call)
+    : gateway_(gateway),
+      call_(call),
+      deadline_(call.Deadline(gateway.spec.gateway.request_timeout)) {
+  route_.set_client_id(HeaderOf(call.context(), "x-request-id"));
   if (const std::string trace = HeaderOf(call.context(), "traceparent"); IsTraceparent(trace))
-    about_.set_traceparent(trace);
+    route_.set_traceparent(trace);
 }
 
 Inference::~Inference() {
   const std::string name = pipeline_ != nullptr ? pipeline_->name : "";
-  core_.service.recorder().Add(metrics::kGatewayRequests, {name, std::string(NameOf(outcome_))});
+  gateway_.service.recorder().Add(metrics::kGatewayRequests, {name, std::string(NameOf(outcome_))});
   if (outcome_ != Code::kOk) return;
-  core_.service.recorder().Observe(metrics::kGatewaySeconds, {name}, base::Clock::now() - started_);
+  gateway_.service.recorder().Observe(metrics::kGatewaySeconds, {name},
+                                      base::Clock::now() - started_);
   base::Log(LogLevel::kDebug, "{} is done",
-            pipeline::DescribeRequest(about_.client_id(), about_.traceparent()));
+            pipeline::DescribeRequest(route_.client_id(), route_.traceparent()));
 }
 
 std::optional<Failure> Inference::Attempt(const std::function<void()>& steps) {
@@ -65,7 +68,7 @@ std::optional<Failure> Inference::Attempt(const std::function<void()>& steps) {
     steps();
     return std::nullopt;
   } catch (const std::exception& error) {
-    exchange_.reset();
+    routed_.reset();
     inputs_.reset();
     Failure failure = Failure::Of(error);
     if (base::Clock::now() + kDeadlineSlack >= deadline_) {
@@ -76,37 +79,38 @@ std::optional<Failure> Inference::Attempt(const std::function<void()>& steps) {
     }
     outcome_ = failure.code();
     base::Log(LevelOf(outcome_), "{} ends with {}: {}",
-              pipeline::DescribeRequest(about_.client_id(), about_.traceparent()), NameOf(outcome_),
+              pipeline::DescribeRequest(route_.client_id(), route_.traceparent()), NameOf(outcome_),
               failure.what());
     return failure;
   }
 }
 
 void Inference::Admit() {
-  core_.Authenticate(call_.context());
-  pass_.emplace(core_.admission);
+  gateway_.Authenticate(call_.context());
+  reservation_.emplace(gateway_.admission);
 }
 
-IncomingFrame Inference::ReadFirst(int bulk_field) {
-  pass_->BeginRead(base::After(base::Clock::now(), core_.service.config().send_timeout));
+RawRequest Inference::ReadFirst(int bulk_field) {
+  reservation_->BeginRead(base::After(base::Clock::now(), gateway_.service.config().send_timeout));
   // A silent client must not keep others out.
-  const base::Time yield_at = base::After(base::Clock::now(), core_.service.config().peer_timeout);
+  const base::Time yield_at =
+      base::After(base::Clock::now(), gateway_.service.config().peer_timeout);
   const auto overdue = [&] {
     return base::Clock::now() >
-           (core_.admission.has_waiting_readers() ? std::min(yield_at, deadline_) : deadline_);
+           (gateway_.admission.has_waiting_readers() ? std::min(yield_at, deadline_) : deadline_);
   };
   grpc::ByteBuffer buffer;
   if (!call_.Read(buffer, overdue)) throw InvalidArgument("the call has no request");
   return Open(buffer, bulk_field);
 }
 
-std::optional<IncomingFrame> Inference::Read(int bulk_field) {
+std::optional<RawRequest> Inference::Read(int bulk_field) {
   grpc::ByteBuffer buffer;
   if (!call_.Read(buffer, [this] { return base::Clock::now() > deadline_; })) return std::nullopt;
   return Open(buffer, bulk_field);
 }
 
-IncomingFrame Inference::Open(grpc::ByteBuffer& buffer, int bulk_field) const {
+RawRequest Inference::Open(grpc::ByteBuffer& buffer, int bulk_field) const {
   if (buffer.Length() > limits().max_message) {
     throw Failure(
         Code::kResourceExhausted,
@@ -116,44 +120,45 @@ IncomingFrame Inference::Open(grpc::ByteBuffer& buffer, int bulk_field) const {
   return {buffer, bulk_field};
 }
 
-void Inference::Parse(const IncomingFrame& frame, google::protobuf::MessageLite& message) {
-  if (frame.rest_size() > 4 * kKiB) pass_->Charge(kParsedGrowth * frame.rest_size());
-  frame.ParseRest(message);
+void Inference::Parse(const RawRequest& raw, google::protobuf::MessageLite& message) {
+  if (raw.rest_size() > 4 * kKiB) reservation_->Charge(kParsedGrowth * raw.rest_size());
+  raw.ParseRest(message);
 }
 
 void Inference::Describe(const std::string& pipeline, const std::string& id,
                          const std::string& parameters) {
-  if (!id.empty()) about_.set_client_id(id);
-  if (about_.client_id().empty()) about_.set_client_id(fmt::format("{:016x}", base::RandomId()));
-  pipeline_ = &core_.Find(pipeline);
-  if (about_.client_id().size() > kLongestId)
+  if (!id.empty()) route_.set_client_id(id);
+  if (route_.client_id().empty()) route_.set_client_id(fmt::format("{:016x}", base::RandomId()));
+  pipeline_ = &gateway_.Find(pipeline);
+  if (route_.client_id().size() > kLongestId)
     throw InvalidArgument(fmt::format("a request's id has at most {} bytes", kLongestId));
   if (parameters.size() > kLongestParameters ||
       (!parameters.empty() && !IsJsonObject(parameters))) {
     throw InvalidArgument("the parameters must be a JSON object of at most 1 MiB");
   }
-  about_.set_parameters(parameters.empty() ? "{}" : parameters);
+  route_.set_parameters(parameters.empty() ? "{}" : parameters);
   for (const pipeline::TensorSpec& output : pipeline_->outputs.tensors) {
-    if (!output.optional) unseen_.insert(output.name);
+    if (!output.optional) missing_outputs_.insert(output.name);
   }
 }
 
 Inputs& Inference::Expect(protocol::Layout layout) {
-  return inputs_.emplace(std::move(layout), pipeline_->inputs, *pass_, core_.service.endpoint());
+  return inputs_.emplace(std::move(layout), pipeline_->inputs, *reservation_,
+                         gateway_.service.endpoint());
 }
 
 void Inference::Send(const std::string& meta) {
   const std::vector<TensorRef> tensors = inputs_->Finish();
-  exchange_.emplace(core_.dispatcher, *pipeline_, about_, deadline_).Send(tensors, meta);
+  routed_.emplace(gateway_.dispatcher, *pipeline_, route_, deadline_).Send(tensors, meta);
   inputs_.reset();
 }
 
 std::optional<Message> Inference::Next() {
-  std::optional<Message> message = exchange_->Next();
-  if (!message && !unseen_.empty()) {
+  std::optional<Message> message = routed_->Next();
+  if (!message && !missing_outputs_.empty()) {
     throw Failure(Code::kInternal, fmt::format("stage {} ended without the output {}",
                                                base::Quote(pipeline_->stages.back()),
-                                               base::Quote(*unseen_.begin())));
+                                               base::Quote(*missing_outputs_.begin())));
   }
   for (std::size_t i = 0; message && i < message->size(); ++i) CheckOutput(message->at(i));
   return message;
@@ -171,13 +176,12 @@ void Inference::CheckOutput(const Tensor& tensor) {
     throw Failure(Code::kInternal,
                   fmt::format("stage {}: {}", base::Quote(pipeline_->stages.back()), error.what()));
   }
-  if (const auto found = unseen_.find(tensor.name()); found != unseen_.end()) unseen_.erase(found);
+  if (const auto found = missing_outputs_.find(tensor.name()); found != missing_outputs_.end())
+    missing_outputs_.erase(found);
 }
 
-grpc::Status ServeOne(Core& core, grpc::ServerContext& context, RawStream& stream,
-                      void (*steps)(Inference&)) {
-  Call call(core.watchdog, context, stream);
-  Inference inference(core, call);
+grpc::Status ServeOne(GatewayState& gateway, Call& call, void (*steps)(Inference&)) {
+  Inference inference(gateway, call);
   const std::optional<Failure> failure = inference.Attempt([&] {
     inference.Admit();
     steps(inference);

@@ -5,8 +5,8 @@
 #include <set>
 #include <string>
 
-#include "gateway/core.h"
 #include "gateway/inputs.h"
+#include "gateway/state.h"
 
 namespace tensorferry::gateway {
 
@@ -14,7 +14,7 @@ namespace tensorferry::gateway {
 // time. Destroying it counts it, and cancels what is left of it.
 class Inference {
  public:
-  Inference(Core& core, Call& call);
+  Inference(GatewayState& gateway, Call& call);
   ~Inference();
   Inference(const Inference&) = delete;
   Inference& operator=(const Inference&) = delete;
@@ -23,51 +23,51 @@ class Inference {
   std::optional<Failure> Attempt(const std::function<void()>& steps);
 
   void Admit();
-  // The call's first message, and each later one. Nothing once the client has closed its side.
-  IncomingFrame ReadFirst(int bulk_field);
-  std::optional<IncomingFrame> Read(int bulk_field);
+  // Read the call's first message and its later ones. Read returns nothing after the last.
+  RawRequest ReadFirst(int bulk_field);
+  std::optional<RawRequest> Read(int bulk_field);
   // Checks the size of a message that has been read.
-  IncomingFrame Open(grpc::ByteBuffer& buffer, int bulk_field) const;
-  // Parses what is not bulk, and charges for what that may take.
-  void Parse(const IncomingFrame& frame, google::protobuf::MessageLite& message);
+  RawRequest Open(grpc::ByteBuffer& buffer, int bulk_field) const;
+  // Parses every field but the bulk field, and charges for the memory that they may take.
+  void Parse(const RawRequest& raw, google::protobuf::MessageLite& message);
 
   // `parameters` is a JSON object, or empty.
   void Describe(const std::string& pipeline, const std::string& id, const std::string& parameters);
   Inputs& Expect(protocol::Layout layout);
-  // Once the first message has been destroyed.
-  void EndRead() { pass_->EndRead(); }
+  // Call this once the first message has been destroyed.
+  void EndRead() { reservation_->EndRead(); }
   void Send(const std::string& meta);
 
-  // The next output, which fits the signature. Nothing once all that it declares have come.
+  // The next output, checked against the signature. Returns nothing after the last, and throws
+  // Failure if a declared output has not come by then.
   std::optional<Message> Next();
-  void Write(const OutgoingFrame& frame) { call_.Write(frame, deadline_); }
+  void Write(const RawResponse& raw) { call_.Write(raw, deadline_); }
 
   const pipeline::PipelineSpec& pipeline() const { return *pipeline_; }
-  const pipeline::GatewaySpec& limits() const { return core_.spec.gateway; }
+  const pipeline::GatewaySpec& limits() const { return gateway_.spec.gateway; }
 
  private:
   void CheckOutput(const Tensor& tensor);
 
-  Core& core_;
+  GatewayState& gateway_;
   Call& call_;
   const base::Time started_ = base::Clock::now();
   const base::Time deadline_;
   const pipeline::PipelineSpec* pipeline_ = nullptr;
-  pb::Route about_;
+  pb::Route route_;
   Code outcome_ = Code::kOk;
-  std::set<std::string, std::less<>> unseen_;  // Outputs that must yet come.
-  std::optional<Admission::Pass> pass_;
+  std::set<std::string, std::less<>> missing_outputs_;  // Declared, and not yet seen.
+  std::optional<Admission::RequestReservation> reservation_;
   std::optional<Inputs> inputs_;
-  std::optional<Dispatcher::Exchange> exchange_;
+  std::optional<Dispatcher::RoutedRequest> routed_;
 };
 
-// What an error about the size of a message ends with.
+// The advice that ends an error about the size of a message.
 inline constexpr std::string_view kUseChunks =
     "Use the streaming call tensorferry.gateway.v1.GatewayService/Infer (tensorferry.client in "
     "Python), which takes tensors of any size in chunks";
 
 // Serves a call that is one request.
-grpc::Status ServeOne(Core& core, grpc::ServerContext& context, RawStream& stream,
-                      void (*steps)(Inference&));
+grpc::Status ServeOne(GatewayState& gateway, Call& call, void (*steps)(Inference&));
 
 }  // namespace tensorferry::gateway

@@ -19,8 +19,8 @@ std::vector<std::int64_t> OuterShape(std::string_view name, DType dtype,
   return outer;
 }
 
-Inputs::Inputs(protocol::Layout layout, const pipeline::Signature& signature, Admission::Pass& pass,
-               Endpoint& endpoint)
+Inputs::Inputs(protocol::Layout layout, const pipeline::Signature& signature,
+               Admission::RequestReservation& reservation, Endpoint& endpoint)
     : layout_(std::move(layout)), signature_(signature) {
   for (std::size_t i = 0; i < layout_.size(); ++i) {
     if (layout_[i].dtype != kStrings) Check(layout_[i], layout_[i].shape);
@@ -29,7 +29,7 @@ Inputs::Inputs(protocol::Layout layout, const pipeline::Signature& signature, Ad
     if (!wanted.optional && !layout_.Find(wanted.name))
       throw InvalidArgument(fmt::format("the input {} is missing", base::Quote(wanted.name)));
   }
-  pass.Charge(layout_.end());
+  reservation.Charge(layout_.end());
   if (layout_.end() <= protocol::kMaxEmbeddedBytes) {
     small_.resize(layout_.end());
     data_ = small_.data();

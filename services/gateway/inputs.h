@@ -11,17 +11,17 @@
 
 namespace tensorferry::gateway {
 
-// A request's tensors, written once into the memory from which the first stage reads them. What is
-// wrong with them throws InvalidArgument.
+// A request's tensors, written once into the memory from which the first stage reads them. Invalid
+// tensors throw InvalidArgument.
 class Inputs {
  public:
   // Checks the tensors against the signature, charges them, and finds them room.
-  Inputs(protocol::Layout layout, const pipeline::Signature& signature, Admission::Pass& pass,
-         Endpoint& endpoint);
+  Inputs(protocol::Layout layout, const pipeline::Signature& signature,
+         Admission::RequestReservation& reservation, Endpoint& endpoint);
 
   // The next bytes of the tensors, which follow one another with no padding.
   void Append(std::string_view bytes);
-  // Once all have come.
+  // Call this once every byte has been appended.
   std::vector<TensorRef> Finish();
 
  private:
@@ -30,14 +30,14 @@ class Inputs {
   protocol::Layout layout_;
   const pipeline::Signature& signature_;
   std::optional<Buffer> buffer_;
-  std::vector<char> small_;  // In its place, for what rides in a descriptor.
+  std::vector<char> small_;  // Used instead of `buffer_` for tensors that fit in a descriptor.
   char* data_ = nullptr;
   protocol::Cursor cursor_;
   std::uint64_t total_ = 0;
 };
 
-// The shape of a tensor as clients see it: for strings that of the array, which are checked and
-// which `bytes` is left at.
+// A tensor's shape as clients see it. For strings it is the shape of the array of strings. These
+// are checked, and `bytes` is moved past their header.
 std::vector<std::int64_t> OuterShape(std::string_view name, DType dtype,
                                      std::span<const std::int64_t> shape, std::string_view& bytes);
 

@@ -8,7 +8,7 @@
 
 #include "base/text.h"
 #include "endpoint/tensors/strings.h"
-#include "pipeline/signature.h"
+#include "pipeline/spec/signature.h"
 
 namespace tensorferry::gateway {
 namespace {
@@ -16,7 +16,7 @@ namespace {
 using InputTensor = inference::ModelInferRequest::InferInputTensor;
 using Parameters = google::protobuf::Map<std::string, inference::InferParameter>;
 
-constexpr const char* kAsksForFinal = "triton_enable_empty_final_response";
+constexpr const char* kFinalResponseParameter = "triton_enable_empty_final_response";
 
 [[noreturn]] void RefuseInput(const InputTensor& input, std::string_view why) {
   throw InvalidArgument(fmt::format("input {}: {}", base::Quote(input.name()), why));
@@ -25,7 +25,7 @@ constexpr const char* kAsksForFinal = "triton_enable_empty_final_response";
 std::string ToJson(const Parameters& parameters) {
   auto json = nlohmann::json::object();
   for (const auto& [key, value] : parameters) {
-    if (key == kAsksForFinal) continue;
+    if (key == kFinalResponseParameter) continue;
     if (value.has_double_param() && !std::isfinite(value.double_param())) {
       throw InvalidArgument(
           fmt::format("the parameter {} is not a finite number", base::Quote(key)));
@@ -40,7 +40,7 @@ std::string ToJson(const Parameters& parameters) {
   return json.dump();
 }
 
-// To pass over these would give other bytes than the client means.
+// Ignoring these extensions would silently give other bytes than the client meant.
 void RefuseExtensions(const std::string& name, const Parameters& parameters) {
   for (const char* key : {"shared_memory_region", "classification"}) {
     if (parameters.contains(key))
@@ -89,7 +89,7 @@ std::string FromContents(const InputTensor& input, DType dtype) {
 }
 
 // Adds an input to the layout. Returns those of its bytes that are not in `raw`, and come first.
-std::string Place(const InputTensor& input, const Pieces* raw, protocol::Layout& layout) {
+std::string Place(const InputTensor& input, const ByteRanges* raw, protocol::Layout& layout) {
   RefuseExtensions(input.name(), input.parameters());
   const std::optional<DType> dtype = pipeline::FromInferenceName(input.datatype());
   if (!dtype) RefuseInput(input, base::Quote(input.datatype()) + " is no datatype of the protocol");
@@ -116,12 +116,12 @@ void CheckModelVersion(const std::string& version) {
                                              kModelVersion, base::Quote(version)));
 }
 
-void OpenRequest::Identify(const IncomingFrame& frame) {
-  if (frame.rest_size() <= 64 * kKiB) frame.ParseRest(request_);
+void OpenRequest::Identify(const RawRequest& raw) {
+  if (raw.rest_size() <= 64 * kKiB) raw.ParseRest(request_);
 }
 
-void OpenRequest::Stage(const IncomingFrame& frame) {
-  inference_.Parse(frame, request_);
+void OpenRequest::LoadInputs(const RawRequest& raw) {
+  inference_.Parse(raw, request_);
   inference_.Describe(request_.model_name(), request_.id(), ToJson(request_.parameters()));
   CheckModelVersion(request_.model_version());
   const std::vector<pipeline::TensorSpec>& declared = inference_.pipeline().outputs.tensors;
@@ -135,20 +135,20 @@ void OpenRequest::Stage(const IncomingFrame& frame) {
     wanted_.emplace(output.name(), wanted_.size());
   }
 
-  const std::vector<Pieces>& raw = frame.bulk();
-  if (!raw.empty() && std::ssize(raw) != request_.inputs_size()) {
+  const std::vector<ByteRanges>& contents = raw.bulk();
+  if (!contents.empty() && std::ssize(contents) != request_.inputs_size()) {
     throw InvalidArgument(fmt::format("there are {} inputs and {} raw_input_contents",
-                                      request_.inputs_size(), raw.size()));
+                                      request_.inputs_size(), contents.size()));
   }
   protocol::Layout layout(request_.inputs_size());
   std::vector<std::string> heads;
   for (const InputTensor& input : request_.inputs())
-    heads.push_back(Place(input, raw.empty() ? nullptr : &raw[heads.size()], layout));
+    heads.push_back(Place(input, contents.empty() ? nullptr : &contents[heads.size()], layout));
   Inputs& inputs = inference_.Expect(std::move(layout));
   for (std::size_t i = 0; i < heads.size(); ++i) {
     inputs.Append(heads[i]);
-    if (raw.empty()) continue;
-    for (const std::string_view part : raw[i].parts) inputs.Append(part);
+    if (contents.empty()) continue;
+    for (const std::string_view part : contents[i].parts) inputs.Append(part);
   }
 }
 
@@ -172,8 +172,7 @@ void OpenRequest::CheckComplete() const {
   }
 }
 
-OutgoingFrame OpenRequest::Respond(std::vector<Tensor> outputs,
-                                   std::optional<bool> is_final) const {
+RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool> is_final) const {
   if (!wanted_.empty())
     std::ranges::sort(outputs, {},
                       [&](const Tensor& tensor) { return wanted_.find(tensor.name())->second; });
@@ -182,7 +181,7 @@ OutgoingFrame OpenRequest::Respond(std::vector<Tensor> outputs,
   response.set_model_version(kModelVersion);
   response.set_id(request_.id());
   if (is_final) (*response.mutable_parameters())["triton_final_response"].set_bool_param(*is_final);
-  std::vector<OutgoingFrame> contents;
+  std::vector<RawResponse> contents;
   for (const Tensor& tensor : outputs) {
     const std::string name(tensor.name());
     const std::string_view datatype = pipeline::InferenceName(tensor.dtype());
@@ -199,20 +198,20 @@ OutgoingFrame OpenRequest::Respond(std::vector<Tensor> outputs,
     output.mutable_shape()->Add(shape.begin(), shape.end());
     contents.emplace_back().Append(tensor, std::as_bytes(std::span(bytes)));
   }
-  OutgoingFrame frame(response);
-  for (OutgoingFrame& one : contents)
-    frame.AppendField(inference::ModelInferResponse::kRawOutputContentsFieldNumber, std::move(one));
-  // With room for what a stream wraps it in.
-  if (frame.size() > std::numeric_limits<int>::max() - kKiB) {
+  RawResponse raw(response);
+  for (RawResponse& one : contents)
+    raw.AppendField(inference::ModelInferResponse::kRawOutputContentsFieldNumber, std::move(one));
+  // Leave room for the wrapper that a stream's responses have.
+  if (raw.size() > std::numeric_limits<int>::max() - kKiB) {
     throw Failure(Code::kResourceExhausted,
                   fmt::format("outputs of {} do not fit a protobuf message. {}",
-                              base::FormatBytes(frame.size()), kUseChunks));
+                              base::FormatBytes(raw.size()), kUseChunks));
   }
-  return frame;
+  return raw;
 }
 
 bool OpenRequest::wants_final_response() const {
-  const auto found = request_.parameters().find(kAsksForFinal);
+  const auto found = request_.parameters().find(kFinalResponseParameter);
   return found != request_.parameters().end() && found->second.bool_param();
 }
 

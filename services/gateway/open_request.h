@@ -23,18 +23,19 @@ class OpenRequest {
 
   explicit OpenRequest(Inference& inference) : inference_(inference) {}
 
-  // Learns whom to answer, if that costs little, before the request is admitted.
-  void Identify(const IncomingFrame& frame);
-  // Leaves the inputs ready to be sent.
-  void Stage(const IncomingFrame& frame);
+  // Reads the request's id and model, so that a refusal can name them. It skips a large request,
+  // since nothing has been admitted yet.
+  void Identify(const RawRequest& raw);
+  // Checks the request, and copies its inputs to where they are sent from.
+  void LoadInputs(const RawRequest& raw);
 
   // The outputs of a message that the client has asked for.
   std::vector<Tensor> Select(const Message& message);
-  // After the last. Throws Failure unless the client has had what it asked for.
+  // Call this after the last message. It throws unless every requested output has come.
   void CheckComplete() const;
 
   // A ModelInferResponse. `is_final` is for streams.
-  OutgoingFrame Respond(std::vector<Tensor> outputs, std::optional<bool> is_final) const;
+  RawResponse Respond(std::vector<Tensor> outputs, std::optional<bool> is_final) const;
   bool wants_final_response() const;
 
  private:

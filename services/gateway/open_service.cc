@@ -16,7 +16,7 @@ using grpc::Status;
 // The one response has the outputs of every message.
 void InferOnce(Inference& inference) {
   OpenRequest open(inference);
-  open.Stage(inference.ReadFirst(OpenRequest::kBulkField));
+  open.LoadInputs(inference.ReadFirst(OpenRequest::kBulkField));
   inference.EndRead();
   inference.Send({});
   std::vector<Tensor> outputs;
@@ -50,17 +50,38 @@ void DescribeTensors(
   }
 }
 
-class OpenService final
-    : public RawService<inference::GRPCInferenceService, inference::ModelInferRequest> {
- public:
-  explicit OpenService(Core& core) : core_(core) {
-    ServeRaw("ModelInfer", [&core](ServerContext& context, RawStream& stream) {
-      return ServeOne(core, context, stream, InferOnce);
-    });
-    ServeRaw("ModelStreamInfer", [this](ServerContext& context, RawStream& stream) {
-      return Answer(context, [&] { ServeStream(context, stream); });
-    });
+// Throws Failure if the client may not open a stream.
+void ServeStream(GatewayState& gateway, Call& call) {
+  gateway.Authenticate(call.context());
+  const auto count_out = [](std::atomic<std::uint32_t>* streams) { --*streams; };
+  const std::unique_ptr<std::atomic<std::uint32_t>, decltype(count_out)> counted(
+      &gateway.open_streams);
+  if (const std::uint32_t most = gateway.spec.gateway.max_requests; ++*counted > most) {
+    throw Failure(Code::kResourceExhausted,
+                  fmt::format("{} streams are open, which is gateway.max_requests", most));
   }
+  OpenStream(gateway, call).Serve();
+}
+
+using Generated = inference::GRPCInferenceService;
+
+Status ServeGeneric(GatewayState& gateway, Call& call) {
+  const std::string prefix = fmt::format("/{}/", Generated::service_full_name());
+  const std::string& method = call.context().method();
+  if (method == prefix + "ModelInfer") return ServeOne(gateway, call, InferOnce);
+  if (method != prefix + "ModelStreamInfer") return {grpc::UNIMPLEMENTED, ""};
+  ServeStream(gateway, call);
+  return Status::OK;
+}
+
+// The two methods that carry tensors go to gRPC's generic service, which treats every call as a
+// stream. So even ModelInfer, which is unary, can be refused before its message is read.
+class OpenService final : public Generated::WithGenericMethod_ModelInfer<
+                              Generated::WithGenericMethod_ModelStreamInfer<Generated::Service>> {
+ public:
+  explicit OpenService(GatewayState& gateway) : gateway_(gateway) {}
+
+  grpc::AsyncGenericService& generic() { return generic_; }
 
   Status ServerLive(ServerContext*, const inference::ServerLiveRequest*,
                     inference::ServerLiveResponse* response) override {
@@ -71,7 +92,7 @@ class OpenService final
   Status ServerReady(ServerContext*, const inference::ServerReadyRequest*,
                      inference::ServerReadyResponse* response) override {
     response->set_ready(std::ranges::all_of(
-        core_.spec.pipelines, [this](const auto& one) { return core_.IsReady(one); }));
+        gateway_.spec.pipelines, [this](const auto& one) { return gateway_.IsReady(one); }));
     return Status::OK;
   }
 
@@ -86,16 +107,16 @@ class OpenService final
   Status ModelReady(ServerContext* context, const inference::ModelReadyRequest* request,
                     inference::ModelReadyResponse* response) override {
     return Answer(*context, [&] {
-      const pipeline::PipelineSpec* found = core_.spec.FindPipeline(request->name());
+      const pipeline::PipelineSpec* found = gateway_.spec.FindPipeline(request->name());
       const bool has_version = request->version().empty() || request->version() == kModelVersion;
-      response->set_ready(found != nullptr && has_version && core_.IsReady(*found));
+      response->set_ready(found != nullptr && has_version && gateway_.IsReady(*found));
     });
   }
 
   Status ModelMetadata(ServerContext* context, const inference::ModelMetadataRequest* request,
                        inference::ModelMetadataResponse* response) override {
     return Answer(*context, [&] {
-      const pipeline::PipelineSpec& found = core_.Find(request->name());
+      const pipeline::PipelineSpec& found = gateway_.Find(request->name());
       CheckModelVersion(request->version());
       response->set_name(found.name);
       response->add_versions(kModelVersion);
@@ -108,7 +129,7 @@ class OpenService final
  private:
   Status Answer(const ServerContext& context, const std::function<void()>& work) const {
     try {
-      core_.Authenticate(context);
+      gateway_.Authenticate(context);
       work();
       return Status::OK;
     } catch (const std::exception& error) {
@@ -116,23 +137,18 @@ class OpenService final
     }
   }
 
-  void ServeStream(ServerContext& context, RawStream& stream) {
-    const std::shared_ptr<void> counted(nullptr, [this](void*) { --core_.open_streams; });
-    if (const std::uint32_t most = core_.spec.gateway.max_requests; ++core_.open_streams > most) {
-      throw Failure(Code::kResourceExhausted,
-                    fmt::format("{} streams are open, which is gateway.max_requests", most));
-    }
-    Call call(core_.watchdog, context, stream);
-    OpenStream(core_, call).Serve();
-  }
-
-  Core& core_;
+  GatewayState& gateway_;
+  grpc::AsyncGenericService generic_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeOpenInferenceService(Core& core) {
-  return std::make_unique<OpenService>(core);
+RpcService AddOpenInferenceService(grpc::ServerBuilder& builder, GatewayState& gateway) {
+  auto service = std::make_unique<OpenService>(gateway);
+  builder.RegisterService(service.get()).RegisterAsyncGenericService(&service->generic());
+  RawMethod generic{std::bind_front(&grpc::AsyncGenericService::RequestCall, &service->generic()),
+                    ServeGeneric};
+  return {std::move(service), std::move(generic)};
 }
 
 }  // namespace tensorferry::gateway

@@ -14,38 +14,39 @@ using inference::ModelStreamInferResponse;
 // A client may drop responses that it has not read when its stream is cancelled.
 constexpr Duration kTimeToRead = std::chrono::seconds(1);
 
-OutgoingFrame InStream(OutgoingFrame response, const std::string& error = {}) {
+RawResponse InStream(RawResponse response, const std::string& error = {}) {
   ModelStreamInferResponse wrapper;
   wrapper.set_error_message(error);
-  OutgoingFrame frame(wrapper);
-  frame.AppendField(ModelStreamInferResponse::kInferResponseFieldNumber, std::move(response));
-  return frame;
+  RawResponse raw(wrapper);
+  raw.AppendField(ModelStreamInferResponse::kInferResponseFieldNumber, std::move(response));
+  return raw;
 }
 
 }  // namespace
 
 struct OpenStream::Request {
-  Request(Core& core, Call& call) : inference(core, call) {}
+  Request(GatewayState& gateway, Call& call) : inference(gateway, call) {}
 
   Inference inference;
   OpenRequest open{inference};
 };
 
 void OpenStream::Serve() {
-  Listen();
-  for (Runner& runner : runners_) runner.thread.join();
+  ReadRequests();
+  for (RequestThread& entry : threads_) entry.thread.join();
 }
 
-void OpenStream::Listen() {
-  const Admission::Ear ear = [this] {
+void OpenStream::ReadRequests() {
+  const Admission::StreamReservation reservation = [this] {
     const base::Interrupt interrupt([this] { return call_.IsCancelled(); });
-    return Admission::Ear(core_.admission,
-                          base::After(base::Clock::now(), core_.service.config().send_timeout));
+    return Admission::StreamReservation(
+        gateway_.admission,
+        base::After(base::Clock::now(), gateway_.service.config().send_timeout));
   }();
   for (grpc::ByteBuffer buffer; Read(buffer); buffer.Clear()) {
-    runners_.remove_if([](Runner& runner) {
-      if (runner.done) runner.thread.join();
-      return !runner.thread.joinable();
+    threads_.remove_if([](RequestThread& entry) {
+      if (entry.done) entry.thread.join();
+      return !entry.thread.joinable();
     });
     ++active_;
     Begin(buffer);
@@ -56,29 +57,29 @@ void OpenStream::Listen() {
 
 bool OpenStream::Read(grpc::ByteBuffer& buffer) {
   return call_.Read(buffer, [this] {
-    return core_.admission.closed() && active_ == 0 &&
+    return gateway_.admission.closed() && active_ == 0 &&
            base::Clock::now() - last_active_.load() > kTimeToRead;
   });
 }
 
 void OpenStream::Begin(grpc::ByteBuffer& buffer) {
-  auto request = std::make_shared<Request>(core_, call_);
+  auto request = std::make_shared<Request>(gateway_, call_);
   const std::optional<Failure> failure = request->inference.Attempt([&] {
-    const IncomingFrame frame = request->inference.Open(buffer, OpenRequest::kBulkField);
-    request->open.Identify(frame);
+    const RawRequest raw = request->inference.Open(buffer, OpenRequest::kBulkField);
+    request->open.Identify(raw);
     request->inference.Admit();
-    request->open.Stage(frame);
-    std::list<Runner> fresh(1);
+    request->open.LoadInputs(raw);
+    std::list<RequestThread> fresh(1);
     fresh.front().thread =
-        base::StartThread("tf-request", [this, request, &runner = fresh.front()]() mutable {
+        base::StartThread("tf-request", [this, request, &entry = fresh.front()]() mutable {
           Run(*request);
           request.reset();
           last_active_ = base::Clock::now();
           --active_;
-          runner.done = true;
+          entry.done = true;
         });
     ++active_;
-    runners_.splice(runners_.end(), fresh);
+    threads_.splice(threads_.end(), fresh);
   });
   if (failure) Report(*request, *failure);
 }
@@ -100,7 +101,7 @@ void OpenStream::Report(const Request& request, const Failure& failure) try {
   const std::string text =
       fmt::format("{}: {}", NameOf(failure.code()), base::Printable(failure.what()));
   call_.Write(InStream(request.open.Respond({}, true), text),
-              base::After(base::Clock::now(), core_.service.config().send_timeout));
+              base::After(base::Clock::now(), gateway_.service.config().send_timeout));
 } catch (const Failure&) {
   return;  // There is nobody to tell.
 }

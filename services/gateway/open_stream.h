@@ -13,27 +13,27 @@ namespace tensorferry::gateway {
 // that fails does not end it.
 class OpenStream {
  public:
-  OpenStream(Core& core, Call& call) : core_(core), call_(call) {}
+  OpenStream(GatewayState& gateway, Call& call) : gateway_(gateway), call_(call) {}
 
   // Returns once the client has closed its side and every request has ended.
   void Serve();
 
  private:
   struct Request;
-  struct Runner {
+  struct RequestThread {
     std::thread thread;
     std::atomic<bool> done{false};
   };
 
-  void Listen();
+  void ReadRequests();
   bool Read(grpc::ByteBuffer& buffer);
   void Begin(grpc::ByteBuffer& buffer);
   void Run(Request& request);
   void Report(const Request& request, const Failure& failure);
 
-  Core& core_;
+  GatewayState& gateway_;
   Call& call_;
-  std::list<Runner> runners_;
+  std::list<RequestThread> threads_;
   std::atomic<int> active_{0};
   std::atomic<base::Time> last_active_{base::Clock::now()};
 };

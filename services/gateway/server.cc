@@ -11,8 +11,6 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "cli/stop.h"
-#include "cli/terminal.h"
 #include "gateway/services.h"
 #include "grpc/health/v1/health.pb.h"
 #include "transport/address.h"
@@ -22,16 +20,15 @@ namespace {
 
 constexpr Duration kSweepInterval = std::chrono::milliseconds(200);
 constexpr Duration kQuickSweep = std::chrono::milliseconds(20);
-constexpr Duration kLastStatuses = std::chrono::seconds(1);
+constexpr Duration kFinalStatusTimeout = std::chrono::seconds(1);
 constexpr int kWindowBytes = 512 * 1024;
-constexpr int kSpareThreads = 64;
 
 transport::Address ParseListen(const std::string& text) {
   try {
     transport::Address address = transport::Address::ParseTcp("tcp://" + text);
     if (address.port && address.key.empty()) return address;
   } catch (const InvalidArgument&) {
-    // That would speak of tcp://.
+    // That error's text mentions tcp://, which the user did not write.
   }
   throw ConfigError("gateway.grpc_listen: expected HOST:PORT, such as 127.0.0.1:8001, not " +
                     base::Quote(text));
@@ -74,14 +71,15 @@ void Configure(grpc::ServerBuilder& builder, const pipeline::GatewaySpec& spec) 
   // gRPC would check a size only once it had the whole message, and could not say what to use
   // instead.
   builder.SetMaxReceiveMessageSize(-1);
-  // Past its quota, gRPC resets calls at random. No one message, however large, is to cause that.
+  // Past its quota, gRPC resets calls at random. The quota is large enough that no
+  // single message can cause that.
   grpc::ResourceQuota quota;
   quota
       .Resize(spec.max_bytes + 2 * spec.max_message + 4 * kGiB +
               std::uint64_t{2} * spec.max_requests * kWindowBytes)
-      .SetMaxThreads(2 * static_cast<int>(spec.max_requests) + kSpareThreads);
+      .SetMaxThreads(MaxCallThreads(spec));
   builder.SetResourceQuota(quota);
-  // gRPC would widen its windows until calls that wait their turn had arrived whole.
+  // gRPC would widen its windows until the messages of waiting calls were all in memory.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
   // A second gateway on the port must be an error.
@@ -93,10 +91,11 @@ void Configure(grpc::ServerBuilder& builder, const pipeline::GatewaySpec& spec) 
 }
 
 // Returns whether every pipeline is ready.
-bool PublishHealth(Core& core, grpc::Server& server, std::map<std::string, bool>& published) {
+bool PublishHealth(GatewayState& gateway, grpc::Server& server,
+                   std::map<std::string, bool>& published) {
   bool all = true;
-  for (const pipeline::PipelineSpec& one : core.spec.pipelines) {
-    const bool ready = core.IsReady(one);
+  for (const pipeline::PipelineSpec& one : gateway.spec.pipelines) {
+    const bool ready = gateway.IsReady(one);
     const auto [entry, fresh] = published.emplace(one.name, ready);
     if (std::exchange(entry->second, ready) != ready || fresh)
       server.GetHealthCheckService()->SetServingStatus(one.name, ready);
@@ -105,22 +104,22 @@ bool PublishHealth(Core& core, grpc::Server& server, std::map<std::string, bool>
   return all;
 }
 
-void Drain(Core& core, grpc::Server& server) {
-  const Duration patience = core.spec.gateway.drain_timeout;
-  base::Log(LogLevel::kInfo, "draining, for up to {}", base::FormatDuration(patience));
-  core.service.SetReady(false);
+void Drain(GatewayState& gateway, grpc::Server& server) {
+  const Duration timeout = gateway.spec.gateway.drain_timeout;
+  base::Log(LogLevel::kInfo, "draining, for up to {}", base::FormatDuration(timeout));
+  gateway.service.SetReady(false);
   server.GetHealthCheckService()->Shutdown();
-  core.admission.Close();
+  gateway.admission.Close();
   auto stopped = std::async(std::launch::async, [&] { server.Shutdown(); });
-  const base::Time deadline = base::After(base::Clock::now(), patience);
+  const base::Time deadline = base::After(base::Clock::now(), timeout);
   while (stopped.wait_for(kQuickSweep) == std::future_status::timeout &&
-         base::Clock::now() < deadline && core.admission.requests() + core.open_streams > 0) {
-    core.watchdog.Sweep();
+         base::Clock::now() < deadline && gateway.admission.requests() + gateway.open_streams > 0) {
+    gateway.watchdog.Sweep();
   }
-  if (const std::uint32_t left = core.admission.requests())
+  if (const std::uint32_t left = gateway.admission.requests())
     base::Log(LogLevel::kWarning, "stopping with {} requests in flight", left);
-  // Those who watch our health would stay for ever.
-  if (stopped.wait_for(kLastStatuses) == std::future_status::timeout)
+  // Clients that watch our health never end their calls.
+  if (stopped.wait_for(kFinalStatusTimeout) == std::future_status::timeout)
     grpc_server_cancel_all_calls(server.c_server());
 }
 
@@ -131,13 +130,13 @@ void CheckGateway(const pipeline::GatewaySpec& spec) {
   ReadToken(spec.token_file);
 }
 
-void RunGateway(pipeline::Spec spec, const std::string& name, const Config& config) {
-  // With a heap for each thread, each would keep the most that it had ever held.
+void RunGateway(pipeline::Spec spec, const std::string& name, const Config& config,
+                const Console& console) {
+  // Use one heap. With a heap for each thread, each would keep its own peak of memory.
   ::mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe): there is no other thread yet.
   transport::Address address = ParseListen(spec.gateway.grpc_listen);
   const auto credentials = Credentials(spec.gateway, address);
-  Core core(std::move(spec), name, config);
-  const std::array services = {MakeChunkedService(core), MakeOpenInferenceService(core)};
+  GatewayState gateway(std::move(spec), name, config);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::health::v1::HealthCheckRequest::descriptor();  // This links it in, for reflection.
@@ -145,29 +144,34 @@ void RunGateway(pipeline::Spec spec, const std::string& name, const Config& conf
   grpc::ServerBuilder builder;
   int port = 0;
   builder.AddListeningPort(HostAndPort(address), credentials, &port);
-  Configure(builder, core.spec.gateway);
-  for (const auto& service : services) builder.RegisterService(service.get());
+  Configure(builder, gateway.spec.gateway);
+  const RpcService chunked = AddChunkedService(builder);
+  const RpcService open = AddOpenInferenceService(builder, gateway);
+  const auto chunked_arrivals = builder.AddCompletionQueue();
+  const auto open_arrivals = builder.AddCompletionQueue();
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (!server) {
     throw ConfigError(fmt::format(
         "cannot serve gRPC at {}: the port is taken, or the address is not this machine's{}",
-        base::Quote(core.spec.gateway.grpc_listen),
-        core.spec.gateway.tls_cert.empty()
+        base::Quote(gateway.spec.gateway.grpc_listen),
+        gateway.spec.gateway.tls_cert.empty()
             ? ""
             : ", or the TLS files are not PEM that belongs together"));
   }
+  const Acceptor chunked_calls(gateway, *server, *chunked_arrivals, chunked.raw_method);
+  const Acceptor open_calls(gateway, *server, *open_arrivals, open.raw_method);
   address.port = port;
   std::map<std::string, bool> published;
-  PublishHealth(core, *server, published);
-  core.service.SetReady(true);
-  cli::Print("{}{}", kListening, HostAndPort(address));
+  PublishHealth(gateway, *server, published);
+  gateway.service.SetReady(true);
+  console.print_line(fmt::format("{}{}", kListening, HostAndPort(address)));
 
-  for (bool announced = false; !cli::AwaitStop(announced ? kSweepInterval : kQuickSweep);) {
-    core.watchdog.Sweep();
-    if (PublishHealth(core, *server, published) && !std::exchange(announced, true))
-      cli::PrintLine(kReady);
+  for (bool announced = false; !console.await_stop(announced ? kSweepInterval : kQuickSweep);) {
+    gateway.watchdog.Sweep();
+    if (PublishHealth(gateway, *server, published) && !std::exchange(announced, true))
+      console.print_line(kReady);
   }
-  Drain(core, *server);
+  Drain(gateway, *server);
 }
 
 }  // namespace tensorferry::gateway

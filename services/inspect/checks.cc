@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "config/words.h"
 #include "device/backend.h"
-#include "inspect/census.h"
+#include "inspect/node_reports.h"
 #include "io/kernel_files.h"
 #include "memory/limits/sizing.h"
 #include "memory/sizes.h"
@@ -28,12 +28,12 @@ Finding Warning(std::string detail, std::string fix) {
 }
 
 std::string DescribeRetained(const Config& config) {
-  const std::uint64_t bytes = RetainedBytes(Census::Take(config));
+  const std::uint64_t bytes = RetainedBytes(NodeReports::Take(config));
   if (bytes == 0) return "";
   return fmt::format(", {} kept by views of endpoints that have gone", FormatBytes(bytes));
 }
 
-Finding CheckShm(const Config& config, bool is_running) {
+Finding CheckSegmentDirectory(const Config& config, bool is_running) {
   const memory::SegmentDirectory shm("shm_dir", config.shm_dir);
   const io::RunDir run_dir(config);
   const auto [size, free] = shm.space();
@@ -167,7 +167,7 @@ Finding CheckGpu(const Config& config) {
 // while memory is free.
 Finding CheckPinBudgets(const Config& config, bool is_running) {
   std::map<std::uint64_t, std::uint64_t> budgets;
-  for (const auto& [id, report] : Census::Take(config).reports) {
+  for (const auto& [id, report] : NodeReports::Take(config).reports) {
     budgets[report.process()] =
         std::max(budgets[report.process()],
                  static_cast<std::uint64_t>(FigureOf(report, "pinned_limit_bytes")));
@@ -198,7 +198,7 @@ Finding CheckPinBudgets(const Config& config, bool is_running) {
 
 std::vector<Finding> CheckMachine(const Config& config, bool is_running) {
   const std::array<std::pair<const char*, std::function<Finding()>>, 7> checks = {
-      {{"shm_dir", [&] { return CheckShm(config, is_running); }},
+      {{"shm_dir", [&] { return CheckSegmentDirectory(config, is_running); }},
        {"cgroup", [&] { return CheckCgroup(config, is_running); }},
        {"memlock", [&] { return CheckMemlock(config); }},
        {"compaction", CheckCompaction},

@@ -15,9 +15,8 @@ using Json = nlohmann::ordered_json;
 
 constexpr std::size_t kMapWidth = 64;
 constexpr std::size_t kShownSlots = 10;
-constexpr std::array kPathNames = {"shm", "file", "inline"};
 
-struct Sighting {
+struct EndpointSample {
   double Rate(const std::string& counter) const {
     return earlier == nullptr ? 0
                               : (FigureOf(*now, counter) - FigureOf(*earlier, counter)) / seconds;
@@ -29,16 +28,16 @@ struct Sighting {
   std::string label;
 };
 
-std::vector<Sighting> Sightings(const Census& census, const Census& before) {
-  std::vector<Sighting> all;
-  for (const auto& [id, report] : census.reports) {
+std::vector<EndpointSample> EndpointSamples(const NodeReports& node, const NodeReports& before) {
+  std::vector<EndpointSample> all;
+  for (const auto& [id, report] : node.reports) {
     const auto earlier = before.reports.find(id);
     all.push_back(
         {&report, earlier == before.reports.end() ? nullptr : &earlier->second,
-         base::Seconds(census.time - before.time),
+         base::Seconds(node.time - before.time),
          base::Escape((report.group() == "default" ? "" : report.group() + "/") + report.name())});
   }
-  std::ranges::sort(all, {}, &Sighting::label);
+  std::ranges::sort(all, {}, &EndpointSample::label);
   return all;
 }
 
@@ -70,20 +69,21 @@ std::string MapOf(const Report& report, std::string_view tier) {
   return map;
 }
 
-std::string Flow(const Sighting& one, const std::string& counter) {
+std::string Flow(const EndpointSample& one, const std::string& counter) {
   std::vector<std::string> parts;
-  for (const char* path : kPathNames) {
-    if (const double rate = one.Rate(counter + "." + path); rate > 0)
-      parts.push_back(fmt::format("{}/s {}", Size(rate), path));
+  const Config defaults;  // They allow every path.
+  for (const Path path : defaults.paths) {
+    if (const double rate = one.Rate(fmt::format("{}.{}", counter, ToString(path))); rate > 0)
+      parts.push_back(fmt::format("{}/s {}", Size(rate), ToString(path)));
   }
   return parts.empty() ? "-" : fmt::format("{}", fmt::join(parts, ", "));
 }
 
-std::vector<cli::Row> EndpointRows(const std::vector<Sighting>& all) {
+std::vector<cli::Row> EndpointRows(const std::vector<EndpointSample>& all) {
   std::vector<cli::Row> rows = {{"ENDPOINT", "PID", "USED", "MAPPED", "LIMIT", "FRAG", "SLOTS",
                                  "SPILLED", "SPILLS/s", "PINNED", "RETAINED", "INBOX", "SENDING",
                                  "RECEIVING"}};
-  for (const Sighting& one : all) {
+  for (const EndpointSample& one : all) {
     const auto figure = [&](const char* name) { return FigureOf(*one.now, name); };
     rows.push_back({one.label, std::to_string(one.now->pid()), Size(figure("arena_used_bytes")),
                     Size(figure("arena_mapped_bytes")), Size(figure("arena_limit_bytes")),
@@ -96,9 +96,9 @@ std::vector<cli::Row> EndpointRows(const std::vector<Sighting>& all) {
   return rows;
 }
 
-std::vector<cli::Row> MapRows(const std::vector<Sighting>& all) {
+std::vector<cli::Row> MapRows(const std::vector<EndpointSample>& all) {
   std::vector<cli::Row> rows = {{"ENDPOINT", "TIER", "MAP (# full, + partly used, . free)"}};
-  for (const Sighting& one : all) {
+  for (const EndpointSample& one : all) {
     for (const char* tier : {"arena", "spill"}) {
       if (const std::string map = MapOf(*one.now, tier); !map.empty())
         rows.push_back({one.label, tier, map});
@@ -107,9 +107,9 @@ std::vector<cli::Row> MapRows(const std::vector<Sighting>& all) {
   return rows;
 }
 
-std::vector<cli::Row> SlotRows(const std::vector<Sighting>& all) {
+std::vector<cli::Row> SlotRows(const std::vector<EndpointSample>& all) {
   std::multimap<double, cli::Row, std::greater<>> by_age;
-  for (const Sighting& one : all) {
+  for (const EndpointSample& one : all) {
     for (const auto& slot : one.now->oldest_slots()) {
       by_age.emplace(slot.age_seconds(),
                      cli::Row{one.label, base::Quote(slot.request_id()),
@@ -126,9 +126,9 @@ std::vector<cli::Row> SlotRows(const std::vector<Sighting>& all) {
   return rows;
 }
 
-std::vector<cli::Row> PeerRows(const std::vector<Sighting>& all) {
+std::vector<cli::Row> PeerRows(const std::vector<EndpointSample>& all) {
   std::vector<cli::Row> rows = {{"ENDPOINT", "PEER", "PATH", "HOLDS", "WHY NOT SHM"}};
-  for (const Sighting& one : all) {
+  for (const EndpointSample& one : all) {
     for (const auto& peer : one.now->peers()) {
       rows.push_back({one.label, base::Escape(peer.name()), peer.up() ? peer.path() : "down",
                       base::FormatBytes(peer.held_bytes()), base::Printable(peer.reason())});
@@ -137,7 +137,7 @@ std::vector<cli::Row> PeerRows(const std::vector<Sighting>& all) {
   return rows;
 }
 
-Json EndpointJson(const Sighting& one) {
+Json EndpointJson(const EndpointSample& one) {
   const Report& report = *one.now;
   Json json = {{"name", report.name()},
                {"group", report.group()},
@@ -176,11 +176,11 @@ Json EndpointJson(const Sighting& one) {
 
 }  // namespace
 
-std::vector<std::string> DrawCensus(const Census& census, const Census& before) {
-  const std::vector<Sighting> all = Sightings(census, before);
+std::vector<std::string> DrawReports(const NodeReports& node, const NodeReports& before) {
+  const std::vector<EndpointSample> all = EndpointSamples(node, before);
   std::vector<std::string> lines = {fmt::format(
-      "{} in {}{}", cli::FormatCount(all.size(), "endpoint"), base::Quote(census.run_dir),
-      census.silent == 0 ? "" : fmt::format(", and {} alive but not answering", census.silent))};
+      "{} in {}{}", cli::FormatCount(all.size(), "endpoint"), base::Quote(node.run_dir),
+      node.silent == 0 ? "" : fmt::format(", and {} alive but not answering", node.silent))};
   const auto add = [&](const std::vector<cli::Row>& rows, std::size_t text_columns) {
     if (rows.size() == 1) return;
     lines.emplace_back();
@@ -193,10 +193,10 @@ std::vector<std::string> DrawCensus(const Census& census, const Census& before) 
   return lines;
 }
 
-std::string CensusJson(const Census& census, const Census& before) {
+std::string ReportsJson(const NodeReports& node, const NodeReports& before) {
   Json json = {
-      {"run_dir", census.run_dir}, {"not_answering", census.silent}, {"endpoints", Json::array()}};
-  for (const Sighting& one : Sightings(census, before))
+      {"run_dir", node.run_dir}, {"not_answering", node.silent}, {"endpoints", Json::array()}};
+  for (const EndpointSample& one : EndpointSamples(node, before))
     json["endpoints"].push_back(EndpointJson(one));
   return json.dump(2, ' ', false, Json::error_handler_t::replace);
 }

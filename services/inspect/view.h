@@ -3,12 +3,12 @@
 #include <string>
 #include <vector>
 
-#include "inspect/census.h"
+#include "inspect/node_reports.h"
 
-// A census for people, and for programs. Rates are since `before`.
+// A node's reports as tables for people, and as JSON for programs. Rates are since `before`.
 namespace tensorferry::inspect {
 
-std::vector<std::string> DrawCensus(const Census& census, const Census& before);
-std::string CensusJson(const Census& census, const Census& before);
+std::vector<std::string> DrawReports(const NodeReports& node, const NodeReports& before);
+std::string ReportsJson(const NodeReports& node, const NodeReports& before);
 
 }  // namespace tensorferry::inspect

@@ -13,7 +13,7 @@
 namespace tensorferry::up {
 
 // This program again, in a process group of its own, with all its output in one pipe. Start it from
-// the main thread, with whose end the kernel kills it.
+// the main thread, since the kernel kills it when the thread that started it ends.
 class Child {
  public:
   explicit Child(std::vector<std::string> arguments);

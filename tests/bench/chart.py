@@ -1,4 +1,4 @@
-"""Draws the race from Python, with a panel for each workload."""
+"""Draws the comparison of Python libraries, with a panel for each workload."""
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure

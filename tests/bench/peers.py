@@ -132,7 +132,7 @@ def summary(samples):
     }
 
 
-def race(rounds):
+def compare_libraries(rounds):
     torch.set_num_threads(1)
     sources()
     samples = {(shape, name): [] for shape in SHAPES for name in LIBRARIES}
@@ -190,7 +190,7 @@ def main():
     report = {"native": json.loads(subprocess.check_output(command)), "iperf3_gb_s": iperf3()}
     show("FROM C++", {w["name"]: w["contenders"] for w in report["native"]["workloads"]})
     print(f"\niperf3 over loopback: {report['iperf3_gb_s']:.2f} GB/s", flush=True)
-    report["python"] = race(options.rounds)
+    report["python"] = compare_libraries(options.rounds)
     show("FROM PYTHON", report["python"]["workloads"])
     for name, why in report["python"]["skipped"].items():
         print(f"{name} did not run: {why}")

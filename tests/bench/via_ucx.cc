@@ -4,10 +4,10 @@
 
 #include <fstream>
 
-#include "bench/contender.h"
 #include "cli/system.h"
+#include "diagnostics/bench/contender.h"
 
-namespace tensorferry::bench {
+namespace tensorferry::diagnostics::bench {
 namespace {
 
 void Must(ucs_status_t status) {
@@ -101,15 +101,15 @@ class ViaUcx final : public Contender {
   ucp_ep_h endpoint_ = nullptr;
 };
 
-const bool kEntered = [] {
+const bool kRegistered = [] {
   const auto make = [](const Side& side, const Workload& workload) -> std::unique_ptr<Contender> {
     return std::make_unique<ViaUcx>(side, workload);
   };
   for (const Pattern pattern :
        {Pattern::kOneWay, Pattern::kRoundTrip, Pattern::kStream, Pattern::kOverTcp})
-    GuestEntrants().push_back({pattern, {"ucx", make}});
+    OptionalContenders().push_back({pattern, {"ucx", make}});
   return true;
 }();
 
 }  // namespace
-}  // namespace tensorferry::bench
+}  // namespace tensorferry::diagnostics::bench

@@ -6,7 +6,7 @@
 #include <chrono>
 #include <string>
 
-#include "pipeline/spec.h"
+#include "pipeline/spec/spec.h"
 #include "tensorferry/config.h"
 #include "tensorferry/strings.h"
 

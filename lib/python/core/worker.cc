@@ -1,6 +1,6 @@
 // The calls behind tensorferry._worker and tensorferry.Request.
 
-#include "pipeline/worker.h"
+#include "pipeline/worker/worker.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
@@ -10,7 +10,7 @@
 #include "core/convert.h"
 #include "core/gil.h"
 #include "core/operands.h"
-#include "pipeline/shutdown.h"
+#include "pipeline/worker/shutdown.h"
 
 namespace tensorferry::python {
 namespace {

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "pipeline/spec/signature.h"
+#include "tensorferry/config.h"
+#include "tensorferry/stage.h"
+
+// A pipeline file. docs/pipelines.md describes each key.
+namespace tensorferry::pipeline {
+
+using Settings = std::vector<std::pair<std::string, std::string>>;
+
+struct ReplicaSpec {
+  enum class Kind : std::uint8_t { kName, kAddress, kDns };
+
+  std::string text;  // As written.
+  std::string name;  // Of its endpoint.
+  Kind kind = Kind::kName;
+  std::string host;
+  std::uint16_t port = 0;
+};
+
+struct StageSpec {
+  enum class Language : std::uint8_t { kBuiltIn, kPython, kProgram };
+
+  std::string name;
+  std::string handler;
+  Language language = Language::kBuiltIn;
+  std::vector<ReplicaSpec> replicas;
+  std::uint32_t concurrency = 1;
+  Duration drain_timeout = std::chrono::seconds(25);
+  Duration delay{0};                  // Of a built-in handler.
+  StageOptions options;               // Of a program.
+  std::string python_options = "{}";  // As PythonOptions gives them.
+  Settings settings;
+};
+
+struct PipelineSpec {
+  std::string name;
+  std::vector<std::string> stages;
+  Signature inputs;
+  Signature outputs;
+};
+
+struct GatewaySpec {
+  std::string grpc_listen = "127.0.0.1:8001";
+  std::uint32_t max_requests = 256;
+  std::uint64_t max_bytes = 16 * kGiB;
+  std::uint64_t max_message = 128 * kMiB;
+  Duration request_timeout = std::chrono::minutes(10);
+  Duration drain_timeout = std::chrono::seconds(25);
+  // Files.
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_client_ca;
+  std::string token_file;
+  bool insecure = false;
+  Settings settings;
+};
+
+struct Spec {
+  // Throws ConfigError, with the line.
+  static Spec Read(const std::string& path);
+
+  // Null if there is none.
+  const PipelineSpec* FindPipeline(std::string_view name) const;
+  // Throws ConfigError.
+  const StageSpec& Stage(std::string_view name) const;
+
+  // Gives every replica that has an address a name on this node instead.
+  void Localize();
+
+  // Applies the file's settings, and then `own`.
+  void Apply(const Settings& own, Config& config) const;
+  // The same for a replica, which by default listens where it is listed.
+  void Apply(const StageSpec& stage, const ReplicaSpec& replica, Config& config) const;
+
+  std::string path;
+  std::string directory;  // The file's, as an absolute path. Paths in the file are relative to it.
+  Settings settings;
+  GatewaySpec gateway;
+  std::vector<StageSpec> stages;
+  std::vector<PipelineSpec> pipelines;
+};
+
+}  // namespace tensorferry::pipeline

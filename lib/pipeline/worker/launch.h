@@ -1,0 +1,26 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "pipeline/spec/spec.h"
+
+namespace tensorferry::pipeline {
+
+// All that a worker starts from. `tensorferry worker` passes it on to a stage's own program.
+struct Launch {
+  // FILE STAGE NAME KEY=VALUE... Throws ConfigError.
+  static Launch FromArguments(std::span<const std::string> arguments);
+  std::vector<std::string> ToArguments() const;
+
+  Spec spec;
+  StageSpec stage;
+  std::string name;
+  Config config;
+};
+
+// WorkerMain, but it throws.
+void RunWorker(const Launch& launch, const HandlerFactory& make);
+
+}  // namespace tensorferry::pipeline

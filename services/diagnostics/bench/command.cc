@@ -1,0 +1,120 @@
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "base/text.h"
+#include "cli/command.h"
+#include "cli/terminal.h"
+#include "config/units.h"
+#include "diagnostics/bench/comparison.h"
+#include "diagnostics/bench/idle.h"
+#include "diagnostics/bench/runner.h"
+#include "diagnostics/bench/scale.h"
+#include "diagnostics/bench/trace.h"
+#include "diagnostics/common/subprocess.h"
+
+namespace tensorferry::diagnostics::bench {
+namespace {
+
+constexpr std::uint64_t kDefaultRounds = 40;
+
+Results Measure(std::uint64_t rounds, const Config& config) {
+  Results results{.rounds = rounds, .idle = MeasureIdle(config)};
+  const cli::ProgressBar bar;
+  const std::span<const Workload> workloads = Workloads();
+  for (std::size_t i = 0; i < workloads.size(); ++i) {
+    results.workloads.push_back(RunWorkload(i, rounds, config, [&](std::uint64_t done) {
+      bar.Draw(
+          static_cast<double>(i * rounds + done) / static_cast<double>(workloads.size() * rounds),
+          workloads[i].name);
+    }));
+  }
+  return results;
+}
+
+struct Mode {
+  const char* flag;
+  std::uint64_t default_size;
+  Comparisons (*compare)(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
+};
+
+constexpr std::array kModes = {
+    Mode{"--device", 256 * kMiB, CompareDeviceCopies}, Mode{"--gateway", 64 * kMiB, CompareGateway},
+    Mode{"--loads", kGiB, CompareLoads}, Mode{"--pages", 64 * kMiB, ComparePages},
+    Mode{"--pin", 4 * kGiB, ComparePinning}};
+
+// Null unless one was asked for.
+const Mode* ChooseMode(const cli::Invocation& invocation) {
+  const auto asked = [&](const Mode& mode) { return invocation.Has(mode.flag); };
+  const auto count = std::ranges::count_if(kModes, asked);
+  if (count + (invocation.Has("--scale") ? 1 : 0) + (invocation.Has("--trace") ? 1 : 0) > 1) {
+    throw cli::UsageError(
+        "give only one of --device, --gateway, --loads, --pages, --pin, --scale and --trace");
+  }
+  if (count == 1) return std::ranges::find_if(kModes, asked);
+  if (invocation.Has("--size") && !invocation.Has("--trace"))
+    throw cli::UsageError(
+        "--size goes with --device, --gateway, --loads, --pages, --pin or --trace");
+  return nullptr;
+}
+
+std::uint64_t SizeFor(std::uint64_t by_default, const cli::Invocation& invocation) {
+  if (!invocation.Has("--size")) return by_default;
+  try {
+    const std::uint64_t size = config::ParseSize(invocation.Get("--size"));
+    if (size >= kMiB && size <= 64 * kGiB) return size;
+  } catch (const Error& error) {
+    throw cli::UsageError(std::string("--size: ") + error.what());
+  }
+  throw cli::UsageError("--size takes 1MiB to 64GiB, not " + base::Quote(invocation.Get("--size")));
+}
+
+int RunBench(const cli::Invocation& invocation) {
+  const std::uint64_t rounds = invocation.Count("--rounds").value_or(kDefaultRounds);
+  const Config config = PrivateConfig(invocation.config, "bench");
+  if (const Mode* mode = ChooseMode(invocation)) {
+    const Comparisons results =
+        mode->compare(SizeFor(mode->default_size, invocation), rounds, config);
+    invocation.Has("--json") ? results.PrintJson() : results.PrintTables();
+    return EXIT_SUCCESS;
+  }
+  if (invocation.Has("--trace")) {
+    ReplayTrace(invocation.Get("--trace"), SizeFor(64 * kMiB, invocation), config,
+                invocation.Has("--json"));
+    return EXIT_SUCCESS;
+  }
+  if (invocation.Has("--scale")) {
+    const ScaleResults results{MeasureScaling(rounds, config), MeasureReclaim(rounds, config)};
+    (invocation.Has("--json") ? PrintScaleJson : PrintScaleTable)(results);
+    return EXIT_SUCCESS;
+  }
+  const Results results = Measure(rounds, config);
+  (invocation.Has("--json") ? PrintJson : PrintTables)(results);
+  return EXIT_SUCCESS;
+}
+
+cli::Command BenchCommand() {
+  return {.name = "bench",
+          .summary = "Time messages beside memcpy, a file per tensor and plain ZeroMQ",
+          .examples = {"tensorferry bench", "tensorferry bench --json --rounds 100"},
+          .parameters =
+              {{"--json", "", "Print JSON instead of tables."},
+               {"--scale", "",
+                "Instead, time large loads beside small ones, and recovery from a kill."},
+               {"--device", "", "Instead, time copies between a GPU and the arena."},
+               {"--gateway", "", "Instead, time a gateway beside bare gRPC, and overload it."},
+               {"--loads", "",
+                "Instead, time buffers, many receivers, and small messages beside a large one."},
+               {"--trace", "FILE", "Instead, replay requests as KV transfers."},
+               {"--pages", "", "Instead, time a paged cache beside a dense tensor."},
+               {"--pin", "", "Instead, time pinning a file's mapping beside mlock."},
+               {"--size", "SIZE", "The largest message of one of those modes."},
+               {"--rounds", "N",
+                fmt::format("Rounds after the warm-up. Default: {}.", kDefaultRounds)}},
+          .run = RunBench};
+}
+
+const cli::Registration kBenchRegistration(BenchCommand);
+
+}  // namespace
+}  // namespace tensorferry::diagnostics::bench

@@ -1,0 +1,80 @@
+#include "diagnostics/bench/contender.h"
+#include "diagnostics/common/helpers.h"
+
+namespace tensorferry::diagnostics::bench {
+namespace {
+
+constexpr std::int64_t kTinyCap = kMiB;
+
+class ViaTensorferry final : public Contender {
+ public:
+  ViaTensorferry(const Side& side, const Config& config) : endpoint_({}, config), to_(Meet(side)) {
+    if (config.arena_max == kTinyCap) ballast_ = endpoint_.Empty({kTinyCap}, kUInt8);
+  }
+
+  std::optional<base::Time> Send(const Payload& payload) override {
+    endpoint_.Send(to_, payload.tensors());
+    return std::nullopt;
+  }
+
+  void Receive() override { message_ = endpoint_.Recv({.timeout = kWaitTimeout}); }
+
+  std::vector<formats::Bytes> Received() const override {
+    std::vector<formats::Bytes> parts;
+    if (!message_) return parts;
+    for (const Tensor& tensor : message_->tensors()) parts.push_back(tensor.bytes());
+    return parts;
+  }
+
+  std::string_view ReceivedPath() const override {
+    return message_ ? ToString(message_->path()) : "";
+  }
+
+  void Release() override { message_.reset(); }
+  void AwaitRelease() override { AwaitReleases(endpoint_); }
+
+ private:
+  std::string Meet(const Side& side) const {
+    std::string name;
+    side.other.Write(endpoint_.address());
+    side.other.Read(name);
+    return name;
+  }
+
+  Endpoint endpoint_;
+  Target to_;
+  std::optional<Buffer> ballast_;
+  std::optional<Message> message_;
+};
+
+std::unique_ptr<Contender> MakeRing(const Side& side, Duration spin) {
+  Config config = side.config;
+  config.lane = Lane::kRing;
+  config.spin = spin;
+  return std::make_unique<ViaTensorferry>(side, config);
+}
+
+}  // namespace
+
+std::unique_ptr<Contender> MakeTensorferry(const Side& side, const Workload& workload) {
+  Config config = side.config;
+  if (workload.pattern == Pattern::kOverTcp && !side.leads) {
+    config.run_dir = side.scratch + "/other-node";
+    config.listen = "tcp://127.0.0.1:0";
+  } else if (workload.pattern == Pattern::kAtTheCap) {
+    config.arena_max = kTinyCap;
+    config.on_full = OnFull::kSpill;
+    config.log_level = LogLevel::kError;
+  }
+  return std::make_unique<ViaTensorferry>(side, config);
+}
+
+std::unique_ptr<Contender> MakeSleepingRing(const Side& side, const Workload&) {
+  return MakeRing(side, {});
+}
+
+std::unique_ptr<Contender> MakeSpinningRing(const Side& side, const Workload&) {
+  return MakeRing(side, std::chrono::microseconds(200));
+}
+
+}  // namespace tensorferry::diagnostics::bench

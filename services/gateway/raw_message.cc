@@ -1,0 +1,110 @@
+#include "gateway/raw_message.h"
+
+#include <fmt/core.h>
+#include <google/protobuf/io/coded_stream.h>
+#include <grpcpp/support/proto_buffer_reader.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "protocol/limits.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry::gateway {
+namespace {
+
+using google::protobuf::io::CodedInputStream;
+
+// The low three bits of a field's tag.
+enum WireType : std::uint8_t { kVarint = 0, kEightBytes = 1, kDelimited = 2, kFourBytes = 5 };
+
+std::uint64_t DelimitedTag(int field) {
+  return static_cast<std::uint64_t>(field) << 3U | kDelimited;
+}
+
+std::string Varint(std::uint64_t number) {
+  std::array<std::uint8_t, 10> bytes{};
+  return {bytes.data(),
+          google::protobuf::io::CodedOutputStream::WriteVarint64ToArray(number, bytes.data())};
+}
+
+[[noreturn]] void RefuseMessage() {
+  throw InvalidArgument("the request is not a valid protobuf message of this call");
+}
+
+std::uint64_t ReadVarint(CodedInputStream& input) {
+  std::uint64_t number = 0;
+  if (!input.ReadVarint64(&number)) RefuseMessage();
+  return number;
+}
+
+ByteRanges ReadInPlace(CodedInputStream& input, std::uint64_t size) {
+  ByteRanges ranges;
+  while (ranges.size < size) {
+    const void* data = nullptr;
+    int available = 0;
+    if (!input.GetDirectBufferPointer(&data, &available)) RefuseMessage();
+    const std::uint64_t count = std::min<std::uint64_t>(available, size - ranges.size);
+    ranges.parts.emplace_back(static_cast<const char*>(data), count);
+    ranges.size += count;
+    input.Skip(static_cast<int>(count));
+  }
+  return ranges;
+}
+
+}  // namespace
+
+RawRequest::RawRequest(grpc::ByteBuffer& buffer, int bulk_field) {
+  buffer_->Swap(&buffer);
+  const std::size_t length = buffer_->Length();
+  grpc::ProtoBufferReader reader(buffer_.get());
+  CodedInputStream input(&reader);
+  while (std::cmp_less(input.CurrentPosition(), length)) {
+    const std::uint64_t tag = ReadVarint(input);
+    if (tag == DelimitedTag(bulk_field)) {
+      if (bulk_.size() == protocol::kMaxTensors)
+        throw InvalidArgument(fmt::format("a request holds at most {} tensors", bulk_.size()));
+      bulk_.push_back(ReadInPlace(input, ReadVarint(input)));
+      continue;
+    }
+    rest_ += Varint(tag);
+    const std::uint64_t type = tag & 7U;
+    std::uint64_t size = type == kEightBytes ? 8 : 4;
+    if (type == kVarint || type == kDelimited) {
+      size = ReadVarint(input);
+      rest_ += Varint(size);
+    } else if (type != kEightBytes && type != kFourBytes) {
+      RefuseMessage();
+    }
+    if (type == kVarint) continue;
+    for (const std::string_view part : ReadInPlace(input, size).parts) rest_ += part;
+  }
+}
+
+void RawRequest::ParseRest(google::protobuf::MessageLite& message) const {
+  if (!message.ParseFromString(rest_)) RefuseMessage();
+}
+
+RawResponse::RawResponse(const google::protobuf::MessageLite& fields) {
+  Add(grpc::Slice(fields.SerializeAsString()));
+}
+
+void RawResponse::Append(const Tensor& tensor, std::span<const std::byte> bytes) {
+  if (bytes.empty()) return;
+  Add(grpc::Slice(
+      const_cast<std::byte*>(bytes.data()), bytes.size(),
+      [](void* held) { delete static_cast<Tensor*>(held); }, new Tensor(tensor)));
+}
+
+void RawResponse::AppendField(int field, RawResponse value) {
+  Add(grpc::Slice(Varint(DelimitedTag(field)) + Varint(value.size())));
+  for (grpc::Slice& slice : value.slices_) Add(std::move(slice));
+}
+
+void RawResponse::Add(grpc::Slice slice) {
+  size_ += slice.size();
+  slices_.push_back(std::move(slice));
+}
+
+}  // namespace tensorferry::gateway
