@@ -7,6 +7,7 @@ add_compile_options(-O0)
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc support/*.h)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(test_support PRIVATE TENSORFERRY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(test_support PUBLIC tensorferry_config GTest::gmock GTest::gtest)
 
 # tensorferry_suite(<name> <directory> [LINKS <library>...])

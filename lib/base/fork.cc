@@ -4,17 +4,18 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <mutex>
 #include <unordered_map>
 #include <unordered_set>
+
+#include "base/mutex.h"
 
 namespace tensorferry::base {
 namespace {
 
 struct Registry {
-  std::mutex mutex;
-  std::unordered_set<int> descriptors;
-  std::unordered_map<void*, std::size_t> mappings;
+  Mutex mutex;
+  std::unordered_set<int> descriptors TF_GUARDED_BY(mutex);
+  std::unordered_map<void*, std::size_t> mappings TF_GUARDED_BY(mutex);
 };
 
 std::atomic<std::uint32_t> generation{0};
@@ -22,8 +23,14 @@ thread_local int guard_depth = 0;
 
 Registry& TheRegistry();
 
-void Disinherit() {
+// The analysis cannot follow a lock that one fork handler takes and another releases, or that only
+// the outermost ForkGuard takes.
+void LockRegistry() TF_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.lock(); }
+void UnlockRegistry() TF_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.unlock(); }
+
+void ResetInChild() {
   Registry& registry = TheRegistry();
+  registry.mutex.AssertHeld();
   for (const auto& [address, size] : registry.mappings) {
     // The mappings are MADV_DONTFORK. Covering the holes stops other memory from landing there.
     static_cast<void>(::mmap(address, size, PROT_NONE,
@@ -33,13 +40,12 @@ void Disinherit() {
   registry.mappings.clear();
   registry.descriptors.clear();
   ++generation;
-  registry.mutex.unlock();
+  UnlockRegistry();
 }
 
 Registry& TheRegistry() {
   static Registry* const registry = [] {
-    ::pthread_atfork([] { TheRegistry().mutex.lock(); }, [] { TheRegistry().mutex.unlock(); },
-                     Disinherit);
+    ::pthread_atfork(LockRegistry, UnlockRegistry, ResetInChild);
     return new Registry;
   }();
   return *registry;
@@ -53,21 +59,35 @@ std::uint32_t ForkGeneration() {
 }
 
 ForkGuard::ForkGuard() {
-  if (guard_depth++ == 0) TheRegistry().mutex.lock();
+  if (guard_depth++ == 0) LockRegistry();
 }
 
 ForkGuard::~ForkGuard() {
-  if (--guard_depth == 0) TheRegistry().mutex.unlock();
+  if (--guard_depth == 0) UnlockRegistry();
 }
 
-void ForkGuard::AddDescriptor(int fd) const { TheRegistry().descriptors.insert(fd); }
+void ForkGuard::AddDescriptor(int fd) const {
+  Registry& registry = TheRegistry();
+  registry.mutex.AssertHeld();
+  registry.descriptors.insert(fd);
+}
 
-void ForkGuard::RemoveDescriptor(int fd) const { TheRegistry().descriptors.erase(fd); }
+void ForkGuard::RemoveDescriptor(int fd) const {
+  Registry& registry = TheRegistry();
+  registry.mutex.AssertHeld();
+  registry.descriptors.erase(fd);
+}
 
 void ForkGuard::AddMapping(void* address, std::size_t size) const {
-  TheRegistry().mappings[address] = size;
+  Registry& registry = TheRegistry();
+  registry.mutex.AssertHeld();
+  registry.mappings[address] = size;
 }
 
-void ForkGuard::RemoveMapping(void* address) const { TheRegistry().mappings.erase(address); }
+void ForkGuard::RemoveMapping(void* address) const {
+  Registry& registry = TheRegistry();
+  registry.mutex.AssertHeld();
+  registry.mappings.erase(address);
+}
 
 }  // namespace tensorferry::base

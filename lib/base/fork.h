@@ -6,7 +6,7 @@
 #include <memory>
 #include <utility>
 
-// What a forked child inherits from the library is dead there: descriptors are closed, mappings
+// A forked child cannot use what it inherits from the library: descriptors are closed, mappings
 // fault, and destructors do nothing. Otherwise a child would keep a dead parent's locks and sockets
 // alive, or release memory that the parent is still reading.
 namespace tensorferry::base {
@@ -23,8 +23,8 @@ class ForkStamp {
   std::uint32_t generation_ = ForkGeneration();
 };
 
-// Keeps fork() out, so that opening or closing something and recording it are one step. It nests.
-// Never block, or take another lock, while holding one.
+// Makes fork() wait, so that opening or closing something and recording it are one step. Guards may
+// nest. Never block, or take another lock, while holding one.
 class ForkGuard {
  public:
   ForkGuard();

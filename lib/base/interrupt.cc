@@ -9,23 +9,23 @@
 namespace tensorferry::base {
 namespace {
 
-constexpr Duration kAskInterval = std::chrono::milliseconds(50);
-// Asking may have to wait for Python's GIL, which a shorter call should not pay for.
-constexpr Duration kWorthAsking = std::chrono::milliseconds(5);
+constexpr Duration kPollInterval = std::chrono::milliseconds(50);
+// Polling may have to wait for Python's GIL, which a shorter call should not pay for.
+constexpr Duration kLeastTimeForLastPoll = std::chrono::milliseconds(5);
 
 thread_local Interrupt* innermost = nullptr;
 
 }  // namespace
 
-Interrupt::Interrupt(std::function<bool()> ask)
-    : ask_(std::move(ask)), outer_(std::exchange(innermost, this)) {}
+Interrupt::Interrupt(std::function<bool()> poll)
+    : poll_(std::move(poll)), outer_(std::exchange(innermost, this)) {}
 
 Interrupt::~Interrupt() { innermost = outer_; }
 
 Time Interrupt::Due(Time now) {
   if (innermost == nullptr) return kNever;
   if (innermost->began_ == kNever) innermost->began_ = now;
-  if (innermost->due_ == kNever) innermost->due_ = now + kAskInterval;
+  if (innermost->due_ == kNever) innermost->due_ = now + kPollInterval;
   return innermost->due_;
 }
 
@@ -38,9 +38,9 @@ bool Interrupt::Raised() {
   if (self == nullptr) return false;
   if (const Time now = Clock::now(); self->raised_ || now < Due(now)) return self->raised_;
   innermost = nullptr;
-  self->raised_ = self->ask_();
+  self->raised_ = self->poll_();
   innermost = self;
-  if (!self->raised_) self->due_ = Clock::now() + kAskInterval;
+  if (!self->raised_) self->due_ = Clock::now() + kPollInterval;
   return self->raised_;
 }
 
@@ -50,7 +50,7 @@ void Interrupt::Check() {
 
 void Interrupt::CheckLast() {
   if (innermost == nullptr || innermost->began_ == kNever) return;
-  if (Clock::now() - innermost->began_ >= kWorthAsking) SuspectSignal();
+  if (Clock::now() - innermost->began_ >= kLeastTimeForLastPoll) SuspectSignal();
   Check();
 }
 

@@ -6,10 +6,10 @@
 
 #include <array>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "base/fork.h"
+#include "base/mutex.h"
 #include "base/stderr_writer.h"
 #include "base/text.h"
 
@@ -52,10 +52,11 @@ spdlog::logger MakeLogger(const std::string& pattern) {
 }
 
 struct Output {
-  std::mutex mutex;
+  base::Mutex mutex;
   std::atomic<std::uint64_t> dropped_by_sink{0};
-  spdlog::logger text = MakeLogger("%Y-%m-%dT%H:%M:%S.%eZ %l tensorferry[%P]: %v");
-  spdlog::logger json =
+  spdlog::logger text TF_GUARDED_BY(mutex) =
+      MakeLogger("%Y-%m-%dT%H:%M:%S.%eZ %l tensorferry[%P]: %v");
+  spdlog::logger json TF_GUARDED_BY(mutex) =
       MakeLogger(R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l","pid":%P,"message":"%v"})");
 };
 
@@ -78,7 +79,7 @@ void SetLogFormat(LogFormat format) { line_format = format; }
 void SetLogSink(LogSink sink) {
   auto fresh = sink ? std::make_unique<LogSink>(std::move(sink)) : nullptr;
   std::unique_ptr<LogSink> old;
-  const std::lock_guard lock(base::PerProcess<Output>().mutex);
+  const base::MutexLock lock(base::PerProcess<Output>().mutex);
   old.reset(user_sink.exchange(fresh.release()));
 }
 
@@ -97,7 +98,7 @@ void base::LogLine(LogLevel level, std::string_view message) {
   const auto spdlog_level = kLevels[static_cast<std::size_t>(level)];
   const std::string line = Printable(message);
   auto& output = PerProcess<Output>();
-  const std::lock_guard lock(output.mutex);
+  const base::MutexLock lock(output.mutex);
   if (const LogSink* sink = user_sink.load()) {
     (*sink)(level, line);
   } else if (line_format == LogFormat::kJson) {

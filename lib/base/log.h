@@ -14,8 +14,8 @@ namespace tensorferry::base {
 
 bool LogEnabled(LogLevel level);
 
-// Writes one line, whatever `message` holds, and never waits for whoever reads the log. Pass
-// outside text through Quote all the same, to show where it ends.
+// Writes one line, whatever `message` holds, and never waits for whoever reads the log. Outside
+// text should still go through Quote, to show where it ends.
 void LogLine(LogLevel level, std::string_view message);
 
 template <typename... Args>

@@ -17,6 +17,7 @@
 #define TF_ACQUIRE(...) TF_THREAD_ANNOTATION(acquire_capability(__VA_ARGS__))
 #define TF_RELEASE(...) TF_THREAD_ANNOTATION(release_capability(__VA_ARGS__))
 #define TF_ASSERT_HELD(...) TF_THREAD_ANNOTATION(assert_capability(__VA_ARGS__))
+#define TF_RETURN_CAPABILITY(x) TF_THREAD_ANNOTATION(lock_returned(x))
 #define TF_NO_THREAD_SAFETY_ANALYSIS TF_THREAD_ANNOTATION(no_thread_safety_analysis)
 
 namespace tensorferry::base {
@@ -40,6 +41,18 @@ class TF_SCOPED_CAPABILITY MutexLock : public std::unique_lock<std::mutex> {
 
   void lock() TF_ACQUIRE() { std::unique_lock<std::mutex>::lock(); }
   void unlock() TF_RELEASE() { std::unique_lock<std::mutex>::unlock(); }
+};
+
+// Releases a held Mutex for a scope, and takes it again at the end.
+class TF_SCOPED_CAPABILITY MutexUnlock {
+ public:
+  explicit MutexUnlock(Mutex& mutex) TF_RELEASE(mutex) : mutex_(mutex) { mutex_.unlock(); }
+  ~MutexUnlock() TF_RELEASE() { mutex_.lock(); }
+  MutexUnlock(const MutexUnlock&) = delete;
+  MutexUnlock& operator=(const MutexUnlock&) = delete;
+
+ private:
+  Mutex& mutex_;
 };
 
 }  // namespace tensorferry::base

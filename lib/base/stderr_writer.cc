@@ -10,11 +10,11 @@
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
-#include <mutex>
 #include <string_view>
 #include <utility>
 
 #include "base/fork.h"
+#include "base/mutex.h"
 #include "base/thread.h"
 #include "tensorferry/config.h"
 #include "tensorferry/error.h"
@@ -32,7 +32,8 @@ bool StderrIsWritable(int timeout_ms) {
 
 // Returns how many bytes were taken. O_NONBLOCK cannot be used, since other processes share it.
 std::size_t WriteWithoutWaiting(std::string& line) {
-  // This also leaves a pipe that has no reader to the thread, which blocks SIGPIPE.
+  // A pipe with no reader also fails this test. The writer thread handles it, since it blocks
+  // SIGPIPE.
   if (!StderrIsWritable(0)) return 0;
   struct stat status {};
   const bool is_file = ::fstat(STDERR_FILENO, &status) == 0 && S_ISREG(status.st_mode);
@@ -57,7 +58,7 @@ bool WriteWhole(std::string_view line) {
 class StderrQueue {
  public:
   void Write(std::string line) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (lines_.empty()) line.erase(0, WriteWithoutWaiting(line));
     if (line.empty()) return;
     if (bytes_ < kMaxQueuedLineBytes) {
@@ -70,7 +71,7 @@ class StderrQueue {
   }
 
   void Flush() {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     StartWriter();
     while (has_writer_ && !stalled_) {
       stalled_ = progress_.wait_for(lock, kStalledReader) == std::cv_status::timeout;
@@ -80,7 +81,7 @@ class StderrQueue {
   std::uint64_t dropped() const { return dropped_; }
 
  private:
-  void StartWriter() {
+  void StartWriter() TF_REQUIRES(mutex_) {
     if (has_writer_ || lines_.empty()) return;
     try {
       StartThread("tf-log", [this] { Drain(); }).detach();
@@ -91,7 +92,7 @@ class StderrQueue {
   }
 
   void Drain() {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     while (!lines_.empty()) {
       const std::string_view line = lines_.front();
       lock.unlock();
@@ -105,12 +106,13 @@ class StderrQueue {
     has_writer_ = false;
   }
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable progress_;
-  std::deque<std::string> lines_;  // The first stays here while it is being written.
-  std::size_t bytes_ = 0;
-  bool has_writer_ = false;
-  bool stalled_ = false;  // A flush has given up on the first line.
+  // The first stays here while it is being written.
+  std::deque<std::string> lines_ TF_GUARDED_BY(mutex_);
+  std::size_t bytes_ TF_GUARDED_BY(mutex_) = 0;
+  bool has_writer_ TF_GUARDED_BY(mutex_) = false;
+  bool stalled_ TF_GUARDED_BY(mutex_) = false;  // A flush has given up on the first line.
   std::atomic<std::uint64_t> dropped_{0};
 };
 

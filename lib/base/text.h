@@ -12,10 +12,11 @@ namespace tensorferry::base {
 // overrides and malformed bytes become \xNN.
 std::string Printable(std::string_view text);
 
-// Printable, with backslashes doubled, so that different texts stay different.
+// Like Printable, with backslashes doubled, so that different texts stay different.
 std::string Escape(std::string_view text);
 
-// Escape in single quotes, cut at 200 bytes. All outside text enters errors and logs this way.
+// Like Escape, in single quotes and cut at 200 bytes. Use it for all outside text in errors and
+// logs.
 std::string Quote(std::string_view text);
 
 std::string FormatBytes(std::uint64_t bytes);   // "64 MiB", "1.5 GiB", "12 B"

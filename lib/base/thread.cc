@@ -7,13 +7,13 @@
 #include <chrono>
 #include <csignal>
 #include <exception>
-#include <mutex>
 #include <string>
 #include <system_error>
 #include <utility>
 #include <vector>
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::base {
@@ -53,16 +53,16 @@ std::thread StartThread(const char* name, std::function<void()> body) {
 }
 
 void RequireThreads(const char* name, int count) {
-  std::mutex mutex;
+  Mutex mutex;  // Guards `ids`, and keeps each thread alive until all have started.
   std::vector<pid_t> ids;
   std::vector<std::thread> threads;
   threads.reserve(count);
   std::exception_ptr failure;
   try {
-    const std::lock_guard all_at_once(mutex);
+    const MutexLock all_at_once(mutex);
     for (int i = 0; i < count; ++i) {
       threads.push_back(StartThread(name, [&] {
-        const std::lock_guard lock(mutex);
+        const MutexLock lock(mutex);
         ids.push_back(static_cast<pid_t>(::syscall(SYS_gettid)));
       }));
     }

@@ -2,12 +2,12 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <mutex>
 #include <set>
 #include <utility>
 
 #include "base/fork.h"
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/text.h"
 #include "config/settings.h"
 #include "config/words.h"
@@ -38,11 +38,11 @@ bool DescribesService(std::string_view name, std::string_view value) {
 // Only a warning, because the variable may be meant for another release.
 void WarnOnce(std::string_view name) {
   struct Warned {
-    std::mutex mutex;
-    std::set<std::string> names;
+    base::Mutex mutex;
+    std::set<std::string> names TF_GUARDED_BY(mutex);
   };
   auto& warned = base::PerProcess<Warned>();
-  const std::lock_guard lock(warned.mutex);
+  const base::MutexLock lock(warned.mutex);
   if (!warned.names.emplace(name).second) return;
   base::Log(
       LogLevel::kWarning, "ignoring the unknown variable {}. The nearest is {}", base::Quote(name),

@@ -59,7 +59,7 @@ constexpr std::array kTable = {
                                      "The most that one sender may have waiting in this inbox."),
     Row<&Config::ttl, Interval<1>>("ttl", "How long a message or ticket may wait to be read."),
     Row<&Config::send_timeout, Interval<>>(
-        "send_timeout", "How long a call waits when given no timeout. A receive waits on."),
+        "send_timeout", "How long a call waits when given no timeout. A receive has no limit."),
     Row<&Config::peer_timeout, Interval<10>>(
         "peer_timeout", "How long a peer may be out of reach before it counts as lost."),
     Row<&Config::checksum, Bool>("checksum", "Check each message with xxh3, end to end."),

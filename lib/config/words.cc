@@ -59,7 +59,8 @@ std::string Lowercase(std::string_view text) {
 
 std::string_view Nearest(std::string_view typed, std::span<const std::string_view> candidates) {
   const std::string folded = Fold(typed);
-  // As a share of both lengths, or the shortest candidate would be near to everything.
+  // The distance is divided by both lengths. Otherwise the shortest candidate would be near to
+  // everything.
   const auto distance = [&](std::string_view candidate) {
     const std::string other = Fold(candidate);
     return static_cast<double>(EditDistance(folded, other)) /

@@ -12,7 +12,7 @@
 
 namespace tensorferry::config {
 
-// A mapping that a person wrote. Every error is a ConfigError with the file and the line.
+// A YAML file whose root is a mapping. Every error is a ConfigError with the file and the line.
 // However its aliases expand, its values are of a bounded size and depth, and none holds itself.
 class YamlFile {
  public:
@@ -35,11 +35,11 @@ class YamlFile {
   // Node::Scalar, with all the line ends that it was written with.
   std::string ExactText(const YAML::Node& scalar) const;
 
-  // Takes what a reader makes of a value, beyond the value itself, from the file's one budget.
+  // Counts `bytes` that a reader builds from a value against the file's size budget.
   void Charge(const YAML::Mark& at, std::uint64_t bytes);
 
   // A mapping's own entries, and then those that `<<` merges in and that no earlier mapping has.
-  // A key that one mapping has twice comes twice.
+  // A key that is repeated within one mapping is returned each time.
   std::vector<Entry> Entries(const YAML::Node& mapping,
                              const KeyIdentity& identity = &YAML::Node::Scalar) const;
 

@@ -29,7 +29,7 @@ std::string_view SkipAnchorAndTag(std::string_view source) {
   return source;
 }
 
-// Of the value at the start of `source`. Empty if it has no quotes.
+// The text between the quotes of the value that starts `source`. Empty if it has no quotes.
 std::string_view InsideQuotes(std::string_view source) {
   if (!source.starts_with('"') && !source.starts_with('\'')) return {};
   const char quote = source[0];
@@ -54,7 +54,7 @@ std::string_view BlockLines(std::string_view source, std::string_view value) {
   return lines.substr(0, end);
 }
 
-// Zero where yaml-cpp has them right.
+// How many line ends the value should end with, or 0 if yaml-cpp has already kept them all.
 std::size_t FinalLineEnds(std::string_view source, std::string_view value) {
   std::string_view header = source.substr(0, 3);
   header = header.substr(0, header.find_first_of(kYamlBlanks));
@@ -62,7 +62,7 @@ std::size_t FinalLineEnds(std::string_view source, std::string_view value) {
     const bool is_blank = value.find_first_not_of(kYamlBlanks) == std::string_view::npos;
     return is_blank ? 0 : CountFinalLineEnds(BlockLines(source, value));
   }
-  // In quotes, each empty line stands for a line end. It keeps one of them, after other text.
+  // In quotes, each empty line stands for a line end. yaml-cpp keeps one of them, after other text.
   const std::size_t written = CountFinalLineEnds(InsideQuotes(source));
   const std::size_t accounted_for = value.empty() ? 1 : 2;
   return written > accounted_for ? CountFinalLineEnds(value) + written - accounted_for : 0;
@@ -171,7 +171,7 @@ std::size_t CountFinalLineEnds(std::string_view text) {
 YamlScan ScanYaml(const std::string& text) {
   // After a stray comma, yaml-cpp finds empty documents for ever.
   constexpr int kMostDocuments = 64;
-  // It misses an unclosed quote if a line end comes last.
+  // yaml-cpp misses an unclosed quote if a line end comes last.
   std::istringstream stream(text.substr(0, text.find_last_not_of(kYamlBlanks) + 1));
   YAML::Parser parser(stream);
   // Positions count bytes of UTF-8, so they point nowhere in a text of another encoding.

@@ -14,19 +14,19 @@ inline constexpr std::uint64_t kYamlBudget = 16 * kMiB;
 inline constexpr std::uint64_t kYamlValueBytes = 16;
 
 struct YamlScan {
-  // Of the values, with each alias counted as a copy of what it names.
+  // The size of the values, with each alias counted as a copy of what it names.
   std::uint64_t bytes = 0;
   // Equal for two texts that differ only in what is quoted or in a block, and in no-break spaces in
   // place of spaces inside other values.
   std::string outline;
   // yaml-cpp drops line ends where empty lines come before a closing quote, or end a block after
-  // `>+`. This has how many each such value should end with, by its position.
+  // `>+`. This maps the position of each such value to the number of line ends that it should have.
   std::map<int, std::size_t> final_line_ends;
 };
 
 inline bool IsUtf16Or32(std::string_view text) { return text.find('\0') != std::string_view::npos; }
 
-// In the white space at the end.
+// Counts the line ends in the white space at the end of `text`.
 std::size_t CountFinalLineEnds(std::string_view text);
 
 // Measures a text without building its values, in a time that does not depend on its aliases.

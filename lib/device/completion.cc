@@ -24,18 +24,18 @@ Completion::~Completion() {
   }
 }
 
-std::unique_lock<std::mutex> Completion::Lock() const {
+base::Mutex& Completion::CheckedMutex() const {
   if (fork_stamp_.inherited()) throw Closed("this copy belongs to the parent process");
-  return std::unique_lock(mutex_);
+  return mutex_;
 }
 
 void Completion::AddPart() {
-  const auto lock = Lock();
+  const base::MutexLock lock(CheckedMutex());
   ++parts_;
 }
 
 void Completion::EndPart() {
-  auto lock = Lock();
+  base::MutexLock lock(CheckedMutex());
   if (--parts_ > 0) return;
   memory_ = nullptr;
   ended_.notify_all();
@@ -54,39 +54,41 @@ void Completion::EndPart() {
 }
 
 void Completion::Fail(const Error& error) {
-  const auto lock = Lock();
+  const base::MutexLock lock(CheckedMutex());
   if (!failure_) failure_ = error;
 }
 
 void Completion::Keep(std::vector<std::shared_ptr<const void>> owners) {
   std::erase(owners, nullptr);
-  const auto lock = Lock();
+  const base::MutexLock lock(CheckedMutex());
   if (parts_ > 0) owners_.swap(owners);
 }
 
 void Completion::OnDone(Callback callback) {
-  auto lock = Lock();
+  base::MutexLock lock(CheckedMutex());
   if (parts_ > 0) return callbacks_.push_back(std::move(callback));
   seen_ = true;
+  const std::optional<Error> failure = failure_;
   lock.unlock();
-  base::RunCallback(callback, failure_);
+  base::RunCallback(callback, failure);
 }
 
 bool Completion::WaitUntil(base::Time deadline) const {
-  auto lock = Lock();
-  return parts_ == 0 || (deadline > base::Clock::now() &&
-                         ended_.wait_until(lock, deadline, [this] { return parts_ == 0; }));
+  base::MutexLock lock(CheckedMutex());
+  return parts_ == 0 ||
+         (deadline > base::Clock::now() &&
+          ended_.wait_until(lock, deadline, [this]() TF_REQUIRES(mutex_) { return parts_ == 0; }));
 }
 
 void Completion::RaiseFailure() {
-  const auto lock = Lock();
+  const base::MutexLock lock(CheckedMutex());
   if (!failure_) return;
   seen_ = true;
   failure_->Raise();
 }
 
 void Completion::Abandon() {
-  const auto lock = Lock();
+  const base::MutexLock lock(CheckedMutex());
   seen_ = true;
 }
 

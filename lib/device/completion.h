@@ -4,12 +4,12 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "base/clock.h"
 #include "base/fork.h"
+#include "base/mutex.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::device {
@@ -19,8 +19,8 @@ class Completion {
  public:
   using Callback = std::function<void(const std::optional<Error>&)>;
 
-  // It starts with one part. `memory` is let go just before it is done, on any thread, so that must
-  // be quick and run none of the user's code.
+  // It starts with one part, and is done when every part has ended. `memory` is dropped just before
+  // that, on any thread, so dropping it must be quick and run none of the user's code.
   explicit Completion(std::shared_ptr<const void> memory) : memory_(std::move(memory)) {}
   // Logs a failure that nobody has seen.
   ~Completion();
@@ -39,20 +39,21 @@ class Completion {
   bool WaitUntil(base::Time deadline) const;
   // Throws the failure so far, if there is one.
   void RaiseFailure();
-  // Nobody waits any more, and has been told so.
+  // Says that the caller has given up with an error of its own, so a failure is not logged.
   void Abandon();
 
  private:
-  std::unique_lock<std::mutex> Lock() const;
+  // Throws Closed in a forked child, where the mutex may be locked for good.
+  base::Mutex& CheckedMutex() const TF_RETURN_CAPABILITY(mutex_);
 
-  mutable std::mutex mutex_;
+  mutable base::Mutex mutex_;
   mutable std::condition_variable ended_;
-  std::size_t parts_ = 1;
-  std::shared_ptr<const void> memory_;
-  std::vector<std::shared_ptr<const void>> owners_;
-  std::vector<Callback> callbacks_;
-  std::optional<Error> failure_;
-  bool seen_ = false;
+  std::size_t parts_ TF_GUARDED_BY(mutex_) = 1;
+  std::shared_ptr<const void> memory_ TF_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<const void>> owners_ TF_GUARDED_BY(mutex_);
+  std::vector<Callback> callbacks_ TF_GUARDED_BY(mutex_);
+  std::optional<Error> failure_ TF_GUARDED_BY(mutex_);
+  bool seen_ TF_GUARDED_BY(mutex_) = false;
   base::ForkStamp fork_stamp_;
 };
 

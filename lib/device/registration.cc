@@ -1,10 +1,10 @@
 #include "device/registration.h"
 
-#include <mutex>
 #include <set>
 
 #include "base/fork.h"
 #include "base/log.h"
+#include "base/mutex.h"
 #include "device/backend.h"
 #include "memory/pinning/pinner.h"
 #include "tensorferry/error.h"
@@ -13,18 +13,18 @@ namespace tensorferry::device {
 namespace {
 
 struct Registration {
-  std::mutex mutex;
-  std::string obstacle =
+  base::Mutex mutex;
+  std::string obstacle TF_GUARDED_BY(mutex) =
       "registration with CUDA has not started: it starts with the first tensor on a GPU, or with "
       "cuda.device";
-  std::set<int> failed;  // Ordinals.
+  std::set<int> failed TF_GUARDED_BY(mutex);  // Ordinals.
 };
 
 }  // namespace
 
 void StartRegistration(int ordinal) {
   auto& registration = base::PerProcess<Registration>();
-  const std::lock_guard lock(registration.mutex);
+  const base::MutexLock lock(registration.mutex);
   // A portable registration serves every device, so the first that works is enough.
   if (registration.obstacle.empty() || registration.failed.contains(ordinal)) return;
   try {
@@ -44,7 +44,7 @@ void StartRegistration(int ordinal) {
 
 std::string WhyNotRegistering() {
   auto& registration = base::PerProcess<Registration>();
-  const std::lock_guard lock(registration.mutex);
+  const base::MutexLock lock(registration.mutex);
   return registration.obstacle;
 }
 

@@ -4,9 +4,9 @@
 
 namespace tensorferry::device {
 
-// Copies many runs that together are larger than the caches. memcpy judges each run alone, and so
-// reads every line that it is about to overwrite. This writes past the caches, as memcpy does for
-// one large block, and reads ahead from one run into the next.
+// Copies many runs that together are larger than the caches. memcpy sees only one small run at a
+// time, and so reads every cache line that it is about to overwrite. This class bypasses the
+// caches, as memcpy does for one large block, and reads ahead from one run into the next.
 class RunCopier {
  public:
   static constexpr std::size_t kLeastTotal = 8 << 20;

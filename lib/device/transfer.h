@@ -16,7 +16,7 @@ namespace tensorferry::device {
 
 enum class Direction : std::uint8_t { kToHost, kToDevice };
 
-// What becomes of the work that is queued on a tensor's stream after its copy.
+// Whether work that is queued later on a tensor's stream waits for the copy.
 enum class Later : std::uint8_t { kRunsFreely, kFollows };
 
 // One tensor on a GPU, and where it lies, dense, in a block of host memory.
@@ -30,9 +30,9 @@ struct Move {
 
 // How long a transfer waits for a GPU.
 struct Waiting {
-  // Calls `ready` with ever later times to wait until. It is given `bytes` worth of time even past
-  // the deadline, which is meant for the caller's stream and not for the copy. Then it throws
-  // Timeout.
+  // Calls `ready`, which may wait until the time that it is given, until it returns true. Throws
+  // Timeout at the deadline, but always allows enough time to copy `bytes`, because the deadline is
+  // meant for the caller's stream and not for the copy.
   void Until(std::uint64_t bytes, const std::function<bool(base::Time)>& ready) const;
 
   base::Time deadline = base::kNever;
@@ -49,8 +49,9 @@ class Transfer {
 
   virtual ~Transfer() = default;
 
-  // Queues the copies, once, and leaves it to them to end a new `completion`. It waits only where
-  // it runs out of bounce buffers or side streams. If it throws, some of the copies may be running.
+  // Queues the copies, which end the new `completion` when they finish. Call it once. It waits only
+  // where it runs out of bounce buffers or side streams. If it throws, some of the copies may be
+  // running.
   void Launch(std::byte* block, const std::shared_ptr<Completion>& completion,
               const Waiting& waiting);
 

@@ -9,7 +9,7 @@ namespace tensorferry::io {
 
 void BackgroundQueue::Post(std::function<void()> job) {
   {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     jobs_.push_back(std::move(job));
     ++posted_;
     if (std::exchange(running_, true)) return job_posted_.notify_one();
@@ -22,13 +22,14 @@ void BackgroundQueue::Post(std::function<void()> job) {
 }
 
 void BackgroundQueue::Await() {
-  std::unique_lock lock(mutex_);
-  progressed_.wait(lock, [this, goal = posted_] { return done_ >= goal; });
+  base::MutexLock lock(mutex_);
+  progressed_.wait(lock, [this, goal = posted_]() TF_REQUIRES(mutex_) { return done_ >= goal; });
 }
 
 void BackgroundQueue::Run(Duration linger) {
-  std::unique_lock lock(mutex_);
-  while (job_posted_.wait_for(lock, linger, [this] { return !jobs_.empty(); })) {
+  base::MutexLock lock(mutex_);
+  while (
+      job_posted_.wait_for(lock, linger, [this]() TF_REQUIRES(mutex_) { return !jobs_.empty(); })) {
     std::function<void()> job = std::move(jobs_.front());
     jobs_.pop_front();
     lock.unlock();

@@ -14,8 +14,8 @@
 
 namespace tensorferry::io {
 
-// poll marks each number that is not open. The kernel hands out the lowest first, so the search
-// starts at the limit.
+// poll reports POLLNVAL for each number that is not open. The kernel hands out the lowest numbers
+// first, so the search runs down from the limit.
 std::size_t FreeDescriptors(std::size_t enough) {
   rlimit limit{};
   ::getrlimit(RLIMIT_NOFILE, &limit);

@@ -17,7 +17,7 @@
 namespace tensorferry::io {
 namespace {
 
-// Of the wake-up and timer descriptors. Being edge-triggered, they never need reading.
+// The token of the wake-up and timer descriptors. They are edge-triggered, so nobody reads them.
 constexpr std::uint64_t kNoToken = 0;
 
 bool Control(const io::Fd& epoll, int operation, int fd, std::uint32_t events,
@@ -61,7 +61,8 @@ Poller::Events Poller::Wait(Role role, base::Time deadline) const {
   const int count = ::epoll_wait(waiter(role).epoll.get(), raw.data(), raw.size(), timeout_ms);
   events.signalled = count < 0;
   for (int i = 0; i < count; ++i) events.tokens[events.count++] = raw[i].data.u64;
-  // The kernel told nobody else of what did not fit, and this caller may not wait again.
+  // More events may be pending. The kernel woke only this caller for them, and it may never wait
+  // again.
   if (events.count == raw.size() && role == Role::kCaller) events.overflowed = true;
   return events;
 }
@@ -98,7 +99,7 @@ void Poller::MarkReady(const Events& events) {
 }
 
 void Poller::Dispatch() {
-  // One at a time off the queue, so that a handler that throws costs the others nothing.
+  // Watches leave the queue one at a time, so if a handler throws, the others stay queued.
   for (std::size_t left = ready_.size(); left > 0; --left) {
     const auto found = watches_.find(ready_.front());
     ready_.pop_front();

@@ -13,7 +13,7 @@ namespace tensorferry::io {
 
 // Readiness of an endpoint's descriptors, for two threads: the progress thread, and one caller
 // that is waiting anyway. The kernel wakes the caller if there is one, and otherwise the progress
-// thread, which saves a message the hop between them.
+// thread, so a message for a waiting caller need not pass from one thread to the other.
 //
 // Wait, Wake and Watch::WantWrite are for any thread. The rest needs the endpoint's lock.
 class Poller {
@@ -29,7 +29,7 @@ class Poller {
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
 
-    // Has the handler run by the next Dispatch.
+    // Makes the next Dispatch run the handler.
     void MarkReady();
     void WantWrite(bool wanted) const;
 

@@ -128,8 +128,8 @@ std::optional<RunDir::Lease> RunDir::Acquire(const std::string& stem) const {
   return Lease(*this, stem, std::move(*lock));
 }
 
-std::optional<Fd> RunDir::Lock(const std::string& stem, Duration patience) const {
-  const base::Time deadline = base::Clock::now() + patience;
+std::optional<Fd> RunDir::Lock(const std::string& stem, Duration timeout) const {
+  const base::Time deadline = base::Clock::now() + timeout;
   do {
     Fd lock = OpenLock(stem, O_CREAT);
     if (!lock) {
@@ -189,7 +189,7 @@ bool RunDir::Lacks(const std::string& file) const {
 }
 
 bool RunDir::PutMarker(const std::string& file, const std::string& old) const {
-  const std::lock_guard lock(markers_mutex_);
+  const base::MutexLock lock(markers_mutex_);
   const bool renamed =
       !old.empty() && ::renameat(fd_.get(), old.c_str(), fd_.get(), file.c_str()) == 0;
   // A deleted directory takes no files, so RestoreMarkers makes this one later.
@@ -201,13 +201,13 @@ bool RunDir::PutMarker(const std::string& file, const std::string& old) const {
 }
 
 void RunDir::RemoveMarker(const std::string& file) const {
-  const std::lock_guard lock(markers_mutex_);
+  const base::MutexLock lock(markers_mutex_);
   markers_.erase(file);
   ::unlinkat(fd_.get(), file.c_str(), 0);
 }
 
 void RunDir::RestoreMarkers() const {
-  const std::lock_guard lock(markers_mutex_);
+  const base::MutexLock lock(markers_mutex_);
   for (const std::string& file : markers_) MakeEmptyFile(fd_, file);
 }
 

@@ -1,19 +1,19 @@
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/mutex.h"
 #include "io/fd.h"
 #include "tensorferry/config.h"
 
 namespace tensorferry::io {
 
-// The directory where a node's endpoints meet. It holds only sockets and empty files, which a full
-// tmpfs still takes.
+// The directory where a node's endpoints meet. It holds only sockets and empty files, which can be
+// made even when the tmpfs is full.
 //
 // A file is named `<stem>.<anything>` and belongs to whoever holds the kernel's lock on
 // `<stem>.lock`. That lock is seen across PID namespaces and ends with its process, however it
@@ -69,11 +69,11 @@ class RunDir {
   // Whether `file` is known not to be there.
   bool Lacks(const std::string& file) const;
 
-  // A marker is an empty file whose name says something. This one replaces `old`, if that is not
-  // empty, in one step. On failure it returns false, and errno says why.
+  // Makes a marker: an empty file whose name is its data. Unless `old` is empty, the new marker
+  // replaces it atomically. On failure it returns false, and errno says why.
   bool PutMarker(const std::string& file, const std::string& old) const;
   void RemoveMarker(const std::string& file) const;
-  // Makes again those of this object's markers that have been deleted.
+  // Recreates any of this object's markers that have been deleted.
   void RestoreMarkers() const;
 
   // Whether the directory has been deleted, so that path() leads to nothing or to another one.
@@ -84,7 +84,7 @@ class RunDir {
 
  private:
   Fd Open() const;
-  std::optional<Fd> Lock(const std::string& stem, Duration patience) const;
+  std::optional<Fd> Lock(const std::string& stem, Duration timeout) const;
   Fd OpenLock(const std::string& stem, int flags) const;
   bool IsCurrent(const std::string& stem, const Fd& lock) const;
   void RemoveFiles(const std::string& stem, bool lock_too) const;
@@ -92,8 +92,8 @@ class RunDir {
   const bool is_default_;
   std::string path_;
   Fd fd_;
-  mutable std::mutex markers_mutex_;
-  mutable std::set<std::string> markers_;
+  mutable base::Mutex markers_mutex_;
+  mutable std::set<std::string> markers_ TF_GUARDED_BY(markers_mutex_);
 };
 
 }  // namespace tensorferry::io

@@ -4,10 +4,10 @@
 #include <condition_variable>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <utility>
 
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/thread.h"
 #include "tensorferry/error.h"
 
@@ -22,18 +22,18 @@ thread_local const void* running_for = nullptr;
 
 // Shared with the threads: a callback may destroy the endpoint that it runs on.
 struct TaskQueues::Shared {
-  struct Strand {
+  struct Queue {
     std::deque<std::function<void()>> tasks;
     std::condition_variable wake;
     std::thread thread;
     bool started = false;
   };
 
-  std::mutex mutex;
-  std::condition_variable strand_ended;
-  std::map<std::string, Strand> task_queues;
-  std::thread last_ended;  // Each thread that ends joins the one before it.
-  bool finishing = false;
+  base::Mutex mutex;
+  std::condition_variable queue_ended;
+  std::map<std::string, Queue> queues TF_GUARDED_BY(mutex);
+  std::thread last_ended TF_GUARDED_BY(mutex);  // Each thread that ends joins the one before it.
+  bool finishing TF_GUARDED_BY(mutex) = false;
 
   ~Shared() {
     if (last_ended.joinable()) last_ended.detach();
@@ -43,26 +43,27 @@ struct TaskQueues::Shared {
 TaskQueues::TaskQueues() : shared_(std::make_shared<Shared>()) {}
 
 void TaskQueues::Post(const std::string& key, std::function<void()> task) {
-  const std::lock_guard lock(shared_->mutex);
-  Shared::Strand& strand = shared_->task_queues[key];
-  strand.tasks.push_back(std::move(task));
-  strand.wake.notify_one();
-  if (!strand.started) StartMissingLocked();
+  const base::MutexLock lock(shared_->mutex);
+  Shared::Queue& queue = shared_->queues[key];
+  queue.tasks.push_back(std::move(task));
+  queue.wake.notify_one();
+  if (!queue.started) StartMissingLocked();
 }
 
 bool TaskQueues::StartMissing() {
   if (!any_missing_) return true;
-  const std::lock_guard lock(shared_->mutex);
+  const base::MutexLock lock(shared_->mutex);
   StartMissingLocked();
   return !any_missing_;
 }
 
 void TaskQueues::StartMissingLocked() try {
-  for (auto& [key, strand] : shared_->task_queues) {
-    if (strand.started) continue;
-    strand.thread =
+  shared_->mutex.AssertHeld();
+  for (auto& [key, queue] : shared_->queues) {
+    if (queue.started) continue;
+    queue.thread =
         base::StartThread("tf-worker", [shared = shared_, own = key] { Run(*shared, own); });
-    strand.started = true;
+    queue.started = true;
   }
   any_missing_ = false;
 } catch (const Exhausted& error) {
@@ -74,37 +75,38 @@ bool TaskQueues::IsCalledByTask() const { return running_for == shared_.get(); }
 
 void TaskQueues::Run(Shared& shared, const std::string& key) {
   const void* const outer = std::exchange(running_for, &shared);
-  std::unique_lock lock(shared.mutex);
-  Shared::Strand& strand = shared.task_queues.at(key);
+  base::MutexLock lock(shared.mutex);
+  Shared::Queue& queue = shared.queues.at(key);
   while (true) {
-    strand.wake.wait_for(lock, kIdleLife,
-                         [&] { return !strand.tasks.empty() || shared.finishing; });
-    if (strand.tasks.empty()) break;
-    std::function<void()> task = std::move(strand.tasks.front());
-    strand.tasks.pop_front();
+    queue.wake.wait_for(lock, kIdleLife, [&]() TF_REQUIRES(shared.mutex) {
+      return !queue.tasks.empty() || shared.finishing;
+    });
+    if (queue.tasks.empty()) break;
+    std::function<void()> task = std::move(queue.tasks.front());
+    queue.tasks.pop_front();
     lock.unlock();
     task();
     task = nullptr;
     lock.lock();
   }
-  std::thread before = std::exchange(shared.last_ended, std::move(strand.thread));
+  std::thread before = std::exchange(shared.last_ended, std::move(queue.thread));
   running_for = outer;
-  shared.task_queues.erase(key);
-  shared.strand_ended.notify_all();
+  shared.queues.erase(key);
+  shared.queue_ended.notify_all();
   lock.unlock();
   if (before.joinable()) before.join();
 }
 
 void TaskQueues::Finish() {
   const std::size_t own = IsCalledByTask() ? 1 : 0;
-  std::unique_lock lock(shared_->mutex);
+  base::MutexLock lock(shared_->mutex);
   shared_->finishing = true;
-  for (auto& [key, strand] : shared_->task_queues) strand.wake.notify_one();
-  while (shared_->task_queues.size() > own) {
-    const auto missing = std::find_if(shared_->task_queues.begin(), shared_->task_queues.end(),
+  for (auto& [key, queue] : shared_->queues) queue.wake.notify_one();
+  while (shared_->queues.size() > own) {
+    const auto missing = std::find_if(shared_->queues.begin(), shared_->queues.end(),
                                       [](const auto& entry) { return !entry.second.started; });
-    if (missing == shared_->task_queues.end()) {
-      shared_->strand_ended.wait(lock);
+    if (missing == shared_->queues.end()) {
+      shared_->queue_ended.wait(lock);
       continue;
     }
     missing->second.started = true;

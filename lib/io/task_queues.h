@@ -13,7 +13,8 @@ class TaskQueues {
  public:
   TaskQueues();
 
-  // The task must not throw. If the system refuses a thread, it waits for StartMissing.
+  // The task must not throw. If the system refuses a thread, the task stays queued until
+  // StartMissing succeeds.
   void Post(const std::string& key, std::function<void()> task);
   // Tries again to start the threads that were refused. False if any is still missing.
   bool StartMissing();
@@ -21,7 +22,7 @@ class TaskQueues {
   // Whether the caller is one of these tasks.
   bool IsCalledByTask() const;
 
-  // Waits for every task but the calling one and those behind it.
+  // Waits for every task except the calling one and those queued behind it.
   void Finish();
 
  private:

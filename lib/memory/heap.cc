@@ -16,23 +16,23 @@ std::atomic<std::uint64_t>& ProcessBytes() { return base::PerProcess<ProcessHeap
 
 }  // namespace
 
-Room HeadroomBesideHeap(const MemoryLimits& limits) {
-  Room room = limits.Headroom();
-  room.bytes = Minus(room.bytes, ProcessBytes());
-  return room;
+Allowance HeadroomBesideHeap(const MemoryLimits& limits) {
+  Allowance allowance = limits.Headroom();
+  allowance.bytes = Minus(allowance.bytes, ProcessBytes());
+  return allowance;
 }
 
 Heap::Heap(std::uint64_t max_bytes, const MemoryLimits& limits)
-    : ceiling_(SettingRoom("heap.max", max_bytes)) {
+    : ceiling_(SettingAllowance("heap.max", max_bytes)) {
   ceiling_.Narrow(limits.Ceiling());
 }
 
-void Heap::SetHeadroom(Room headroom) {
+void Heap::SetHeadroom(Allowance headroom) {
   headroom_ = std::move(headroom);
   measured_ = base::Clock::now();
 }
 
-const Room* Heap::Take(std::uint64_t bytes) {
+const Allowance* Heap::Allocate(std::uint64_t bytes) {
   if (bytes > ceiling_.bytes - used_bytes_) return &ceiling_;
   if (bytes > Minus(headroom_.bytes, ProcessBytes())) return &headroom_;
   used_bytes_ += bytes;
@@ -40,7 +40,7 @@ const Room* Heap::Take(std::uint64_t bytes) {
   return nullptr;
 }
 
-void Heap::Give(std::uint64_t bytes) {
+void Heap::Free(std::uint64_t bytes) {
   used_bytes_ -= bytes;
   ProcessBytes() -= bytes;
 }

@@ -13,28 +13,30 @@ Staging::Staging(const Config& config, const std::string& name, const io::RunDir
 
 Staging::~Staging() { Close(); }
 
-std::shared_ptr<Slot> Staging::Reserve(const Request& request) { return ladder().Reserve(request); }
+std::shared_ptr<Slot> Staging::Reserve(const Request& request) {
+  return allocator().Reserve(request);
+}
 
-void Staging::Warm() { ladder().Warm(); }
+void Staging::Warm() { allocator().Warm(); }
 
 void Staging::PinPeerSegment(const std::shared_ptr<Segment>& segment) {
   if (segment->tier() == Tier::kArena) segment->PinPeersInBackground(pin_max_);
 }
 
 Stats Staging::stats() const {
-  Stats stats = ladder().stats();
+  Stats stats = allocator().stats();
   Pinner::Get().Report(stats);
   stats.pinned_limit_bytes = pin_max_;
   return stats;
 }
 
-Survey Staging::TakeSurvey(std::size_t slots) const { return ladder().TakeSurvey(slots); }
+Survey Staging::TakeSurvey(std::size_t slots) const { return allocator().TakeSurvey(slots); }
 
 void Staging::Close() {
   if (!fork_stamp_.inherited()) allocator_->Close();
 }
 
-TieredAllocator& Staging::ladder() const {
+TieredAllocator& Staging::allocator() const {
   if (fork_stamp_.inherited()) throw Closed("this endpoint belongs to the parent process");
   return *allocator_;
 }

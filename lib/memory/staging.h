@@ -20,8 +20,9 @@ namespace tensorferry::memory {
 
 inline constexpr std::uint64_t kSlotAlignment = 256;
 
-// Reserved room, which goes back with the last reference. That may be dropped on any thread, under
-// any of the caller's locks, and after the Staging has gone; dropping it calls nothing back.
+// Reserved memory, which is freed with the last reference. That reference may be dropped on any
+// thread, under any of the caller's locks, and after the Staging has gone; dropping it calls
+// nothing back.
 struct Slot {
   std::byte* data = nullptr;  // Aligned to kSlotAlignment.
   std::uint64_t size = 0;     // As asked for.
@@ -40,12 +41,12 @@ struct Slot {
   mutable Use use;
 };
 
-// What lies where, for people.
+// A map of the segments and a list of the oldest slots, for diagnostics.
 struct Survey {
   struct SegmentMap {
     Tier tier = Tier::kArena;
     std::uint64_t size = 0;
-    std::array<std::uint64_t, 64> used{};  // Bytes, in each of so many equal parts.
+    std::array<std::uint64_t, 64> used{};  // Bytes in use in each 64th of the segment.
   };
   struct OldSlot {
     const void* identity = nullptr;  // The Slot's address.
@@ -87,7 +88,7 @@ struct Stats {
   std::uint64_t spilled_bytes_total = 0;
   std::uint64_t spill_bytes = 0;  // In live slots of the spill arena.
   std::uint64_t heap_bytes = 0;
-  Duration waited{0};  // By Reserve, for room to be released.
+  Duration waited{0};  // Time that Reserve has waited for releases.
 
   // For the whole process.
   std::map<std::string, std::uint64_t> pinned_bytes_by_owner;  // "own", "peer" and "user".
@@ -99,8 +100,8 @@ struct Stats {
 
 class TieredAllocator;
 
-// One endpoint's memory: the ladder of arena, spill arena and heap, and the threads that grow, pin
-// and retire segments. Thread-safe.
+// One endpoint's memory: its three tiers (arena, spill arena and heap), and the threads that grow,
+// pin and retire segments. Thread-safe.
 class Staging {
  public:
   // Called, with no lock held, when one of our segments will never be used again.
@@ -114,8 +115,8 @@ class Staging {
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
-  // Room on the best tier that has it. Waits for growth and, when every tier is full, for
-  // releases. Throws Exhausted with the figures when full at the deadline, or at once if the
+  // Reserves a slot on the best tier that has room. Waits for growth and, when every tier is full,
+  // for releases. Throws Exhausted with the figures when full at the deadline, or at once if the
   // request can never fit; Timeout if only growth was missing; Closed after Close.
   std::shared_ptr<Slot> Reserve(const Request& request);
 
@@ -126,7 +127,7 @@ class Staging {
   void PinPeerSegment(const std::shared_ptr<Segment>& segment);
 
   Stats stats() const;
-  // With at most so many slots.
+  // Lists at most `slots` of the oldest slots.
   Survey TakeSurvey(std::size_t slots) const;
 
   // Stops the threads, wakes Reserve, and frees every segment that no slot holds; the others go
@@ -135,7 +136,7 @@ class Staging {
   void Close();
 
  private:
-  TieredAllocator& ladder() const;
+  TieredAllocator& allocator() const;
 
   std::uint64_t pin_max_;
   std::shared_ptr<TieredAllocator> allocator_;  // Shared with the slots.

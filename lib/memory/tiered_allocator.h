@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <condition_variable>
 #include <cstdint>
 #include <list>
 #include <memory>
@@ -8,13 +9,14 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "io/run_dir.h"
 #include "memory/arena/arena.h"
 #include "memory/heap.h"
 #include "memory/limits/memory_limits.h"
-#include "memory/monitor.h"
 #include "memory/staging.h"
 #include "memory/starvation_guard.h"
 
@@ -34,12 +36,11 @@ class TieredAllocator : public std::enable_shared_from_this<TieredAllocator> {
   void Close();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-  struct Birth {
+  struct LiveSlot {
     base::Time time;
     const Slot* slot;
   };
-  using Births = std::pmr::list<Birth>;
+  using LiveSlots = std::pmr::list<LiveSlot>;
 
   enum class Step : std::uint8_t {
     kPlaced,
@@ -50,11 +51,11 @@ class TieredAllocator : public std::enable_shared_from_this<TieredAllocator> {
   };
 
   // What a slot must give back.
-  struct Holding {
+  struct Reservation {
     Tier tier = Tier::kHeap;
-    std::uint64_t bytes = 0;  // As the books count them.
+    std::uint64_t bytes = 0;  // Rounded up to kSlotAlignment.
     Allocator::Allocation allocation;
-    Births::iterator birth;
+    LiveSlots::iterator entry;
   };
   class HeldSlot;
 
@@ -63,52 +64,56 @@ class TieredAllocator : public std::enable_shared_from_this<TieredAllocator> {
     const Request& request;
     base::Time start;
     base::Time now;
-    base::Time round;   // When it last looked afresh at the room outside the process.
-    base::Time called;  // When on_wait was last due.
+    base::Time measure_after;  // Older measurements of free space are repeated.
+    base::Time polled_at;      // When on_wait was last due.
     StarvationGuard::Waiter waiter;
     bool interrupted = false;
     std::optional<base::Time> spill_at;
-    Shortage shortage = Shortage::kCap;      // The arena's.
-    std::array<const Room*, 3> obstacles{};  // By Tier. They hold while the lock does.
-    Holding holding;
+    Shortage shortage = Shortage::kCap;           // Why the arena had no room.
+    std::array<const Allowance*, 3> obstacles{};  // By Tier. Valid while the lock is held.
+    Reservation reservation;
   };
 
-  TierSet TiersFor(Attempt& attempt) const;
-  void Place(Lock& lock, Attempt& attempt);
-  Step Descend(Attempt& attempt);
-  Step Try(Tier tier, Attempt& attempt);
-  void Wait(Lock& lock, Attempt& attempt, Step step);
-  void Release(const Holding& holding);
-  Arena& ArenaOf(Tier tier) { return tier == Tier::kArena ? arena_ : *spill_; }
-  const Room& CeilingOf(Tier tier) const;
+  TierSet TiersFor(Attempt& attempt) const TF_REQUIRES(mutex_);
+  void Place(base::MutexLock& lock, Attempt& attempt) TF_REQUIRES(mutex_);
+  Step TryTiers(Attempt& attempt) TF_REQUIRES(mutex_);
+  Step Try(Tier tier, Attempt& attempt) TF_REQUIRES(mutex_);
+  void Wait(base::MutexLock& lock, Attempt& attempt, Step step) TF_REQUIRES(mutex_);
+  void Release(const Reservation& reservation);
+  Arena& ArenaOf(Tier tier) TF_REQUIRES(mutex_) { return tier == Tier::kArena ? arena_ : *spill_; }
+  std::vector<Arena*> Arenas() TF_REQUIRES(mutex_);
+  const Allowance& CeilingOf(Tier tier) const TF_REQUIRES(mutex_);
 
-  // In ladder_reports.cc.
-  void NoteFullArena(Attempt& attempt);
-  std::string DescribeObstacles(const Attempt& attempt) const;
-  [[noreturn]] void FailForGood(const Attempt& attempt) const;
-  [[noreturn]] void FailAtDeadline(const Attempt& attempt, Step step) const;
+  // Warnings and errors.
+  void NoteFullArena(Attempt& attempt) TF_REQUIRES(mutex_);
+  std::string DescribeObstacles(const Attempt& attempt) const TF_REQUIRES(mutex_);
+  [[noreturn]] void FailAsTooLarge(const Attempt& attempt) const TF_REQUIRES(mutex_);
+  [[noreturn]] void FailAtDeadline(const Attempt& attempt, Step step) const TF_REQUIRES(mutex_);
 
   const std::string subject_;  // "endpoint 'name'"
   const bool strict_;
   const Duration spill_after_;
   const MemoryLimits limits_;
-  Room no_spill_;  // Why there is no spill arena.
-  const Room anothers_turn_{0, Shortage::kCap, "the turn of a request that has waited longer"};
+  Allowance no_spill_;  // Why there is no spill arena.
+  const Allowance others_priority_{0, Shortage::kCap,
+                                   "the priority of a request that has waited longer"};
 
-  Monitor monitor_;
-  Arena arena_;
-  std::optional<Arena> spill_;
-  Heap heap_;
-  StarvationGuard starvation_guard_;
-  bool closed_ = false;
+  // The one lock over all the tiers. Nothing slow is done under it.
+  base::Mutex mutex_;
+  std::condition_variable room_changed_;
+  Arena arena_ TF_GUARDED_BY(mutex_);
+  std::optional<Arena> spill_ TF_GUARDED_BY(mutex_);
+  Heap heap_ TF_GUARDED_BY(mutex_);
+  StarvationGuard starvation_guard_ TF_GUARDED_BY(mutex_);
+  bool closed_ TF_GUARDED_BY(mutex_) = false;
   std::once_flag close_once_;
 
-  std::pmr::unsynchronized_pool_resource nodes_;
-  Births births_{&nodes_};  // Of the live slots, oldest first.
-  std::array<std::uint64_t, kShortageNames.size()> spills_{};
-  std::array<std::optional<base::Time>, kShortageNames.size()> warned_;
-  std::uint64_t spilled_bytes_ = 0;
-  Duration waited_{0};
+  std::pmr::unsynchronized_pool_resource nodes_ TF_GUARDED_BY(mutex_);
+  LiveSlots live_slots_ TF_GUARDED_BY(mutex_){&nodes_};  // Oldest first.
+  std::array<std::uint64_t, kShortageNames.size()> spills_ TF_GUARDED_BY(mutex_){};
+  std::array<std::optional<base::Time>, kShortageNames.size()> warned_ TF_GUARDED_BY(mutex_);
+  std::uint64_t spilled_bytes_ TF_GUARDED_BY(mutex_) = 0;
+  Duration waited_ TF_GUARDED_BY(mutex_){0};
 };
 
 }  // namespace tensorferry::memory

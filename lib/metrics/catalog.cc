@@ -39,7 +39,7 @@ constexpr std::array kCatalog = {
            "Bytes of the process's pinned bounce buffers, which pinned_bytes leaves out."},
 
     Metric{"spills_total", &Snapshot::spills_total, "reason",
-           "Messages staged outside the arena for want of room in it."},
+           "Messages staged outside the arena because it had no room."},
     Metric{"spilled_bytes_total", &Snapshot::spilled_bytes_total, "",
            "Bytes of the messages that spilled."},
     Metric{"spill_bytes", &Snapshot::spill_bytes, "", "Bytes staged in spill_dir now."},

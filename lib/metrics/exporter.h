@@ -31,8 +31,8 @@ class Exporter {
   const std::string& address() const;
 
  private:
-  class Membership;
-  std::shared_ptr<Membership> membership_;
+  class Attachment;
+  std::shared_ptr<Attachment> attachment_;
 };
 
 }  // namespace tensorferry::metrics

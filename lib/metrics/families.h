@@ -18,8 +18,10 @@ inline const Family kGatewaySeconds{
     "The time from a call to its last output, for those that succeeded."};
 inline const Family kGatewayInFlight{
     "gateway_requests_in_flight", Type::kGauge, {}, "Requests admitted and not yet ended."};
-inline const Family kGatewayBytes{
-    "gateway_bytes_in_flight", Type::kGauge, {}, "What those count against max_bytes."};
+inline const Family kGatewayBytes{"gateway_bytes_in_flight",
+                                  Type::kGauge,
+                                  {},
+                                  "Bytes that requests in flight count against max_bytes."};
 inline const Family kGatewayReplicas{
     "gateway_ready_replicas", Type::kGauge, {"stage"}, "Replicas that take new requests."};
 inline const Family kStageRequests{"stage_requests_total",

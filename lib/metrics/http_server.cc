@@ -46,8 +46,8 @@ MHD_Result OnRequest(void* handler, MHD_Connection* connection, const char* path
 
 }  // namespace
 
-// The socket and the thread are ours, not libmicrohttpd's, so that they behave like the library's
-// others at a fork or a signal.
+// The socket and the thread are ours, not libmicrohttpd's, so that forks and signals treat them
+// like our other sockets and threads.
 HttpServer::HttpServer(const ListenAddress& address, Handler handler)
     : listener_(Listener::Bind(address)),
       handler_(std::move(handler)),

@@ -2,12 +2,12 @@
 
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/mutex.h"
 #include "metrics/catalog.h"
 
 namespace tensorferry::metrics {
@@ -20,26 +20,31 @@ struct Family {
   std::string_view help;
 };
 
-// The values of such metrics. Thread-safe.
+using Labels = std::vector<std::string>;
+
+// One series. Its family's type says which field counts.
+struct Sample {
+  double number = 0;
+  Histogram histogram;
+};
+using Samples = std::map<const Family*, std::map<Labels, Sample>>;
+
+// Prometheus's text format.
+std::string RenderSamples(const Samples& samples, const std::string& endpoint,
+                          const std::string& group);
+
+// Holds the values of a worker's or a gateway's metrics. Thread-safe.
 class Recorder {
  public:
-  using Labels = std::vector<std::string>;
-
   void Add(const Family& family, const Labels& labels, double amount = 1);
   void Set(const Family& family, const Labels& labels, double value);
   void Observe(const Family& family, const Labels& labels, Duration duration);
 
-  // Prometheus's text format.
   std::string Render(const std::string& endpoint, const std::string& group) const;
 
  private:
-  struct Value {
-    double number = 0;
-    Histogram histogram;
-  };
-
-  mutable std::mutex mutex_;
-  std::map<const Family*, std::map<Labels, Value>> values_;
+  mutable base::Mutex mutex_;
+  Samples values_ TF_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorferry::metrics

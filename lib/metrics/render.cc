@@ -85,10 +85,10 @@ std::string RenderAll(std::span<const Snapshot> snapshots) {
   return prometheus::TextSerializer().Serialize(families);
 }
 
-std::string Recorder::Render(const std::string& endpoint, const std::string& group) const {
+std::string RenderSamples(const Samples& samples, const std::string& endpoint,
+                          const std::string& group) {
   std::vector<prometheus::MetricFamily> families;
-  const std::lock_guard lock(mutex_);
-  for (const auto& [family, values] : values_) {
+  for (const auto& [family, values] : samples) {
     auto& out = families.emplace_back(EmptyFamily(family->name, family->type, family->help));
     for (const auto& [labels, value] : values) {
       Series& series = out.metric.emplace_back(Labelling(endpoint, group));

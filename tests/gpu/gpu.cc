@@ -6,9 +6,9 @@
 #include <cstdlib>
 #include <filesystem>
 #include <map>
-#include <mutex>
 #include <utility>
 
+#include "base/mutex.h"
 #include "stand_in/control.h"
 
 namespace tensorferry::testing {
@@ -43,7 +43,7 @@ class Blocks {
   }
 
   CUdeviceptr Take(const Context& context, std::uint64_t size) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (wiper_ == nullptr) {
       TF_CUDA_CHECK(context, cuStreamCreateWithPriority, &wiper_, CU_STREAM_NON_BLOCKING, 0);
     }
@@ -60,14 +60,14 @@ class Blocks {
     const Context::Scope scope(context);
     TF_CUDA_ENTRY(context.driver(), cuMemsetD8Async, 3020)(block, 0xee, size, wiper_);
     context.driver().call_cuStreamSynchronize(wiper_);
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     free_.emplace(size, block);
   }
 
  private:
-  std::mutex mutex_;
-  CUstream wiper_ = nullptr;
-  std::multimap<std::uint64_t, CUdeviceptr> free_;
+  base::Mutex mutex_;
+  CUstream wiper_ = nullptr;  // Set once, by the first Take, before any block can be returned.
+  std::multimap<std::uint64_t, CUdeviceptr> free_ TF_GUARDED_BY(mutex_);
 };
 
 CUdeviceptr OnDevice(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
@@ -175,6 +175,10 @@ TensorOut OutOf(const TensorRef& tensor) {
           tensor.dtype,   tensor.shape,
           tensor.strides, tensor.owner,
           tensor.device,  tensor.pages};
+}
+
+GpuTest::~GpuTest() {
+  if (LoadDriver()) Control<decltype(StandInStopFailing)>("StandInStopFailing")();
 }
 
 void GpuTest::WarmUp(Endpoint& sender, Endpoint& receiver) const {

@@ -13,7 +13,7 @@
 #include "conformance/fixture.h"
 #include "device/cuda/context.h"
 
-// For what a real driver cannot be made to do, or to tell.
+// Skips a test that injects faults or reads counters, which a real driver does not offer.
 #define REQUIRE_STAND_IN() \
   if (!::tensorferry::testing::LoadDriver()) GTEST_SKIP() << "only the stand-in can do this"
 
@@ -71,10 +71,13 @@ class Gate {
 
 TensorOut OutOf(const TensorRef& tensor);
 
-// Pinning, lanes and errors in a context are all process-wide, so each test wants its own process.
-// ctest and the bundle's script give it that.
+// Pinning, side streams and errors in a context are all process-wide, so each test wants its own
+// process. ctest and the bundle's script give it that.
 class GpuTest : public ::testing::Test {
  protected:
+  // Undoes FailCalls, so that it does not reach the next test of this process.
+  ~GpuTest() override;
+
   // Sends and receives once each way, so that what the driver makes at first use exists. On a real
   // GPU making it may wait for a stream that a Gate holds.
   void WarmUp(Endpoint& sender, Endpoint& receiver) const;

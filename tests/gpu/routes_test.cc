@@ -9,7 +9,7 @@
 #include <numeric>
 #include <random>
 
-#include "device/cuda/shuffle_kernel.h"
+#include "device/cuda/gather_kernel.h"
 #include "gpu/gpu.h"
 #include "support/warnings.h"
 
@@ -232,7 +232,7 @@ TEST(Kernel, NvidiasAssemblerAcceptsIt) {
   const std::string assembler = CUDA_INCLUDE_DIR "/../bin/ptxas";
   if (!std::filesystem::exists(assembler)) GTEST_SKIP() << "there is no " << assembler;
   const TempDir dir;
-  std::ofstream(dir.path() + "/kernel.ptx") << device::kShufflePtx;
+  std::ofstream(dir.path() + "/kernel.ptx") << device::kGatherPtx;
   const std::string command = fmt::format(
       "cd '{}' && '{}' --warning-as-error -arch sm_90 kernel.ptx", dir.path(), assembler);
   // NOLINTNEXTLINE(concurrency-mt-unsafe,bugprone-command-processor)

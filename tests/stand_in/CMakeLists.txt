@@ -4,7 +4,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc *.h)
 add_library(cuda_stand_in SHARED ${sources})
-target_include_directories(cuda_stand_in PRIVATE ..)
+target_include_directories(cuda_stand_in PRIVATE .. ${PROJECT_SOURCE_DIR}/lib) # For base/mutex.h.
 target_include_directories(cuda_stand_in SYSTEM PRIVATE ${TENSORFERRY_CUDA_INCLUDE_DIR})
 target_link_libraries(cuda_stand_in PRIVATE Threads::Threads)
 set_target_properties(cuda_stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1

@@ -11,6 +11,9 @@ extern "C" {
 [[gnu::visibility("default")]] void StandInFail(const char* entry, CUresult result, int skip,
                                                 int times);
 
+// Undoes every StandInFail.
+[[gnu::visibility("default")]] void StandInStopFailing();
+
 // Ends a device's context, as a kernel's bad access does: what is queued never runs.
 [[gnu::visibility("default")]] void StandInBreak(int ordinal);
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "stand_in/control.h"
-#include "stand_in/world.h"
+#include "stand_in/driver_state.h"
 
 namespace stand_in {
 namespace {
@@ -28,7 +28,7 @@ void ErrorName(CUresult result, const char** name) {
 void Init(unsigned flags) {
   const Call call("cuInit", false);
   Require(flags == 0);
-  call.world.owner = ::getpid();
+  call.state.owner = ::getpid();
 }
 
 void DeviceCount(int* count) {
@@ -49,7 +49,7 @@ void DeviceName(char* name, int size, CUdevice) {
 
 void Retain(CUcontext* context, CUdevice device) {
   const Call call("cuDevicePrimaryCtxRetain");
-  *context = &call.world.contexts.at(device);
+  *context = &call.state.contexts.at(device);
   (*context)->retained = true;
 }
 
@@ -112,26 +112,32 @@ extern "C" [[gnu::visibility("default")]] CUresult cuGetProcAddress(const char* 
 }
 
 void StandInFail(const char* entry, CUresult result, int skip, int times) {
-  stand_in::World& world = stand_in::TheWorld();
+  stand_in::Driver& driver = stand_in::TheDriver();
   if (!stand_in::Entries().contains(entry)) stand_in::Abort(std::string("no entry ") + entry);
-  const std::lock_guard lock(world.mutex);
-  world.failures[entry] = {result, skip, times};
+  const tensorferry::base::MutexLock lock(driver.mutex);
+  driver.state.failures[entry] = {result, skip, times};
+}
+
+void StandInStopFailing() {
+  stand_in::Driver& driver = stand_in::TheDriver();
+  const tensorferry::base::MutexLock lock(driver.mutex);
+  driver.state.failures.clear();
 }
 
 void StandInBreak(int ordinal) {
-  stand_in::World& world = stand_in::TheWorld();
-  const std::lock_guard lock(world.mutex);
-  world.contexts.at(ordinal).broken = CUDA_ERROR_ILLEGAL_ADDRESS;
-  world.progressed.notify_all();
+  stand_in::Driver& driver = stand_in::TheDriver();
+  const tensorferry::base::MutexLock lock(driver.mutex);
+  driver.state.contexts.at(ordinal).broken = CUDA_ERROR_ILLEGAL_ADDRESS;
+  driver.state.progressed.notify_all();
 }
 
 std::int64_t StandInCount(const char* what) {
-  stand_in::World& world = stand_in::TheWorld();
+  stand_in::Driver& driver = stand_in::TheDriver();
   const std::string name = what;
   if (name != "events" && name != "registered bytes" && name != "spins" &&
       !stand_in::Entries().contains(name)) {
     stand_in::Abort("no count of " + name);
   }
-  const std::lock_guard lock(world.mutex);
-  return world.counts[name];
+  const tensorferry::base::MutexLock lock(driver.mutex);
+  return driver.state.counts[name];
 }

@@ -2,8 +2,8 @@
 
 #include <cudaTypedefs.h>
 
+#include "stand_in/driver_state.h"
 #include "stand_in/ptx.h"
-#include "stand_in/world.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): cuda.h declares it.
 struct CUmod_st {
@@ -42,7 +42,7 @@ void Launch(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     arguments[i] = *static_cast<const std::uint64_t*>(values[i]);
   }
-  auto memory = call.world.allocations;
+  auto memory = call.state.allocations;
   std::erase_if(memory,
                 [&](const auto& one) { return one.second.ordinal != module.context->ordinal; });
   call.Queue(stream, {.run = [&module, arguments, blocks, width, memory] {

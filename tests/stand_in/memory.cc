@@ -11,7 +11,7 @@
 #include <memory>
 #include <sstream>
 
-#include "stand_in/world.h"
+#include "stand_in/driver_state.h"
 
 namespace stand_in {
 namespace {
@@ -74,11 +74,11 @@ void RequireStillMapped(std::uintptr_t begin, const Registration& registration) 
   if (!now.readable || now.file != registration.file) Abort("memory was unmapped while registered");
 }
 
-auto FirstOverlap(World& world, std::uintptr_t begin, std::size_t size) {
-  auto found = world.registrations.lower_bound(begin + size);
-  if (found == world.registrations.begin()) return world.registrations.end();
+auto FirstOverlap(DriverState& state, std::uintptr_t begin, std::size_t size) {
+  auto found = state.registrations.lower_bound(begin + size);
+  if (found == state.registrations.begin()) return state.registrations.end();
   --found;
-  return found->first + found->second.size > begin ? found : world.registrations.end();
+  return found->first + found->second.size > begin ? found : state.registrations.end();
 }
 
 void Allocate(CUdeviceptr* pointer, std::size_t size) {
@@ -88,7 +88,7 @@ void Allocate(CUdeviceptr* pointer, std::size_t size) {
   Require(size > 0);
   // The extra page keeps an overrun out of the next allocation.
   *pointer = AddressOf(MapFresh(size + ::getpagesize(), PROT_NONE));
-  call.world.allocations[*pointer] = {
+  call.state.allocations[*pointer] = {
       size, ordinal, static_cast<std::byte*>(MapFresh(size, PROT_READ | PROT_WRITE))};
 }
 
@@ -97,7 +97,7 @@ void AllocateOnHost(void** pointer, std::size_t size, unsigned) {
   Call::Context();
   call.Unsafe();
   *pointer = MapFresh(size, PROT_READ | PROT_WRITE);
-  call.world.registrations[AddressOf(*pointer)] = {.size = size, .allocated = true};
+  call.state.registrations[AddressOf(*pointer)] = {.size = size, .allocated = true};
 }
 
 void Register(void* pointer, std::size_t size, unsigned flags) {
@@ -105,8 +105,8 @@ void Register(void* pointer, std::size_t size, unsigned flags) {
   CUcontext context = Call::Context();
   call.Unsafe();
   const std::uintptr_t begin = AddressOf(pointer);
-  if (const auto other = FirstOverlap(call.world, begin, size);
-      other != call.world.registrations.end()) {
+  if (const auto other = FirstOverlap(call.state, begin, size);
+      other != call.state.registrations.end()) {
     if (!other->second.allocated) RequireStillMapped(other->first, other->second);
     Require(false, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
   }
@@ -114,37 +114,37 @@ void Register(void* pointer, std::size_t size, unsigned flags) {
   const Mapped mapped = Inspect(begin, size);
   Require(size > 0 && size < kLargestRegistration && mapped.readable);
   Require(read_only || (mapped.writable && !mapped.writes_to_disk));
-  call.world.registrations[begin] = {size,
+  call.state.registrations[begin] = {size,
                                      (flags & CU_MEMHOSTREGISTER_PORTABLE) != 0 ? nullptr : context,
                                      read_only, false, mapped.file};
-  call.world.counts["registered bytes"] += static_cast<std::int64_t>(size);
+  call.state.counts["registered bytes"] += static_cast<std::int64_t>(size);
 }
 
 void Unregister(void* pointer) {
   Call call("cuMemHostUnregister");
   Require(!ContextStack().empty(), CUDA_ERROR_INVALID_CONTEXT);
   call.Unsafe();
-  const auto found = call.world.registrations.find(AddressOf(pointer));
-  Require(found != call.world.registrations.end() && !found->second.allocated,
+  const auto found = call.state.registrations.find(AddressOf(pointer));
+  Require(found != call.state.registrations.end() && !found->second.allocated,
           CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
   if (found->second.copies > 0) Abort("memory was unregistered under a copy");
   RequireStillMapped(found->first, found->second);
-  call.world.counts["registered bytes"] -= static_cast<std::int64_t>(found->second.size);
-  call.world.registrations.erase(found);
+  call.state.counts["registered bytes"] -= static_cast<std::int64_t>(found->second.size);
+  call.state.registrations.erase(found);
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): the signature is CUDA's.
 void Attributes(unsigned count, CUpointer_attribute* asked, void** answers, CUdeviceptr pointer) {
   const Call call("cuPointerGetAttributes");
-  const bool on_device = Resolve(call.world.allocations, pointer, 1) != nullptr;
-  const bool pinned = FirstOverlap(call.world, pointer, 1) != call.world.registrations.end();
+  const bool on_device = Resolve(call.state.allocations, pointer, 1) != nullptr;
+  const bool pinned = FirstOverlap(call.state, pointer, 1) != call.state.registrations.end();
   for (unsigned i = 0; i < count; ++i) {
     int& answer = *static_cast<int*>(answers[i]);
     if (asked[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
       answer = pinned ? CU_MEMORYTYPE_HOST : 0;
       if (on_device) answer = CU_MEMORYTYPE_DEVICE;
     } else if (asked[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
-      answer = on_device ? std::prev(call.world.allocations.upper_bound(pointer))->second.ordinal
+      answer = on_device ? std::prev(call.state.allocations.upper_bound(pointer))->second.ordinal
                          : CU_DEVICE_INVALID;
     } else {
       Require(asked[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED, CUDA_ERROR_NOT_SUPPORTED);
@@ -156,12 +156,12 @@ void Attributes(unsigned count, CUpointer_attribute* asked, void** answers, CUde
 void Copy(Call& call, bool to_host, void* host, CUdeviceptr address, std::size_t size,
           CUstream handle) {
   CUstream stream = call.Stream(handle);
-  std::byte* const device = Resolve(call.world.allocations, address, size);
+  std::byte* const device = Resolve(call.state.allocations, address, size);
   Require(device != nullptr);
   CUstream_st::Work work;
   std::shared_ptr<std::vector<std::byte>> staged;
-  const auto found = FirstOverlap(call.world, AddressOf(host), size);
-  const bool pinned = found != call.world.registrations.end();
+  const auto found = FirstOverlap(call.state, AddressOf(host), size);
+  const bool pinned = found != call.state.registrations.end();
   if (pinned) {
     Registration& registration = found->second;
     Require(found->first <= AddressOf(host) &&
@@ -195,7 +195,7 @@ void CopyToHost(void* to, CUdeviceptr from, std::size_t size, CUstream stream) {
 
 void Fill(CUdeviceptr address, unsigned char value, std::size_t size, CUstream stream) {
   Call call("cuMemsetD8Async");
-  std::byte* const bytes = Resolve(call.world.allocations, address, size);
+  std::byte* const bytes = Resolve(call.state.allocations, address, size);
   Require(bytes != nullptr);
   call.Queue(call.Stream(stream), {.run = [=] {
                std::memset(bytes, value, size);

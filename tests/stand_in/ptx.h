@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "stand_in/world.h"
+#include "stand_in/driver_state.h"
 
 // An interpreter for as much of PTX as the project's kernels use, so that tests run their very
 // text.

@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <utility>
 
-#include "stand_in/world.h"
+#include "stand_in/driver_state.h"
 
 namespace stand_in {
 namespace {
 
 CUevent Known(const Call& call, CUevent event) {
-  if (!call.world.events.contains(event)) Abort("an event was used that does not exist");
+  if (!call.state.events.contains(event)) Abort("an event was used that does not exist");
   return event;
 }
 
@@ -31,7 +31,7 @@ void CreateStream(CUstream* stream, unsigned flags, int) {
 void ContextOfStream(CUstream handle, CUcontext* context) {
   Call call("cuStreamGetCtx");
   const bool was_created =
-      std::ranges::any_of(call.world.streams, [&](const auto& one) { return &one == handle; });
+      std::ranges::any_of(call.state.streams, [&](const auto& one) { return &one == handle; });
   *context = (was_created ? handle : call.Stream(handle))->context;
 }
 
@@ -43,7 +43,7 @@ void SynchronizeStream(CUstream handle) {
     call.Await({handle, handle->queued});
   }
   call.Unsafe();
-  ++call.world.counts["spins"];
+  ++call.state.counts["spins"];
   call.Await(call.Queue(call.Stream(handle), {}));
 }
 
@@ -58,14 +58,14 @@ void LaunchHostFunction(CUstream stream, CUhostFn function, void* argument) {
 void CreateEvent(CUevent* event, unsigned flags) {
   const Call call("cuEventCreate");
   *event = new CUevent_st{Call::Context(), flags};
-  call.world.events.insert(*event);
-  ++call.world.counts["events"];
+  call.state.events.insert(*event);
+  ++call.state.counts["events"];
 }
 
 void DestroyEvent(CUevent event) {
   const Call call("cuEventDestroy");
-  call.world.events.erase(Known(call, event));
-  --call.world.counts["events"];
+  call.state.events.erase(Known(call, event));
+  --call.state.counts["events"];
   delete event;
 }
 
@@ -85,7 +85,7 @@ void WaitForEvent(CUstream stream, CUevent event, unsigned flags) {
 void SynchronizeEvent(CUevent event) {
   Call call("cuEventSynchronize");
   call.Unsafe();
-  if ((Known(call, event)->flags & CU_EVENT_BLOCKING_SYNC) == 0) ++call.world.counts["spins"];
+  if ((Known(call, event)->flags & CU_EVENT_BLOCKING_SYNC) == 0) ++call.state.counts["spins"];
   call.Await(event->mark);
 }
 

@@ -39,6 +39,14 @@ int Child::Wait() {
 
 void InChild(const std::function<void()>& body) { EXPECT_EQ(Child(body).Wait(), 0); }
 
+int ExitCodeOfChild(const std::function<int()>& body) {
+  const pid_t child = ::fork();
+  if (child == 0) ::_exit(body());
+  int status = 0;
+  EXPECT_EQ(::waitpid(child, &status, 0), child);
+  return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+}
+
 void RequireCall(bool succeeded, const char* what) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), what);
 }

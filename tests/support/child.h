@@ -28,6 +28,9 @@ class Child {
 // Gives `body` fresh process-wide state, and contains what it changes.
 void InChild(const std::function<void()>& body);
 
+// Runs `body` in a forked child. Returns its result, or the negated signal that ended it.
+int ExitCodeOfChild(const std::function<int()>& body);
+
 // Throws std::system_error with errno, unless `succeeded`.
 void RequireCall(bool succeeded, const char* what);
 

@@ -2,7 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <functional>
 #include <initializer_list>
+#include <string>
 #include <string_view>
 
 #include "tensorferry/error.h"
@@ -27,6 +29,16 @@ template <typename Expected, typename Call>
            << "it threw " << ToString(error.code()) << ": " << error.what();
   }
   return ::testing::AssertionFailure() << "it did not throw";
+}
+
+// The message of the ConfigError that `call` throws.
+inline std::string Refusal(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const ConfigError& error) {
+    return error.what();
+  }
+  return "(accepted)";
 }
 
 }  // namespace tensorferry::testing

@@ -9,7 +9,7 @@ namespace tensorferry::testing {
 
 Warnings::Warnings() {
   SetLogSink([this](LogLevel level, std::string_view line) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (level == LogLevel::kWarning) lines_.emplace_back(line);
   });
 }
@@ -21,7 +21,7 @@ Warnings::~Warnings() {
 }
 
 int Warnings::Count(std::initializer_list<std::string_view> parts) const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   return static_cast<int>(std::count_if(lines_.begin(), lines_.end(), [&](const std::string& line) {
     return static_cast<bool>(Mentions(line, parts));
   }));

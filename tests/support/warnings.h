@@ -3,10 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <initializer_list>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace tensorferry::testing {
 
@@ -22,8 +23,8 @@ class Warnings {
   int Count(std::initializer_list<std::string_view> parts = {}) const;
 
  private:
-  mutable std::mutex mutex_;
-  std::vector<std::string> lines_;
+  mutable base::Mutex mutex_;
+  std::vector<std::string> lines_ TF_GUARDED_BY(mutex_);
 };
 
 ::testing::AssertionResult Mentions(const std::string& text,

@@ -3,25 +3,25 @@
 #include <fmt/core.h>
 
 #include <map>
-#include <mutex>
 #include <optional>
 
 #include "base/fork.h"
+#include "base/mutex.h"
 
 namespace tensorferry::device {
 namespace {
 
 struct Contexts {
-  std::mutex mutex;
-  std::optional<Driver> driver;
-  std::map<int, Context> by_ordinal;
+  base::Mutex mutex;
+  std::optional<Driver> driver TF_GUARDED_BY(mutex);
+  std::map<int, Context> by_ordinal TF_GUARDED_BY(mutex);
 };
 
 }  // namespace
 
 const Context& Context::Of(int ordinal) {
   auto& all = base::PerProcess<Contexts>();
-  const std::lock_guard lock(all.mutex);
+  const base::MutexLock lock(all.mutex);
   if (const auto found = all.by_ordinal.find(ordinal); found != all.by_ordinal.end()) {
     return found->second;
   }

@@ -17,12 +17,12 @@ class Context {
   const Driver& driver() const { return driver_; }
   int ordinal() const { return ordinal_; }
 
-  // The device that a stream belongs to, within a Scope. The handles of default streams name one on
-  // every device, and so give this one. Throws DeviceError.
+  // The device that a stream belongs to, within a Scope. A default stream's handle is valid on
+  // every device, so for it the answer is this device. Throws DeviceError.
   int OrdinalOf(CUstream stream) const;
 
   DeviceError Explain(CUresult result, const char* call) const;
-  // Throws that, unless the call succeeded.
+  // Throws Explain's error, unless the call succeeded.
   void Check(CUresult result, const char* call) const;
 
   // Makes the context current on this thread, and keeps the calls made there from breaking a graph

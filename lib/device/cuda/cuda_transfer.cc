@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "device/backend.h"
-#include "device/cuda/shuffler.h"
+#include "device/cuda/tensor_copier.h"
 #include "device/registration.h"
 
 namespace tensorferry::device {
@@ -39,7 +39,7 @@ class CudaTransfer final : public Transfer {
       const Context::Scope scope(*group.context);
       RequireOnDevice(*group.context, move, move.geometry.lowest());
       RequireOnDevice(*group.context, move, move.geometry.highest());
-      if (!group.ready) Mark(group, move);
+      if (!group.ready) RecordReady(group, move);
       group.moves.push_back(std::move(move));
     }
   }
@@ -50,18 +50,19 @@ class CudaTransfer final : public Transfer {
       const Context& context = *group.context;
       StartRegistration(context.ordinal());
       const Context::Scope scope(context);
-      Copier copier(Lane::Take(context, group.caller, direction_, waiting), completion, waiting);
-      CUstream side = copier.lane().stream();
+      RangeCopier copier(SideStream::Acquire(context, group.caller, direction_, waiting),
+                         completion, waiting);
+      CUstream side = copier.side().stream();
       TF_CUDA_CHECK(context, cuStreamWaitEvent, side, std::exchange(group.ready, {}).get(), 0);
       try {
-        Shuffler shuffler(copier);
-        for (const Move& move : group.moves) shuffler.Queue(direction_, move, block);
+        TensorCopier tensors(copier);
+        for (const Move& move : group.moves) tensors.Queue(direction_, move, block);
       } catch (...) {
         // The caller may reuse the target at once, and what was queued must not land on top.
-        Rejoin(group, side);
+        OrderCallerAfter(group, side);
         throw;
       }
-      Rejoin(group, side);
+      OrderCallerAfter(group, side);
     }
   }
 
@@ -88,7 +89,7 @@ class CudaTransfer final : public Transfer {
     }
   }
 
-  static void Mark(Group& group, const Move& move) {
+  static void RecordReady(Group& group, const Move& move) {
     if (const int ordinal = group.context->OrdinalOf(group.caller);
         ordinal != move.device.ordinal) {
       throw InvalidArgument(
@@ -105,7 +106,7 @@ class CudaTransfer final : public Transfer {
     group.ready = RecordEvent(*group.context, group.caller);
   }
 
-  void Rejoin(const Group& group, CUstream side) const {
+  void OrderCallerAfter(const Group& group, CUstream side) const {
     if (later_ != Later::kFollows) return;
     const Event copied = RecordEvent(*group.context, side);
     TF_CUDA_CHECK(*group.context, cuStreamWaitEvent, group.caller, copied.get(), 0);

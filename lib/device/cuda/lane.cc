@@ -1,4 +1,4 @@
-#include "device/cuda/lane.h"
+#include "device/cuda/side_stream.h"
 
 #include <algorithm>
 #include <bit>
@@ -8,70 +8,84 @@
 
 #include "base/fork.h"
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/text.h"
 
 namespace tensorferry::device {
 namespace {
 
-constexpr std::size_t kLanesPerDevice = 8;
-constexpr std::size_t kBouncesPerLane = 4;
-constexpr std::uint64_t kLeastPlanRoom = 256 * kKiB;
+constexpr std::size_t kStreamsPerDevice = 8;
+constexpr std::size_t kBouncesPerStream = 4;
+constexpr std::uint64_t kLeastPlanBytes = 256 * kKiB;
 
 }  // namespace
 
-struct Lane::Pool {
-  Lane* Pick(const Context& context, CUstream caller, Direction direction) {
-    std::list<Lane>& lanes = by_ordinal[context.ordinal()];
-    Lane* calmest = nullptr;
-    for (Lane& lane : lanes) {
-      if (lane.taken_) continue;
-      if (lane.last_caller_ == caller && lane.last_direction_ == direction) return &lane;
-      if (calmest == nullptr || lane.unfinished_ < calmest->unfinished_) calmest = &lane;
+struct SideStream::Pool {
+  struct Entry {
+    explicit Entry(const Context& context) : side(context) {}
+
+    SideStream side;
+    bool taken = false;
+    CUstream last_caller = nullptr;
+    Direction last_direction = Direction::kToHost;
+  };
+
+  // Null if the device has all its streams, and each is taken.
+  Entry* Pick(const Context& context, CUstream caller, Direction direction) TF_REQUIRES(mutex) {
+    std::list<Entry>& entries = by_ordinal[context.ordinal()];
+    Entry* least_busy = nullptr;
+    for (Entry& entry : entries) {
+      if (entry.taken) continue;
+      if (entry.last_caller == caller && entry.last_direction == direction) return &entry;
+      if (least_busy == nullptr || entry.side.unfinished_ < least_busy->side.unfinished_)
+        least_busy = &entry;
     }
-    const bool any_idle = calmest != nullptr && calmest->unfinished_ == 0;
-    return any_idle || lanes.size() == kLanesPerDevice ? calmest : &lanes.emplace_back(context);
+    const bool any_idle = least_busy != nullptr && least_busy->side.unfinished_ == 0;
+    return any_idle || entries.size() == kStreamsPerDevice ? least_busy
+                                                           : &entries.emplace_back(context);
   }
 
-  std::mutex mutex;
+  base::Mutex mutex;
   std::condition_variable returned;
-  std::map<int, std::list<Lane>> by_ordinal;
+  std::map<int, std::list<Entry>> by_ordinal TF_GUARDED_BY(mutex);
 };
 
-std::shared_ptr<Lane> Lane::Take(const Context& context, CUstream caller, Direction direction,
-                                 const Waiting& waiting) {
+std::shared_ptr<SideStream> SideStream::Acquire(const Context& context, CUstream caller,
+                                                Direction direction, const Waiting& waiting) {
   Pool& pool = base::PerProcess<Pool>();
-  Lane* lane = nullptr;
+  Pool::Entry* entry = nullptr;
   waiting.Until(0, [&](base::Time until) {
-    std::unique_lock lock(pool.mutex);
-    if (!pool.returned.wait_until(lock, until, [&] {
-          lane = pool.Pick(context, caller, direction);
-          return lane != nullptr;
+    base::MutexLock lock(pool.mutex);
+    if (!pool.returned.wait_until(lock, until, [&]() TF_REQUIRES(pool.mutex) {
+          entry = pool.Pick(context, caller, direction);
+          return entry != nullptr;
         })) {
       return false;
     }
-    lane->taken_ = true;
-    lane->last_caller_ = caller;
-    lane->last_direction_ = direction;
+    entry->taken = true;
+    entry->last_caller = caller;
+    entry->last_direction = direction;
     return true;
   });
-  return {lane, [&pool](Lane* taken) {
-            const std::lock_guard lock(pool.mutex);
-            taken->taken_ = false;
+  return {&entry->side, [&pool, entry](SideStream*) {
+            const base::MutexLock lock(pool.mutex);
+            entry->taken = false;
             pool.returned.notify_all();
           }};
 }
 
-// With the highest priority, so that a gather takes the next free multiprocessor.
-Lane::Lane(const Context& context) : context_(context) {
+// The stream has the highest priority, so that a gather takes the next free multiprocessor.
+SideStream::SideStream(const Context& context) : context_(context) {
   int least = 0;
   int greatest = 0;
   TF_CUDA_CHECK(context, cuCtxGetStreamPriorityRange, &least, &greatest);
   TF_CUDA_CHECK(context, cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, greatest);
-  free_bounces_.reserve(kBouncesPerLane);
+  free_bounces_.reserve(kBouncesPerStream);
 }
 
-// Not a host function, since the driver never calls those after an error in the context.
-void Lane::After(Then then) {
+// This does not use a CUDA host function, since the driver never calls those after an error in the
+// context.
+void SideStream::After(Then then) {
   Event event;
   std::optional<Error> failure;
   try {
@@ -85,7 +99,7 @@ void Lane::After(Then then) {
     const Driver& driver = context_.driver();
     const CUresult result = event ? driver.call_cuEventSynchronize(event.get()) : CUDA_SUCCESS;
     if (result != CUDA_SUCCESS) failure = context_.Explain(result, "a copy");
-    // Then the event says nothing of the copies, which may still be running.
+    // After a failure the event proves nothing, and the copies may still be running.
     if (failure) driver.call_cuStreamSynchronize(stream_);
     event = nullptr;
     --unfinished_;
@@ -93,12 +107,13 @@ void Lane::After(Then then) {
   });
 }
 
-std::shared_ptr<std::byte> Lane::TakeBounce(const Waiting& waiting) {
+std::shared_ptr<std::byte> SideStream::AcquireBounce(const Waiting& waiting) {
   std::byte* buffer = nullptr;
   const auto take_by = [&](base::Time until) {
-    std::unique_lock lock(bounce_mutex_);
-    if (!bounce_returned_.wait_until(
-            lock, until, [this] { return !free_bounces_.empty() || bounces_ < kBouncesPerLane; })) {
+    base::MutexLock lock(bounce_mutex_);
+    if (!bounce_returned_.wait_until(lock, until, [this]() TF_REQUIRES(bounce_mutex_) {
+          return !free_bounces_.empty() || bounces_ < kBouncesPerStream;
+        })) {
       return false;
     }
     if (free_bounces_.empty()) return true;
@@ -106,15 +121,15 @@ std::shared_ptr<std::byte> Lane::TakeBounce(const Waiting& waiting) {
     free_bounces_.pop_back();
     return true;
   };
-  waiting.Until(kBouncesPerLane * kBounceBytes, take_by);
+  waiting.Until(kBouncesPerStream * kBounceBytes, take_by);
   return {buffer != nullptr ? buffer : AllocateBounce(), [this](std::byte* used) {
-            const std::lock_guard lock(bounce_mutex_);
+            const base::MutexLock lock(bounce_mutex_);
             free_bounces_.push_back(used);
             bounce_returned_.notify_one();
           }};
 }
 
-std::byte* Lane::AllocateBounce() {
+std::byte* SideStream::AllocateBounce() {
   void* buffer = nullptr;
   const CUresult result = context_.driver().call_cuMemHostAlloc(&buffer, kBounceBytes, 0);
   if (result == CUDA_SUCCESS) {
@@ -131,7 +146,7 @@ std::byte* Lane::AllocateBounce() {
   return static_cast<std::byte*>(buffer);
 }
 
-CUdeviceptr Lane::Allocate(std::uint64_t bytes) const {
+CUdeviceptr SideStream::Allocate(std::uint64_t bytes) const {
   CUdeviceptr memory = 0;
   const CUresult result = context_.driver().call_cuMemAlloc(&memory, bytes);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return 0;
@@ -139,20 +154,20 @@ CUdeviceptr Lane::Allocate(std::uint64_t bytes) const {
   return memory;
 }
 
-CUdeviceptr Lane::Scratch() {
+CUdeviceptr SideStream::Scratch() {
   if (scratch_ == 0) scratch_ = Allocate(kScratchBytes);
   return scratch_;
 }
 
 // An outgrown block stays, as freeing it would wait for the whole device. Each is at least twice
 // the one before.
-CUdeviceptr Lane::PlanRoom(std::uint64_t bytes) {
-  if (bytes <= plan_room_bytes_) return plan_room_;
-  const std::uint64_t size = std::bit_ceil(std::max(bytes, kLeastPlanRoom));
-  const CUdeviceptr room = Allocate(size);
-  if (room == 0) return 0;
-  plan_room_bytes_ = size;
-  return plan_room_ = room;
+CUdeviceptr SideStream::PlanMemory(std::uint64_t bytes) {
+  if (bytes <= plan_bytes_) return plan_memory_;
+  const std::uint64_t size = std::bit_ceil(std::max(bytes, kLeastPlanBytes));
+  const CUdeviceptr memory = Allocate(size);
+  if (memory == 0) return 0;
+  plan_bytes_ = size;
+  return plan_memory_ = memory;
 }
 
 }  // namespace tensorferry::device

@@ -9,9 +9,9 @@
 
 namespace tensorferry::memory {
 
-// Keeps the books of an arena, and never touches its memory. Best fit with coalescing, in O(log n).
-// Among equal fits it takes the one freed last, and it carves from the front, so steady traffic
-// stays on the same warm bytes. Not thread-safe.
+// Tracks which bytes of an arena are in use, and never touches its memory. Best fit with
+// coalescing, in O(log n). Among equal fits it takes the one freed last, and it allocates from the
+// front of a block, so steady traffic reuses bytes that are still cached. Not thread-safe.
 class Allocator {
   struct Block {
     std::uint64_t segment = 0;
@@ -19,7 +19,7 @@ class Allocator {
     std::uint64_t size = 0;
     std::uint64_t freed = 0;  // Rises with each block that becomes free. 0: in use.
   };
-  // In address order, each segment's together.
+  // Grouped by segment, and in address order within each.
   using Blocks = std::pmr::list<Block>;
 
  public:

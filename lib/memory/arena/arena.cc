@@ -9,7 +9,7 @@
 namespace tensorferry::memory {
 namespace {
 
-// Whoever finds the queue full asks again.
+// A caller that finds the queue of demands full asks again later.
 constexpr std::size_t kMostDemands = 16;
 
 constexpr Duration kOfferTime = std::chrono::milliseconds(50);
@@ -21,52 +21,59 @@ constexpr Duration kAheadBackoff = std::chrono::seconds(1);
 
 }  // namespace
 
-Arena::Arena(std::unique_ptr<SegmentFactory> supply, Options options, Monitor& monitor)
-    : factory_(std::move(supply)),
+Arena::Arena(std::unique_ptr<SegmentFactory> factory, Options options, base::Mutex& mutex,
+             std::condition_variable& room_changed)
+    : factory_(std::move(factory)),
       options_(std::move(options)),
-      monitor_(monitor),
+      mutex_(mutex),
+      room_changed_(room_changed),
       ceiling_(factory_->ceiling()) {}
 
-std::optional<Allocator::Allocation> Arena::Take(std::uint64_t bytes, base::Time now) {
-  const auto allocation = books_.Allocate(bytes);
+std::optional<Allocator::Allocation> Arena::Allocate(std::uint64_t bytes, base::Time now) {
+  mutex_.AssertHeld();
+  const auto allocation = allocator_.Allocate(bytes);
   if (!allocation) return std::nullopt;
   if (now < offered_until_ && allocation->segment() == offered_) {
     offered_until_ = base::Time::min();
     work_.notify_one();
   }
-  // Only rising use is a reason to grow: steady use would make a spare again each time it retired.
-  if (books_.used_bytes() > peak_used_bytes_) {
-    peak_used_bytes_ = books_.used_bytes();
+  // Grow ahead only while use is rising. Under steady use, a spare segment would be made and
+  // retired over and over.
+  if (allocator_.used_bytes() > peak_used_bytes_) {
+    peak_used_bytes_ = allocator_.used_bytes();
     ConsiderGrowingAhead(bytes, now);
   }
   return allocation;
 }
 
 const std::shared_ptr<Segment>& Arena::SegmentOf(Allocator::Allocation allocation) const {
-  return members_.at(allocation.segment()).segment;
+  mutex_.AssertHeld();
+  return segments_.at(allocation.segment()).segment;
 }
 
-void Arena::Give(Allocator::Allocation allocation) {
+void Arena::Free(Allocator::Allocation allocation) {
+  mutex_.AssertHeld();
   const std::uint64_t id = allocation.segment();
-  if (!books_.Free(allocation)) return;
-  const auto member = members_.find(id);
-  if (member == members_.end()) {  // After Close.
-    books_.RemoveSegment(id);
+  if (!allocator_.Free(allocation)) return;
+  const auto entry = segments_.find(id);
+  if (entry == segments_.end()) {  // After Close.
+    allocator_.RemoveSegment(id);
     return;
   }
-  member->second.retire_at = base::After(base::Clock::now(), options_.idle);
+  entry->second.retire_at = base::After(base::Clock::now(), options_.idle);
   // Under steady traffic this wakes the thread once per idle period at most.
-  if (member->second.retire_at < wake_at_) {
-    wake_at_ = member->second.retire_at;
+  if (entry->second.retire_at < wake_at_) {
+    wake_at_ = entry->second.retire_at;
     work_.notify_one();
   }
 }
 
-const Room* Arena::Grow(std::uint64_t bytes, base::Time since, bool can_wait) {
-  const std::uint64_t occupied = books_.total_bytes() - books_.empty_segment_bytes();
+const Allowance* Arena::Grow(std::uint64_t bytes, base::Time since, bool can_wait) {
+  mutex_.AssertHeld();
+  const std::uint64_t occupied = allocator_.total_bytes() - allocator_.empty_segment_bytes();
   if (WholePages(bytes) > Minus(ceiling_.bytes, occupied)) return &ceiling_;
   const bool refused = refusal_ && !Covers(*refusal_, bytes);
-  if (refused && refused_at_ + kRoomLifetime >= since) return &*refusal_;
+  if (refused && refused_at_ + kAllowanceLifetime >= since) return &*refusal_;
   if (!StartThread()) return &*refusal_;
   if (demands_.size() < kMostDemands &&
       std::find(demands_.begin(), demands_.end(), bytes) == demands_.end()) {
@@ -77,78 +84,83 @@ const Room* Arena::Grow(std::uint64_t bytes, base::Time since, bool can_wait) {
 }
 
 std::vector<const Segment*> Arena::Segments() const {
+  mutex_.AssertHeld();
   std::vector<const Segment*> segments;
-  for (const auto& [id, member] : members_) {
-    if (member.segment) segments.push_back(member.segment.get());
+  for (const auto& [id, entry] : segments_) {
+    if (entry.segment) segments.push_back(entry.segment.get());
   }
   return segments;
 }
 
 void Arena::Warm() {
-  if (!members_.empty() || !demands_.empty() || ahead_need_ != 0 || !StartThread()) return;
+  mutex_.AssertHeld();
+  if (!segments_.empty() || !demands_.empty() || ahead_need_ != 0 || !StartThread()) return;
   ahead_need_ = PageSize();
   work_.notify_one();
 }
 
 void Arena::Close() {
-  Lock lock(monitor_.mutex);
+  base::MutexLock lock(mutex_);
   closed_ = true;
   work_.notify_one();
-  if (thread_.joinable()) {
-    const Unlocked unlocked(lock);
-    thread_.join();
+  if (std::thread thread = std::move(thread_); thread.joinable()) {
+    const base::MutexUnlock unlocked(mutex_);
+    thread.join();
   }
-  for (const Member* member : EmptyMembers()) books_.RemoveSegment(member->segment->id());
-  const auto members = std::exchange(members_, {});
-  const auto supply = std::move(factory_);
+  for (const Entry* entry : EmptySegments()) allocator_.RemoveSegment(entry->segment->id());
+  const auto entries = std::exchange(segments_, {});
+  const auto factory = std::move(factory_);
   const auto on_retire = std::exchange(options_.on_retire, nullptr);
   lock.unlock();
-  for (const auto& [id, member] : members) member.segment->Abandon();
+  for (const auto& [id, entry] : entries) entry.segment->Abandon();
 }
 
 void Arena::ConsiderGrowingAhead(std::uint64_t bytes, base::Time now) {
   const std::uint64_t largest = factory_->largest_segment();
-  const std::uint64_t mapped = books_.total_bytes();
+  const std::uint64_t mapped = allocator_.total_bytes();
   if (!options_.grows_ahead || ahead_need_ != 0 || now < ahead_after_ || bytes > largest ||
       WholePages(bytes) > Minus(ceiling_.bytes, mapped)) {
     return;
   }
-  if (books_.largest_free_block() < bytes || books_.free_bytes() < std::min(mapped / 4, largest)) {
+  if (allocator_.largest_free_block() < bytes ||
+      allocator_.free_bytes() < std::min(mapped / 4, largest)) {
     ahead_need_ = bytes;
     work_.notify_one();
   }
 }
 
-// Failing that, it records a refusal.
+// Records a refusal if the thread cannot start.
 bool Arena::StartThread() {
   try {
     if (!thread_.joinable()) thread_ = base::StartThread("tf-arena", [this] { Run(); });
     return true;
   } catch (const Exhausted& error) {
-    refusal_ = Room{0, Shortage::kCgroup, std::string("the number of threads: ") + error.what()};
+    refusal_ =
+        Allowance{0, Shortage::kCgroup, std::string("the number of threads: ") + error.what()};
     refused_at_ = base::Clock::now();
     return false;
   }
 }
 
-// Whether `room` takes a segment for `bytes`, once the empty ones have made way.
-bool Arena::Covers(const Room& room, std::uint64_t bytes) const {
-  return WholePages(bytes) <= room.bytes + books_.empty_segment_bytes();
+// Whether a segment for `bytes` would fit `allowance` once the empty segments were retired.
+bool Arena::Covers(const Allowance& allowance, std::uint64_t bytes) const {
+  return WholePages(bytes) <= allowance.bytes + allocator_.empty_segment_bytes();
 }
 
 void Arena::Run() {
-  Lock lock(monitor_.mutex);
+  base::MutexLock lock(mutex_);
   while (!closed_) {
     const base::Time now = base::Clock::now();
     if (now < offered_until_) {
-      // The next demand might retire that segment, and two callers could go on so for ever.
+      // Serving the next demand now might retire the new segment before its first use. Two callers
+      // could undo each other's growth in that way for ever.
       work_.wait_until(lock, base::Time(offered_until_));
-    } else if (RetireIdle(lock, now)) {
+    } else if (RetireIdle(now)) {
       continue;
     } else if (!demands_.empty()) {
-      ServeDemand(lock);
+      ServeDemand();
     } else if (ahead_need_ != 0) {
-      GrowAhead(lock);
+      GrowAhead();
     } else if (wake_at_ == base::kNever) {
       work_.wait(lock);
     } else {
@@ -157,15 +169,15 @@ void Arena::Run() {
   }
 }
 
-void Arena::ServeDemand(Lock& lock) {
+void Arena::ServeDemand() {
   const std::uint64_t need = demands_.front();
-  if (books_.largest_free_block() < need) {
-    if (auto room = AddSegment(lock, need, false)) {
-      if (books_.largest_free_block() < need && Covers(*room, need)) {
-        MakeWay(lock, WholePages(need) - room->bytes);
+  if (allocator_.largest_free_block() < need) {
+    if (auto allowance = AddSegment(need, false)) {
+      if (allocator_.largest_free_block() < need && Covers(*allowance, need)) {
+        RetireSmallest(WholePages(need) - allowance->bytes);
         return;
       }
-      refusal_ = std::move(room);
+      refusal_ = std::move(allowance);
       refused_at_ = base::Clock::now();
     } else {
       offered_until_ = base::Clock::now() + kOfferTime;
@@ -173,87 +185,89 @@ void Arena::ServeDemand(Lock& lock) {
     }
   }
   demands_.pop_front();
-  monitor_.room_changed.notify_all();
+  room_changed_.notify_all();
 }
 
-void Arena::GrowAhead(Lock& lock) {
-  if (AddSegment(lock, ahead_need_, true)) ahead_after_ = base::Clock::now() + kAheadBackoff;
+void Arena::GrowAhead() {
+  if (AddSegment(ahead_need_, true)) ahead_after_ = base::Clock::now() + kAheadBackoff;
   ahead_need_ = 0;
-  monitor_.room_changed.notify_all();
+  room_changed_.notify_all();
 }
 
-// Returns the room that there was, if it fails.
-std::optional<Room> Arena::AddSegment(Lock& lock, std::uint64_t need, bool ahead) {
-  const SegmentFactory::Order order{.need = need, .mapped = books_.total_bytes(), .ahead = ahead};
-  SegmentFactory::Delivery delivery;
+// On failure, returns the allowance that was too small.
+std::optional<Allowance> Arena::AddSegment(std::uint64_t need, bool ahead) {
+  const SegmentFactory::Growth growth{
+      .need = need, .mapped = allocator_.total_bytes(), .ahead = ahead};
+  SegmentFactory::Result result;
   {
-    const Unlocked unlocked(lock);
-    delivery = factory_->Make(order, closed_);
+    SegmentFactory& factory = *factory_;
+    const base::MutexUnlock unlocked(mutex_);
+    result = factory.Make(growth, closed_);
   }
-  if (!delivery.segment) return std::move(delivery.room);
-  offered_ = delivery.segment->id();
-  books_.AddSegment(offered_, delivery.segment->size());
-  members_[offered_] = {std::move(delivery.segment),
-                        base::After(base::Clock::now(), std::max(options_.idle, kLeastLife))};
+  if (!result.segment) return std::move(result.allowance);
+  offered_ = result.segment->id();
+  allocator_.AddSegment(offered_, result.segment->size());
+  segments_[offered_] = {std::move(result.segment),
+                         base::After(base::Clock::now(), std::max(options_.idle, kLeastLife))};
   refusal_.reset();
   return std::nullopt;
 }
 
-std::vector<const Arena::Member*> Arena::EmptyMembers() const {
-  std::vector<const Member*> empty;
-  for (const auto& [id, member] : members_) {
-    if (books_.IsEmpty(id)) empty.push_back(&member);
+std::vector<const Arena::Entry*> Arena::EmptySegments() const {
+  std::vector<const Entry*> empty;
+  for (const auto& [id, entry] : segments_) {
+    if (allocator_.IsEmpty(id)) empty.push_back(&entry);
   }
   return empty;
 }
 
 // The smallest go first, since they serve the fewest requests.
-void Arena::MakeWay(Lock& lock, std::uint64_t bytes) {
-  std::vector<const Member*> empty = EmptyMembers();
-  std::sort(empty.begin(), empty.end(), [](const Member* a, const Member* b) {
-    return a->segment->size() < b->segment->size();
-  });
+void Arena::RetireSmallest(std::uint64_t bytes) {
+  std::vector<const Entry*> empty = EmptySegments();
+  std::sort(empty.begin(), empty.end(),
+            [](const Entry* a, const Entry* b) { return a->segment->size() < b->segment->size(); });
   std::size_t count = 0;
   while (bytes > 0) bytes = Minus(bytes, empty.at(count++)->segment->size());
   empty.resize(count);
-  Retire(lock, empty);
+  Retire(empty);
 }
 
 // Returns whether it retired any. If not, wake_at_ is when to look again.
-bool Arena::RetireIdle(Lock& lock, base::Time now) {
-  std::vector<const Member*> idle;
-  // A time that has not come stands even if its segment is in use again, or each release would
+bool Arena::RetireIdle(base::Time now) {
+  std::vector<const Entry*> idle;
+  // A future wake-up time is kept even if its segment is in use again. Otherwise each release would
   // wake this thread.
   if (wake_at_ <= now) wake_at_ = base::kNever;
-  for (const Member* member : EmptyMembers()) {
-    if (member->retire_at <= now) {
-      idle.push_back(member);
+  for (const Entry* entry : EmptySegments()) {
+    if (entry->retire_at <= now) {
+      idle.push_back(entry);
     } else {
-      wake_at_ = std::min(wake_at_, member->retire_at);
+      wake_at_ = std::min(wake_at_, entry->retire_at);
     }
   }
-  if (!idle.empty()) Retire(lock, idle);
+  if (!idle.empty()) Retire(idle);
   return !idle.empty();
 }
 
-void Arena::Retire(Lock& lock, const std::vector<const Member*>& members) {
+void Arena::Retire(const std::vector<const Entry*>& entries) {
   std::vector<std::shared_ptr<Segment>> segments;
-  for (const Member* member : members) {
-    const std::uint64_t id = segments.emplace_back(member->segment)->id();
-    books_.RemoveSegment(id);
-    members_.erase(id);
+  for (const Entry* entry : entries) {
+    const std::uint64_t id = segments.emplace_back(entry->segment)->id();
+    allocator_.RemoveSegment(id);
+    segments_.erase(id);
   }
   refusal_.reset();
-  const std::uint64_t mapped = books_.total_bytes();
+  const std::uint64_t mapped = allocator_.total_bytes();
   peak_used_bytes_ = std::min(peak_used_bytes_, mapped);
 
-  const Unlocked unlocked(lock);
+  SegmentFactory& factory = *factory_;
+  const base::MutexUnlock unlocked(mutex_);
   for (std::shared_ptr<Segment>& segment : segments) {
     if (options_.on_retire) options_.on_retire(segment->id());
     segment->Discard();
     segment.reset();
   }
-  factory_->Shrunk(mapped);
+  factory.Shrunk(mapped);
 }
 
 }  // namespace tensorferry::memory

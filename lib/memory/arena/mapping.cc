@@ -35,7 +35,7 @@ Mapping::~Mapping() {
   if (data_ == nullptr || fork_stamp_.inherited()) return;
   base::ForkGuard().RemoveMapping(data_);
   // This is slow when it frees a large file, so the guard is not held. A child forked meanwhile
-  // gets no cover for the range, and needs none: nothing points into it any more.
+  // does not reserve the range, and need not: nothing points into it any more.
   ::munmap(data_, size_);
 }
 

@@ -8,8 +8,8 @@
 
 namespace tensorferry::memory {
 
-// Owns a writable mapping of a file, which faults in a forked child. A refused one is empty, with
-// errno set.
+// Owns a writable mapping of a file, which faults in a forked child. If the kernel refuses the
+// mapping, the object is empty and errno is set.
 class Mapping {
  public:
   static Mapping OfFile(int fd, std::uint64_t size);
@@ -17,7 +17,7 @@ class Mapping {
   // Part of a file, from a page's start. A write changes this mapping alone.
   static Mapping CopyOnWrite(int fd, std::uint64_t offset, std::uint64_t size);
 
-  // The pages of the shared mapping at `address` once more, elsewhere.
+  // A second mapping of the pages of the shared mapping at `address`.
   static Mapping AliasOf(void* address, std::uint64_t size);
 
   Mapping() = default;

@@ -7,11 +7,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/text.h"
 #include "io/background_queue.h"
 #include "memory/arena/mapping.h"
@@ -29,8 +29,8 @@ struct Background {
 };
 
 struct LiveSegments {
-  std::mutex mutex;
-  std::map<const std::byte*, const Segment*> by_address;
+  base::Mutex mutex;
+  std::map<const std::byte*, const Segment*> by_address TF_GUARDED_BY(mutex);
   std::atomic<std::uint64_t> retained_bytes{0};
 };
 
@@ -62,7 +62,8 @@ std::vector<FileRange> GapsBetween(std::vector<FileRange> held, std::uint64_t si
 
 }  // namespace
 
-// The mapping goes last, so that it, and not the close under the fork guard, frees the file.
+// The mapping is destroyed last. Freeing the file is slow, and must not happen in close(), which
+// runs under the fork guard.
 struct Segment::Resources {
   Resources() = default;
   ~Resources() { SetRetained(0); }
@@ -80,15 +81,15 @@ struct Segment::Resources {
   // Whether `file` has a lock on which no other process relies, and which may therefore shrink.
   std::atomic<bool> has_own_lock{false};
 
-  std::mutex pin_mutex;
-  std::optional<Pin> pin;
+  base::Mutex pin_mutex;
+  std::optional<Pin> pin TF_GUARDED_BY(pin_mutex);
   std::atomic<bool> stop_pinning{false};
 
-  std::mutex holds_mutex;
-  std::list<FileRange> holds;
-  bool abandoned = false;
+  base::Mutex holds_mutex;
+  std::list<FileRange> holds TF_GUARDED_BY(holds_mutex);
+  bool abandoned TF_GUARDED_BY(holds_mutex) = false;
 
-  // The trimmer's.
+  // Only the trimmer's thread uses these.
   std::uint64_t retained = 0;
   std::vector<FileRange> freed;
 };
@@ -96,13 +97,13 @@ struct Segment::Resources {
 Trimmer::Result Segment::Resources::Trim(std::uint64_t size) {
   std::vector<FileRange> held;
   {
-    const std::lock_guard lock(holds_mutex);
+    const base::MutexLock lock(holds_mutex);
     held.assign(holds.begin(), holds.end());
   }
   if (held.empty()) return Trimmer::Result::kFinished;
   {
     // Pages that are registered with a GPU would not be freed.
-    const std::lock_guard lock(pin_mutex);
+    const base::MutexLock lock(pin_mutex);
     pin.reset();
   }
   std::uint64_t unheld = 0;
@@ -126,14 +127,14 @@ Trimmer::Result Segment::Resources::Trim(std::uint64_t size) {
 Segment::Hold::Hold(std::shared_ptr<Segment> segment, std::uint64_t offset, std::uint64_t size)
     : segment_(std::move(segment)) {
   Resources& resources = *segment_->resources_;
-  const std::lock_guard lock(resources.holds_mutex);
+  const base::MutexLock lock(resources.holds_mutex);
   range_ = resources.holds.insert(resources.holds.end(), {offset, offset + size});
 }
 
 Segment::Hold::~Hold() {
   if (segment_->fork_stamp_.inherited()) return;
   Resources& resources = *segment_->resources_;
-  const std::lock_guard lock(resources.holds_mutex);
+  const base::MutexLock lock(resources.holds_mutex);
   resources.holds.erase(range_);
   if (resources.abandoned) Trimmer::Get().Wake();
 }
@@ -164,7 +165,7 @@ std::shared_ptr<Segment> Segment::Own(io::Fd file, std::uint64_t size, Tier tier
 
 const Segment* Segment::Containing(const std::byte* address) {
   auto& live = base::PerProcess<LiveSegments>();
-  const std::lock_guard lock(live.mutex);
+  const base::MutexLock lock(live.mutex);
   const auto after = live.by_address.upper_bound(address);
   if (after == live.by_address.begin()) return nullptr;
   const Segment* const segment = std::prev(after)->second;
@@ -187,7 +188,7 @@ Segment::Segment(io::Fd file, std::uint64_t id, std::uint64_t size, Tier tier)
   data_ = resources_->mapping.data();
   resources_->file = std::move(file);
   auto& live = base::PerProcess<LiveSegments>();
-  const std::lock_guard lock(live.mutex);
+  const base::MutexLock lock(live.mutex);
   live.by_address[data_] = this;
 }
 
@@ -195,7 +196,7 @@ Segment::~Segment() {
   if (fork_stamp_.inherited()) return;
   {
     auto& live = base::PerProcess<LiveSegments>();
-    const std::lock_guard lock(live.mutex);
+    const base::MutexLock lock(live.mutex);
     live.by_address.erase(data_);
   }
   resources_->stop_pinning = true;
@@ -211,6 +212,7 @@ io::Fd Segment::OpenForPeer() {
 }
 
 void Segment::PinOwn(std::uint64_t budget, const std::atomic<bool>& abandon) {
+  const base::MutexLock lock(resources_->pin_mutex);
   resources_->pin.emplace(PinRequest{
       .range = {data_, size_}, .owner = Owner::kOwn, .budget = budget, .abandon = &abandon});
 }
@@ -223,19 +225,20 @@ void Segment::PinPeersInBackground(std::uint64_t budget) {
   base::PerProcess<Background>().pinning.Post([request, weak = std::weak_ptr(resources_)] {
     const auto resources = weak.lock();
     if (!resources) return;
-    const std::lock_guard lock(resources->pin_mutex);
+    const base::MutexLock lock(resources->pin_mutex);
     if (!resources->stop_pinning && !resources->pin) resources->pin.emplace(request);
   });
 }
 
 void Segment::Discard() {
+  const base::MutexLock lock(resources_->pin_mutex);
   resources_->pin.reset();
   PunchHole(fd(), {0, size_});
 }
 
 void Segment::Abandon() {
   {
-    const std::lock_guard lock(resources_->holds_mutex);
+    const base::MutexLock lock(resources_->holds_mutex);
     if (resources_->holds.empty() || std::exchange(resources_->abandoned, true)) return;
   }
   resources_->stop_pinning = true;

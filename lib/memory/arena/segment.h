@@ -12,7 +12,7 @@
 
 namespace tensorferry::memory {
 
-// Where staged bytes rest, best first.
+// Where staged bytes are stored, best first.
 enum class Tier : std::uint8_t { kArena, kSpill, kHeap };
 
 // A nameless file, mapped whole and writable. Any thread may drop the last reference and is not
@@ -39,7 +39,7 @@ class Segment {
   // mapping is refused.
   static std::shared_ptr<Segment> Adopt(io::Fd file, std::uint64_t id, Tier tier);
 
-  // Maps `size` bytes of a new file of ours, which the caller is yet to give its blocks. Throws
+  // Maps `size` bytes of a new file of ours, whose blocks the caller must then reserve. Throws
   // Exhausted when the mapping is refused.
   static std::shared_ptr<Segment> Own(io::Fd file, std::uint64_t size, Tier tier);
 

@@ -17,7 +17,7 @@ namespace {
 // A spill segment's blocks are wasted until they are written, and are quick to get.
 constexpr std::uint64_t kLargestSpillSegment = 64 * kMiB;
 
-// Blocks are reserved in steps, to notice Close and others' use of memory on the way.
+// Blocks are reserved in steps, so that Close, and memory that others take meanwhile, are noticed.
 constexpr std::uint64_t kStepBytes = 4 * kMiB;
 
 }  // namespace
@@ -35,10 +35,10 @@ SegmentFactory::SegmentFactory(Tier tier, const Config& config, const MemoryLimi
       largest_segment_(std::max(RoundDown(config.arena_segment, PageSize()), PageSize())) {
   if (tier == Tier::kSpill) {
     largest_segment_ = std::min(largest_segment_, kLargestSpillSegment);
-    ceiling_ = SettingRoom("spill.max", config.spill_max);
+    ceiling_ = SettingAllowance("spill.max", config.spill_max);
   } else if (config.arena_max) {
     Claim(*config.arena_max, config.arena_overcommit, directory_, limits_, claims_);
-    ceiling_ = SettingRoom("arena.max", *config.arena_max);
+    ceiling_ = SettingAllowance("arena.max", *config.arena_max);
   } else {
     ceiling_ = AutoShare(directory_, {});
   }
@@ -52,32 +52,32 @@ SegmentFactory::SegmentFactory(Tier tier, const Config& config, const MemoryLimi
   ceiling_.bytes = RoundDown(ceiling_.bytes, PageSize());
 }
 
-SegmentFactory::Delivery SegmentFactory::Make(const Order& order,
-                                              const std::atomic<bool>& abandon) {
+SegmentFactory::Result SegmentFactory::Make(const Growth& growth,
+                                            const std::atomic<bool>& abandon) {
   std::optional<ClaimTable::Lock> lock;
   if (takes_memory_) lock.emplace(claims_);
-  Room room = OutsideRoom(order.mapped);
-  const std::uint64_t outside = room.bytes;
-  room.Narrow({Minus(ceiling_.bytes, order.mapped), ceiling_.shortage, ceiling_.limit});
-  room.bytes = RoundDown(room.bytes, PageSize());
-  const std::uint64_t least = WholePages(order.need);
-  if (room.bytes < least) return {.room = room};
+  Allowance allowance = SharedAllowance(growth.mapped);
+  const std::uint64_t outside = allowance.bytes;
+  allowance.Narrow({Minus(ceiling_.bytes, growth.mapped), ceiling_.shortage, ceiling_.limit});
+  allowance.bytes = RoundDown(allowance.bytes, PageSize());
+  const std::uint64_t least = WholePages(growth.need);
+  if (allowance.bytes < least) return {.allowance = allowance};
   const std::uint64_t size =
-      NextSegmentSize(order.need, order.mapped, largest_segment_, room.bytes);
-  if (order.ahead && size > outside / 2) return {.room = room};
+      NextSegmentSize(growth.need, growth.mapped, largest_segment_, allowance.bytes);
+  if (growth.ahead && size > outside / 2) return {.allowance = allowance};
 
-  if (is_auto_) claims_.Record(ClaimTable::Kind::kAuto, order.mapped + size);
-  // Others need wait for our pages to be counted only when room is scarce.
+  if (is_auto_) claims_.Record(ClaimTable::Kind::kAuto, growth.mapped + size);
+  // Only when room is scarce must other processes wait until our new pages have been counted.
   if (size <= outside / 16) lock.reset();
-  Delivery delivery = Create(size, abandon);
+  Result result = Create(size, abandon);
   // Quotas, and other programs, can leave less than there seemed to be.
-  if (!delivery.segment && !order.ahead && size > least) delivery = Create(least, abandon);
+  if (!result.segment && !growth.ahead && size > least) result = Create(least, abandon);
   lock.reset();
 
-  const std::uint64_t made = delivery.segment ? delivery.segment->size() : 0;
-  if (made != size) Shrunk(order.mapped + made);
-  if (delivery.segment && tier_ == Tier::kArena) delivery.segment->PinOwn(pin_max_, abandon);
-  return delivery;
+  const std::uint64_t made = result.segment ? result.segment->size() : 0;
+  if (made != size) Shrunk(growth.mapped + made);
+  if (result.segment && tier_ == Tier::kArena) result.segment->PinOwn(pin_max_, abandon);
+  return result;
 }
 
 void SegmentFactory::Shrunk(std::uint64_t mapped) {
@@ -87,54 +87,55 @@ void SegmentFactory::Shrunk(std::uint64_t mapped) {
 }
 
 // What is left of the things that we share with other processes.
-Room SegmentFactory::OutsideRoom(std::uint64_t mapped) {
-  Room room;
+Allowance SegmentFactory::SharedAllowance(std::uint64_t mapped) {
+  Allowance allowance;
   if (is_auto_) {
-    room = AutoShare(directory_, claims_.Others());
-    cap_ = std::max(room.bytes, mapped);
-    room.bytes = Minus(room.bytes, mapped);
+    allowance = AutoShare(directory_, claims_.Others());
+    cap_ = std::max(allowance.bytes, mapped);
+    allowance.bytes = Minus(allowance.bytes, mapped);
   }
   const SegmentDirectory::Space space = directory_.space();
-  room.Narrow({space.free, Shortage::kShmFull,
-               fmt::format("the free space of {} ({} of {})", directory_.description(),
-                           base::FormatBytes(space.free), base::FormatBytes(space.size))});
-  room.Narrow(MemoryRoom());
-  return room;
+  allowance.Narrow({space.free, Shortage::kShmFull,
+                    fmt::format("the free space of {} ({} of {})", directory_.description(),
+                                base::FormatBytes(space.free), base::FormatBytes(space.size))});
+  allowance.Narrow(MemoryAllowance());
+  return allowance;
 }
 
-Room SegmentFactory::MemoryRoom() const {
-  return takes_memory_ ? HeadroomBesideHeap(limits_) : Room();
+Allowance SegmentFactory::MemoryAllowance() const {
+  return takes_memory_ ? HeadroomBesideHeap(limits_) : Allowance();
 }
 
-SegmentFactory::Delivery SegmentFactory::Create(std::uint64_t size,
-                                                const std::atomic<bool>& abandon) const {
+SegmentFactory::Result SegmentFactory::Create(std::uint64_t size,
+                                              const std::atomic<bool>& abandon) const {
   const auto failure = [&](int error) {
-    return Room{
+    return Allowance{
         0, Shortage::kShmFull,
         fmt::format("{}, where making a segment of {} failed with {}", directory_.description(),
                     base::FormatBytes(size), base::FormatErrno(error))};
   };
   io::Fd file = directory_.MakeFile();
-  if (!file) return {.room = failure(errno)};
+  if (!file) return {.allowance = failure(errno)};
   std::shared_ptr<Segment> segment;
   try {
     segment = Segment::Own(std::move(file), size, tier_);
   } catch (const Exhausted& error) {
-    return {.room = {0, Shortage::kShmFull, fmt::format("the address space ({})", error.what())}};
+    return {
+        .allowance = {0, Shortage::kShmFull, fmt::format("the address space ({})", error.what())}};
   }
   for (std::uint64_t done = 0; done < size; done += kStepBytes) {
     // At a cgroup's limit fallocate does not fail: the process is killed.
-    Room room = done == 0 ? Room() : MemoryRoom();
-    if (room.bytes > 0) {
+    Allowance allowance = done == 0 ? Allowance() : MemoryAllowance();
+    if (allowance.bytes > 0) {
       const int error = abandon
                             ? ECANCELED
                             : ReserveBlocks(segment->fd(), done, std::min(kStepBytes, size - done));
       if (error == 0) continue;
-      room = failure(error);
+      allowance = failure(error);
     }
     segment->Discard();
-    room.bytes = done;
-    return {.room = room};
+    allowance.bytes = done;
+    return {.allowance = allowance};
   }
   return {.segment = segment};
 }

@@ -9,26 +9,26 @@
 #include "io/run_dir.h"
 #include "memory/arena/segment.h"
 #include "memory/arena/segment_directory.h"
+#include "memory/limits/allowance.h"
 #include "memory/limits/claim_table.h"
 #include "memory/limits/memory_limits.h"
-#include "memory/limits/room.h"
 #include "tensorferry/config.h"
 
 namespace tensorferry::memory {
 
-// Makes the segments of one arena, within every limit that applies to it. Its calls are slow and
-// belong to the arena's own thread; the accessors are for any.
+// Makes the segments of one arena, within every limit that applies to it. Make and Shrunk are slow,
+// and run on the arena's own thread. Any thread may call the accessors.
 class SegmentFactory {
  public:
-  struct Order {
+  struct Growth {
     std::uint64_t need = 0;
     std::uint64_t mapped = 0;  // What the arena has already.
     bool ahead = false;        // Nobody waits for it, so it must not take scarce room.
   };
 
-  struct Delivery {
+  struct Result {
     std::shared_ptr<Segment> segment;
-    Room room;  // Without a segment: what there was.
+    Allowance allowance;  // If there is no segment, the limit that prevented it.
   };
 
   // For Tier::kArena this makes the sizing check. Throws ConfigError.
@@ -36,24 +36,24 @@ class SegmentFactory {
                  const io::RunDir& run_dir, std::string stem);
 
   // The most that the arena can ever map.
-  const Room& ceiling() const { return ceiling_; }
+  const Allowance& ceiling() const { return ceiling_; }
 
-  // Its cap. For `auto` that is its share when last looked at.
+  // The arena's cap. For `auto`, that is its share when it was last computed.
   std::uint64_t cap() const { return cap_; }
 
   // Larger requests get a segment of their own.
   std::uint64_t largest_segment() const { return largest_segment_; }
 
   // A segment that is ready for use, unless `abandon` became true.
-  Delivery Make(const Order& order, const std::atomic<bool>& abandon);
+  Result Make(const Growth& growth, const std::atomic<bool>& abandon);
 
   // Tells the node that the arena has shrunk.
   void Shrunk(std::uint64_t mapped);
 
  private:
-  Room OutsideRoom(std::uint64_t mapped);
-  Room MemoryRoom() const;
-  Delivery Create(std::uint64_t size, const std::atomic<bool>& abandon) const;
+  Allowance SharedAllowance(std::uint64_t mapped);
+  Allowance MemoryAllowance() const;
+  Result Create(std::uint64_t size, const std::atomic<bool>& abandon) const;
 
   Tier tier_;
   const MemoryLimits& limits_;
@@ -63,7 +63,7 @@ class SegmentFactory {
   bool takes_memory_;
   std::uint64_t pin_max_;
   std::uint64_t largest_segment_;
-  Room ceiling_;
+  Allowance ceiling_;
   std::atomic<std::uint64_t> cap_{0};
 };
 

@@ -19,14 +19,14 @@ constexpr Duration kLongestPause = std::chrono::seconds(2);
 
 void Trimmer::Add(Job job) {
   {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     jobs_.push_back(std::move(job));
   }
   Wake();
 }
 
 void Trimmer::Wake() {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   due_ = true;
   woken_.notify_one();
   if (running_ || jobs_.empty()) return;
@@ -39,7 +39,7 @@ void Trimmer::Wake() {
 }
 
 void Trimmer::Run() {
-  std::unique_lock lock(mutex_);
+  base::MutexLock lock(mutex_);
   for (Duration pause = kShortestPause; !jobs_.empty();) {
     lock.unlock();
     // Views tend to be dropped many at a time, and one pass then serves them all.
@@ -57,9 +57,9 @@ void Trimmer::Run() {
     lock.lock();
     jobs_.splice(jobs_.end(), jobs);
     if (blocked) {
-      woken_.wait_for(lock, pause, [this] { return due_; });
+      woken_.wait_for(lock, pause, [this]() TF_REQUIRES(mutex_) { return due_; });
     } else {
-      woken_.wait(lock, [this] { return due_ || jobs_.empty(); });
+      woken_.wait(lock, [this]() TF_REQUIRES(mutex_) { return due_ || jobs_.empty(); });
     }
   }
   running_ = false;

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <functional>
 #include <list>
-#include <mutex>
 
 #include "base/fork.h"
+#include "base/mutex.h"
 
 namespace tensorferry::memory {
 
@@ -17,24 +17,24 @@ class Trimmer {
   enum class Result : std::uint8_t {
     kFinished,  // The job is dropped.
     kIdle,      // It runs again after Wake.
-    kBlocked,   // By another process, which sends no signal. It also runs again after a pause.
+    kBlocked,   // Another process holds pages. It runs again after Wake or a pause.
   };
   using Job = std::function<Result()>;
 
   static Trimmer& Get() { return base::PerProcess<Trimmer>(); }
 
   void Add(Job job);
-  // Has every job run once more. It is quick.
+  // Makes every job run once more. It is quick.
   void Wake();
 
  private:
   void Run();
 
-  std::mutex mutex_;
+  base::Mutex mutex_;
   std::condition_variable woken_;
-  std::list<Job> jobs_;
-  bool due_ = false;
-  bool running_ = false;
+  std::list<Job> jobs_ TF_GUARDED_BY(mutex_);
+  bool due_ TF_GUARDED_BY(mutex_) = false;
+  bool running_ TF_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tensorferry::memory

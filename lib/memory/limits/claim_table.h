@@ -8,9 +8,9 @@
 
 namespace tensorferry::memory {
 
-// What the live endpoints of a node have claimed, or as `auto` endpoints taken, of one file system.
-// An entry is the name of an empty file in run_dir, `<stem>.<kind>-<device>-<bytes>`, which a full
-// tmpfs still takes. Not thread-safe.
+// How much of one file system each live endpoint of a node has claimed or, with `auto`, has taken.
+// An entry is the name of an empty file in run_dir, `<stem>.<kind>-<device>-<bytes>`, which can be
+// made even when the tmpfs is full. Not thread-safe.
 class ClaimTable {
  public:
   enum class Kind : std::uint8_t { kClaim, kAuto };
@@ -39,7 +39,7 @@ class ClaimTable {
   ClaimTable(const ClaimTable&) = delete;
   ClaimTable& operator=(const ClaimTable&) = delete;
 
-  // Of everyone but us.
+  // The totals of all the other endpoints.
   Totals Others() const;
 
   // Replaces our entry. Others can miss an entry that changes, unless both sides hold the Lock.

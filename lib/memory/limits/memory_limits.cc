@@ -90,7 +90,7 @@ std::string DescribeLimit(const std::string& cgroup, std::uint64_t limit) {
 // What is left to the rest of the process, and to the page cache that spilling needs.
 std::uint64_t ReserveBelow(std::uint64_t limit) { return std::min(limit / 4, kGiB); }
 
-Room Below(std::uint64_t limit, std::uint64_t used, const std::string& description) {
+Allowance Below(std::uint64_t limit, std::uint64_t used, const std::string& description) {
   const std::uint64_t reserve = ReserveBelow(limit);
   return {.bytes = Minus(limit - reserve, used),
           .shortage = Shortage::kCgroup,
@@ -107,37 +107,38 @@ MemoryLimits::MemoryLimits(std::string root) : root_(std::move(root)) {
   }
 }
 
-Room MemoryLimits::Limit() const {
-  Room room;
+Allowance MemoryLimits::Limit() const {
+  Allowance allowance;
   for (const std::string& cgroup : cgroups_) {
     const std::uint64_t limit = HardLimit(cgroup);
-    room.Narrow({limit, Shortage::kCgroup, DescribeLimit(cgroup, limit)});
+    allowance.Narrow({limit, Shortage::kCgroup, DescribeLimit(cgroup, limit)});
   }
-  return room;
+  return allowance;
 }
 
-Room MemoryLimits::Ceiling() const {
-  Room room = Limit();
-  if (room.bytes < kUnlimited) room.bytes -= ReserveBelow(room.bytes);
-  return room;
+Allowance MemoryLimits::Ceiling() const {
+  Allowance allowance = Limit();
+  if (allowance.bytes < kUnlimited) allowance.bytes -= ReserveBelow(allowance.bytes);
+  return allowance;
 }
 
-Room MemoryLimits::Headroom() const {
-  Room room;
+Allowance MemoryLimits::Headroom() const {
+  Allowance allowance;
   for (const std::string& cgroup : cgroups_) {
     std::uint64_t limit = HardLimit(cgroup);
     // Past memory.high, pages that cannot be reclaimed get the process throttled to a standstill.
     if (!v1_) limit = std::min(limit, ReadLimit(cgroup + "/memory.high"));
-    if (limit < kUnlimited) room.Narrow(Below(limit, Used(cgroup), DescribeLimit(cgroup, limit)));
+    if (limit < kUnlimited)
+      allowance.Narrow(Below(limit, Used(cgroup), DescribeLimit(cgroup, limit)));
   }
   const std::string meminfo = io::ReadText(root_ + "/proc/meminfo");
   const auto total = io::Field(meminfo, "MemTotal:");
   const auto available = io::Field(meminfo, "MemAvailable:");
   if (total && available) {
-    room.Narrow(Below(*total, Minus(*total, *available),
-                      fmt::format("the machine's {} of memory", base::FormatBytes(*total))));
+    allowance.Narrow(Below(*total, Minus(*total, *available),
+                           fmt::format("the machine's {} of memory", base::FormatBytes(*total))));
   }
-  return room;
+  return allowance;
 }
 
 std::uint64_t MemoryLimits::HardLimit(const std::string& cgroup) const {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "memory/limits/room.h"
+#include "memory/limits/allowance.h"
 
 namespace tensorferry::memory {
 
@@ -17,13 +17,13 @@ class MemoryLimits {
   explicit MemoryLimits(std::string root = "");
 
   // The least of the cgroups' hard limits.
-  Room Limit() const;
+  Allowance Limit() const;
 
   // That limit less its reserve: the most that could ever be taken.
-  Room Ceiling() const;
+  Allowance Ceiling() const;
 
   // What could be taken now, leaving a reserve below each limit. Clean page cache counts as free.
-  Room Headroom() const;
+  Allowance Headroom() const;
 
  private:
   std::uint64_t HardLimit(const std::string& cgroup) const;

@@ -37,7 +37,7 @@ void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
         "arena.max is {}, but {} holds only {}. Lower arena.max, set it to auto, or {}",
         FormatBytes(bytes), shm.description(), FormatBytes(size), HowToEnlargeShm(bytes)));
   }
-  if (const Room cgroup = limits.Limit(); bytes > cgroup.bytes) {
+  if (const Allowance cgroup = limits.Limit(); bytes > cgroup.bytes) {
     throw ConfigError(fmt::format(
         "arena.max is {0}, more than {1}, which shared memory counts against. Lower arena.max, set "
         "it to auto, or raise the limit to cover the arena and the process: with Docker, --memory "
@@ -62,16 +62,16 @@ void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
   claims.Record(ClaimTable::Kind::kClaim, bytes);
 }
 
-Room AutoShare(const SegmentDirectory& shm, const ClaimTable::Totals& others) {
+Allowance AutoShare(const SegmentDirectory& shm, const ClaimTable::Totals& others) {
   const std::uint64_t shared = Minus(shm.space().size, others.claimed_bytes) / 2;
-  Room room{kAutoMost, Shortage::kCap,
-            fmt::format("arena.max (auto: at most {})", FormatBytes(kAutoMost))};
-  room.Narrow(
+  Allowance share{kAutoMost, Shortage::kCap,
+                  fmt::format("arena.max (auto: at most {})", FormatBytes(kAutoMost))};
+  share.Narrow(
       {Minus(shared, others.auto_bytes), Shortage::kCap,
        fmt::format("arena.max (auto: {}, half of the unclaimed space of {}, of which other "
                    "endpoints have {})",
                    FormatBytes(shared), shm.description(), FormatBytes(others.auto_bytes))});
-  return room;
+  return share;
 }
 
 std::uint64_t NextSegmentSize(std::uint64_t need, std::uint64_t mapped, std::uint64_t largest,

@@ -3,9 +3,9 @@
 #include <cstdint>
 
 #include "memory/arena/segment_directory.h"
+#include "memory/limits/allowance.h"
 #include "memory/limits/claim_table.h"
 #include "memory/limits/memory_limits.h"
-#include "memory/limits/room.h"
 
 // How large an arena and its segments may be.
 namespace tensorferry::memory {
@@ -14,11 +14,11 @@ namespace tensorferry::memory {
 void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
            const MemoryLimits& limits, ClaimTable& claims);
 
-// What to do for shm_dir to hold so much.
+// Advice on making shm_dir large enough for `bytes`.
 std::string HowToEnlargeShm(std::uint64_t bytes);
 
 // The most that an `auto` arena may map beside `others`.
-Room AutoShare(const SegmentDirectory& shm, const ClaimTable::Totals& others);
+Allowance AutoShare(const SegmentDirectory& shm, const ClaimTable::Totals& others);
 
 // The size of the next segment, for requests of `need` bytes. Segments start small and double the
 // `mapped` bytes, up to `largest`; a larger request gets one of its own. `room`, in whole pages,

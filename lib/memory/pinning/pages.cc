@@ -35,7 +35,8 @@ bool IsResident(Pages pages) {
 }
 
 bool FaultChunk(Pages chunk, Fault fault) {
-  // Asked with no range, since EINVAL also means memory that a touch would crash on.
+  // Support is tested with an empty range, since on a real one EINVAL can also mean inaccessible
+  // memory.
   static const bool can_populate = ::madvise(chunk.data(), 0, kPopulateRead) == 0;
   if (fault == Fault::kResident && !IsResident(chunk)) return false;
   if (!can_populate) {

@@ -4,9 +4,9 @@
 #include <condition_variable>
 #include <limits>
 #include <map>
-#include <mutex>
 
 #include "base/fork.h"
+#include "base/mutex.h"
 
 namespace tensorferry::memory {
 namespace {
@@ -17,10 +17,10 @@ struct PendingCopies {
     std::uintptr_t end = 0;
   };
 
-  std::mutex mutex;
+  base::Mutex mutex;
   std::condition_variable ended;
-  std::uint64_t last_id = 0;
-  std::map<std::uint64_t, Extent> by_id;
+  std::uint64_t last_id TF_GUARDED_BY(mutex) = 0;
+  std::map<std::uint64_t, Extent> by_id TF_GUARDED_BY(mutex);
 };
 
 }  // namespace
@@ -29,8 +29,8 @@ void PendingCopy::AwaitAll(std::span<const std::byte> range) {
   if (range.empty()) return;
   auto& copies = base::PerProcess<PendingCopies>();
   const auto begin = reinterpret_cast<std::uintptr_t>(range.data());
-  std::unique_lock lock(copies.mutex);
-  copies.ended.wait(lock, [&, last = copies.last_id] {
+  base::MutexLock lock(copies.mutex);
+  copies.ended.wait(lock, [&, last = copies.last_id]() TF_REQUIRES(copies.mutex) {
     return std::none_of(copies.by_id.begin(), copies.by_id.upper_bound(last), [&](const auto& one) {
       return one.second.begin < begin + range.size() && begin < one.second.end;
     });
@@ -39,14 +39,14 @@ void PendingCopy::AwaitAll(std::span<const std::byte> range) {
 
 PendingCopy::PendingCopy() {
   auto& copies = base::PerProcess<PendingCopies>();
-  const std::lock_guard lock(copies.mutex);
+  const base::MutexLock lock(copies.mutex);
   id_ = ++copies.last_id;
   copies.by_id.try_emplace(id_);
 }
 
 PendingCopy::~PendingCopy() {
   auto& copies = base::PerProcess<PendingCopies>();
-  const std::lock_guard lock(copies.mutex);
+  const base::MutexLock lock(copies.mutex);
   copies.by_id.erase(id_);
   copies.ended.notify_all();
 }
@@ -54,7 +54,7 @@ PendingCopy::~PendingCopy() {
 void PendingCopy::Include(std::span<const std::byte> range) const {
   auto& copies = base::PerProcess<PendingCopies>();
   const auto begin = reinterpret_cast<std::uintptr_t>(range.data());
-  const std::lock_guard lock(copies.mutex);
+  const base::MutexLock lock(copies.mutex);
   PendingCopies::Extent& extent = copies.by_id.at(id_);
   extent = {std::min(extent.begin, begin), std::max(extent.end, begin + range.size())};
 }

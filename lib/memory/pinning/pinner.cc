@@ -54,28 +54,28 @@ Pin::~Pin() {
 }
 
 void Pinner::StartRegistering(std::unique_ptr<Registrar> registrar) {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   if (registrar_) return;
   registrar_ = std::move(registrar);
   for (auto& entry : runs_) Register(entry.second);
 }
 
-Window Pinner::Use(const std::byte* address) const {
-  const std::lock_guard lock(mutex_);
+HostSpan Pinner::SpanAt(const std::byte* address) const {
+  const base::MutexLock lock(mutex_);
   const auto after = runs_.upper_bound(address);
-  Window window{address, after == runs_.end() ? kUnlimited
+  HostSpan span{address, after == runs_.end() ? kUnlimited
                                               : static_cast<std::uint64_t>(after->first - address)};
-  if (after == runs_.begin()) return window;
+  if (after == runs_.begin()) return span;
   const Run& run = std::prev(after)->second;
   const auto offset = static_cast<std::size_t>(address - run.pages.data());
-  if (offset >= run.registered.size()) return window;
-  std::shared_ptr<void> use = Uses::Begin(run.uses);
+  if (offset >= run.registered.size()) return span;
+  std::shared_ptr<void> use = UseCount::Begin(run.uses);
   return {address, run.registered.size() - offset, use ? run.registered.data() + offset : nullptr,
           run.read_only, use};
 }
 
 Pinner::State Pinner::StateOf(Pages pages) {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   return StateOf(Within(pages));
 }
 
@@ -97,8 +97,8 @@ void Pinner::Report(Stats& stats) const {
 
 // Takes the budget, the references and the locks. Returns what it locked.
 std::vector<Pages> Pinner::Acquire(Pin& pin, const PinRequest& request) {
-  std::unique_lock lock(mutex_);
-  Drain(lock, pin.pages_, [&](const Run& run) {
+  const base::MutexLock lock(mutex_);
+  Drain(pin.pages_, [&](const Run& run) {
     return run.pages.data() < pin.pages_.data() || End(run.pages) > End(pin.pages_) ||
            (run.read_only && !request.read_only);
   });
@@ -133,7 +133,7 @@ std::vector<Pages> Pinner::Acquire(Pin& pin, const PinRequest& request) {
 }
 
 void Pinner::Complete(Pin& pin, const std::vector<Pages>& newly_locked, bool faulted) {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   const std::vector<Run*> runs = Within(pin.pages_);
   std::vector<Run*> taken;
   for (Run* run : runs) {
@@ -155,29 +155,28 @@ void Pinner::Complete(Pin& pin, const std::vector<Pages>& newly_locked, bool fau
   pin.registered_ = state.registered;
 }
 
-// Returns when no copy uses the `affected` runs that touch `pages`. That can take as long as the
-// caller's stream likes, so it waits without the lock, and new copies there are bounced meanwhile.
-void Pinner::Drain(std::unique_lock<std::mutex>& lock, Pages pages,
-                   const std::function<bool(const Run&)>& affected) {
-  std::vector<std::shared_ptr<Uses>> shut;
+// Returns when no copy uses the `affected` runs that touch `pages`. That depends on the caller's
+// stream and has no bound, so it waits without the lock. Meanwhile new copies there use bounce
+// buffers.
+void Pinner::Drain(Pages pages, const std::function<bool(const Run&)>& affected) {
+  std::vector<std::shared_ptr<UseCount>> blocked;
   while (true) {
     bool busy = false;
     auto at = runs_.upper_bound(pages.data());
     if (at != runs_.begin() && End(std::prev(at)->second.pages) > pages.data()) --at;
     for (; at != runs_.end() && at->first < End(pages); ++at) {
-      if (affected(at->second) && shut.emplace_back(at->second.uses)->Shut()) busy = true;
+      if (affected(at->second) && blocked.emplace_back(at->second.uses)->Block()) busy = true;
     }
     if (!busy) break;
-    lock.unlock();
-    for (const auto& uses : shut) uses->AwaitNone();
-    lock.lock();
+    const base::MutexUnlock unlocked(mutex_);
+    for (const auto& uses : blocked) uses->AwaitNone();
   }
-  for (const auto& uses : shut) uses->Reopen();
+  for (const auto& uses : blocked) uses->Unblock();
 }
 
 void Pinner::Release(const Pin& pin) {
-  std::unique_lock lock(mutex_);
-  Drain(lock, pin.pages_, [](const Run& run) { return run.references == 1; });
+  const base::MutexLock lock(mutex_);
+  Drain(pin.pages_, [](const Run& run) { return run.references == 1; });
   if (pin.owner_ != Owner::kUser) segment_bytes_ -= pin.pages_.size();
   for (Run* run : Within(pin.pages_)) {
     if (--run->references > 0) continue;
@@ -210,8 +209,8 @@ void Pinner::Cover(const Pin& pin, bool read_only) {
   }
 }
 
-// A registration can only be undone whole, so each part gets its own. Otherwise one would outlive
-// the Pin over part of it, and with that perhaps the memory.
+// A registration can only be undone whole, so each part gets its own. Otherwise a registration
+// could outlive the Pin that covers part of it, and so outlive that memory.
 void Pinner::CutAt(const std::byte* address) {
   const auto after = runs_.lower_bound(address);
   if (after == runs_.begin()) return;

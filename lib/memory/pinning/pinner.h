@@ -7,17 +7,17 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "base/fork.h"
+#include "base/mutex.h"
 #include "memory/arena/mapping.h"
 #include "memory/pinning/pages.h"
 #include "memory/pinning/registrar.h"
-#include "memory/pinning/uses.h"
+#include "memory/pinning/use_count.h"
 #include "memory/sizes.h"
 
 namespace tensorferry::memory {
@@ -31,13 +31,13 @@ struct PinRequest {
   std::span<const std::byte> range;  // Widened to whole pages.
   Owner owner = Owner::kUser;
   bool read_only = false;
-  // The most that all segments of the process may take with this one. kUser is outside it.
+  // The most that the process's segments, this one included, may pin. kUser is not counted.
   std::uint64_t budget = kUnlimited;
   const std::atomic<bool>* abandon = nullptr;  // Cuts the work short when it becomes true.
 };
 
-// Host memory up to the next edge of a registration, which one device copy may not cross.
-struct Window {
+// Host memory up to the next edge of a registration. One device copy may not cross such an edge.
+struct HostSpan {
   bool Covers(const std::byte* address) const {
     return address >= begin && static_cast<std::uint64_t>(address - begin) < size;
   }
@@ -91,11 +91,11 @@ class Pinner {
   // Registers what is pinned, now and from now on. Only the first call counts.
   void StartRegistering(std::unique_ptr<Registrar> registrar);
 
-  // The window that starts at `address`. While its `use` lives, cutting or ending the registration
+  // The span that starts at `address`. While its `use` lives, cutting or ending the registration
   // waits.
-  Window Use(const std::byte* address) const;
+  HostSpan SpanAt(const std::byte* address) const;
 
-  // Of all the pages of a live Pin, as of now.
+  // The present state of all the pages of a live Pin.
   struct State {
     bool locked = false;
     bool registered = false;
@@ -112,13 +112,13 @@ class Pinner {
 
   struct Run {
     Pages pages;
-    Owner owner = Owner::kUser;  // Of the first Pin over it.
+    Owner owner = Owner::kUser;  // The owner of the first Pin over it.
     bool read_only = false;
     std::uint64_t references = 0;
     bool locked = false;
     Pages registered;
     Mapping alias;
-    std::shared_ptr<Uses> uses = std::make_shared<Uses>();
+    std::shared_ptr<UseCount> uses = std::make_shared<UseCount>();
   };
   using Runs = std::map<const std::byte*, Run>;
 
@@ -126,22 +126,21 @@ class Pinner {
   void Complete(Pin& pin, const std::vector<Pages>& newly_locked, bool faulted);
   void Release(const Pin& pin);
 
-  void Drain(std::unique_lock<std::mutex>& lock, Pages pages,
-             const std::function<bool(const Run&)>& affected);
-  void Cover(const Pin& pin, bool read_only);
-  void CutAt(const std::byte* address);
-  std::vector<Run*> Within(Pages pages);
+  void Drain(Pages pages, const std::function<bool(const Run&)>& affected) TF_REQUIRES(mutex_);
+  void Cover(const Pin& pin, bool read_only) TF_REQUIRES(mutex_);
+  void CutAt(const std::byte* address) TF_REQUIRES(mutex_);
+  std::vector<Run*> Within(Pages pages) TF_REQUIRES(mutex_);
   static State StateOf(const std::vector<Run*>& runs);
-  std::optional<std::string> Register(Run& run);
-  void Unregister(Run& run);
-  void Unlock(Run& run);
-  void SetState(Run& run, bool locked, Pages registered);
+  std::optional<std::string> Register(Run& run) TF_REQUIRES(mutex_);
+  void Unregister(Run& run) TF_REQUIRES(mutex_);
+  void Unlock(Run& run) TF_REQUIRES(mutex_);
+  void SetState(Run& run, bool locked, Pages registered) TF_REQUIRES(mutex_);
   std::string Refuse(Refusal refusal, std::string why);
 
-  mutable std::mutex mutex_;  // Not held while faulting in.
-  Runs runs_;
-  std::unique_ptr<Registrar> registrar_;
-  std::uint64_t segment_bytes_ = 0;
+  mutable base::Mutex mutex_;  // Not held while faulting in.
+  Runs runs_ TF_GUARDED_BY(mutex_);
+  std::unique_ptr<Registrar> registrar_ TF_GUARDED_BY(mutex_);
+  std::uint64_t segment_bytes_ TF_GUARDED_BY(mutex_) = 0;
 
   std::array<std::atomic<std::uint64_t>, 3> pinned_bytes_{};  // By Owner.
   std::array<std::atomic<std::uint64_t>, 3> refusals_{};      // By Refusal.

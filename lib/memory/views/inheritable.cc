@@ -3,12 +3,12 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <mutex>
 #include <new>
 #include <optional>
 #include <utility>
 
 #include "base/log.h"
+#include "base/mutex.h"
 #include "io/background_queue.h"
 #include "memory/arena/segment.h"
 #include "memory/heap.h"
@@ -17,7 +17,7 @@ namespace tensorferry::memory {
 namespace {
 
 struct ForkWarnings {
-  io::BackgroundQueue chores{"tf-fork"};
+  io::BackgroundQueue queue{"tf-fork"};
 };
 
 }  // namespace
@@ -25,25 +25,27 @@ struct ForkWarnings {
 // Its lock is held from before a fork until after it.
 class Inheritable::Registry {
  public:
-  // The handlers of base/fork.h are older, since a ForkStamp has been made. So in the child they
-  // run first, and have reserved the addresses of the mappings that it did not inherit.
+  // The fork handlers of base/fork.h were registered earlier, when a ForkStamp was made. So in the
+  // child they run first, and have reserved the addresses of the mappings that it did not inherit.
   static Registry& Get() {
     static Registry* const registry = [] {
-      ::pthread_atfork([] { Get().BeforeFork(); }, [] { Get().InParent(); },
-                       [] { Get().InChild(); });
+      // The analysis cannot follow a lock that one handler takes and another releases.
+      ::pthread_atfork([]() TF_NO_THREAD_SAFETY_ANALYSIS { Get().BeforeFork(); },
+                       []() TF_NO_THREAD_SAFETY_ANALYSIS { Get().InParent(); },
+                       []() TF_NO_THREAD_SAFETY_ANALYSIS { Get().InChild(); });
       return new Registry;
     }();
     return *registry;
   }
 
   void Add(Inheritable& entry) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     entry.index_ = entries_.size();
     entries_.push_back(&entry);
   }
 
   void Remove(const Inheritable& entry) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     entries_.back()->index_ = entry.index_;
     entries_[entry.index_] = entries_.back();
     entries_.pop_back();
@@ -53,7 +55,7 @@ class Inheritable::Registry {
   static inline std::atomic<std::uint64_t> copied_bytes{0};
 
  private:
-  void BeforeFork() {
+  void BeforeFork() TF_ACQUIRE(mutex_) {
     mutex_.lock();
     std::optional<std::uint64_t> headroom;
     refused_ = 0;
@@ -84,12 +86,12 @@ class Inheritable::Registry {
     return false;
   }
 
-  void InParent() {
+  void InParent() TF_RELEASE(mutex_) {
     const std::size_t refused = refused_;
     mutex_.unlock();
     if (refused == 0) return;
     // On another thread, because the fork may still hold the log's lock.
-    base::PerProcess<ForkWarnings>().chores.Post([refused] {
+    base::PerProcess<ForkWarnings>().queue.Post([refused] {
       base::Log(LogLevel::kWarning,
                 "this process has forked with too little free memory to copy {} of the messages "
                 "and buffers that it holds. The child will fault if it reads them",
@@ -97,7 +99,7 @@ class Inheritable::Registry {
     });
   }
 
-  void InChild() {
+  void InChild() TF_RELEASE(mutex_) {
     for (Inheritable* entry : entries_) {
       for (ForkCopy& snapshot : entry->snapshots_) snapshot.Install();
       entry->snapshots_.clear();
@@ -107,9 +109,9 @@ class Inheritable::Registry {
     mutex_.unlock();
   }
 
-  std::mutex mutex_;
-  std::vector<Inheritable*> entries_;
-  std::size_t refused_ = 0;
+  base::Mutex mutex_;
+  std::vector<Inheritable*> entries_ TF_GUARDED_BY(mutex_);
+  std::size_t refused_ TF_GUARDED_BY(mutex_) = 0;
 };
 
 std::uint64_t Inheritable::CopiedBytes() { return Registry::copied_bytes; }

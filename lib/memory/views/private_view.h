@@ -10,8 +10,8 @@
 
 namespace tensorferry::memory {
 
-// A block of bytes once more, at another address, where a write changes nothing that anyone else
-// can see. A large block in a segment is mapped copy-on-write, and any other is copied.
+// A second view of a block of bytes, at another address. Nobody else can see what is written
+// through it. A large block in a segment is mapped copy-on-write, and any other is copied.
 class PrivateView {
  public:
   // Only the `used` parts of `block` may be read through the view. `keep` holds the block.

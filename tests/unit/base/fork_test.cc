@@ -3,17 +3,18 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <csignal>
 
 #include "base/thread.h"
 #include "io/fd.h"
-#include "unit/base/helpers.h"
+#include "support/child.h"
 
 namespace tensorferry::base {
 namespace {
 
-using testing::InChild;
+using testing::ExitCodeOfChild;
 
 io::Fd OpenNull() {
   return io::Fd::Open([] { return ::open("/dev/null", O_RDONLY | O_CLOEXEC); });
@@ -24,7 +25,7 @@ bool IsOpen(int fd) { return ::fcntl(fd, F_GETFD) >= 0; }
 TEST(Fork, AChildLosesOurDescriptorsAndNeverClosesTheirSuccessors) {
   io::Fd fd = OpenNull();
   const int number = fd.get();
-  EXPECT_EQ(InChild([&] {
+  EXPECT_EQ(ExitCodeOfChild([&] {
               if (IsOpen(number)) return 1;
               ::dup2(STDERR_FILENO, number);
               fd.Reset();
@@ -37,7 +38,7 @@ TEST(Fork, AChildLosesOurDescriptorsAndNeverClosesTheirSuccessors) {
 TEST(Fork, AChildKeepsADescriptorThatReusesOneOfOurNumbers) {
   const int number = OpenNull().get();
   ASSERT_EQ(::dup2(STDERR_FILENO, number), number);
-  EXPECT_EQ(InChild([&] { return IsOpen(number) ? 0 : 1; }), 0);
+  EXPECT_EQ(ExitCodeOfChild([&] { return IsOpen(number) ? 0 : 1; }), 0);
   ::close(number);
 }
 
@@ -47,13 +48,13 @@ TEST(Fork, AChildFaultsOnOurMappings) {
   ASSERT_NE(page, MAP_FAILED);
   const auto read = [&] { return int{*static_cast<volatile unsigned char*>(page)}; };
   ForkGuard().AddMapping(page, kSize);
-  EXPECT_EQ(InChild([&] {
+  EXPECT_EQ(ExitCodeOfChild([&] {
               std::signal(SIGSEGV, SIG_DFL);  // Not a sanitizer's report.
               return read();
             }),
             -SIGSEGV);
   ForkGuard().RemoveMapping(page);
-  EXPECT_EQ(InChild(read), 0);
+  EXPECT_EQ(ExitCodeOfChild(read), 0);
   ::munmap(page, kSize);
 }
 
@@ -64,7 +65,7 @@ TEST(Fork, OnlyItsMakerDestroysAProcessBoundObject) {
     bound.reset();
     return static_cast<int>(witness.use_count());
   };
-  EXPECT_EQ(InChild(holders_after_reset), 2);
+  EXPECT_EQ(ExitCodeOfChild(holders_after_reset), 2);
   EXPECT_EQ(holders_after_reset(), 1);
 }
 
@@ -73,7 +74,7 @@ TEST(Fork, AChildGetsFreshPerProcessState) {
     int value = 0;
   };
   PerProcess<State>().value = 7;
-  EXPECT_EQ(InChild([] { return PerProcess<State>().value; }), 0);
+  EXPECT_EQ(ExitCodeOfChild([] { return PerProcess<State>().value; }), 0);
   EXPECT_EQ(PerProcess<State>().value, 7);
 }
 

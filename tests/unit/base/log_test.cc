@@ -13,7 +13,7 @@
 
 #include "base/check.h"
 #include "base/stderr_writer.h"
-#include "unit/base/helpers.h"
+#include "support/child.h"
 
 namespace tensorferry::base {
 namespace {
@@ -88,7 +88,7 @@ TEST_F(Logging, EachLineIsWrittenOrCountedWhenNobodyReads) {
     }
     return DroppedLogLines() > 0 && written + DroppedLogLines() == kLines ? 0 : 1;
   };
-  EXPECT_EQ(testing::InChild(body), 0);
+  EXPECT_EQ(testing::ExitCodeOfChild(body), 0);
 }
 
 TEST_F(Logging, AReaderThatHasGoneRaisesNoSigpipe) {
@@ -98,7 +98,7 @@ TEST_F(Logging, AReaderThatHasGoneRaisesNoSigpipe) {
     FlushStderr();
     return DroppedLogLines() == 1 ? 0 : 1;
   };
-  EXPECT_EQ(testing::InChild(body), 0);
+  EXPECT_EQ(testing::ExitCodeOfChild(body), 0);
 }
 
 TEST_F(Logging, QueuedLinesComeOutBeforeAFailedCheck) {

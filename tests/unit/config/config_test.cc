@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
+#include "support/errors.h"
 #include "support/sandbox.h"
-#include "unit/base/helpers.h"
 
 namespace tensorferry {
 namespace {

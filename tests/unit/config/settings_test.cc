@@ -5,7 +5,8 @@
 
 #include <map>
 
-#include "unit/base/helpers.h"
+#include "support/errors.h"
+#include "support/generated_docs.h"
 
 namespace tensorferry::config {
 namespace {

@@ -5,7 +5,7 @@
 #include <map>
 #include <random>
 
-#include "unit/base/helpers.h"
+#include "support/errors.h"
 
 namespace tensorferry::config {
 namespace {

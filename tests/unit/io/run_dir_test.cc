@@ -7,14 +7,15 @@
 #include <csignal>
 #include <filesystem>
 
+#include "support/child.h"
+#include "support/errors.h"
 #include "support/sandbox.h"
-#include "unit/base/helpers.h"
 
 namespace tensorferry::io {
 namespace {
 
+using testing::ExitCodeOfChild;
 using ::testing::HasSubstr;
-using testing::InChild;
 using ::testing::IsEmpty;
 using ::testing::UnorderedElementsAre;
 
@@ -30,7 +31,7 @@ class RunDirTest : public ::testing::Test {
 
   // A process that takes `stem`, makes a file and is killed.
   void DieOwning(const std::string& stem) const {
-    ASSERT_EQ(InChild([&] {
+    ASSERT_EQ(ExitCodeOfChild([&] {
                 const RunDir dir(config_);
                 const auto lease = dir.Acquire(stem);
                 Touch(stem + ".socket");
@@ -118,7 +119,7 @@ TEST_F(RunDirTest, AKilledOwnersStemIsTakenClean) {
 TEST_F(RunDirTest, AForkedChildLeavesTheLeaseAlone) {
   const RunDir dir(config_);
   auto lease = dir.Acquire("tf-a");
-  EXPECT_EQ(InChild([&] {
+  EXPECT_EQ(ExitCodeOfChild([&] {
               lease.reset();
               return 0;
             }),

@@ -41,7 +41,7 @@ TEST_F(CgroupFiles, V2TakesTheTightestOfEveryEnclosingLimit) {
   Write("/c g/pod/app/memory.current", Mib(100));
   Write("/c g/pod/app/leaf/memory.max", "max\n");
   EXPECT_EQ(Limits().Limit().bytes, 800 * kMiB);
-  const Room room = Limits().Headroom();
+  const Allowance room = Limits().Headroom();
   EXPECT_EQ(room.bytes, (1000 - 250 - (900 - 250)) * kMiB);
   EXPECT_EQ(room.shortage, Shortage::kCgroup);
   EXPECT_TRUE(Mentions(room.limit, {"1000 MiB", "/c g/pod'"}));

@@ -28,7 +28,7 @@ Stager::Stager(const Config& config)
     : run_dir_(config),
       lease_(NewLease(run_dir_)),
       staging_(config, "test", run_dir_, lease_.stem(), [this](std::uint64_t id) {
-        const std::lock_guard lock(mutex_);
+        const base::MutexLock lock(mutex_);
         retired_.push_back(id);
       }) {}
 
@@ -62,7 +62,7 @@ std::uint64_t Stager::Spills(const std::string& reason) {
 }
 
 std::vector<std::uint64_t> Stager::retired() const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   return retired_;
 }
 

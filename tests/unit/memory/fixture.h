@@ -5,12 +5,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/mutex.h"
 #include "io/run_dir.h"
 #include "memory/staging.h"
 #include "support/child.h"
@@ -51,8 +51,8 @@ class Stager {
   std::vector<std::uint64_t> retired() const;
 
  private:
-  mutable std::mutex mutex_;
-  std::vector<std::uint64_t> retired_;
+  mutable base::Mutex mutex_;
+  std::vector<std::uint64_t> retired_ TF_GUARDED_BY(mutex_);
   io::RunDir run_dir_;
   io::RunDir::Lease lease_;
   Staging staging_;

@@ -53,8 +53,8 @@ void FakeDriver::Install() {
 }
 
 Pages Registered(const std::byte* address) {
-  const Window window = Pinner::Get().Use(address);
-  return window.use ? Pages(window.registered, window.size) : Pages();
+  const HostSpan span = Pinner::Get().SpanAt(address);
+  return span.use ? Pages(span.registered, span.size) : Pages();
 }
 
 Stats PinStats() {

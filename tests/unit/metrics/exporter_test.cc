@@ -10,8 +10,9 @@
 #include <stdexcept>
 
 #include "metrics/listener.h"
+#include "support/child.h"
+#include "support/errors.h"
 #include "support/sandbox.h"
-#include "unit/base/helpers.h"
 
 namespace tensorferry::metrics {
 namespace {
@@ -163,7 +164,7 @@ TEST(Exporter, AForkedChildNeitherKeepsThePortNorStopsTheServer) {
                .find("pid=" + std::to_string(::getpid()) + ",") != std::string::npos;
   };
   ASSERT_TRUE(holds_port());
-  EXPECT_EQ(testing::InChild([&] {
+  EXPECT_EQ(testing::ExitCodeOfChild([&] {
               const bool held = holds_port();
               exporter.reset();
               return held ? 1 : 0;

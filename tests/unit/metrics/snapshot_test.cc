@@ -7,7 +7,7 @@
 
 #include "metrics/catalog.h"
 #include "metrics/families.h"
-#include "unit/base/helpers.h"
+#include "support/generated_docs.h"
 
 namespace tensorferry::metrics {
 namespace {

@@ -15,7 +15,7 @@ namespace {
 using namespace std::chrono_literals;
 using testing::UsedBytes;
 
-class LadderTest : public SmallNode {
+class TiersTest : public SmallNode {
  protected:
   void SetUp() override {
     SmallNode::SetUp();
@@ -38,7 +38,7 @@ class LadderTest : public SmallNode {
   Warnings warnings;
 };
 
-TEST_F(LadderTest, GoesDownEveryRungAndThenFailsWithTheFigures) {
+TEST_F(TiersTest, UsesEveryTierAndThenFailsWithTheFigures) {
   config.spill_max = 4 * kMiB;
   config.heap_max = 5 * kMiB;
   Stager stager(config);
@@ -61,7 +61,7 @@ TEST_F(LadderTest, GoesDownEveryRungAndThenFailsWithTheFigures) {
   EXPECT_EQ(warnings.Count(), 1);
 }
 
-TEST_F(LadderTest, WhatCanNeverFitFailsWithoutADeadline) {
+TEST_F(TiersTest, WhatCanNeverFitFailsWithoutADeadline) {
   Stager stager(config);
   for (const std::uint64_t bytes : {kGiB, std::numeric_limits<std::uint64_t>::max()}) {
     EXPECT_TRUE(Mentions(Thrown<Exhausted>([&] { stager->Reserve({.bytes = bytes}); }),
@@ -70,7 +70,7 @@ TEST_F(LadderTest, WhatCanNeverFitFailsWithoutADeadline) {
   EXPECT_THROW(stager->Reserve({.bytes = 1, .tiers = {false, false, false}}), Exhausted);
 }
 
-TEST_F(LadderTest, FragmentationSpillsAndWarnsOnce) {
+TEST_F(TiersTest, FragmentationSpillsAndWarnsOnce) {
   config.arena_max = 64 * kMiB;
   Stager stager(config);
   Slots held = stager.PutMany(64, kMiB);
@@ -84,7 +84,7 @@ TEST_F(LadderTest, FragmentationSpillsAndWarnsOnce) {
   EXPECT_EQ(stager->stats().arena_fragmentation_ratio, 0);
 }
 
-TEST_F(LadderTest, RecoversWhenAnotherProgramFreesTheDirectories) {
+TEST_F(TiersTest, RecoversWhenAnotherProgramFreesTheDirectories) {
   config.heap_max = 8 * kMiB;
   Stager stager(config);
   std::optional<Hog> shm_hog(shm.path());
@@ -105,7 +105,7 @@ TEST_F(LadderTest, RecoversWhenAnotherProgramFreesTheDirectories) {
   EXPECT_TRUE(Intact(*spilled) && Intact(*on_heap));
 }
 
-TEST_F(LadderTest, SpillTakesLittleMoreThanItNeedsAndGivesItBack) {
+TEST_F(TiersTest, SpillTakesLittleMoreThanItNeedsAndGivesItBack) {
   Stager stager(config);
   auto slot = stager.Put(20 * kMiB);
   EXPECT_EQ(stager.Spills("cap"), 1U);
@@ -114,7 +114,7 @@ TEST_F(LadderTest, SpillTakesLittleMoreThanItNeedsAndGivesItBack) {
   EXPECT_TRUE(Eventually([&] { return UsedBytes(spill.path()) == 0; }, config.arena_idle / 2));
 }
 
-TEST_F(LadderTest, LeavingOutTheArenaIsNoSpill) {
+TEST_F(TiersTest, LeavingOutTheArenaIsNoSpill) {
   config.on_full = OnFull::kWait;
   Stager stager(config);
   EXPECT_EQ(stager.Put(kMiB, {.arena = false})->tier, Tier::kSpill);
@@ -123,7 +123,7 @@ TEST_F(LadderTest, LeavingOutTheArenaIsNoSpill) {
   EXPECT_EQ(stager->stats().arena_segments, 0U);
 }
 
-TEST_F(LadderTest, StrictWaitNeverSpills) {
+TEST_F(TiersTest, StrictWaitNeverSpills) {
   config.on_full = OnFull::kWait;
   Stager stager(config);
   auto held = stager.Put(8 * kMiB);
@@ -135,7 +135,7 @@ TEST_F(LadderTest, StrictWaitNeverSpills) {
   EXPECT_EQ(UsedBytes(spill.path()), 0U);
 }
 
-TEST_F(LadderTest, SpillAfterWaitsForAReleaseFirst) {
+TEST_F(TiersTest, SpillAfterWaitsForAReleaseFirst) {
   config.spill_after = 1h;
   Stager stager(config);
   auto held = stager.Put(8 * kMiB);
@@ -145,14 +145,14 @@ TEST_F(LadderTest, SpillAfterWaitsForAReleaseFirst) {
   EXPECT_EQ(waiter.get()->tier, Tier::kArena);
 }
 
-TEST_F(LadderTest, SpillAfterThenSpills) {
+TEST_F(TiersTest, SpillAfterThenSpills) {
   config.spill_after = 30ms;
   Stager stager(config);
   const auto held = stager.Put(8 * kMiB);
   EXPECT_EQ(stager.Put(kMiB)->tier, Tier::kSpill);
 }
 
-TEST_F(LadderTest, WithoutTimeToWaitItStartsGrowthForTheRetry) {
+TEST_F(TiersTest, WithoutTimeToWaitItStartsGrowthForTheRetry) {
   Stager stager(config);
   EXPECT_THROW(stager.Within(0s, 8 * kMiB), Timeout);
   const auto held = stager.Poll(8 * kMiB);
@@ -162,14 +162,14 @@ TEST_F(LadderTest, WithoutTimeToWaitItStartsGrowthForTheRetry) {
   EXPECT_TRUE(Eventually([&] { return stager.Within(0s, kMiB)->tier == Tier::kSpill; }));
 }
 
-TEST_F(LadderTest, WithoutTimeToWaitItLearnsThatShmIsFull) {
+TEST_F(TiersTest, WithoutTimeToWaitItLearnsThatShmIsFull) {
   Stager stager(config);
   const Hog hog(shm.path());
   EXPECT_NE(stager.Poll(kMiB)->tier, Tier::kArena);
   EXPECT_EQ(stager.Spills("shm_full"), 1U);
 }
 
-TEST_F(LadderTest, OnWaitAndCloseEachEndAWait) {
+TEST_F(TiersTest, OnWaitAndCloseEachEndAWait) {
   config.on_full = OnFull::kWait;
   Stager stager(config);
   const auto held = stager.Put(8 * kMiB);
@@ -183,41 +183,41 @@ TEST_F(LadderTest, OnWaitAndCloseEachEndAWait) {
   EXPECT_THROW(waiter.get(), Closed);
 }
 
-TEST_F(LadderTest, SmallRequestsDoNotStarveALargeOne) {
+TEST_F(TiersTest, SmallRequestsDoNotStarveALargeOne) {
   config.on_full = OnFull::kWait;
   Stager stager(config);
-  std::deque<std::shared_ptr<Slot>> window = {stager.Put(kMiB), stager.Put(kMiB)};
+  std::deque<std::shared_ptr<Slot>> span = {stager.Put(kMiB), stager.Put(kMiB)};
   auto large = Waiting(stager, 8 * kMiB);
   // Each small slot is replaced before it is released, so the arena never empties by itself.
   while (large.wait_for(1ms) != std::future_status::ready) {
-    Thrown<Error>([&] { window.push_back(stager.Within(0s, kMiB)); });
-    if (!window.empty()) window.pop_front();
+    Thrown<Error>([&] { span.push_back(stager.Within(0s, kMiB)); });
+    if (!span.empty()) span.pop_front();
   }
   EXPECT_EQ(large.get()->tier, Tier::kArena);
 }
 
-TEST(StarvationGuard, EndWhenTheOvertakersAreGoneAndDoubleWhenTheyLinger) {
-  StarvationGuard turns;
+TEST(StarvationGuard, PriorityEndsWhenTheOvertakersAreGoneAndDoublesWhenTheyStay) {
+  StarvationGuard guard;
   const base::Time start = base::Clock::now();
-  const auto at = [&](int periods) { return start + periods * StarvationGuard::kPatience; };
+  const auto at = [&](int periods) { return start + periods * StarvationGuard::kStarvedAfter; };
   StarvationGuard::Waiter large{.tiers = 0b001, .since = start};
   const StarvationGuard::Waiter small{.tiers = 0b111, .since = start};
 
-  turns.Refused(large, at(-1), at(1));
-  EXPECT_FALSE(turns.Bars(small, Tier::kArena, at(1))) << "only older slots are in the way";
-  turns.Refused(large, at(1), at(2));
-  EXPECT_TRUE(turns.Bars(small, Tier::kArena, at(2)));
-  EXPECT_FALSE(turns.Bars(small, Tier::kHeap, at(2)));
-  EXPECT_FALSE(turns.Bars(large, Tier::kArena, at(2)));
-  EXPECT_TRUE(turns.Refused(large, at(-1), at(2)));
-  EXPECT_FALSE(turns.Bars(small, Tier::kArena, at(2)));
+  guard.Refused(large, at(-1), at(1));
+  EXPECT_FALSE(guard.Blocks(small, Tier::kArena, at(1))) << "only older slots are in the way";
+  guard.Refused(large, at(1), at(2));
+  EXPECT_TRUE(guard.Blocks(small, Tier::kArena, at(2)));
+  EXPECT_FALSE(guard.Blocks(small, Tier::kHeap, at(2)));
+  EXPECT_FALSE(guard.Blocks(large, Tier::kArena, at(2)));
+  EXPECT_TRUE(guard.Refused(large, at(-1), at(2)));
+  EXPECT_FALSE(guard.Blocks(small, Tier::kArena, at(2)));
 
-  turns.Refused(large, at(3), at(3));
-  EXPECT_TRUE(turns.Refused(large, at(3), at(4)));
-  turns.Refused(large, at(5), at(5));
-  EXPECT_TRUE(turns.Bars(small, Tier::kArena, at(6)));
-  EXPECT_FALSE(turns.Bars(small, Tier::kArena, at(7)));
-  EXPECT_TRUE(turns.Leave(large));
+  guard.Refused(large, at(3), at(3));
+  EXPECT_TRUE(guard.Refused(large, at(3), at(4)));
+  guard.Refused(large, at(5), at(5));
+  EXPECT_TRUE(guard.Blocks(small, Tier::kArena, at(6)));
+  EXPECT_FALSE(guard.Blocks(small, Tier::kArena, at(7)));
+  EXPECT_TRUE(guard.Leave(large));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "stand_in/world.h"
+#include "stand_in/driver_state.h"
 
 #include <pthread.h>
 #include <unistd.h>
@@ -19,15 +19,15 @@ constexpr std::chrono::microseconds kDelay(300);
 bool Reached(Mark mark) { return mark.stream == nullptr || mark.stream->ended >= mark.count; }
 
 [[noreturn]] void Serve(CUstream stream) {
-  World& world = TheWorld();
+  Driver& driver = TheDriver();
   ::pthread_setname_np(::pthread_self(), "stand-in");
-  std::unique_lock lock(world.mutex);
+  base::MutexLock lock(driver.mutex);
   while (true) {
     stream->given.wait(lock, [&] { return !stream->queue.empty(); });
     const CUstream_st::Work work = std::move(stream->queue.front());
     stream->queue.pop_front();
     CUresult& broken = stream->context->broken;
-    world.progressed.wait(
+    driver.state.progressed.wait(
         lock, [&] { return broken != CUDA_SUCCESS || std::ranges::all_of(work.after, Reached); });
     if (work.run && broken == CUDA_SUCCESS) {
       lock.unlock();
@@ -38,19 +38,21 @@ bool Reached(Mark mark) { return mark.stream == nullptr || mark.stream->ended >=
     }
     if (work.end) work.end();
     ++stream->ended;
-    world.progressed.notify_all();
+    driver.state.progressed.notify_all();
   }
 }
 
 }  // namespace
 
-World& TheWorld() {
-  static World* const world = [] {
-    ::pthread_atfork([] { TheWorld().mutex.lock(); }, [] { TheWorld().mutex.unlock(); },
-                     [] { TheWorld().mutex.unlock(); });
-    return new World;
+Driver& TheDriver() {
+  static Driver* const driver = [] {
+    // The analysis cannot follow a lock that one handler takes and another releases.
+    const auto unlock = []() TF_NO_THREAD_SAFETY_ANALYSIS { TheDriver().mutex.unlock(); };
+    ::pthread_atfork([]() TF_NO_THREAD_SAFETY_ANALYSIS { TheDriver().mutex.lock(); }, unlock,
+                     unlock);
+    return new Driver;
   }();
-  return *world;
+  return *driver;
 }
 
 std::map<std::string, Entry>& Entries() {
@@ -73,11 +75,12 @@ void Abort(const std::string& why) {
   std::abort();
 }
 
-Call::Call(const char* entry, bool needs_init) : lock_(world.mutex) {
-  ++world.counts[entry];
-  Require(world.owner == ::getpid() || (!needs_init && world.owner == 0),
+Call::Call(const char* entry, bool needs_init)
+    : state(TheDriver().state), lock_(TheDriver().mutex) {
+  ++state.counts[entry];
+  Require(state.owner == ::getpid() || (!needs_init && state.owner == 0),
           CUDA_ERROR_NOT_INITIALIZED);
-  Failure& failure = world.failures[entry];
+  Failure& failure = state.failures[entry];
   if (failure.times == 0 || failure.skip-- > 0) return;
   --failure.times;
   Require(false, failure.result);
@@ -101,7 +104,7 @@ CUstream Call::Stream(CUstream handle) {
     if (context->legacy == nullptr) context->legacy = NewStream(context, true);
     return context->legacy;
   }
-  if (std::ranges::none_of(world.streams, [&](const auto& one) { return &one == handle; })) {
+  if (std::ranges::none_of(state.streams, [&](const auto& one) { return &one == handle; })) {
     Abort("a stream was used that does not exist");
   }
   Require(handle->context == context, CUDA_ERROR_INVALID_HANDLE);
@@ -109,7 +112,7 @@ CUstream Call::Stream(CUstream handle) {
 }
 
 CUstream Call::NewStream(CUcontext context, bool blocking) {
-  CUstream stream = &world.streams.emplace_back();
+  CUstream stream = &state.streams.emplace_back();
   stream->context = context;
   stream->blocking = blocking;
   std::thread(Serve, stream).detach();
@@ -119,7 +122,7 @@ CUstream Call::NewStream(CUcontext context, bool blocking) {
 Mark Call::Queue(CUstream stream, CUstream_st::Work work) {
   CUstream legacy = stream->context->legacy;
   if (stream->capture != CU_STREAM_CAPTURE_STATUS_NONE) Abort("work went into a graph capture");
-  for (CUstream_st& other : world.streams) {
+  for (CUstream_st& other : state.streams) {
     if (other.context != stream->context || !other.blocking || !stream->blocking) continue;
     if (stream == legacy || &other == legacy) work.after.push_back({&other, other.queued});
   }
@@ -129,14 +132,14 @@ Mark Call::Queue(CUstream stream, CUstream_st::Work work) {
 }
 
 void Call::Await(Mark mark) {
-  world.progressed.wait(lock_, [&] { return Reached(mark); });
+  state.progressed.wait(lock_, [&] { return Reached(mark); });
   if (mark.stream == nullptr) return;
   Require(mark.stream->context->broken == CUDA_SUCCESS, mark.stream->context->broken);
 }
 
 void Call::Unsafe() {
   if (CaptureMode() != CU_STREAM_CAPTURE_MODE_GLOBAL) return;
-  for (CUstream_st& stream : world.streams) {
+  for (CUstream_st& stream : state.streams) {
     if (stream.capture == CU_STREAM_CAPTURE_STATUS_NONE) continue;
     stream.capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
     Require(false, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);

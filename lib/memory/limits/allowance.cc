@@ -1,4 +1,4 @@
-#include "memory/limits/room.h"
+#include "memory/limits/allowance.h"
 
 #include <fmt/core.h>
 
@@ -8,7 +8,7 @@
 
 namespace tensorferry::memory {
 
-Room SettingRoom(const char* key, std::uint64_t bytes) {
+Allowance SettingAllowance(const char* key, std::uint64_t bytes) {
   return {std::min(bytes, kUnlimited), Shortage::kCap,
           fmt::format("{} ({})", key, base::FormatBytes(bytes))};
 }

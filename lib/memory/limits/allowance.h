@@ -16,20 +16,21 @@ enum class Shortage : std::uint8_t { kCap, kFragmented, kShmFull, kCgroup };
 inline constexpr std::array kShortageNames = {"cap", "fragmented", "shm_full", "cgroup"};
 
 // How many bytes some limit leaves.
-struct Room {
+struct Allowance {
   std::uint64_t bytes = kUnlimited;
   Shortage shortage = Shortage::kCap;
   std::string limit;  // Completes "limited by ...".
 
-  void Narrow(Room other) {
+  // Keeps the smaller of the two.
+  void Narrow(Allowance other) {
     if (other.bytes < bytes) *this = std::move(other);
   }
 };
 
-// The room that the setting `key` gives.
-Room SettingRoom(const char* key, std::uint64_t bytes);
+// The allowance that the setting `key` gives.
+Allowance SettingAllowance(const char* key, std::uint64_t bytes);
 
-// How long a look at the room outside the process is trusted. Nothing tells us when it changes.
-inline constexpr Duration kRoomLifetime = std::chrono::milliseconds(50);
+// How long a measurement of free space or memory is trusted. Nothing tells us when those change.
+inline constexpr Duration kAllowanceLifetime = std::chrono::milliseconds(50);
 
 }  // namespace tensorferry::memory

@@ -1,40 +1,14 @@
-#pragma once
+#include "support/generated_docs.h"
 
 #include <gtest/gtest.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <cstdlib>
 #include <fstream>
-#include <functional>
 #include <sstream>
-#include <string>
-
-#include "tensorferry/error.h"
 
 namespace tensorferry::testing {
 
-// The message of the ConfigError that `call` throws.
-inline std::string Refusal(const std::function<void()>& call) {
-  try {
-    call();
-  } catch (const ConfigError& error) {
-    return error.what();
-  }
-  return "(accepted)";
-}
-
-// Runs `body` in a forked child. Its result, or the signal that ended it, negated.
-inline int InChild(const std::function<int()>& body) {
-  const pid_t child = ::fork();
-  if (child == 0) ::_exit(body());
-  int status = 0;
-  EXPECT_EQ(::waitpid(child, &status, 0), child);
-  return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
-}
-
-// Checks the generated part of a page under docs/. With UPDATE_DOCS set, rewrites it first.
-inline void ExpectGeneratedTable(const std::string& page, const std::string& table) {
+void ExpectGeneratedTable(const std::string& page, const std::string& table) {
   const std::string path = TENSORFERRY_SOURCE_DIR "/docs/" + page;
   std::ostringstream contents;
   contents << std::ifstream(path).rdbuf();

@@ -11,14 +11,15 @@
 #include <functional>
 #include <list>
 #include <map>
-#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
+
 namespace stand_in {
 
-// The work that a stream had been given at some moment.
+// A position in a stream: the number of operations queued on it up to some moment.
 struct Mark {
   CUstream stream = nullptr;
   std::uint64_t count = 0;
@@ -42,7 +43,7 @@ struct CUstream_st {
   };
 
   CUcontext context = nullptr;
-  bool blocking = false;  // Whether it takes turns with the legacy stream.
+  bool blocking = false;  // Whether its work is ordered with that of the legacy stream.
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   std::deque<Work> queue;
   std::uint64_t queued = 0;
@@ -58,6 +59,8 @@ struct CUevent_st {
 // NOLINTEND(readability-identifier-naming)
 
 namespace stand_in {
+
+namespace base = tensorferry::base;
 
 inline constexpr int kDevices = 2;
 
@@ -83,9 +86,7 @@ struct Failure {
   int times = 0;
 };
 
-// All the driver's state, under one lock.
-struct World {
-  std::mutex mutex;
+struct DriverState {
   std::condition_variable progressed;
   pid_t owner = 0;  // The process that called cuInit.
   std::array<CUctx_st, kDevices> contexts{{{0}, {1}}};
@@ -97,7 +98,12 @@ struct World {
   std::map<std::string, std::int64_t> counts;
 };
 
-World& TheWorld();
+// All the driver's state is under one lock.
+struct Driver {
+  base::Mutex mutex;
+  DriverState state TF_GUARDED_BY(mutex);
+};
+Driver& TheDriver();
 
 // Thrown inside an entry, which then returns it.
 struct Refusal {
@@ -108,7 +114,7 @@ inline void Require(bool condition, CUresult otherwise = CUDA_ERROR_INVALID_VALU
   if (!condition) throw Refusal{otherwise};  // NOLINT(bugprone-std-exception-baseclass)
 }
 
-// For what a real driver would let pass, to corrupt memory later.
+// Ends the process on misuse that a real driver would accept, and that would corrupt memory later.
 [[noreturn]] void Abort(const std::string& why);
 
 // Holds the lock for one call of an entry, and refuses it if it must fail.
@@ -126,10 +132,10 @@ class Call {
   // Marks a call that is forbidden during another's graph capture, unless the thread is relaxed.
   void Unsafe();
 
-  World& world = TheWorld();
+  DriverState& state;
 
  private:
-  std::unique_lock<std::mutex> lock_;
+  base::MutexLock lock_;
 };
 
 std::vector<CUcontext>& ContextStack();

@@ -1,4 +1,4 @@
-#include "device/cuda/shuffler.h"
+#include "device/cuda/tensor_copier.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,8 @@
 #include <map>
 
 #include "base/log.h"
-#include "device/cuda/shuffle_kernel.h"
+#include "base/mutex.h"
+#include "device/cuda/gather_kernel.h"
 
 namespace tensorferry::device {
 namespace {
@@ -25,19 +26,20 @@ void WarnOfRunByRun(std::string_view why) {
 }
 
 struct Kernels {
-  std::mutex mutex;
-  std::map<int, CUfunction> by_ordinal;  // Null where the driver cannot compile it.
+  base::Mutex mutex;
+  // Null where the driver cannot compile it.
+  std::map<int, CUfunction> by_ordinal TF_GUARDED_BY(mutex);
 };
 
-CUfunction ShuffleKernel(const Context& context) {
+CUfunction GatherKernel(const Context& context) {
   auto& kernels = base::PerProcess<Kernels>();
-  const std::lock_guard lock(kernels.mutex);
+  const base::MutexLock lock(kernels.mutex);
   const auto [entry, is_new] = kernels.by_ordinal.try_emplace(context.ordinal());
   if (!is_new) return entry->second;
   CUmodule module = nullptr;
-  CUresult result = context.driver().call_cuModuleLoadData(&module, kShufflePtx);
+  CUresult result = context.driver().call_cuModuleLoadData(&module, kGatherPtx);
   if (result == CUDA_SUCCESS) {
-    result = context.driver().call_cuModuleGetFunction(&entry->second, module, kShuffleName);
+    result = context.driver().call_cuModuleGetFunction(&entry->second, module, kGatherName);
   }
   if (result == CUDA_SUCCESS) return entry->second;
   WarnOfRunByRun(context.Explain(result, "loading the gather kernel").what());
@@ -70,7 +72,7 @@ std::vector<std::int64_t> PlanOf(const Geometry& geometry, std::uint64_t unit) {
 
 }  // namespace
 
-void Shuffler::Queue(Direction direction, const Move& move, std::byte* block) {
+void TensorCopier::Queue(Direction direction, const Move& move, std::byte* block) {
   std::byte* host = block + move.offset;
   const std::uint64_t runs = move.geometry.CountRuns();
   const bool many_short = runs > kFewRuns && move.geometry.nbytes() / runs < kLongRun;
@@ -81,17 +83,17 @@ void Shuffler::Queue(Direction direction, const Move& move, std::byte* block) {
   });
 }
 
-bool Shuffler::QueueByKernel(Direction direction, const Move& move, std::byte* host) {
-  Lane& lane = copier_.lane();
-  CUfunction kernel = ShuffleKernel(lane.context());
+bool TensorCopier::QueueByKernel(Direction direction, const Move& move, std::byte* host) {
+  SideStream& side = copier_.side();
+  CUfunction kernel = GatherKernel(side.context());
   if (kernel == nullptr) return false;
   std::uint64_t unit = UnitOf(move);
   std::vector<std::int64_t> words = PlanOf(move.geometry, unit);
   const std::uint64_t plan_bytes = words.size() * sizeof(std::int64_t);
-  CUdeviceptr scratch = lane.Scratch();
-  CUdeviceptr plan = scratch != 0 ? lane.PlanRoom(plan_bytes) : 0;
+  CUdeviceptr scratch = side.Scratch();
+  CUdeviceptr plan = scratch != 0 ? side.PlanMemory(plan_bytes) : 0;
   if (plan == 0) {
-    WarnOfRunByRun(lane.context().Explain(CUDA_ERROR_OUT_OF_MEMORY, "cuMemAlloc").what());
+    WarnOfRunByRun(side.context().Explain(CUDA_ERROR_OUT_OF_MEMORY, "cuMemAlloc").what());
     return false;
   }
   if (words != uploaded_plan_) {
@@ -102,15 +104,15 @@ bool Shuffler::QueueByKernel(Direction direction, const Move& move, std::byte* h
   auto tensor = reinterpret_cast<CUdeviceptr>(move.data);
   std::uint64_t gather = direction == Direction::kToHost ? 1 : 0;
   const std::uint64_t nbytes = move.geometry.nbytes();
-  for (std::uint64_t done = 0; done < nbytes; done += Lane::kScratchBytes) {
-    const std::uint64_t size = std::min(Lane::kScratchBytes, nbytes - done);
+  for (std::uint64_t done = 0; done < nbytes; done += SideStream::kScratchBytes) {
+    const std::uint64_t size = std::min(SideStream::kScratchBytes, nbytes - done);
     std::uint64_t first = done / unit;
     std::uint64_t count = size / unit;
     std::array<void*, 7> arguments = {&tensor, &scratch, &plan, &first, &count, &unit, &gather};
     const auto blocks = static_cast<unsigned>((count + kThreadsPerBlock - 1) / kThreadsPerBlock);
     if (gather == 0) copier_.Queue(direction, host + done, scratch, size);
-    TF_CUDA_CHECK(lane.context(), cuLaunchKernel, kernel, blocks, 1, 1, kThreadsPerBlock, 1, 1, 0,
-                  lane.stream(), arguments.data(), nullptr);
+    TF_CUDA_CHECK(side.context(), cuLaunchKernel, kernel, blocks, 1, 1, kThreadsPerBlock, 1, 1, 0,
+                  side.stream(), arguments.data(), nullptr);
     if (gather == 1) copier_.Queue(direction, host + done, scratch, size);
   }
   return true;

@@ -2,7 +2,7 @@
 
 namespace tensorferry::device {
 
-inline constexpr const char* kShuffleName = "tensorferry_shuffle";
+inline constexpr const char* kGatherName = "tensorferry_gather";
 
 // Gathers `count` units of a tensor into `packed`, or scatters them from there, starting with unit
 // `first`. Each thread moves one unit of 1, 2, 4, 8 or 16 bytes. It is PTX, which the driver
@@ -10,12 +10,12 @@ inline constexpr const char* kShuffleName = "tensorferry_shuffle";
 //
 // `plan` has three 64-bit words for each axis, innermost first: its count, its step in bytes, and
 // the offset within `plan` of its list of pages, or 0. A count of 0 ends the axes.
-inline constexpr const char* kShufflePtx = R"(
+inline constexpr const char* kGatherPtx = R"(
 .version 6.0
 .target sm_52
 .address_size 64
 
-.visible .entry tensorferry_shuffle(.param .u64 tensor, .param .u64 packed, .param .u64 plan,
+.visible .entry tensorferry_gather(.param .u64 tensor, .param .u64 packed, .param .u64 plan,
                                     .param .u64 first, .param .u64 count, .param .u64 unit,
                                     .param .u64 gather)
 {
