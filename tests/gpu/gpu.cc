@@ -177,7 +177,7 @@ TensorOut OutOf(const TensorRef& tensor) {
           tensor.device,  tensor.pages};
 }
 
-GpuTest::~GpuTest() {
+void GpuTest::TearDown() {
   if (LoadDriver()) Control<decltype(StandInStopFailing)>("StandInStopFailing")();
 }
 

@@ -76,7 +76,7 @@ TensorOut OutOf(const TensorRef& tensor);
 class GpuTest : public ::testing::Test {
  protected:
   // Undoes FailCalls, so that it does not reach the next test of this process.
-  ~GpuTest() override;
+  void TearDown() override;
 
   // Sends and receives once each way, so that what the driver makes at first use exists. On a real
   // GPU making it may wait for a stream that a Gate holds.
