@@ -8,8 +8,8 @@
 
 #include "base/fork.h"
 #include "base/log.h"
-#include "core/bell.h"
 #include "core/convert.h"
+#include "core/event_fd.h"
 
 #include "tensorferry/log.h"
 
@@ -31,12 +31,12 @@ struct Mailbox {
     auto& box = base::PerProcess<Mailbox>();
     const std::lock_guard lock(box.mutex);
     add(box.mail);
-    box.bell.Ring();
+    box.event.Signal();
   }
 
   std::mutex mutex;
   Mail mail;
-  Bell bell;
+  EventFd event;
 };
 
 void PostLine(LogLevel level, std::string_view line) {
@@ -57,7 +57,7 @@ nb::tuple Collect() {
     auto& box = base::PerProcess<Mailbox>();
     const std::lock_guard lock(box.mutex);
     std::swap(mail, box.mail);
-    box.bell.Clear();
+    box.event.Clear();
   }
   nb::list dropped;
   nb::list calls;
@@ -91,7 +91,7 @@ std::function<void(const std::optional<Error>&)> Posting(nb::object callback) {
 
 void BindMailbox(nb::module_& module) {
   SetLogSink(PostLine);
-  module.def("mailbox_fileno", [] { return base::PerProcess<Mailbox>().bell.fileno(); });
+  module.def("mailbox_fileno", [] { return base::PerProcess<Mailbox>().event.fileno(); });
   module.def("collect_mail", Collect);
   module.def("count_dropped_log_line", base::CountDroppedLogLine);
 }

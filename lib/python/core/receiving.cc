@@ -9,8 +9,8 @@
 #include <algorithm>
 #include <atomic>
 
-#include "core/bell.h"
 #include "core/convert.h"
+#include "core/event_fd.h"
 #include "core/gil.h"
 #include "core/owned_endpoint.h"
 #include "endpoint/access.h"
@@ -26,24 +26,24 @@ using Rows = std::tuple<nb::object, std::optional<std::int64_t>, std::optional<s
 
 internal::Core& CoreOf(OwnedEndpoint& endpoint) { return internal::Access::CoreOf(*endpoint); }
 
-// Rings when a wait that found nothing may find something.
+// Becomes readable when a wait that found nothing may find something.
 class Watch {
  public:
-  int fileno() const { return state_->bell.fileno(); }
-  void Clear() const { state_->bell.Clear(); }
+  int fileno() const { return state_->event.fileno(); }
+  void Clear() const { state_->event.Clear(); }
   void Arm(OwnedEndpoint& endpoint) const {
     if (state_->armed.exchange(true)) return;
     endpoint->OnChange([weak = std::weak_ptr(state_)] {
       const auto state = weak.lock();
       if (!state) return;
       state->armed = false;
-      state->bell.Ring();
+      state->event.Signal();
     });
   }
 
  private:
   struct State {
-    Bell bell;
+    EventFd event;
     std::atomic<bool> armed{false};
   };
 

@@ -7,14 +7,14 @@
 
 namespace tensorferry::python {
 
-// A descriptor that is readable from Ring until Clear.
-class Bell {
+// A descriptor that is readable from Signal until Clear.
+class EventFd {
  public:
   int fileno() const {
     if (!fd_) throw Exhausted("cannot make an eventfd: the process is out of descriptors");
     return fd_.get();
   }
-  void Ring() const { ::eventfd_write(fd_.get(), 1); }
+  void Signal() const { ::eventfd_write(fd_.get(), 1); }
   void Clear() const {
     eventfd_t count = 0;
     ::eventfd_read(fd_.get(), &count);
