@@ -7,6 +7,10 @@ after an interrupted receive.
 
 Python runs signal handlers as a call returns, and then drops the call's result. So each system call
 here is made by `list.extend(map(...))`, which has stored the result by then.
+
+From Python 3.11, signal handlers run only as a function starts, as a loop repeats, and after a call
+to C or with `*arguments`. None of those follows the write of a frame's last byte, so a `write` that
+raises has not completed its frame.
 """
 
 from __future__ import annotations
@@ -29,7 +33,7 @@ class Frames:
         self._size = 0  # Of that frame, once its length has come.
         self._writing: tuple[bytes, list[int]] | None = None  # A frame, and each write's count.
 
-    def write(self, *pieces: bytes | memoryview) -> None:
+    def write(self, pieces: list[bytes | memoryview]) -> None:
         descriptor = self.connection.fileno()
         if not self.connection.writable:
             raise OSError("connection is read-only")
@@ -79,5 +83,9 @@ def _read_up_to(descriptor: int, size: int, pieces: list[bytes]) -> None:
 
 
 def _write_rest(descriptor: int, frame: bytes, counts: list[int]) -> None:
-    while (done := sum(counts)) < len(frame):
-        counts.extend(map(os.write, [descriptor], [memoryview(frame)[done:]]))
+    rest = memoryview(frame)[sum(counts) :]
+    while rest:
+        counts += map(os.write, [descriptor], [rest])  # Unlike `extend`, this is not a call.
+        rest = rest[counts[-1] :]
+        if not rest:
+            return  # Before the loop repeats, where a signal handler could run.

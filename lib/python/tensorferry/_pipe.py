@@ -3,11 +3,16 @@
 Each end is a standard connection, which carries small results and the tickets of large ones, and
 a second one for receipts. Only what comes from that private connection, or by a ticket from it, is
 unpickled.
+
+A large result takes three steps: the sender offers a ticket, the reader fetches the block and
+answers with a receipt, and the sender commits. The reader returns only what has been committed, and
+the commit is the last thing that `send` does. So a `send` that is interrupted has sent nothing.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -34,7 +39,9 @@ _FOR_EVER = float("inf")
 # A frame is one of these, and then:
 _PLAIN = b"p"  # the stream;
 _SMALL = b"s"  # a table of sizes, and the block;
-_LARGE = b"l"  # a table of sizes, and the block's ticket.
+_OFFER = b"o"  # the ticket of a large block;
+_COMMIT = b"c"  # a table of sizes, and the ticket that was offered;
+_WITHDRAW = b"w"  # nothing. The block that was offered will never be committed.
 
 # A receipt is one of these, and then the ticket.
 _TAKEN = b"t"
@@ -78,8 +85,10 @@ class Connection:
         self._receipts = Frames(receipts)
         self._file = file
         self._settings = settings
-        self._held: Endpoint | None = None
-        self._fetched: _pickling.Bytes | None = None  # The next frame's block, once it has come.
+        self._shared_endpoint: Endpoint | None = None
+        self._has_open_offer = False  # Whether this end has offered a block and not committed it.
+        self._offered: dict[bytes, _pickling.Bytes] = {}  # The last block fetched, by its ticket.
+        self._committed: _pickling.Bytes | None = None  # The block of the next frame, a commit.
 
     def __reduce__(self) -> tuple[Any, ...]:
         connections = self._frames.connection, self._receipts.connection
@@ -98,7 +107,7 @@ class Connection:
 
         def load(places: list[_pickling.Bytes]) -> Any:
             stream, *buffers = places
-            if not views or self._fetched is None:
+            if not views or self._committed is None:
                 buffers = list(map(_pickling.dense_copy, buffers))
             try:
                 return pickle.loads(stream.data, buffers=buffers)
@@ -160,7 +169,8 @@ class Connection:
     def close(self) -> None:
         self._frames.connection.close()
         self._receipts.connection.close()
-        self._held = self._fetched = None
+        self._shared_endpoint = self._committed = None
+        self._offered = {}
 
     @property
     def closed(self) -> bool:
@@ -183,44 +193,58 @@ class Connection:
     def _endpoint(self) -> Endpoint:
         """Made at the first large result, and shared by the pipes of a process."""
         key = repr((os.getpid(), self._file, self._settings))
-        self._held = _endpoints.get(key)
-        if self._held is None:
-            self._held = _endpoints[key] = Endpoint._with(self._file, self._settings)
-        return self._held
+        self._shared_endpoint = _endpoints.get(key)
+        if self._shared_endpoint is None:
+            self._shared_endpoint = _endpoints[key] = Endpoint._with(self._file, self._settings)
+        return self._shared_endpoint
 
     def _send(self, parts: _pickling.Parts) -> None:
+        """No call may follow the last frame's `write`, here or in a caller. See _frames.py."""
+        if self._has_open_offer:
+            self._frames.write([_WITHDRAW])  # The reader then frees the block.
+            self._has_open_offer = False
         sizes = parts.sizes()
         total = _pickling.block_size(sizes)
         if total < _LEAST_IN_ARENA and not parts.buffers:
-            self._frames.write(_PLAIN, *parts.stream)
+            self._frames.write([_PLAIN, *parts.stream])
             return
         table = struct.pack(f"<{len(sizes) + 1}Q", len(sizes), *sizes)
         if total < _LEAST_IN_ARENA or self.closed or not self.writable:  # Those two then raise.
             block = np.zeros(total, np.uint8)
             parts.fill(block)
-            self._frames.write(_SMALL, table, block.data)
+            self._frames.write([_SMALL, table, block.data])
             return
-        while not self._offer(parts, total, table):
+        while (ticket := self._offer(parts, total)) is None:
             pass
+        self._frames.write([_COMMIT, table, ticket])
+        self._has_open_offer = False
 
-    def _offer(self, parts: _pickling.Parts, total: int, table: bytes) -> bool:
-        """False if the reader was interrupted with the block on its way, and wants it again."""
+    def _offer(self, parts: _pickling.Parts, total: int) -> bytes | None:
+        """Returns the ticket once the reader has the block, or None if it must be offered again.
+
+        That happens when the reader is interrupted while it fetches the block.
+        """
         endpoint = self._endpoint()
         buffer = endpoint.empty(total, "uint8")
         parts.fill(buffer.raw())
-        ticket = endpoint.put({"block": buffer}, ttl=_FOR_EVER)
-        del buffer
+        puts = [({"block": buffer}, "", None, b"", 1, _FOR_EVER, None, None)]
+        tickets: list[bytes] = []
         try:
-            self._frames.write(_LARGE, table, ticket)
+            # This stores the ticket before a signal handler can run, so it is always dropped.
+            tickets.extend(itertools.starmap(endpoint._core.put, puts))
+            del buffer, puts
+            self._has_open_offer = True
+            self._frames.write([_OFFER, tickets[0]])
             while True:
                 receipt = self._receipts.peek()
-                # One with another ticket is for a send that was interrupted.
-                if self._receipts.finish() and receipt[1:] == ticket:
-                    return receipt[:1] == _TAKEN
+                # A receipt with another ticket is for a send that was interrupted.
+                if self._receipts.finish() and receipt[1:] == tickets[0]:
+                    return tickets[0] if receipt[:1] == _TAKEN else None
         except (EOFError, ConnectionResetError):
             raise BrokenPipeError("the other end of the pipe has closed") from None
         finally:
-            endpoint.drop(ticket)
+            if tickets:
+                endpoint._core.drop(tickets[0], None)
 
     def _take(self, load: Callable[[list[_pickling.Bytes]], _T]) -> _T:
         """Gives `load` the next stream and its buffers. If anything raises, they stay the next."""
@@ -233,32 +257,48 @@ class Connection:
 
     def _finish(self) -> bool:
         is_valid = self._frames.finish()
-        self._fetched = None
+        self._committed = None
         return is_valid
 
     def _peek(self) -> list[_pickling.Bytes]:
         while True:
             frame = self._frames.peek()
-            if frame[:1] == _PLAIN:
+            kind = frame[:1]
+            if kind == _PLAIN:
                 return [np.frombuffer(frame, np.uint8, offset=1)]
-            (count,) = struct.unpack_from("<Q", frame, 1)
-            sizes = struct.unpack_from(f"<{count}Q", frame, 9)
-            rest = frame[9 + 8 * count :]
-            if frame[:1] == _SMALL:
-                return _pickling.cut(np.frombuffer(rest, np.uint8), sizes)
-            if self._fetched is None:
-                try:
-                    self._fetched = self._fetch(bytes(rest))
-                except EOFError:
-                    self._finish()
-                    if self._frames.poll(0):  # It may have sent more, after an interrupted send.
-                        continue
-                    raise
-            with contextlib.suppress(ConnectionError):  # The sender has gone.
-                self._receipts.write(_MISSED if self._fetched is None else _TAKEN, rest)
-            if self._fetched is not None:
-                return _pickling.cut(self._fetched, sizes)
+            if kind == _OFFER:
+                self._answer_offer(bytes(frame[1:]))
+            elif kind == _WITHDRAW:
+                self._offered = {}
+                self._finish()
+            else:
+                break
+        (count,) = struct.unpack_from("<Q", frame, 1)
+        sizes = struct.unpack_from(f"<{count}Q", frame, 9)
+        rest = frame[9 + 8 * count :]
+        if kind == _SMALL:
+            return _pickling.cut(np.frombuffer(rest, np.uint8), sizes)
+        if self._committed is None:
+            self._committed, self._offered = self._offered.get(bytes(rest)), {}
+        if self._committed is None:
             self._finish()
+            raise OSError("an object is lost, because two processes used one end of a pipe at once")
+        return _pickling.cut(self._committed, sizes)
+
+    def _answer_offer(self, ticket: bytes) -> None:
+        """Fetches the block, tells the sender whether that worked, and moves past the offer."""
+        if ticket not in self._offered:
+            try:
+                block = self._fetch(ticket)
+            except EOFError:
+                self._finish()
+                if self._frames.poll(0):  # It may have sent more, after an interrupted send.
+                    return
+                raise
+            self._offered = {} if block is None else {ticket: block}
+        with contextlib.suppress(ConnectionError):  # The sender has gone.
+            self._receipts.write([_TAKEN if self._offered else _MISSED, ticket])
+        self._finish()
 
     def _fetch(self, ticket: bytes) -> _pickling.Bytes | None:
         """None if its send was interrupted, or an earlier try to fetch it was."""

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import tensorferry
-from helpers import MIB, PATIENT, eventually
+from helpers import MIB, PATIENT, eventually, run_script
 
 SIZES = {"in the stream": 100, "out of band": 200_000, "in the arena": MIB}
 
@@ -89,7 +89,7 @@ def test_a_receive_that_is_interrupted_at_any_step_loses_nothing(size, as_bytes)
 
 
 @pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
-def test_a_send_that_is_interrupted_at_any_step_damages_nothing(size):
+def test_a_send_that_is_interrupted_at_any_step_has_sent_nothing(size):
     def check(connection):
         while True:
             seen = []
@@ -104,7 +104,7 @@ def test_a_send_that_is_interrupted_at_any_step_damages_nothing(size):
                     ours.send(np.arange(size // 8))
             except KeyboardInterrupt:
                 ours.send(None)
-                assert ours.recv() in ([], [True])  # It may have been finishing.
+                assert ours.recv() == []
             else:
                 ours.send(None)
                 assert ours.recv() == [True]
@@ -190,3 +190,38 @@ def test_what_cannot_be_unpickled_does_not_block_what_follows():
     with pytest.raises(ModuleNotFoundError):
         reader.recv()
     assert reader.recv() == "next"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 raises as any call returns")
+@pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
+def test_exactly_the_sends_that_a_signal_did_not_interrupt_arrive(tmp_path, size):
+    code = f"""
+        import multiprocessing, random, signal, time, numpy as np, tensorferry
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        ours, theirs = tensorferry.Pipe()
+
+        def collect():
+            theirs.send([number for number, _ in iter(theirs.recv, None)])
+
+        multiprocessing.get_context("fork").Process(target=collect, daemon=True).start()
+        array = np.zeros({size}, np.uint8)
+        ours.send((0, array))
+        sent, delay, interrupted = [0], 0.001, 0
+        for number in range(1, 500):
+            has_returned = False
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay * random.uniform(0.5, 1.5))
+                ours.send((number, array))
+                has_returned = True
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                time.sleep(0)  # A signal that is pending raises here at the latest.
+            except KeyboardInterrupt:
+                pass
+            sent += [number] * has_returned
+            interrupted += not has_returned
+            delay *= 0.9 if has_returned else 1.1  # This keeps the signal near the end of the send.
+        ours.send(None)
+        assert ours.recv() == sent
+        assert interrupted > 0
+        """
+    run_script(tmp_path, code)
