@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -20,7 +21,7 @@ from tensorferry._request import Request
 from tensorferry.errors import ConfigError
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Handler:
@@ -151,6 +152,19 @@ def _is_request_second(parameters: list[inspect.Parameter], options: Mapping[str
     return not has_value and not any(map(_asks_for_request, parameters[2:]))
 
 
+def _options_for(
+    parameters: list[inspect.Parameter], rest: list[inspect.Parameter], options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The options that the handler takes. `rest` is its parameters after (message, request)."""
+    names = {p.name for p in rest if p.kind not in _VARIADIC}
+    # A decorator's (*args, **kwargs) does not say which options the function behind it takes.
+    is_wrapper = any(p.kind is p.VAR_POSITIONAL for p in parameters[:2])
+    if not is_wrapper and any(p.kind is p.VAR_KEYWORD for p in parameters):
+        taken = {p.name for p in parameters if p.kind not in _VARIADIC}
+        names |= {key for key in options if isinstance(key, str)} - taken
+    return {key: value for key, value in options.items() if key in names}
+
+
 def _bind(
     name: str, target: Any, options: Mapping[str, Any]
 ) -> Callable[[Message, Request], object]:
@@ -165,22 +179,28 @@ def _bind(
     parameters = list(signature.parameters.values())
     count = 2 if _is_request_second(parameters, options) else 1
     rest = [p for i, p in enumerate(parameters) if i >= count or p.kind is p.KEYWORD_ONLY]
-    request_names = [p.name for p in rest if p.kind in _NAMED and _asks_for_request(p)]
-    values = {
-        p.name: options[p.name] for p in rest if p.name in options and p.name not in request_names
-    }
-    try:
-        signature.bind(*range(count), **values, **dict.fromkeys(request_names))
-    except TypeError as error:
-        raise ConfigError(f"{usage}, and the stage's options by name: {error}") from None
+    request_names = [p.name for p in rest if p.kind not in _VARIADIC and _asks_for_request(p)]
+    values = _options_for(parameters, rest, options)
+    for request_name in request_names:
+        values.pop(request_name, None)
     if count == 1 and not request_names and (unused := [k for k in options if k not in values]):
         _events.logger.warning("%s has no parameter for the options %s", name, unused)
+    by_position = [p for p in rest if p.kind is p.POSITIONAL_ONLY]
 
-    def call(message: Message, request: Request) -> object:
-        arguments = (message, request)[:count]
-        return target(*arguments, **values, **dict.fromkeys(request_names, request))
+    def apply(function: Callable[..., object], message: object, request: object) -> object:
+        by_name = values | dict.fromkeys(request_names, request)
+        arguments = [message, request][:count]
+        for parameter in by_position:
+            if parameter.name not in by_name and parameter.default is parameter.empty:
+                break  # The check below reports it as missing.
+            arguments.append(by_name.pop(parameter.name, parameter.default))
+        return function(*arguments, **by_name)
 
-    return call
+    try:
+        apply(signature.bind, None, None)
+    except TypeError as error:
+        raise ConfigError(f"{usage}, and the stage's options by name: {error}") from None
+    return functools.partial(apply, target)
 
 
 def _emit(output: Any, request: Request) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tensorferry
-from helpers import PATIENT
+from helpers import MIB, PATIENT
 from services import fails, stage
 
 ONE = {"x": np.ones(1)}
@@ -252,3 +252,88 @@ def test_an_endpoint_made_in_a_handler_has_the_files_settings(site, node):
         client = site.serve(stage("a", "mine:f", settings=own), settings=settings)
         assert said(client) == [["local://blue/side", None]]
         assert outside.recv(timeout=PATIENT)["x"].numpy() == 1
+
+
+def test_grad_mode_set_in_init_holds_in_calls(site):
+    write_module(
+        site,
+        """
+        import torch
+
+        class Model:
+            def __init__(self):
+                torch.set_grad_enabled(False)
+
+            def __call__(self, message):
+                return {"said": json.dumps(torch.is_grad_enabled())}
+        """,
+    )
+    assert said(site.serve(stage("a", "mine:Model"))) == [False]
+
+
+def test_a_slow_next_stage_gets_what_the_buffer_held_when_it_was_yielded(site):
+    refilled = site.directory / "refilled"
+    write_module(
+        site,
+        f"""
+        import time
+
+        def refill(message, request):
+            out = request.empty({MIB}, "uint8")
+            view = out.numpy()
+            view[:] = 1
+            yield {{"x": out}}
+            view[:] = 2
+            open({str(refilled)!r}, "w").close()
+
+        def slow(message):
+            while not os.path.exists({str(refilled)!r}):
+                time.sleep(0.005)
+            return {{"x": np.unique(message["x"].numpy())}}
+        """,
+    )
+    client = site.serve(stage("a", "mine:refill"), stage("b", "mine:slow"))
+    assert client.infer("p", {}, timeout=PATIENT)["x"].numpy().tolist() == [1]
+
+
+def test_every_kind_of_parameter_gets_its_value(site):
+    write_module(
+        site,
+        """
+        def tell(message, *values):
+            names = [type(v).__name__ if isinstance(v, tensorferry.Request) else v for v in values]
+            before = json.loads(message["said"].strings().item()) if "said" in message else []
+            return {"said": json.dumps([*before, names])}
+
+        def by_position(message, k=3, request=None, /):
+            return tell(message, k, request)
+
+        def option_by_position(message, k, other=5, r: tensorferry.Request = None, /):
+            return tell(message, k, other, r)
+
+        def any_option(message, **options):
+            return tell(message, options)
+
+        def other_options(message, request, k=3, **options):
+            return tell(message, request, k, options)
+
+        def wrapper(*args, **kwargs):
+            return by_position(args[0], args[1].options["k"], **kwargs)
+        """,
+    )
+    client = site.serve(
+        stage("a", "mine:by_position"),
+        stage("b", "mine:option_by_position", options={"k": 4}),
+        stage("c", "mine:any_option", options={"k": 1, "options": 2}),
+        stage("d", "mine:other_options", options={"k": 1, "j": 2, "message": 3, "request": 4}),
+        stage("e", "mine:wrapper", options={"k": 6}),
+    )
+    expected = [
+        [3, "Request"],
+        [4, 5, "Request"],
+        [{"k": 1, "options": 2}],
+        ["Request", 1, {"j": 2}],
+        [6, None],
+    ]
+    assert said(client) == [expected]
+    assert not any("no parameter" in worker.log for worker in site.workers.values())
