@@ -4,14 +4,14 @@
 
 #include "tensorferry/message.h"
 
-// The half of the package that must be fast, or that touches the library. The rest is Python.
+// The extension module holds the parts of the package that must be fast or that call the library.
 namespace tensorferry::python {
 
 namespace nb = nanobind;
 
 void BindChunks(nb::module_& module);
 void BindEndpoint(nb::module_& module);
-void BindMailbox(nb::module_& module);
+void BindEventQueue(nb::module_& module);
 void BindMemory(nb::module_& module);
 void BindMessage(nb::module_& module);
 void BindViews(nb::module_& module);

@@ -9,7 +9,7 @@
 #include "core/convert.h"
 #include "core/gil.h"
 #include "core/ndarrays.h"
-#include "core/operands.h"
+#include "core/tensor_arguments.h"
 #include "device/geometry.h"
 #include "endpoint/access.h"
 #include "tensorferry/copy.h"
@@ -24,7 +24,7 @@ protocol::Payload Allocate(std::uint64_t size) {
   return {keep, static_cast<std::byte*>(keep.get()), size};
 }
 
-// On the caller's thread and stream. `source` then describes the copy, and owns it.
+// Copies on the caller's thread and stream. Afterwards `source` describes the copy, and owns it.
 void CopyToDenseHostMemory(TensorRef& source) {
   const std::vector<std::int64_t> shape = device::View::Of(source).PackedShape();
   const protocol::Payload copy = Allocate(ByteSize(source.dtype, shape));
@@ -40,24 +40,25 @@ void CopyToDenseHostMemory(TensorRef& source) {
             .owner = copy.keep};
 }
 
-// A torch tensor's elements, to be read. Those in host memory are not copied.
+// Returns an array for reading a torch tensor's elements. Only a GPU's tensor is copied.
 nb::object HostElements(nb::handle name, nb::handle tensor) {
-  struct Kept {
-    Operands operands{Py_None};
+  struct Elements {
+    TensorArguments arguments{Py_None};
     TensorRef source;
   };
-  auto kept = std::make_unique<Kept>();
-  kept->source = kept->operands.Source(Text(name, "a name"), tensor);
-  if (kept->source.device) CopyToDenseHostMemory(kept->source);
-  const nb::capsule owner(kept.get(), [](void* done) noexcept { delete static_cast<Kept*>(done); });
-  return MakeOpaqueNdarray(kept.release()->source, owner);
+  auto elements = std::make_unique<Elements>();
+  elements->source = elements->arguments.Source(Text(name, "a name"), tensor);
+  if (elements->source.device) CopyToDenseHostMemory(elements->source);
+  const nb::capsule owner(elements.get(),
+                          [](void* done) noexcept { delete static_cast<Elements*>(done); });
+  return MakeOpaqueNdarray(elements.release()->source, owner);
 }
 
 class Chunker {
  public:
-  // What is not dense host memory is copied now, on the caller's thread and stream.
+  // Tensors that are not dense host memory are copied now, on the caller's thread and stream.
   explicit Chunker(nb::handle tensors)
-      : sources_(operands_.Sources(tensors)), layout_(sources_.size()) {
+      : sources_(arguments_.Sources(tensors)), layout_(sources_.size()) {
     for (TensorRef& source : sources_) {
       const device::View view = device::View::Of(source);
       view.CheckAsSource();
@@ -78,7 +79,7 @@ class Chunker {
     return header;
   }
 
-  // Empty at the end.
+  // Returns the next chunk, which is empty once every byte has been read.
   nb::object Read(std::uint64_t most) {
     const std::uint64_t size = std::min(most, left_);
     nb::object chunk = Checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
@@ -93,7 +94,7 @@ class Chunker {
   }
 
  private:
-  Operands operands_{Py_None};
+  TensorArguments arguments_{Py_None};
   std::vector<TensorRef> sources_;
   protocol::Layout layout_;
   protocol::Cursor cursor_;
@@ -103,22 +104,22 @@ class Chunker {
 class Assembler {
  public:
   Assembler(const nb::list& header, nb::handle request_id, nb::handle meta) {
-    *contents_ = {.request_id = Text(request_id, "request_id"),
-                  .meta = Bytes(meta, "meta"),
-                  .layout = protocol::Layout(header.size())};
+    *header_ = {.request_id = Text(request_id, "request_id"),
+                .meta = Bytes(meta, "meta"),
+                .layout = protocol::Layout(header.size())};
     for (const nb::handle tensor : header) {
-      contents_->layout.Add(Bytes(tensor[0], "a name"), ToDType(tensor[1]),
-                            nb::cast<std::vector<std::int64_t>>(tensor[2]));
+      header_->layout.Add(Bytes(tensor[0], "a name"), ToDType(tensor[1]),
+                          nb::cast<std::vector<std::int64_t>>(tensor[2]));
     }
-    payload_ = Allocate(contents_->layout.end());
-    left_ = contents_->layout.nbytes();
+    payload_ = Allocate(header_->layout.end());
+    left_ = header_->layout.nbytes();
   }
 
-  // The message, once it is whole.
+  // Returns the message once all of its bytes have been written, and None until then.
   nb::object Write(const nb::bytes& chunk) {
     if (chunk.size() > left_)
       throw Corrupt("the gateway has sent more bytes than its tensors hold");
-    const protocol::Layout& layout = contents_->layout;
+    const protocol::Layout& layout = header_->layout;
     cursor_.Advance(
         layout, chunk.size(),
         [&](std::size_t index, std::uint64_t within, std::uint64_t done, std::uint64_t count) {
@@ -126,14 +127,14 @@ class Assembler {
         });
     left_ -= chunk.size();
     if (left_ > 0) return nb::none();
-    return Wrap(internal::Access::MakeMessage({std::make_shared<Peer>(Peer{.name = "gateway"}),
-                                               {contents_, payload_},
-                                               Path::kInline,
-                                               true}));
+    return Wrap(
+        internal::Access::MakeMessage({.sender = std::make_shared<Peer>(Peer{.name = "gateway"}),
+                                       .parcel = {header_, payload_},
+                                       .writable = true}));
   }
 
  private:
-  std::shared_ptr<protocol::MessageHeader> contents_ = std::make_shared<protocol::MessageHeader>();
+  std::shared_ptr<protocol::MessageHeader> header_ = std::make_shared<protocol::MessageHeader>();
   protocol::Payload payload_;
   protocol::Cursor cursor_;
   std::uint64_t left_ = 0;

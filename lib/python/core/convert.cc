@@ -9,8 +9,11 @@
 namespace tensorferry::python {
 namespace {
 
-// A century is as good as for ever, and fits.
+// Longer times are cut to a century, which still fits in a Duration.
 constexpr double kLongestSeconds = 100 * 365 * 86400.0;
+
+// The classes of tensorferry.errors, as a tuple indexed by ErrorCode. It is never released.
+nb::handle error_classes;
 
 [[noreturn]] void WrongType(nb::handle value, const char* what, const char* wanted) {
   throw nb::type_error(
@@ -50,8 +53,13 @@ std::string Bytes(nb::handle buffer, const char* what) {
 
 std::optional<Duration> Seconds(nb::handle seconds, const char* what) {
   if (seconds.is_none()) return std::nullopt;
-  double value = 0;
-  if (!nb::try_cast(seconds, value)) WrongType(seconds, what, "a number of seconds");
+  // Not nb::try_cast, which would swallow a KeyboardInterrupt from inside `__float__`.
+  const double value = PyFloat_AsDouble(seconds.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) {
+    if (PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw nb::python_error();
+    PyErr_Clear();
+    WrongType(seconds, what, "a number of seconds");
+  }
   if (!(value >= 0)) {
     throw InvalidArgument(fmt::format("{} must be 0 seconds or more, and this is {}", what, value));
   }
@@ -74,13 +82,17 @@ void RefuseTensor(std::string_view name, std::string_view why) {
   throw InvalidArgument(fmt::format("tensor {}: {}", base::Quote(name), why));
 }
 
+void ImportErrorClasses() {
+  error_classes = nb::getattr(nb::module_::import_("tensorferry.errors"), "_BY_CODE").release();
+}
+
 nb::object ToPython(const Error& error) {
-  return nb::module_::import_("tensorferry.errors")
-      .attr("_make")(static_cast<int>(error.code()), Str(error.what()));
+  return error_classes[static_cast<int>(error.code())](Str(error.what()));
 }
 
 nb::object Interop(const char* name) {
-  // Not a guarded static: an import lets other threads in, which would then deadlock on it.
+  // The import is not the static's initializer, because an import can release the GIL. Another
+  // thread could then wait for the initializer while it holds the GIL, which is a deadlock.
   static nb::handle module;
   if (!module.is_valid()) module = nb::module_::import_("tensorferry._interop").release();
   return module.attr(name);

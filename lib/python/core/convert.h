@@ -11,7 +11,7 @@
 
 namespace tensorferry::python {
 
-// Takes over a result of Python's C API, and throws if that failed.
+// Takes ownership of the result of a call to Python's C API. Throws if the call failed.
 nb::object Checked(PyObject* result);
 
 // Names may hold any bytes. Those that are not UTF-8 become lone surrogates, as in os.fsdecode.
@@ -32,7 +32,11 @@ nb::tuple ToTuple(std::span<const std::int64_t> shape);
 // Throws InvalidArgument, naming the tensor.
 [[noreturn]] void RefuseTensor(std::string_view name, std::string_view why);
 
-// An instance of the class in tensorferry.errors.
+// Must be called once, before ToPython.
+void ImportErrorClasses();
+
+// Returns an instance of the matching class in tensorferry.errors. It runs no Python bytecode,
+// because a pending signal handler would run there, and raise in the middle of our error.
 nb::object ToPython(const Error& error);
 
 // A function of tensorferry._interop.

@@ -8,8 +8,8 @@
 #include "base/clock.h"
 #include "core/convert.h"
 #include "core/gil.h"
-#include "core/operands.h"
 #include "core/owned_endpoint.h"
+#include "core/tensor_arguments.h"
 #include "tensorferry/endpoint.h"
 
 namespace tensorferry::python {
@@ -25,8 +25,8 @@ Delivery Send(OwnedEndpoint& self, Any to, Any tensors, Any request_id, Any key,
                             Seconds(ttl, "ttl"),
                             Seconds(timeout),
                             blocking};
-  Operands operands(stream);
-  const std::vector<TensorRef> sources = operands.Sources(tensors);
+  TensorArguments arguments(stream);
+  const std::vector<TensorRef> sources = arguments.Sources(tensors);
   std::vector<Target> receivers;
   if (nb::isinstance<nb::list>(to) || nb::isinstance<nb::tuple>(to)) {
     for (const Any one : to) receivers.push_back(ToTarget(one, "a receiver"));
@@ -38,8 +38,8 @@ Delivery Send(OwnedEndpoint& self, Any to, Any tensors, Any request_id, Any key,
 
 Buffer Empty(OwnedEndpoint& self, const std::vector<std::int64_t>& shape, Any dtype, Any timeout) {
   const DType type = ToDType(dtype);
-  const std::optional<Duration> patience = Seconds(timeout);
-  return WithoutGil([&] { return self->Empty(shape, type, patience); });
+  const std::optional<Duration> limit = Seconds(timeout);
+  return WithoutGil([&] { return self->Empty(shape, type, limit); });
 }
 
 nb::bytes Put(OwnedEndpoint& self, Any tensors, Any request_id, Any key, Any meta,
@@ -50,19 +50,19 @@ nb::bytes Put(OwnedEndpoint& self, Any tensors, Any request_id, Any key, Any met
                            readers,
                            Seconds(ttl, "ttl"),
                            Seconds(timeout)};
-  Operands operands(stream);
-  const std::vector<TensorRef> sources = operands.Sources(tensors);
+  TensorArguments arguments(stream);
+  const std::vector<TensorRef> sources = arguments.Sources(tensors);
   return ToBytes(WithoutGil([&] { return self->Put(sources, options); }));
 }
 
 void Renew(OwnedEndpoint& self, Any ticket, Any ttl, Any timeout) {
   WithoutGil([&self, bytes = Bytes(ticket, "the ticket"), life = Seconds(ttl, "ttl"),
-              patience = Seconds(timeout)] { self->Renew(bytes, life, patience); });
+              limit = Seconds(timeout)] { self->Renew(bytes, life, limit); });
 }
 
 void Drop(OwnedEndpoint& self, Any ticket, Any timeout) {
-  WithoutGil([&self, bytes = Bytes(ticket, "the ticket"), patience = Seconds(timeout)] {
-    self->Drop(bytes, patience);
+  WithoutGil([&self, bytes = Bytes(ticket, "the ticket"), limit = Seconds(timeout)] {
+    self->Drop(bytes, limit);
   });
 }
 
@@ -78,8 +78,8 @@ nb::list Peers(OwnedEndpoint& self) {
 
 // The C++ side of `python -m tensorferry.bench`. Returns seconds.
 double TimeMessages(OwnedEndpoint& sender, OwnedEndpoint& receiver, Any tensors, int count) {
-  Operands operands{nb::none()};
-  const std::vector<TensorRef> sources = operands.Sources(tensors);
+  TensorArguments arguments{nb::none()};
+  const std::vector<TensorRef> sources = arguments.Sources(tensors);
   return WithoutGil([&] {
     const base::Time start = base::Clock::now();
     for (int i = 0; i < count; ++i) {
@@ -96,7 +96,7 @@ double TimeMessages(OwnedEndpoint& sender, OwnedEndpoint& receiver, Any tensors,
 nb::list Outcomes(const Delivery& self, Any timeout) {
   nb::list outcomes;
   for (const auto& failure :
-       WithoutGil([&self, patience = Seconds(timeout)] { return self.Outcomes(patience); }))
+       WithoutGil([&self, limit = Seconds(timeout)] { return self.Outcomes(limit); }))
     outcomes.append(failure ? ToPython(*failure) : nb::none());
   return outcomes;
 }
@@ -109,18 +109,18 @@ void BindDelivery(nb::module_& module) {
       .def(
           "wait_staged",
           [](const Delivery& self, Any timeout) {
-            WithoutGil([&self, patience = Seconds(timeout)] { self.WaitStaged(patience); });
+            WithoutGil([&self, limit = Seconds(timeout)] { self.WaitStaged(limit); });
           },
           any)
       .def(
           "wait",
           [](const Delivery& self, Any timeout) {
-            WithoutGil([&self, patience = Seconds(timeout)] { self.Wait(patience); });
+            WithoutGil([&self, limit = Seconds(timeout)] { self.Wait(limit); });
           },
           any)
       .def("outcomes", Outcomes, any)
       .def("on_done", [](const Delivery& self, nb::object callback) {
-        self.OnDone(Posting(std::move(callback)));
+        self.OnDone(QueuedCallback(std::move(callback)));
       });
 }
 
@@ -154,13 +154,13 @@ void BindEndpoint(nb::module_& module) {
       .def(
           "flush",
           [](OwnedEndpoint& self, Any timeout) {
-            WithoutGil([&self, patience = Seconds(timeout)] { self->Flush(patience); });
+            WithoutGil([&self, limit = Seconds(timeout)] { self->Flush(limit); });
           },
           any)
       .def(
           "close",
           [](OwnedEndpoint& self, Any timeout) {
-            WithoutGil([&self, patience = Seconds(timeout)] { self->Close(patience); });
+            WithoutGil([&self, limit = Seconds(timeout)] { self->Close(limit); });
           },
           any)
       .def("peers", Peers)

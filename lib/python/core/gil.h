@@ -8,24 +8,25 @@
 
 namespace tensorferry::python {
 
-// Lets go of the GIL. While the library waits, signal handlers run now and then, and so does
-// `check` if it is not None. An exception from either ends the wait.
-class Unlocked {
+// Releases the GIL for a scope. While the library waits, Python's signal handlers run at intervals,
+// and so does `check` if it is not None. An exception from either ends the wait.
+class GilRelease {
  public:
-  explicit Unlocked(nb::handle check = Py_None);
-  ~Unlocked();
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
+  explicit GilRelease(nb::handle check = Py_None);
+  ~GilRelease();
+  GilRelease(const GilRelease&) = delete;
+  GilRelease& operator=(const GilRelease&) = delete;
 
  private:
-  bool Ask();
+  bool CheckInterrupt();
 
   nb::handle check_;
-  base::Interrupt interrupt_{[this] { return Ask(); }};
+  base::Interrupt interrupt_{[this] { return CheckInterrupt(); }};
   PyThreadState* state_;
 };
 
-// Runs `work` so. What a signal handler raised takes the place of its result or its error.
+// Runs `work` under a GilRelease. If a signal handler raises meanwhile, this throws that exception,
+// and drops the result or the error of `work`.
 template <typename Work>
 auto WithoutGil(const Work& work, nb::handle check = Py_None) {
   if constexpr (std::is_void_v<decltype(work())>) {
@@ -33,7 +34,7 @@ auto WithoutGil(const Work& work, nb::handle check = Py_None) {
   } else {
     try {
       auto result = [&] {
-        const Unlocked unlocked(check);
+        const GilRelease gil_release(check);
         return work();
       }();
       if (PyErr_Occurred() == nullptr) return result;
@@ -44,17 +45,21 @@ auto WithoutGil(const Work& work, nb::handle check = Py_None) {
   }
 }
 
-// Destroys what may wait, from a destructor.
+// Takes the exception that a signal handler has raised, and has Python raise it again as soon as
+// it next runs bytecode. This is for destructors, which cannot pass an exception on.
+void RaiseLater();
+
+// Destroys an object whose destructor may wait. It never throws, so a destructor can call it.
 template <typename T>
 void ResetWithoutGil(std::optional<T>& slot) {
-  std::optional<T> doomed = std::exchange(slot, std::nullopt);
-  if (!doomed) return;
+  std::optional<T> taken = std::exchange(slot, std::nullopt);
+  if (!taken) return;
   const nb::error_scope outer_error;
   {
-    const Unlocked unlocked;
-    doomed.reset();
+    const GilRelease gil_release;
+    taken.reset();
   }
-  if (PyErr_Occurred() != nullptr) PyErr_WriteUnraisable(nullptr);
+  if (PyErr_Occurred() != nullptr) RaiseLater();
 }
 
 }  // namespace tensorferry::python

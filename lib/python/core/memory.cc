@@ -2,7 +2,7 @@
 
 #include "core/convert.h"
 #include "core/gil.h"
-#include "core/operands.h"
+#include "core/tensor_arguments.h"
 #include "device/geometry.h"
 #include "tensorferry/copy.h"
 #include "tensorferry/pin.h"
@@ -10,10 +10,10 @@
 namespace tensorferry::python {
 namespace {
 
-class Pinned {
+class PinnedBuffer {
  public:
-  Pinned(nb::handle buffer, nb::handle cuda_device) : operands_(std::in_place, nb::none()) {
-    const TensorRef tensor = operands_->Source("to pin", buffer);
+  PinnedBuffer(nb::handle buffer, nb::handle cuda_device) : arguments_(std::in_place, nb::none()) {
+    const TensorRef tensor = arguments_->Source("to pin", buffer);
     if (tensor.device) throw InvalidArgument("only host memory can be pinned");
     const device::View view = device::View::Of(tensor);
     view.CheckAsSource();
@@ -27,58 +27,59 @@ class Pinned {
     if (!cuda_device.is_none()) ordinal = nb::cast<int>(cuda_device);
     pin_ = WithoutGil([&] { return Pin(range, ordinal); });
   }
-  ~Pinned() { Close(); }
-  Pinned(const Pinned&) = delete;
-  Pinned& operator=(const Pinned&) = delete;
+  ~PinnedBuffer() { Close(); }
+  PinnedBuffer(const PinnedBuffer&) = delete;
+  PinnedBuffer& operator=(const PinnedBuffer&) = delete;
 
   void Close() {
     if (!pin_) return;
     ResetWithoutGil(pin_);
-    operands_.reset();
+    arguments_.reset();
   }
 
   const std::optional<Pin>& pin() const { return pin_; }
 
  private:
-  std::optional<Operands> operands_;
+  std::optional<TensorArguments> arguments_;
   std::optional<Pin> pin_;
 };
 
 Copy CopyBetween(nb::handle source, nb::handle out, nb::handle stream, nb::handle timeout) {
-  Operands operands(stream);
-  const TensorRef from = operands.Source("source", source);
-  const TensorOut to = operands.Target("out", out);
-  const std::optional<Duration> patience = Seconds(timeout);
-  return WithoutGil([&] { return CopyTensor(from, to, patience); });
+  TensorArguments arguments(stream);
+  const TensorRef from = arguments.Source("source", source);
+  const TensorOut to = arguments.Target("out", out);
+  const std::optional<Duration> limit = Seconds(timeout);
+  return WithoutGil([&] { return CopyTensor(from, to, limit); });
 }
 
 }  // namespace
 
 void BindMemory(nb::module_& module) {
   const auto any = nb::arg().none();
-  nb::class_<Pinned>(module, "Pin")
+  nb::class_<PinnedBuffer>(module, "Pin")
       .def(nb::init<nb::handle, nb::handle>(), any, any)
-      .def("locked", [](const Pinned& self) { return self.pin() && self.pin()->locked(); })
-      .def("registered", [](const Pinned& self) { return self.pin() && self.pin()->registered(); })
+      .def("locked", [](const PinnedBuffer& self) { return self.pin() && self.pin()->locked(); })
+      .def("registered",
+           [](const PinnedBuffer& self) { return self.pin() && self.pin()->registered(); })
       .def("reason",
-           [](const Pinned& self) {
+           [](const PinnedBuffer& self) {
              return Str(self.pin() ? self.pin()->reason() : "it has been closed");
            })
-      .def("close", &Pinned::Close);
+      .def("close", &PinnedBuffer::Close);
   nb::class_<Copy>(module, "Copy")
       .def("done", &Copy::done)
       .def(
           "wait",
           [](const Copy& copy, nb::handle timeout) {
-            const std::optional<Duration> patience = Seconds(timeout);
-            WithoutGil([&] { copy.Wait(patience); });
+            const std::optional<Duration> limit = Seconds(timeout);
+            WithoutGil([&] { copy.Wait(limit); });
           },
           any)
       .def("on_done", [](const Copy& copy, nb::object callback) {
-        copy.OnDone(Posting(std::move(callback)));
+        copy.OnDone(QueuedCallback(std::move(callback)));
       });
   module.def("copy_tensor", CopyBetween, any, any, any, any);
-  module.def("know_torch", KnowTorch);
+  module.def("register_torch", RegisterTorch);
   module.def("dtype_name", [](nb::handle triple) { return Str(ToString(ToDType(triple))); });
 }
 

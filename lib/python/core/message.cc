@@ -3,15 +3,15 @@
 #include "base/text.h"
 #include "core/convert.h"
 #include "core/gil.h"
-#include "core/operands.h"
+#include "core/tensor_arguments.h"
 
 namespace tensorferry::python {
 namespace {
 
-// A message whose tensors can be let go while its envelope stays readable.
-class Received {
+// A message whose tensors can be released while its sender, ids, meta and path stay readable.
+class ReleasableMessage {
  public:
-  explicit Received(Message message) : message_(std::move(message)) {}
+  explicit ReleasableMessage(Message message) : message_(std::move(message)) {}
 
   const Message& message() const {
     if (!message_)
@@ -46,14 +46,14 @@ class Received {
   std::string request_id_;
   std::string key_;
   std::string meta_;
-  Path path_ = Path::kShm;
+  Path path_{};
 };
 
-bool Has(const Received& self, nb::handle name) {
+bool Has(const ReleasableMessage& self, nb::handle name) {
   return nb::isinstance<nb::str>(name) && self.message().contains(Text(name, "a name"));
 }
 
-Tensor Lookup(const Received& self, nb::handle name) {
+Tensor Lookup(const ReleasableMessage& self, nb::handle name) {
   const Message& message = self.message();
   try {
     if (nb::isinstance<nb::str>(name)) return message[Text(name, "a name")];
@@ -64,7 +64,7 @@ Tensor Lookup(const Received& self, nb::handle name) {
   throw nb::python_error();
 }
 
-nb::dict AsDict(const Received& self) {
+nb::dict AsDict(const ReleasableMessage& self) {
   nb::dict tensors;
   for (Tensor& tensor : self.message().tensors()) {
     const nb::str name = Str(tensor.name());
@@ -73,21 +73,21 @@ nb::dict AsDict(const Received& self) {
   return tensors;
 }
 
-nb::dict Names(const Received& self) {
+nb::dict Names(const ReleasableMessage& self) {
   nb::dict names;
   const Message& message = self.message();
   for (std::size_t i = 0; i < message.size(); ++i) names[Str(message.at(i).name())] = nb::none();
   return names;
 }
 
-nb::object CopyToTargets(const Received& self, nb::handle outs, nb::handle stream,
+nb::object CopyToTargets(const ReleasableMessage& self, nb::handle outs, nb::handle stream,
                          nb::handle timeout) {
-  Operands operands(stream);
-  const std::vector<TensorOut> targets = operands.Targets(outs);
-  const std::optional<Duration> patience = Seconds(timeout);
+  TensorArguments arguments(stream);
+  const std::vector<TensorOut> targets = arguments.Targets(outs);
+  const std::optional<Duration> limit = Seconds(timeout);
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): another thread may release it.
   const Message message = self.message();
-  return Interop("Copy")(WithoutGil([&] { return message.CopyTo(targets, patience); }));
+  return Interop("Copy")(WithoutGil([&] { return message.CopyTo(targets, limit); }));
 }
 
 void BindPeer(nb::module_& module) {
@@ -110,45 +110,48 @@ void BindPeer(nb::module_& module) {
 
 }  // namespace
 
-nb::object Wrap(Message message) { return nb::cast(Received(std::move(message))); }
+nb::object Wrap(Message message) { return nb::cast(ReleasableMessage(std::move(message))); }
 
 void BindMessage(nb::module_& module) {
   BindPeer(module);
-  nb::class_<Received>(module, "Message",
-                       "A received message: a Mapping from names to Tensors.\n\n"
-                       "Its memory goes back to the sender once it is released, by `with` or by\n"
-                       "being dropped, and its Tensors and their views are gone too.")
-      .def_prop_ro("sender", [](const Received& self) { return self.sender(); })
-      .def_prop_ro("request_id", [](const Received& self) { return Str(self.request_id()); })
-      .def_prop_ro("key", [](const Received& self) { return Str(self.key()); })
-      .def_prop_ro("meta", [](const Received& self) { return ToBytes(self.meta()); })
+  nb::class_<ReleasableMessage>(
+      module, "Message",
+      "A received message: a Mapping from names to Tensors.\n\n"
+      "Its memory goes back to the sender once it is released, by `with` or by\n"
+      "being dropped, and its Tensors and their views are gone too.")
+      .def_prop_ro("sender", [](const ReleasableMessage& self) { return self.sender(); })
+      .def_prop_ro("request_id",
+                   [](const ReleasableMessage& self) { return Str(self.request_id()); })
+      .def_prop_ro("key", [](const ReleasableMessage& self) { return Str(self.key()); })
+      .def_prop_ro("meta", [](const ReleasableMessage& self) { return ToBytes(self.meta()); })
       .def_prop_ro(
-          "path", [](const Received& self) { return Str(ToString(self.path())); },
-          "'shm', 'file' or 'inline'.")
-      .def_prop_ro("nbytes", [](const Received& self) { return self.message().nbytes(); })
+          "path", [](const ReleasableMessage& self) { return Str(ToString(self.path())); },
+          "How its bytes came: one of the names that the `paths` setting takes.")
+      .def_prop_ro("nbytes", [](const ReleasableMessage& self) { return self.message().nbytes(); })
       .def("__getitem__", Lookup, nb::arg("name").none())
       .def("__contains__", Has, nb::arg("name").none())
-      .def("__len__", [](const Received& self) { return self.message().size(); })
+      .def("__len__", [](const ReleasableMessage& self) { return self.message().size(); })
       .def(
-          "__bool__", [](const Received&) { return true; },
+          "__bool__", [](const ReleasableMessage&) { return true; },
           "True even with no tensors, so that `if msg := ep.try_recv()` loses nothing.")
-      .def("__iter__", [](const Received& self) { return nb::iter(Names(self)); })
-      .def("keys", [](const Received& self) { return Names(self).attr("keys")(); })
-      .def("values", [](const Received& self) { return AsDict(self).attr("values")(); })
-      .def("items", [](const Received& self) { return AsDict(self).attr("items")(); })
+      .def("__iter__", [](const ReleasableMessage& self) { return nb::iter(Names(self)); })
+      .def("keys", [](const ReleasableMessage& self) { return Names(self).attr("keys")(); })
+      .def("values", [](const ReleasableMessage& self) { return AsDict(self).attr("values")(); })
+      .def("items", [](const ReleasableMessage& self) { return AsDict(self).attr("items")(); })
       .def(
           "get",
-          [](const Received& self, nb::handle name, nb::handle otherwise) {
+          [](const ReleasableMessage& self, nb::handle name, nb::handle otherwise) {
             return Has(self, name) ? nb::cast(Lookup(self, name)) : nb::borrow(otherwise);
           },
           nb::arg("name").none(), nb::arg("default") = nb::none())
       .def("copy_to", CopyToTargets, nb::arg("outs"), nb::arg("stream") = nb::none(), nb::kw_only(),
            nb::arg("timeout") = nb::none(),
            "Tensor.copy_to for each of a mapping of targets, with one Copy for all.")
-      .def("release", &Received::Release, "Lets go of the tensors. Those already taken stay valid.")
+      .def("release", &ReleasableMessage::Release,
+           "Lets go of the tensors. Those already taken stay valid.")
       .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
-      .def("__exit__", [](Received& self, const nb::args&) { self.Release(); })
-      .def("__repr__", [](const Received& self) { return Str(self.Describe()); });
+      .def("__exit__", [](ReleasableMessage& self, const nb::args&) { self.Release(); })
+      .def("__repr__", [](const ReleasableMessage& self) { return Str(self.Describe()); });
 }
 
 }  // namespace tensorferry::python

@@ -8,8 +8,8 @@ namespace tensorferry::python {
 namespace {
 
 void Translate(const std::exception_ptr& thrown, void*) {
-  // What unwinds without an exception is a daemon thread that asked for the GIL at exit. See
-  // gil.cc.
+  // At exit, Python unwinds the stack of a daemon thread that asks for the GIL, with no exception.
+  // That thread must sleep until the process has gone, as in gil.cc.
   while (!thrown) ::pause();  // NOLINT(bugprone-infinite-loop)
   try {
     std::rethrow_exception(thrown);
@@ -28,8 +28,9 @@ NB_MODULE(_core, module) {              // NOLINT: the macro is nanobind's.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(Translate);
   module.attr("__version__") = TENSORFERRY_VERSION;
+  ImportErrorClasses();
   ImportNumpy();
-  BindMailbox(module);
+  BindEventQueue(module);
   BindMemory(module);
   BindViews(module);
   BindMessage(module);

@@ -5,7 +5,7 @@
 
 #include "core/bindings.h"
 
-// All that uses NumPy's C API, which is several times faster than its Python one.
+// Every use of NumPy's C API is here. That API is several times faster than NumPy's Python one.
 namespace tensorferry::python {
 
 void ImportNumpy();

@@ -136,7 +136,7 @@ TorchMemory ReadTorchMemory(nb::handle tensor, TensorRef& out) {
 
 }  // namespace
 
-void KnowTorch(nb::handle torch, const nb::dict& dtypes) {
+void RegisterTorch(nb::handle torch, const nb::dict& dtypes) {
   const nb::handle tensor = KeepAttribute(torch, "Tensor");
   const nb::object storage = torch.attr("UntypedStorage");
   TorchApi api{

@@ -7,9 +7,9 @@
 namespace tensorferry::python {
 
 // `dtypes` maps each torch dtype that can be carried to its (code, bits, lanes).
-void KnowTorch(nb::handle torch, const nb::dict& dtypes);
+void RegisterTorch(nb::handle torch, const nb::dict& dtypes);
 
-// Whether this is exactly a torch.Tensor or a Parameter. Always false before KnowTorch.
+// Whether this is exactly a torch.Tensor or a Parameter. Always false before RegisterTorch.
 bool IsPlainTorchTensor(nb::handle object);
 
 struct TorchMemory {

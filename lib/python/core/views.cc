@@ -1,4 +1,4 @@
-// Tensor and Buffer: memory of ours, shown to NumPy, torch and DLPack.
+// Tensor and Buffer, and their views for NumPy, torch and DLPack.
 
 #include <fmt/format.h>
 #include <nanobind/stl/optional.h>
@@ -12,7 +12,7 @@
 #include "core/dlpack.h"
 #include "core/gil.h"
 #include "core/ndarrays.h"
-#include "core/operands.h"
+#include "core/tensor_arguments.h"
 #include "endpoint/tensors/strings.h"
 #include "endpoint/tensors/views.h"
 #include "tensorferry/copy.h"
@@ -26,8 +26,8 @@ using IntPair = std::pair<int, int>;
 bool IsWritable(const Tensor& tensor) { return tensor.writable(); }
 bool IsWritable(const Buffer& buffer) { return internal::IsWritable(buffer); }
 
-// For consumers that ignore the read-only flag. A sent Buffer gives a view all the same, so that a
-// caller who fills it again reads back what it wrote.
+// Whether a consumer that ignores the read-only flag gets a copy. A sent Buffer still gives a view,
+// so that a caller who fills it again reads back what it wrote.
 bool CopiesByDefault(const Tensor& tensor) { return !tensor.writable(); }
 bool CopiesByDefault(const Buffer&) { return false; }
 
@@ -216,10 +216,10 @@ nb::object ToStrings(const Tensor& tensor) {
 
 nb::object CopyToTarget(const Tensor& tensor, nb::handle out, nb::handle stream,
                         nb::handle timeout) {
-  Operands operands(stream);
-  const TensorOut target = operands.Target(std::string(tensor.name()), out);
-  const std::optional<Duration> patience = Seconds(timeout);
-  return Interop("Copy")(WithoutGil([&] { return tensor.CopyTo(target, patience); }));
+  TensorArguments arguments(stream);
+  const TensorOut target = arguments.Target(std::string(tensor.name()), out);
+  const std::optional<Duration> limit = Seconds(timeout);
+  return Interop("Copy")(WithoutGil([&] { return tensor.CopyTo(target, limit); }));
 }
 
 }  // namespace
@@ -241,7 +241,7 @@ void BindViews(nb::module_& module) {
       });
   BindView<Buffer>(
       module, "Buffer",
-      "A tensor born in the arena. Fill it and send it once; it is read-only from then on.\n\n"
+      "A tensor allocated in the arena. Fill it and send it once; it is read-only from then on.\n\n"
       "The send copies it if a NumPy or torch view of it is still alive.")
       .def("__repr__",
            [](const Buffer& buffer) { return Str("<Buffer " + Describe(buffer) + ">"); });

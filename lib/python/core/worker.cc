@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "core/convert.h"
 #include "core/gil.h"
-#include "core/operands.h"
+#include "core/tensor_arguments.h"
 #include "pipeline/worker/shutdown.h"
 
 namespace tensorferry::python {
@@ -25,18 +25,18 @@ void AwaitCancel(const Request& request, base::Time until) {
 
 nb::object StateOf(const Request& request) {
   std::any& state = request.state();
-  if (!state.has_value()) state = std::make_shared<Held>(nb::dict());
-  return nb::borrow(std::any_cast<std::shared_ptr<Held>&>(state)->get());
+  if (!state.has_value()) state = std::make_shared<ObjectRef>(nb::dict());
+  return nb::borrow(std::any_cast<std::shared_ptr<ObjectRef>&>(state)->get());
 }
 
 void EmitTensors(const Request& request, nb::handle tensors, nb::handle meta, nb::handle stream) {
-  Operands operands(stream);
-  const std::vector<TensorRef> sources = operands.Sources(tensors);
+  TensorArguments arguments(stream);
+  const std::vector<TensorRef> sources = arguments.Sources(tensors);
   WithoutGil([&, bytes = Bytes(meta, "meta")] { request.Emit(sources, bytes); });
 }
 
-struct Running {
-  explicit Running(const nb::list& arguments) {
+struct StageWorker {
+  explicit StageWorker(const nb::list& arguments) {
     std::vector<std::string> texts;
     for (const nb::handle argument : arguments) texts.push_back(Bytes(argument, "an argument"));
     launch = pipeline::Launch::FromArguments(texts);
@@ -50,7 +50,7 @@ struct Running {
 
 using Task = pipeline::Worker::Task;
 
-// The main thread wakes now and then, for the signal handlers that the stage has set in Python.
+// The main thread wakes at intervals, to run the signal handlers that the stage has set in Python.
 std::optional<Task> NextTask(pipeline::Worker& worker) {
   if (::gettid() != ::getpid()) return worker.Next();
   do {
@@ -59,7 +59,7 @@ std::optional<Task> NextTask(pipeline::Worker& worker) {
   return std::nullopt;
 }
 
-void FinishTask(Running& self, Task& task, int code, nb::handle text) {
+void FinishTask(StageWorker& self, Task& task, int code, nb::handle text) {
   std::optional<pipeline::Failure> failure;
   if (!text.is_none())
     failure = pipeline::Failure::Of(Error(static_cast<ErrorCode>(code), Text(text, "a failure")));
@@ -104,32 +104,33 @@ void BindWorker(nb::module_& module) {
         std::optional<Message> message = std::exchange(self.message, std::nullopt);
         return message ? Wrap(std::move(*message)) : nb::none();
       });
-  nb::class_<Running>(module, "Worker")
+  nb::class_<StageWorker>(module, "Worker")
       .def(nb::init<const nb::list&>())
       .def("stage",
-           [](const Running& self) {
+           [](const StageWorker& self) {
              const pipeline::StageSpec& stage = self.launch.stage;
              return nb::make_tuple(Str(self.launch.spec.directory), Str(stage.handler),
                                    Str(stage.python_options), stage.concurrency);
            })
       .def("set_ready",
-           [](Running& self, const std::vector<int>& signals) {
+           [](StageWorker& self, const std::vector<int>& signals) {
              WithoutGil([&] {
                self.shutdown.emplace(*self.worker, signals);
                self.worker->SetReady();
              });
            })
-      .def("next", [](Running& self) { return WithoutGil([&] { return NextTask(*self.worker); }); })
+      .def("next",
+           [](StageWorker& self) { return WithoutGil([&] { return NextTask(*self.worker); }); })
       .def("finish", FinishTask, nb::arg(), nb::arg(), nb::arg().none())
       .def("await_stop",
-           [](Running& self) {
+           [](StageWorker& self) {
              WithoutGil([&] {
                while (!self.worker->AwaitStop(kSignalCheck) && !base::Interrupt::Raised()) {
                }
              });
              WithoutGil([&] { self.shutdown->Wait(); });
            })
-      .def("close", [](Running& self) {
+      .def("close", [](StageWorker& self) {
         WithoutGil([&] {
           self.shutdown.reset();
           self.worker->Close();

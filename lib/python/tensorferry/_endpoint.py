@@ -144,6 +144,7 @@ class Endpoint:
     ) -> Buffer:
         """An uninitialised tensor in the arena. As a message's only tensor, it is not copied.
 
+        It can be sent only once.
         `dtype` is a name, a NumPy or torch dtype, or DLPack's (code, bits, lanes).
         """
         extents = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
@@ -167,6 +168,7 @@ class Endpoint:
         The ticket lives until `readers` distinct endpoints have it (None: any number), or until
         `drop`, `cancel` or its TTL. With a `key`, readers can ask by that instead.
         """
+        readers = _optional_index(readers)
         if readers is not None and not 1 <= readers <= _MAX_READERS:
             raise InvalidArgument(f"readers must be None or 1 to {_MAX_READERS}, not {readers}")
         return self._core.put(tensors, request_id, key, meta, readers, ttl, stream, timeout)
@@ -197,7 +199,7 @@ class Endpoint:
         key: str | None = None,
         timeout: float | None = None,
     ) -> Message:
-        """As `get`. After a cancel, the same call still finds the tensors."""
+        """As `get`. After a cancel, retry in the same form: by the same ticket, or the same key."""
         call = self._core.begin_get(ticket, key, _selections(select), timeout)
         return await self._async.wait(call)
 
@@ -259,6 +261,11 @@ class Endpoint:
         return f"<Endpoint {self.name!r} at {self.address!r}>"
 
 
+def _optional_index(number: SupportsIndex | None) -> int | None:
+    """nanobind's own conversion would swallow a KeyboardInterrupt from inside `__index__`."""
+    return None if number is None else operator.index(number)
+
+
 def _selections(select: Select) -> list[tuple[str, int | None, int | None]]:
     if select is None:
         return []
@@ -271,5 +278,5 @@ def _selections(select: Select) -> list[tuple[str, int | None, int | None]]:
         rows = slice(None) if given is None else given
         if not isinstance(rows, slice) or rows.step not in (None, 1):
             raise InvalidArgument(f"tensor {name!r}: select takes slice(a, b), not {rows!r}")
-        selections.append((name, rows.start, rows.stop))
+        selections.append((name, _optional_index(rows.start), _optional_index(rows.stop)))
     return selections

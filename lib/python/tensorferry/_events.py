@@ -25,7 +25,7 @@ class _Flushable(Protocol):
 
 
 class _Process:
-    """What a forked child must start afresh."""
+    """The state that a forked child must not inherit."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -43,7 +43,7 @@ def start() -> None:
         return
     with _process.lock:
         if not _process.started:
-            arguments = [_core.mailbox_fileno()]
+            arguments = [_core.event_queue_fileno()]
             thread = threading.Thread(
                 target=_serve, args=arguments, name="tensorferry", daemon=True
             )
@@ -65,7 +65,7 @@ def flush_at_exit(endpoint: _Flushable) -> None:
 
 def _deliver() -> None:
     with _process.delivering:
-        lines, dropped, calls = _core.collect_mail()
+        lines, dropped, calls = _core.take_events()
         for level, line in lines:
             _log.logger.log(_LEVELS[level], "%s", line)
     dropped.clear()
@@ -76,9 +76,9 @@ def _deliver() -> None:
             _log.logger.exception("a callback raised")
 
 
-def _serve(bell: int) -> None:
+def _serve(descriptor: int) -> None:
     poller = select.poll()
-    poller.register(bell, select.POLLIN)
+    poller.register(descriptor, select.POLLIN)
     while poller.poll():
         _deliver()
 
@@ -101,7 +101,10 @@ def _finish() -> list[_Flushable]:
 
 
 def _finish_child() -> None:
-    """A child of multiprocessing never gets to that point, and its peers would think it killed."""
+    """Also closes the endpoints, or their peers would take this process for killed.
+
+    The library closes them when the interpreter ends, but a child of multiprocessing exits sooner.
+    """
     endpoints = _finish()
     others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
     if sys.modules["multiprocessing"].parent_process() is None or not all(t.daemon for t in others):

@@ -1,4 +1,4 @@
-"""The less common ways in and out. The extension module calls these functions by name."""
+"""Converts the less common kinds of tensor. The extension module calls these functions by name."""
 
 from __future__ import annotations
 
@@ -203,7 +203,7 @@ def stream_handle(name: str, stream: object, ordinal: int) -> int:
 def import_torch() -> Any:
     torch = importlib.import_module("torch")
     known = {name: triple for name, triple in _dtypes.BY_NAME.items() if hasattr(torch, name)}
-    _core.know_torch(torch, {getattr(torch, name): triple for name, triple in known.items()})
+    _core.register_torch(torch, {getattr(torch, name): triple for name, triple in known.items()})
     return torch
 
 

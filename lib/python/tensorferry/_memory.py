@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from tensorferry import _core, _events
 from tensorferry._outcomes import Copy
 
@@ -11,7 +13,7 @@ class Pin:
 
     def __init__(self, buffer: object, device: int | None = None) -> None:
         _events.start()
-        self._core = _core.Pin(buffer, device)
+        self._core = _core.Pin(buffer, None if device is None else operator.index(device))
 
     @property
     def locked(self) -> bool:

@@ -45,7 +45,8 @@ class DeviceError(Error):
     """A call to CUDA failed."""
 
 
-# In the order of C++'s ErrorCode.
+# In the order of C++'s ErrorCode. The extension module makes instances of these, and must run no
+# bytecode to do so. So none of them may define `__init__` or `__new__`.
 _BY_CODE = (
     Error,
     ConfigError,
@@ -59,7 +60,3 @@ _BY_CODE = (
     Closed,
     DeviceError,
 )
-
-
-def _make(code: int, text: str) -> Error:
-    return _BY_CODE[code](text)

@@ -1,4 +1,4 @@
-#include "core/operands.h"
+#include "core/tensor_arguments.h"
 
 #include <fmt/core.h>
 #include <nanobind/stl/vector.h>
@@ -15,7 +15,7 @@ namespace tensorferry::python {
 namespace {
 
 template <typename Managed>
-const Managed* Contents(nb::handle capsule) {
+const Managed* CapsulePointer(nb::handle capsule) {
   if (PyCapsule_IsValid(capsule.ptr(), Managed::kCapsule) == 0) return nullptr;
   return static_cast<const Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::kCapsule));
 }
@@ -23,9 +23,9 @@ const Managed* Contents(nb::handle capsule) {
 // The capsule is kept and not consumed, so its producer's destructor runs with the GIL.
 bool ReadCapsule(nb::handle capsule, TensorRef& out, bool& writable) {
   const dlpack::Tensor* tensor = nullptr;
-  if (const auto* const legacy = Contents<dlpack::Legacy>(capsule)) {
+  if (const auto* const legacy = CapsulePointer<dlpack::Legacy>(capsule)) {
     tensor = &legacy->tensor;
-  } else if (const auto* const versioned = Contents<dlpack::Versioned>(capsule)) {
+  } else if (const auto* const versioned = CapsulePointer<dlpack::Versioned>(capsule)) {
     if (versioned->major_version != 1) {
       RefuseTensor(out.name,
                    fmt::format("it is DLPack {}, and only 1 is known", versioned->major_version));
@@ -55,10 +55,18 @@ bool ReadCapsule(nb::handle capsule, TensorRef& out, bool& writable) {
   return true;
 }
 
-// A list of its own, since reading one tensor can run code that changes the mapping.
+// Not nb::hasattr, which would swallow a KeyboardInterrupt from inside `__getattr__`.
+bool HasItems(nb::handle object) {
+  if (nb::steal(PyObject_GetAttrString(object.ptr(), "items")).is_valid()) return true;
+  if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0) throw nb::python_error();
+  PyErr_Clear();
+  return false;
+}
+
+// Copies the items to a list first, since reading one tensor can run code that changes the mapping.
 template <typename Out, typename Read>
 std::vector<Out> ReadEach(nb::handle tensors, const Read& read) {
-  if (PyDict_Check(tensors.ptr()) == 0 && !nb::hasattr(tensors, "items")) {
+  if (PyDict_Check(tensors.ptr()) == 0 && !HasItems(tensors)) {
     throw nb::type_error(fmt::format("tensors must be a mapping from names to tensors, not {}",
                                      Py_TYPE(tensors.ptr())->tp_name)
                              .c_str());
@@ -74,31 +82,32 @@ std::vector<Out> ReadEach(nb::handle tensors, const Read& read) {
 
 }  // namespace
 
-// Usually the library has let go by now, and nothing need be posted.
-Operands::~Operands() {
-  if (owner_.use_count() == 1) Py_DECREF(owner_->Take());
+// Usually the library has dropped its references by now. Then ours is dropped here, with the GIL,
+// instead of through the event queue.
+TensorArguments::~TensorArguments() {
+  if (owner_.use_count() == 1) Py_DECREF(owner_->Release());
 }
 
-std::vector<TensorRef> Operands::Sources(nb::handle tensors) {
+std::vector<TensorRef> TensorArguments::Sources(nb::handle tensors) {
   return ReadEach<TensorRef>(tensors, [&](std::string name, nb::handle object) {
     return Source(std::move(name), object);
   });
 }
 
-std::vector<TensorOut> Operands::Targets(nb::handle tensors) {
+std::vector<TensorOut> TensorArguments::Targets(nb::handle tensors) {
   return ReadEach<TensorOut>(tensors, [&](std::string name, nb::handle object) {
     return Target(std::move(name), object);
   });
 }
 
-TensorOut Operands::Target(std::string name, nb::handle object) {
+TensorOut TensorArguments::Target(std::string name, nb::handle object) {
   TensorRef tensor = Read(std::move(name), object, true);
   return {std::move(tensor.name),  const_cast<void*>(tensor.data), tensor.dtype,
           std::move(tensor.shape), std::move(tensor.strides),      std::move(tensor.owner),
           tensor.device,           std::move(tensor.pages)};
 }
 
-TensorRef Operands::Read(std::string name, nb::handle object, bool for_writing) {
+TensorRef TensorArguments::Read(std::string name, nb::handle object, bool for_writing) {
   TensorRef out{.name = std::move(name)};
   if (!ReadDirectly(object, out, for_writing)) {
     const nb::object adapted = Interop("adapt")(Str(out.name), object, stream_, for_writing);
@@ -116,13 +125,13 @@ TensorRef Operands::Read(std::string name, nb::handle object, bool for_writing) 
   return out;
 }
 
-void* Operands::StreamOn(int ordinal, std::string_view name) {
+void* TensorArguments::StreamOn(int ordinal, std::string_view name) {
   if (const auto found = streams_.find(ordinal); found != streams_.end()) return found->second;
   const nb::object handle = Interop("stream_handle")(Str(name), stream_, ordinal);
   return streams_[ordinal] = std::bit_cast<void*>(nb::cast<std::uintptr_t>(handle));
 }
 
-bool Operands::ReadDirectly(nb::handle object, TensorRef& out, bool for_writing) {
+bool TensorArguments::ReadDirectly(nb::handle object, TensorRef& out, bool for_writing) {
   if (IsPlainTorchTensor(object)) {
     ReadTorch(object, out, for_writing);
     return true;
@@ -142,20 +151,21 @@ bool Operands::ReadDirectly(nb::handle object, TensorRef& out, bool for_writing)
     return false;
   }
   if (for_writing && !writable) RefuseTensor(out.name, "its target is read-only");
-  kept_.append(object);
+  keep_alive_.append(object);
   return true;
 }
 
-void Operands::ReadTorch(nb::handle tensor, TensorRef& out, bool for_writing) {
+void TensorArguments::ReadTorch(nb::handle tensor, TensorRef& out, bool for_writing) {
   TorchMemory memory = ReadTorchTensor(tensor, out);
   if (memory.is_lazy) {
     if (for_writing)
       RefuseTensor(out.name, "a lazily conjugated or negated tensor cannot be a target");
-    // Only now, since torch itself would read past the end of a storage that is too small.
+    // This comes after the check of the storage, since torch would read past the end of a short
+    // one.
     memory = ReadTorchTensor(Interop("resolve_lazy")(Str(out.name), tensor, stream_), out);
   }
   if (for_writing) MarkTorchTensorWritten(tensor);
-  kept_.append(memory.storage);
+  keep_alive_.append(memory.storage);
 }
 
 }  // namespace tensorferry::python

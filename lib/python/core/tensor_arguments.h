@@ -6,20 +6,20 @@
 #include <vector>
 
 #include "core/bindings.h"
-#include "core/mailbox.h"
+#include "core/event_queue.h"
 #include "core/torch_tensors.h"
 
 namespace tensorferry::python {
 
-// The caller's tensors in one call, and the one way in for any tensor from Python. It keeps their
-// memory alive, and so does each tensor's `owner`.
-class Operands {
+// Reads the tensors that one call was given. Every tensor from Python comes in through this class.
+// Their memory stays alive as long as this object, or the `owner` of any of them, does.
+class TensorArguments {
  public:
   // `stream` is the call's argument.
-  explicit Operands(nb::handle stream) : stream_(stream) {}
-  ~Operands();
-  Operands(const Operands&) = delete;
-  Operands& operator=(const Operands&) = delete;
+  explicit TensorArguments(nb::handle stream) : stream_(stream) {}
+  ~TensorArguments();
+  TensorArguments(const TensorArguments&) = delete;
+  TensorArguments& operator=(const TensorArguments&) = delete;
 
   // Each throws InvalidArgument, naming the tensor, for what cannot be carried.
   TensorRef Source(std::string name, nb::handle object) {
@@ -32,15 +32,15 @@ class Operands {
 
  private:
   TensorRef Read(std::string name, nb::handle object, bool for_writing);
-  // False for what tensorferry._interop must first turn into one of the kinds that this knows.
+  // Returns false if tensorferry._interop must convert the object first.
   bool ReadDirectly(nb::handle object, TensorRef& out, bool for_writing);
   void ReadTorch(nb::handle tensor, TensorRef& out, bool for_writing);
   void* StreamOn(int ordinal, std::string_view name);
 
   nb::handle stream_;
   std::map<int, void*> streams_;  // By device.
-  nb::list kept_;
-  std::shared_ptr<Held> owner_ = std::make_shared<Held>(kept_);
+  nb::list keep_alive_;
+  std::shared_ptr<ObjectRef> owner_ = std::make_shared<ObjectRef>(keep_alive_);
 };
 
 }  // namespace tensorferry::python
