@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -84,3 +85,20 @@ def test_a_stream_goes_on_whole(run_dir, sender, receiver):
         sender.send("receiver", {}, key=str(count))
         assert receiver.recv(timeout=PATIENT).key == str(count)
         count += 1
+
+
+def test_a_deleted_run_dir_is_back_within_two_seconds(run_dir):
+    """A busy machine can delay any one round, so one of ten must be in time.
+
+    Each round starts just after the files were made, and so waits for a whole interval.
+    """
+
+    def seconds_until_back():
+        shutil.rmtree(run_dir)
+        start = time.monotonic()
+        eventually(lambda: files(run_dir) == before)
+        return time.monotonic() - start
+
+    with Endpoint("old"):
+        before = files(run_dir)
+        assert any(seconds_until_back() < 2 for _ in range(10))

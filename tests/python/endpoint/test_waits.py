@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -168,3 +169,51 @@ def test_a_program_that_ends_without_closing_reports_what_it_left_unread(tmp_pat
     read.wait()
     with pytest.raises(tensorferry.PeerLost, match=r"without reading .*'unread'"):
         unread.wait()
+
+
+@pytest.mark.parametrize("call", ["a.send('b', x)", "a.put(x)"])
+def test_ctrl_c_does_not_wait_for_the_copy(tmp_path, call):
+    """Each page of a new mapping faults when it is first read, so faults count what was copied."""
+    code = f"""
+    import mmap, resource, time
+
+    def pages_read(call):
+        while a.stats()["arena_live_slots"]:
+            time.sleep(0.01)
+        source = mmap.mmap(-1, big.nbytes, mmap.MAP_PRIVATE)
+        source.madvise(mmap.MADV_NOHUGEPAGE)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        call(dict(x=source))
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    b.recv()
+    whole = pages_read(lambda x: a.send("b", x))
+    b.recv()
+    interrupted = pages_read(lambda x: interrupt(lambda: {call}))
+    assert interrupted < whole / 2, (interrupted, whole)
+    """
+    run_script(tmp_path, CTRL_C + code)
+
+
+def test_waiting_gets_are_idle(sender, receiver):
+    """A busy machine takes longer to start the gets, so this waits for one idle interval."""
+
+    async def processor_seconds_while_asleep():
+        start = time.process_time()
+        await asyncio.sleep(2)
+        return time.process_time() - start
+
+    async def main():
+        gets = [
+            asyncio.create_task(receiver.get_async("sender", key=str(i), timeout=2 * PATIENT))
+            for i in range(1000)
+        ]
+        await asyncio.sleep(0)
+        deadline = time.monotonic() + PATIENT
+        while (used := await processor_seconds_while_asleep()) >= 0.05:
+            assert time.monotonic() < deadline, used
+        for i in range(1000):
+            sender.put({}, key=str(i))
+        await asyncio.gather(*gets)
+
+    asyncio.run(main())

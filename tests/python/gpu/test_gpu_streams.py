@@ -1,5 +1,6 @@
 """A stream of one GPU never orders a copy on another. These run on the stand-in driver."""
 
+import contextlib
 import ctypes
 import threading
 from types import SimpleNamespace
@@ -107,3 +108,32 @@ def test_without_a_stream_each_gpu_follows_its_own(gpus, sender, receiver, monke
     opened.set()
     message = receiver.recv(timeout=PATIENT)
     np.testing.assert_array_equal([message["0"], message["1"]], [VALUES, VALUES])
+
+
+def test_a_send_from_two_gpus_on_one_stream_is_right_or_refused(gpus, sender, receiver):
+    """The second GPU's default stream has handle 0, as the first's has."""
+    arrays = {str(gpu.ordinal): ArrayOn(gpu, np.zeros_like(VALUES)) for gpu in gpus}
+    own = gpus[0].torch_stream(gpus[0].new_stream())
+    opened = threading.Event()
+    gate = ctypes.CFUNCTYPE(None, POINTER)(lambda _: opened.wait(PATIENT))
+    gpus[0].call("cuLaunchHostFunc", 10000, POINTER(own.cuda_stream), gate, None)
+    copy = tensorferry.copy_tensor(VALUES, arrays["0"], own)
+    try:
+        with contextlib.suppress(tensorferry.InvalidArgument):
+            sender.send("receiver", arrays, stream=gpus[1].torch_stream(0))
+            np.testing.assert_array_equal(receiver.recv(timeout=PATIENT)["0"], VALUES)
+    finally:
+        opened.set()
+        copy.wait(PATIENT)
+
+
+def test_torch_does_not_fill_one_gpu_on_a_stream_of_another(gpus, carry, monkeypatch):
+    """Torch cannot use the stand-in driver, so its part is played here."""
+    out = ArrayOn(gpus[0], np.zeros_like(VALUES))
+    out.to = lambda _: out
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: out)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    with pytest.raises(tensorferry.InvalidArgument, match="its stream is on device 1"):
+        carry(VALUES).torch("cuda", stream=gpus[1].torch_stream(0))

@@ -118,3 +118,12 @@ def test_a_buffer_keeps_only_its_own_pages_of_a_closed_endpoint(allocated):
         ours[:] = 1
     eventually(lambda: allocated() == KEPT)
     assert (ours == 1).all()
+
+
+def test_the_free_pages_of_a_sender_that_has_exited_go_back(receiver, allocated):
+    with Remote("sender", SETTINGS) as sender:
+        send_from_a_large_segment(sender, "receiver")
+        held = receiver.recv(timeout=PATIENT)["x"].numpy()
+        sender.exit()
+    eventually(lambda: allocated() == KEPT)
+    assert (held == 1).all()

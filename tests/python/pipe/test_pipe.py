@@ -260,3 +260,15 @@ def test_a_child_killed_at_any_point_is_eof_and_leaves_nothing(tmp_path, node):
             until(lambda: not used())
         """
     run_script(tmp_path, code, prefix=with_tmpfs(node, "256m"), timeout=PATIENT)
+
+
+def test_a_pipe_sends_the_value_that_a_weight_had_at_the_send():
+    import torch
+
+    weight = torch.nn.Linear(2, 2).weight
+    reader, writer = tensorferry.Pipe(duplex=False)
+    with reader, writer:
+        for number in range(3):
+            weight.detach().fill_(number)
+            writer.send(weight)
+        assert [reader.recv()[0, 0].item() for _ in range(3)] == [0, 1, 2]
