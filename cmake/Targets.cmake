@@ -26,7 +26,7 @@ add_dependencies(lint_inputs tensorferry_wire_sources tensorferry_health_sources
 if(TENSORFERRY_TESTS)
   add_custom_target(library_suites)
   tensorferry_targets(test_targets ${PROJECT_SOURCE_DIR}/tests)
-  set(left_out "bench|cli|install")
+  set(left_out "bench|cli|gateway|install")
   if(TENSORFERRY_SANITIZE STREQUAL "thread")
     string(APPEND left_out "|conformance|fuzz|protocol|simulation")
   endif()

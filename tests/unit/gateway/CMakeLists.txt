@@ -1,0 +1,1 @@
+tensorferry_suite(gateway . LINKS tensorferry_gateway)

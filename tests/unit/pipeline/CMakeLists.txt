@@ -1,0 +1,1 @@
+tensorferry_suite(pipeline . LINKS tensorferry_pipeline)
