@@ -89,8 +89,9 @@ Dispatcher::RoutedRequest::RoutedRequest(Dispatcher& dispatcher,
   replicas.ForgetAllBut(dispatcher.service_.LivePeers());
   const base::Time give_up =
       base::After(base::Clock::now(), dispatcher.service_.config().peer_timeout);
-  if (!Await(dispatcher.replicas_changed_, lock, give_up,
-             [&] { return replicas.FirstUnreadyStage(pipeline) == nullptr; })) {
+  if (!Await(dispatcher.replicas_changed_, lock, give_up, [&]() TF_REQUIRES(dispatcher.mutex_) {
+        return replicas.FirstUnreadyStage(pipeline) == nullptr;
+      })) {
     throw Failure(Code::kUnavailable,
                   fmt::format("stage {} has no ready replica",
                               base::Quote(*replicas.FirstUnreadyStage(pipeline))));
