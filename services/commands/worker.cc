@@ -60,8 +60,8 @@ void ExportSettings(const Config& config) {
     const std::string value = config::Show(setting, config);
     if (value != config::Show(setting, Config()) || has_file ||
         std::getenv(variable.c_str()) != nullptr)
-      ::setenv(variable.c_str(), value.c_str(),
-               1);  // NOLINT(concurrency-mt-unsafe): no other thread reads it.
+      // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread reads it.
+      ::setenv(variable.c_str(), value.c_str(), 1);
   }
 }
 
