@@ -34,38 +34,56 @@ endfunction()
 add_custom_target(mutants)
 file(WRITE ${PROJECT_BINARY_DIR}/mutants.txt "")
 
-tensorferry_mutant(release_frees_earlier_loans simulation *Promises protocol/loans.cc
+# The release rule and the resume rule.
+tensorferry_mutant(release_frees_earlier_loans simulation *Promises channel/shm/loans.cc
                    "outstanding_.lower_bound(range.first)" "outstanding_.begin()")
 tensorferry_mutant(release_never_recalls simulation *Promises protocol/session/session.cc
-                   "host_.Recall(id());" "")
-tensorferry_mutant(resume_skips_an_entry simulation *Promises protocol/session/inbound_stream.cc
-                   "outbox_.Rewind(status.received())" "outbox_.Rewind(status.received() + 1)")
+                   "context_.channels.OnRevoke(id());" "")
+tensorferry_mutant(resume_skips_an_entry simulation *Promises protocol/session/outbox.cc
+                   "std::clamp(status.received()," "std::clamp(status.received() + 1,")
 tensorferry_mutant(resume_takes_entries_after_a_loss simulation *Promises
-                   protocol/session/inbound_stream.cc
-                   "if (entry.seq() != received_ + 1) return;"
-                   "if (entry.seq() <= received_) return;\n  received_ = entry.seq() - 1;")
+                   protocol/session/session.cc
+                   "if (entry.seq() != inbound_.received() + 1) return;"
+                   "if (entry.seq() <= inbound_.received()) return;")
 
-tensorferry_mutant(failed_send_leaves_no_gap simulation *Promises protocol/node.cc
-                   "session.Send(failed);" "")
-tensorferry_mutant(unknown_loss_skips_filters simulation *Promises protocol/node.cc
+# Gaps.
+tensorferry_mutant(failed_send_leaves_no_gap simulation *Promises protocol/request_table.cc
+                   "session.outbox().Send(failed);" "")
+tensorferry_mutant(unknown_loss_skips_filters simulation *Promises protocol/inbox/receive_queue.cc
                    "unknown_losses_.Add(added);" "")
 tensorferry_mutant(close_hides_unread_messages simulation *Promises protocol/inbox/inbox.cc
-                   "if (!entry.letter.gap) visit(entry.letter);" "static_cast<void>(entry), static_cast<void>(visit);")
-
-tensorferry_mutant(non_blocking_send_leaves_no_gap soak 20s endpoint/send/sending.cc
-                   "if (!gone_for_good &&" "if (!deferred_ && !gone_for_good &&")
-tensorferry_mutant(fan_out_leaves_no_gap soak 20s endpoint/send/sending.cc
+                   "if (!entry.message.gap) visit(entry.message);"
+                   "static_cast<void>(entry), static_cast<void>(visit);")
+tensorferry_mutant(non_blocking_send_leaves_no_gap soak 20s endpoint/send/send_call.cc
+                   "if (!gone_for_good &&" "if (blocking_ && !gone_for_good &&")
+tensorferry_mutant(fan_out_leaves_no_gap soak 20s endpoint/send/send_call.cc
                    "if (!gone_for_good &&" "if (!receiver.failure && !gone_for_good &&")
+
+# The three rules of docs/channels.md.
+tensorferry_mutant(uncommitted_offer_leaves_a_gap simulation *Promises
+                   protocol/session/inbound_stream.cc
+                   "// An offer that was never committed was never a message, so it leaves no gap."
+                   "InboundMessage gap{.sender = peer_};
+                    gap.BecomeGap(PeerLost(\"an offer was not committed\"));
+                    listener_.Deliver(std::move(gap));")
+tensorferry_mutant(commit_skips_the_bytes simulation *Promises protocol/session/inbound_stream.cc
+                   "message == nullptr || state != Transfer::State::kComplete" "message == nullptr")
+tensorferry_mutant(read_skips_the_confirmation simulation *Promises
+                   protocol/session/inbound_stream.cc
+                   "if (transfer.result.needs_confirmation)" "if (false)")
+tensorferry_mutant(abort_frees_its_target_at_once simulation *Promises channel/fetcher.cc
+                   "if (!fetch.in_channel) return"
+                   "fetch.choice.channel->Abort(id);\n  return")
 
 if(TARGET gpu_test)
   set(event_wait "driver.call_cuEventSynchronize(event.get())")
-  tensorferry_mutant(describe_skips_the_event gpu *TheDescriptorLeavesOnly* device/cuda/lane.cc
+  tensorferry_mutant(describe_skips_the_event gpu *TheDescriptorLeavesOnly* device/cuda/side_stream.cc
                      ${event_wait} CUDA_SUCCESS)
-  tensorferry_mutant(release_skips_the_event gpu *TheSlotIsReleasedOnly* device/cuda/lane.cc
+  tensorferry_mutant(release_skips_the_event gpu *TheSlotIsReleasedOnly* device/cuda/side_stream.cc
                      ${event_wait} CUDA_SUCCESS)
   tensorferry_mutant(copy_skips_the_callers_stream gpu *TheDescriptorLeavesOnly*
                      device/cuda/cuda_transfer.cc "RecordEvent(*group.context, group.caller)"
                      "RecordEvent(*group.context, nullptr)")
   tensorferry_mutant(caller_skips_the_copy gpu *WorkQueuedAfter* device/cuda/cuda_transfer.cc
-                     "if (later_ != Later::kFollows) return;" "return;")
+                     "if (order_ != StreamOrder::kFollows) return;" "return;")
 endif()

@@ -1,5 +1,7 @@
 #include "config/setting_kinds.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -13,7 +15,6 @@ namespace {
 
 // Each enumerator's name, in its order.
 using Names = std::span<const std::string_view>;
-constexpr std::array<std::string_view, 3> kPathNames = {"shm", "file", "inline"};
 constexpr std::array<std::string_view, 2> kPolicyNames = {"spill", "wait"};
 constexpr std::array<std::string_view, 2> kLaneNames = {"zeromq", "ring"};
 constexpr std::array<std::string_view, 5> kLevelNames = {"debug", "info", "warning", "error",
@@ -42,6 +43,18 @@ bool IsOneOf(std::string_view text, std::initializer_list<std::string_view> word
 }
 
 bool IsNone(std::string_view text) { return IsOneOf(text, {"", "none", "off", "false"}); }
+
+// The words of a list, written with commas or as in YAML.
+std::vector<std::string> SplitList(std::string_view text) {
+  constexpr std::string_view kSeparators = ", []'\"";
+  std::vector<std::string> words;
+  for (std::size_t at = text.find_first_not_of(kSeparators); at != std::string_view::npos;) {
+    const std::size_t end = text.find_first_of(kSeparators, at);
+    words.emplace_back(text.substr(at, end - at));
+    at = text.find_first_not_of(kSeparators, end);
+  }
+  return words;
+}
 
 // A NUL would cut a path short, and other control characters are never meant.
 std::string OneLine(std::string_view text) {
@@ -97,16 +110,23 @@ std::string Device::Show(std::optional<int> index) {
   return index ? std::to_string(*index) : "none";
 }
 
+std::vector<std::string> ListOrAuto::Read(std::string_view text) {
+  return IsOneOf(text, {"auto"}) ? std::vector<std::string>() : SplitList(OneLine(text));
+}
+
+std::string ListOrAuto::Show(const std::vector<std::string>& words) {
+  std::string text;
+  for (const std::string& word : words) text.append(text.empty() ? "" : ",").append(word);
+  return words.empty() ? "auto" : text;
+}
+
 std::vector<Path> Paths::Read(std::string_view text) {
-  constexpr std::string_view kSeparators = ", []'\"";
   std::vector<Path> paths;
-  for (std::size_t at = text.find_first_not_of(kSeparators); at != std::string_view::npos;) {
-    const std::size_t end = text.find_first_of(kSeparators, at);
-    const auto path = Choose<Path>(text.substr(at, end - at), kPathNames);
+  for (const std::string& word : SplitList(text)) {
+    const auto path = Choose<Path>(word, kPathNames);
     if (std::find(paths.begin(), paths.end(), path) == paths.end()) paths.push_back(path);
-    at = text.find_first_not_of(kSeparators, end);
   }
-  if (paths.empty()) Expected("at least one of shm, file and inline", text);
+  if (paths.empty()) Expected(fmt::format("at least one of {}", fmt::join(kPathNames, ", ")), text);
   return paths;
 }
 

@@ -91,6 +91,12 @@ struct Paths {
   static std::string Show(const std::vector<Path>& paths);
 };
 
+struct ListOrAuto {
+  static constexpr std::string_view kName = "LIST";
+  static std::vector<std::string> Read(std::string_view text);
+  static std::string Show(const std::vector<std::string>& words);
+};
+
 struct FullPolicy {
   static constexpr std::string_view kName = "POLICY";
   static OnFull Read(std::string_view text);

@@ -17,6 +17,6 @@ std::unique_ptr<memory::Registrar> MakeCudaRegistrar(int ordinal);
 int CountCudaDevices();
 
 std::unique_ptr<Transfer> PlanCudaTransfer(Direction direction, std::vector<Move> moves,
-                                           Later later);
+                                           StreamOrder later);
 
 }  // namespace tensorferry::device

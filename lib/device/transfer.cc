@@ -13,7 +13,7 @@ constexpr Duration kCheckInterval = std::chrono::milliseconds(50);
 
 }  // namespace
 
-void Waiting::Until(std::uint64_t bytes, const std::function<bool(base::Time)>& ready) const {
+void WaitLimit::Until(std::uint64_t bytes, const std::function<bool(base::Time)>& ready) const {
   base::Time now = base::Clock::now();
   const Duration at_one_gigabyte_a_second(bytes);
   const base::Time end = std::max(deadline, now + kLeastCopyTime + at_one_gigabyte_a_second);
@@ -29,7 +29,7 @@ void Waiting::Until(std::uint64_t bytes, const std::function<bool(base::Time)>& 
 }
 
 void Transfer::Launch(std::byte* block, const std::shared_ptr<Completion>& completion,
-                      const Waiting& waiting) {
+                      const WaitLimit& waiting) {
   try {
     Start(block, completion, waiting);
   } catch (...) {
@@ -40,7 +40,7 @@ void Transfer::Launch(std::byte* block, const std::shared_ptr<Completion>& compl
 }
 
 std::unique_ptr<Transfer> Transfer::Plan(Direction direction, std::vector<Move> moves,
-                                         Later later) {
+                                         StreamOrder later) {
   return PlanCudaTransfer(direction, std::move(moves), later);
 }
 

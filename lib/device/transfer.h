@@ -17,7 +17,7 @@ namespace tensorferry::device {
 enum class Direction : std::uint8_t { kToHost, kToDevice };
 
 // Whether work that is queued later on a tensor's stream waits for the copy.
-enum class Later : std::uint8_t { kRunsFreely, kFollows };
+enum class StreamOrder : std::uint8_t { kRunsFreely, kFollows };
 
 // One tensor on a GPU, and where it lies, dense, in a block of host memory.
 struct Move {
@@ -29,7 +29,7 @@ struct Move {
 };
 
 // How long a transfer waits for a GPU.
-struct Waiting {
+struct WaitLimit {
   // Calls `ready`, which may wait until the time that it is given, until it returns true. Throws
   // Timeout at the deadline, but always allows enough time to copy `bytes`, because the deadline is
   // meant for the caller's stream and not for the copy.
@@ -45,7 +45,7 @@ class Transfer {
  public:
   // Checks the tensors' addresses, and marks the present end of their streams: the copies follow
   // that work. Throws InvalidArgument, DeviceError, or ConfigError without a driver or the device.
-  static std::unique_ptr<Transfer> Plan(Direction direction, std::vector<Move> moves, Later later);
+  static std::unique_ptr<Transfer> Plan(Direction direction, std::vector<Move> moves, StreamOrder later);
 
   virtual ~Transfer() = default;
 
@@ -53,11 +53,11 @@ class Transfer {
   // where it runs out of bounce buffers or side streams. If it throws, some of the copies may be
   // running.
   void Launch(std::byte* block, const std::shared_ptr<Completion>& completion,
-              const Waiting& waiting);
+              const WaitLimit& waiting);
 
  private:
   virtual void Start(std::byte* block, const std::shared_ptr<Completion>& completion,
-                     const Waiting& waiting) = 0;
+                     const WaitLimit& waiting) = 0;
 };
 
 // The figures of the whole process.

@@ -14,7 +14,7 @@ std::unique_ptr<memory::Registrar> MakeCudaRegistrar(int) { throw ConfigError(kN
 int CountCudaDevices() { throw ConfigError(kNoCuda); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
-std::unique_ptr<Transfer> PlanCudaTransfer(Direction, std::vector<Move>, Later) {
+std::unique_ptr<Transfer> PlanCudaTransfer(Direction, std::vector<Move>, StreamOrder) {
   throw ConfigError(kNoCuda);
 }
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "endpoint/tensors/buffer_state.h"
-#include "memory/staging.h"
 #include "protocol/messages.h"
 #include "tensorferry/endpoint.h"
 
@@ -15,13 +14,17 @@ namespace tensorferry::internal {
 
 struct MessageBody {
   std::shared_ptr<const Peer> sender;
-  protocol::Parcel parcel;
-  Path path = Path::kInline;
+  std::shared_ptr<const protocol::MessageHeader> header;
+  protocol::Region payload;
+  Path path{};
   bool writable = false;
 };
 
 struct Access {
-  static Core& CoreOf(const Endpoint& endpoint) { return endpoint.core(); }
+  static const std::shared_ptr<Engine>& EngineOf(const Endpoint& endpoint) {
+    endpoint.engine();  // Throws if it has been moved from.
+    return endpoint.engine_;
+  }
   static Message MakeMessage(MessageBody body);
   static Message WithMeta(const Message& message, std::string meta);
   static Tensor MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index);
@@ -31,11 +34,8 @@ struct Access {
     return tensor.body_;
   }
   static BufferState& StateOf(const Buffer& buffer) { return *buffer.state_; }
-  static Delivery MakeDelivery(std::shared_ptr<Core> core, std::shared_ptr<DeliveryState> state);
+  static Delivery MakeDelivery(std::shared_ptr<Engine> engine, std::shared_ptr<DeliveryState> state);
 };
 
-inline protocol::Payload PayloadOf(const std::shared_ptr<memory::Slot>& slot) {
-  return slot ? protocol::Payload{slot, slot->data, slot->size} : protocol::Payload();
-}
 
 }  // namespace tensorferry::internal

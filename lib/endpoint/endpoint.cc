@@ -4,171 +4,172 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "endpoint/core.h"
+#include "endpoint/access.h"
+#include "endpoint/engine.h"
 #include "endpoint/receive/receiving.h"
-#include "endpoint/reporting/reporting.h"
-#include "endpoint/send/sending.h"
-#include "endpoint/send/source.h"
 #include "endpoint/tickets/ticket_call.h"
-#include "endpoint/tickets/ticketing.h"
 
 namespace tensorferry {
 namespace {
 
-using internal::Engine;
-using Section = internal::EventLoop::Section;
+using internal::EventLoop;
+using internal::ReceiveContext;
+using internal::TicketCall;
 
-void CloseAndLog(const std::shared_ptr<internal::Core>& core) {
-  if (const auto failure = core ? core->Close({}) : std::nullopt) {
+void CloseAndLog(const std::shared_ptr<internal::Engine>& engine) {
+  if (const auto failure = engine ? engine->Close({}) : std::nullopt) {
     base::Log(LogLevel::kError, "{} closed with a failure that nobody has seen: {}",
-              base::Quote(core->self().name), failure->what());
+              base::Quote(engine->self().name), failure->what());
   }
 }
 
 }  // namespace
 
 Endpoint::Endpoint(std::string name, const Config& config)
-    : core_(base::MakeProcessBound<internal::Core>(std::move(name), config)) {}
+    : engine_(base::MakeProcessBound<internal::Engine>(std::move(name), config)) {}
 
 Endpoint::Endpoint(Endpoint&& other) noexcept = default;
 
 Endpoint& Endpoint::operator=(Endpoint&& other) noexcept {
-  if (this != &other) CloseAndLog(std::exchange(core_, std::move(other.core_)));
+  if (this != &other) CloseAndLog(std::exchange(engine_, std::move(other.engine_)));
   return *this;
 }
 
-Endpoint::~Endpoint() { CloseAndLog(core_); }
+Endpoint::~Endpoint() { CloseAndLog(engine_); }
 
-internal::Core& Endpoint::core() const {
-  if (!core_) throw Closed("this endpoint has been moved from");
-  return *core_;
+internal::Engine& Endpoint::engine() const {
+  if (!engine_) throw Closed("this endpoint has been moved from");
+  return *engine_;
 }
 
-const std::string& Endpoint::name() const { return core().self().name; }
+const std::string& Endpoint::name() const { return engine().self().name; }
 
-const std::string& Endpoint::address() const { return core().self().address; }
+const std::string& Endpoint::address() const { return engine().self().address; }
 
 Delivery Endpoint::Send(const Target& to, TensorList tensors, const SendOptions& options) {
-  return core().Counted([&](Engine& engine) {
-    return internal::Access::MakeDelivery(core_,
-                                          internal::Send(engine, {&to, 1}, tensors, options));
-  });
+  auto& context = engine().sending();
+  return internal::Access::MakeDelivery(engine_, engine_->Counted([&] {
+    return internal::Send(context, {&to, 1}, tensors, options);
+  }));
 }
 
 Delivery Endpoint::SendToAll(const std::vector<Target>& to, TensorList tensors,
                              const SendOptions& options) {
-  return core().Counted([&](Engine& engine) {
-    return internal::Access::MakeDelivery(core_, internal::Send(engine, to, tensors, options));
-  });
+  auto& context = engine().sending();
+  return internal::Access::MakeDelivery(
+      engine_, engine_->Counted([&] { return internal::Send(context, to, tensors, options); }));
 }
 
 Message Endpoint::Recv(const RecvOptions& options) {
-  return core().Counted([&](Engine& engine) {
-    const base::Time deadline = options.timeout ? engine.Deadline(options.timeout) : base::kNever;
-    return internal::RecvWait(engine, options, !options.timeout).Await(deadline);
+  ReceiveContext& context = engine().receiving();
+  return engine_->Counted([&] {
+    return internal::RecvWait(context, options, !options.timeout)
+        .Await(options.timeout ? context.state.Deadline(options.timeout) : base::kNever);
   });
 }
 
 std::optional<Message> Endpoint::TryRecv(const RecvOptions& options) {
-  return core().Counted([&](Engine& engine) {
-    return internal::RecvWait(engine, options, false)
-        .Poll(engine.Deadline(options.timeout.value_or(Duration::zero())));
+  ReceiveContext& context = engine().receiving();
+  return engine_->Counted([&] {
+    return internal::RecvWait(context, options, false)
+        .Poll(context.state.Deadline(options.timeout.value_or(Duration::zero())));
   });
 }
 
 Buffer Endpoint::Empty(std::vector<std::int64_t> shape, DType dtype,
                        std::optional<Duration> timeout) {
-  return core().Counted([&](Engine& engine) {
-    return internal::MakeEmpty(engine, std::move(shape), dtype, engine.Deadline(timeout));
+  auto& context = engine().sending();
+  return engine_->Counted([&] {
+    return context.stager.MakeEmpty(std::move(shape), dtype, context.state.Deadline(timeout));
   });
 }
 
 std::string Endpoint::Put(TensorList tensors, const PutOptions& options) {
-  return core().Counted([&](Engine& engine) { return internal::Put(engine, tensors, options); });
+  return engine().Counted([&] { return internal::Put(engine_->ticketing(), tensors, options); });
 }
 
 Message Endpoint::Get(std::string_view ticket, const GetOptions& options) {
-  return core().Counted([&](Engine& engine) {
-    return internal::TicketCall(engine, ticket, {.select = options.select})
-        .Await(engine.Deadline(options.timeout));
+  ReceiveContext& context = engine().receiving();
+  return engine_->Counted([&] {
+    return TicketCall(context, ticket, {.select = options.select})
+        .Await(context.state.Deadline(options.timeout));
   });
 }
 
 Message Endpoint::Get(const Target& owner, std::string_view key, const GetOptions& options) {
-  return core().Counted([&](Engine& engine) {
-    return internal::TicketCall(engine, owner, {.key = std::string(key), .select = options.select})
-        .Await(engine.Deadline(options.timeout));
+  ReceiveContext& context = engine().receiving();
+  return engine_->Counted([&] {
+    return TicketCall(context, owner, {.key = std::string(key), .select = options.select})
+        .Await(context.state.Deadline(options.timeout));
   });
 }
 
 std::optional<Message> Endpoint::TryGet(const Target& owner, std::string_view key,
                                         const GetOptions& options) {
-  return core().Counted([&](Engine& engine) {
-    return internal::TicketCall(
-               engine, owner, {.key = std::string(key), .select = options.select, .at_once = true})
-        .AwaitIfPut(engine.Deadline(options.timeout));
+  ReceiveContext& context = engine().receiving();
+  return engine_->Counted([&] {
+    return TicketCall(context, owner,
+                      {.key = std::string(key), .select = options.select, .at_once = true})
+        .AwaitIfPut(context.state.Deadline(options.timeout));
   });
 }
 
 void Endpoint::Renew(std::string_view ticket, std::optional<Duration> ttl,
                      std::optional<Duration> timeout) {
-  core().Counted([&](Engine& engine) { internal::Renew(engine, ticket, ttl, timeout); });
+  engine().Counted([&] { internal::Renew(engine_->ticketing(), ticket, ttl, timeout); });
 }
 
 void Endpoint::Drop(std::string_view ticket, std::optional<Duration> timeout) {
-  core().Counted([&](Engine& engine) { internal::Drop(engine, ticket, timeout); });
+  engine().Counted([&] { internal::Drop(engine_->ticketing(), ticket, timeout); });
 }
 
 void Endpoint::Cancel(const std::string& request_id) {
-  core().Counted([&](Engine& engine) {
+  engine().Counted([&] {
     if (request_id.empty()) throw InvalidArgument("a cancel needs a request_id");
     protocol::CheckName("request_id", request_id);
-    const Section section(engine.reactor());
-    engine.RequirePhase();
-    engine.node().Cancel(request_id);
+    engine_->Cancel(request_id);
   });
 }
 
 std::size_t Endpoint::Discard(const std::string& request_id) {
-  return core().Counted([&](Engine& engine) {
-    const Section section(engine.reactor());
-    engine.RequirePhase();
-    return engine.node().Discard(request_id);
+  ReceiveContext& context = engine().receiving();
+  return engine_->Counted([&] {
+    const EventLoop::Lock lock(context.loop);
+    context.state.RequirePhase();
+    return context.queue.Discard(request_id);
   });
 }
 
 void Endpoint::Flush(std::optional<Duration> timeout) {
-  Engine& engine = core().engine();
-  Section section(engine.reactor());
-  engine.RequirePhase();
-  if (const auto failure = engine.Flush(section, engine.Deadline(timeout))) failure->Raise();
+  auto& context = engine().sending();
+  EventLoop::Lock lock(context.loop);
+  context.state.RequirePhase();
+  if (const auto failure = internal::Flush(context, lock, context.state.Deadline(timeout)))
+    failure->Raise();
 }
 
 void Endpoint::Close(std::optional<Duration> timeout) {
-  const auto core = core_;  // A callback may destroy this endpoint meanwhile.
-  if (const auto failure = core ? core->Close(timeout) : std::nullopt) failure->Raise();
+  const auto engine = engine_;  // A callback may destroy this endpoint meanwhile.
+  if (const auto failure = engine ? engine->Close(timeout) : std::nullopt) failure->Raise();
 }
 
-std::vector<PeerStatus> Endpoint::peers() const { return internal::ListPeers(core().engine()); }
+std::vector<PeerStatus> Endpoint::peers() const { return ListPeers(engine().reporting()); }
 
-int Endpoint::fileno() const {
-  Engine& engine = core().engine();
-  const Section section(engine.reactor());
-  return engine.InboxDescriptor();
-}
+int Endpoint::fileno() const { return engine().InboxDescriptor(); }
 
 void Endpoint::OnChange(std::function<void()> wake) const {
-  Section(core().engine().reactor()).OnChange(std::move(wake));
+  EventLoop::Lock lock(engine().receiving().loop);
+  lock.OnChange(std::move(wake));
 }
 
 std::map<std::string, double> Endpoint::stats() const {
-  return metrics::Flatten(internal::TakeSnapshot(core().engine()));
+  return metrics::Flatten(TakeSnapshot(engine().reporting()));
 }
 
 std::string Endpoint::metrics_text() const {
-  return metrics::Render(internal::TakeSnapshot(core().engine()));
+  return metrics::Render(TakeSnapshot(engine().reporting()));
 }
 
-std::string Endpoint::metrics_address() const { return core().metrics_address(); }
+std::string Endpoint::metrics_address() const { return engine().metrics_address(); }
 
 }  // namespace tensorferry

@@ -7,16 +7,16 @@
 #include <utility>
 
 #include "base/text.h"
+#include "channel/registry.h"
 #include "device/registration.h"
+#include "endpoint/peers/peer_log.h"
 #include "transport/address.h"
 
 namespace tensorferry::internal {
 namespace {
 
 // How long Close waits for peers to answer its goodbye, which carries the last acknowledgements.
-constexpr Duration kGoodbye = std::chrono::milliseconds(500);
-
-constexpr Duration kAttentionSpan = std::chrono::milliseconds(1);
+constexpr Duration kGoodbyeWait = std::chrono::milliseconds(500);
 
 constexpr Duration kThreadRetry = std::chrono::milliseconds(50);
 
@@ -42,188 +42,211 @@ protocol::Profile ProfileOf(const Peer& self, const Config& config) {
 Engine::Engine(std::string name, const Config& config)
     : config_(Applied(config)),
       presence_(std::in_place, std::move(name), config_),
-      node_(ProfileOf(presence_->self(), config_), config_.ttl, *this, base::Clock::now()),
-      staging_(config_, self().name, run_dir(), transport::InstanceStem(self().instance),
-               [this](std::uint64_t segment) { Retire(segment); }),
-      duplex_staging_(config_, staging_, [this] {
-        const EventLoop::Section section(reactor_);
-        ++counters_.fallbacks["two_way"];
-      }) {
-  const auto on_malformed = [this](protocol::PeerId from, std::string_view why) {
-    const PeerTable::Entry* entry = directory_.Find(from);
-    Refuse(entry != nullptr ? base::Quote(entry->peer.name) : "a stranger", why);
-  };
-  handoffs_.emplace(*presence_, reactor_.poller(), node_, staging_, on_malformed);
-  switchboard_.emplace(*presence_, reactor_.poller(), node_, on_malformed);
-  window_.emplace(*this);
+      profile_(ProfileOf(self(), config_)),
+      staging_(config_, self().name, presence_->run_dir(), transport::InstanceStem(self().instance),
+               [this](std::uint64_t segment) {
+                 const EventLoop::Lock lock(loop_);
+                 if (state_.phase < Phase::kStopping) channels_.OnSegmentRetired(segment);
+               }),
+      duplex_staging_(config_, staging_,
+                      [this] {
+                        const EventLoop::Lock lock(loop_);
+                        environment_.CountFallback("two_way", 1);
+                      }),
+      environment_(state_, loop_, task_queues_, duplex_staging_, peers_, counters_),
+      node_(profile_, config_.ttl, *this, channels_, base::Clock::now()),
+      rings_(node_.sessions, MalformedHandler()),
+      channels_(profile_, environment_),
+      stager_(state_, duplex_staging_, task_queues_, StartChannels()),
+      reporting_{state_, loop_, staging_, counters_, peers_, channels_, node_},
+      report_server_(std::in_place, reporting_, *presence_, task_queues_),
+      zmq_(std::in_place, *presence_, loop_.poller(), node_.sessions, MalformedHandler()),
+      transports_{&rings_, &*zmq_},
+      finder_(state_, node_.sessions, peers_, channels_, *zmq_, presence_->run_dir()),
+      offerer_(channels_, node_.sessions, duplex_staging_, counters_),
+      send_order_(state_, finder_, peers_, node_.sessions, node_.requests),
+      sending_{state_,  loop_,     task_queues_,   stager_,        counters_,   offerer_,
+               finder_, channels_, node_.sessions, node_.requests, send_order_, deliveries_},
+      receiving_{state_,         loop_,          finder_,             peers_,
+                 node_.sessions, node_.requests, node_.receive_queue, node_.ticket_calls},
+      ticketing_{state_,  loop_,     task_queues_,   stager_,       offerer_,            receiving_,
+                 finder_, channels_, node_.requests, node_.tickets, node_.ticket_replies} {
   if (config_.cuda_device) device::StartRegistration(*config_.cuda_device);
   if (config_.arena_max) staging_.Warm();
-  reactor_.Start(*this, config_.lane == Lane::kRing ? config_.spin : Duration::zero());
+  try {
+    loop_.Start(*this, config_.lane == Lane::kRing ? config_.spin : Duration::zero());
+    if (config_.metrics_listen.empty()) return;
+    exporter_.emplace(config_.metrics_listen,
+                      metrics::Probes{.snapshot = [this] { return TakeSnapshot(reporting_); },
+                                      .healthy = [this] { return loop_.IsAlive(); },
+                                      .ready = [this] { return state_.phase == Phase::kOpen; }});
+    metrics_address_ = exporter_->address();
+  } catch (...) {
+    Stop(base::Clock::now());
+    throw;
+  }
 }
 
-Engine::~Engine() { Close(base::Clock::now()); }
+Engine::~Engine() { Close(Duration::zero()); }
 
-void Engine::RequirePhase(Phase latest) const {
-  if (phase_ > latest)
-    throw Closed(fmt::format("the endpoint {} is closed", base::Quote(self().name)));
+// No other thread is there yet.
+const channel::Route& Engine::StartChannels() {
+  const auto make = [this](channel::Host& host) TF_NO_THREAD_SAFETY_ANALYSIS {
+    return channel::MakeChannels({host, config_, loop_.poller(), *presence_, staging_, rings_});
+  };
+  channels_.Start(node_.sessions, make, config_.channels);
+  return channels_.own_route();
 }
 
-base::Time Engine::Deadline(std::optional<Duration> timeout) const {
-  return base::After(base::Clock::now(), timeout.value_or(config_.send_timeout));
+transport::OnPeerMalformed Engine::MalformedHandler() {
+  return [this](protocol::PeerId from, std::string_view why) TF_LOCKED { OnMalformed(from, why); };
+}
+
+Engine& Engine::Own() {
+  if (!fork_stamp_.inherited()) return *this;
+  throw Closed(fmt::format(
+      "the endpoint {} belongs to the parent of this forked process, which must make its own",
+      base::Quote(self().name)));
 }
 
 EventLoop::Step Engine::Advance() {
-  const base::Time now = node_.now();
-  const bool attended = now < attended_until_;
-  const bool ring_has_more = handoffs_->ReadRings(!attended);
-  if (now >= node_.next_tick()) node_.Tick();
-  const bool switchboard_asks = switchboard_->TakeTickRequest();
-  if (handoffs_->TakeTickRequest() || switchboard_asks || now >= links_due_) {
-    links_due_ = handoffs_->Tick();
-    links_due_ = std::min(links_due_, switchboard_->Tick());
+  EventLoop::Step step;
+  for (transport::Transport* transport : transports_) {
+    const transport::Transport::Progress progress = transport->Advance();
+    step.more = step.more || progress.more;
+    step.next = std::min(step.next, progress.next);
   }
-  if (phase_ < Phase::kStopping) send_order_.SendGaps();
-  const bool more = node_.Drain();
-  const base::Time strands_due = task_queues_.StartMissing() ? base::kNever : now + kThreadRetry;
+  step.more = channels_.Advance() || step.more;
+  if (state_.phase < Phase::kStopping) step.next = std::min(step.next, send_order_.Advance());
+  step.more = node_.coordinator.Advance() || step.more || zmq_->has_work();
+  if (!task_queues_.StartMissing()) step.next = std::min(step.next, node_.context.now + kThreadRetry);
+  step.next = std::min({step.next, channels_.next_tick(), node_.context.next_tick});
 
-  const bool readable = !node_.inbox().empty() || phase_ != Phase::kOpen;
+  const bool readable = !node_.receive_queue.inbox().empty() || state_.phase != Phase::kOpen;
   if (inbox_event_ && std::exchange(inbox_event_set_, readable) != readable) {
     eventfd_t ignored = 0;
     readable ? ::eventfd_write(inbox_event_.get(), 1)
              : ::eventfd_read(inbox_event_.get(), &ignored);
   }
-  return {.changed = std::exchange(seen_activity_, node_.activity()) != node_.activity(),
-          .more = more || ring_has_more,
-          .next = std::min({attended ? attended_until_ : base::kNever, links_due_, strands_due,
-                            node_.next_tick()})};
+  step.changed = std::exchange(seen_activity_, node_.context.activity) != node_.context.activity;
+  return step;
 }
 
-// While callers spin, and for a moment after, peers ring no bell: a caller that is between two
-// receives would otherwise lose its message to the progress thread, at the cost of two wake-ups.
-EventLoop::Driver::Rings Engine::Attend(bool attends) {
-  attends = attends && handoffs_->rings();
-  attended_until_ = attends ? node_.now() + config_.spin + kAttentionSpan : base::Time::min();
-  return attends ? handoffs_->rings() : nullptr;
+void Engine::Transmit(protocol::PeerId to, const pb::Frame& frame, const protocol::Region* bytes) {
+  for (transport::Transport* transport : transports_) {
+    if (transport->Send(to, frame, bytes)) return;
+  }
+}
+
+void Engine::OnPeer(const protocol::Profile& profile, protocol::PeerState state,
+                    std::string_view why) {
+  const protocol::PeerId id = profile.peer.instance;
+  if (state == protocol::PeerState::kOpening) {
+    return peers_.Add({.peer = profile.peer,
+                       .same_node = channels_.Connect(profile).same_node,
+                       .changed = node_.context.now});
+  }
+  const PeerTable::Entry& entry = *peers_.Find(id);
+  const channel::Route& route = *channels_.RouteTo(id);
+  if (state == protocol::PeerState::kUp && entry.up_since == 0) {
+    for (const std::string& reason : route.reasons) environment_.CountFallback(reason, 1);
+  }
+  LogPeerChange(state_, entry, route, state, why);
+  peers_.Update(id, state, why, node_.context.now);
+  if (state != protocol::PeerState::kGone) return;
+  channels_.Disconnect(id);
+  for (transport::Transport* transport : transports_) transport->Forget(id);
+}
+
+void Engine::OnReceived(const protocol::InboundMessage& message) {
+  counters_.of(message.path).received_bytes += message.header->layout.nbytes();
+}
+
+void Engine::OnLateFailure(const protocol::EntryId& message, const Error& error) {
+  counters_.Count(error.code());
+  deliveries_.OnLateFailure(message, error);
+}
+
+void Engine::Cancel(const std::string& request_id) {
+  const EventLoop::Lock lock(Own().loop_);
+  state_.RequirePhase();
+  node_.coordinator.Cancel(request_id);
 }
 
 int Engine::InboxDescriptor() {
+  const EventLoop::Lock lock(Own().loop_);
   if (!inbox_event_) {
-    RequirePhase();
+    state_.RequirePhase();
     inbox_event_ = io::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
     io::RequireResource(static_cast<bool>(inbox_event_), "make an eventfd");
   }
   return inbox_event_.get();
 }
 
-protocol::Session* Engine::Usable(protocol::PeerId peer) {
-  protocol::Session* session = node_.Find(peer);
-  const bool up = session != nullptr && session->state() == protocol::PeerState::kUp;
-  return up && !handoffs_->HasHungUp(peer) ? session : nullptr;
+Reachability Engine::ReachabilityOf(protocol::PeerId peer) {
+  const EventLoop::Lock lock(Own().loop_);
+  if (state_.phase == Phase::kClosed) return Reachability::kLost;
+  if (finder_.Usable(peer) != nullptr)
+    return zmq_->IsConnected(peer) ? Reachability::kConnected : Reachability::kCutOff;
+  const protocol::Session* session = node_.sessions.Find(peer);
+  const bool is_lost = session != nullptr && session->state() == protocol::PeerState::kLost;
+  return is_lost ? Reachability::kLost : Reachability::kUnknown;
 }
 
-protocol::Post Engine::Address(protocol::PeerId to, protocol::Parcel parcel,
-                               const memory::Slot* slot, bool exclusive, base::Time started,
-                               protocol::OnOutcome on_outcome) {
-  const Path path = slot == nullptr
-                        ? Path::kInline
-                        : directory_.Find(to)->route.PathFrom(slot->tier).value_or(Path::kInline);
-  if (slot != nullptr && slot->use.kind != "ticket")
-    slot->use = {"sent", parcel.contents->request_id, to};
-  protocol::Post post{.may_embed = slot == nullptr};
-  if (path != Path::kInline) {
-    post.loan = handoffs_->Lend(to, *slot, std::exchange(parcel.payload, {}), exclusive);
-  }
-  const bool is_pulled =
-      path == Path::kInline && slot != nullptr && slot->tier == memory::Tier::kArena;
-  const auto unpulled = static_cast<std::int64_t>(is_pulled ? slot->size : 0);
-  if (is_pulled) duplex_staging_.AddUnpulled(unpulled);
-  post.on_outcome = [this, path, started, unpulled, bytes = parcel.contents->layout.nbytes(),
-                     then = std::move(on_outcome)](const std::optional<Error>& failure) {
-    if (unpulled != 0) duplex_staging_.AddUnpulled(-unpulled);
-    if (failure) {
-      counters_.Count(*failure);
-    } else {
-      counters_.of(path).sent_bytes += bytes;
-      counters_.of(path).transfers.Observe(node_.now() - started);
-    }
-    if (then) then(failure);
-  };
-  post.parcel = std::move(parcel);
-  return post;
+std::optional<Error> Engine::Close(std::optional<Duration> timeout) {
+  if (fork_stamp_.inherited()) return std::nullopt;
+  auto failure = Stop(state_.Deadline(timeout));
+  const base::MutexLock lock(exporter_mutex_);
+  exporter_.reset();
+  return failure;
 }
 
-void Engine::Retire(std::uint64_t segment) {
-  const EventLoop::Section section(reactor_);
-  if (phase_ >= Phase::kStopping) return;
-  for (const auto& [peer, lender] : handoffs_->lenders()) lender->Retire(segment);
-}
-
-void Engine::Refuse(std::string_view from, std::string_view why) {
-  counters_.Count(Corrupt(""));
-  if (refusal_log_.Allow())
-    base::Log(LogLevel::kWarning, "{} refused input from {}: {}", base::Quote(self().name), from,
-              why);
-}
-
-std::optional<Error> Engine::Flush(EventLoop::Section& section, base::Time deadline) {
-  const std::uint64_t last = deliveries_.last_id();
-  std::string slow;
-  const bool done = section.WaitUntil(deadline, [&] {
-    if (deliveries_.AllDoneThrough(last)) return true;
-    for (const auto& [id, session] : node_.sessions()) {
-      if (session->has_unsettled()) session->RequestAck();
-    }
-    return false;
-  });
-  if (done) return deliveries_.TakeUnseen();
-  for (const auto& [id, session] : node_.sessions()) {
-    if (session->has_unsettled() && slow.size() < kKiB)
-      slow += (slow.empty() ? ", waiting for " : ", ") + base::Quote(session->peer().name);
-  }
-  return Timeout(fmt::format("{} still has {} sends under way{}", base::Quote(self().name),
-                             deliveries_.pending(), slow));
-}
-
-std::optional<Error> Engine::Close(base::Time deadline) {
+std::optional<Error> Engine::Stop(base::Time deadline) {
   std::optional<Error> failure;
   {
-    EventLoop::Section section(reactor_);
-    if (phase_ != Phase::kOpen) {
+    EventLoop::Lock lock(loop_);
+    if (state_.phase != Phase::kOpen) {
       // The first to close waits for the callbacks, so they cannot wait for it.
-      section.WaitUntil(deadline,
-                        [&] { return phase_ == Phase::kClosed || task_queues_.IsCalledByTask(); });
+      lock.WaitUntil(deadline, [&] {
+        return state_.phase == Phase::kClosed || task_queues_.IsCalledByTask();
+      });
       return std::nullopt;
     }
-    phase_ = Phase::kFlushing;
-    section.Changed();
-    failure = Flush(section, deadline);
+    state_.phase = Phase::kFlushing;
+    lock.Changed();
+    failure = Flush(sending_, lock, deadline);
 
-    phase_ = Phase::kStopping;
-    section.Changed();
-    switchboard_->StopGreeting();
-    send_order_.GiveUp(Closed(fmt::format("{} closed first", base::Quote(self().name))));
-    if (const std::size_t unread = node_.inbox().messages()) {
+    state_.phase = Phase::kStopping;
+    lock.Changed();
+    zmq_->StopGreeting();
+    const bool owes_gaps =
+        send_order_.GiveUp(Closed(fmt::format("{} closed first", base::Quote(self().name))));
+    const std::size_t unread = node_.receive_queue.inbox().messages();
+    if (unread != 0) {
       base::Log(LogLevel::kInfo, "{} closes with {} messages unread", base::Quote(self().name),
                 unread);
     }
-    node_.SayBye();
-    section.WaitUntil(std::min(deadline, section.now() + kGoodbye),
-                      [&] { return node_.sessions().empty(); });
-    node_.Close();
+    node_.coordinator.SayBye();
+    // News of a loss must get out, however short the timeout.
+    const base::Time until = lock.now() + kGoodbyeWait;
+    lock.WaitUntil(owes_gaps || unread != 0 ? until : std::min(deadline, until),
+                   [&]() TF_LOCKED { return node_.sessions.all().empty(); });
+    node_.coordinator.Close();
   }
-  reactor_.Stop();
-  // Before the loans end with their sockets: from here on, nothing that a peer may still be
+  loop_.Stop();
+  // Before the loans end with their channel: from here on, nothing that a peer may still be
   // reading can be handed out again.
   staging_.Close();
   task_queues_.Finish();
 
-  EventLoop::Section section(reactor_);
-  window_.reset();
-  switchboard_.reset();
-  handoffs_.reset();
+  EventLoop::Lock lock(loop_);
+  report_server_.reset();
+  zmq_.reset();
+  channels_.Stop();
+  rings_.Advance();  // This lets go of the rings, whose ends have gone with the channels.
   presence_.reset();
-  phase_ = Phase::kClosed;
-  section.Changed();
+  state_.phase = Phase::kClosed;
+  lock.Changed();
   auto late = deliveries_.TakeUnseen();
   if (!failure) return late;
   if (!late) return failure;

@@ -1,143 +1,116 @@
 #pragma once
 
-#include <algorithm>
-#include <atomic>
-#include <cstdint>
+#include <array>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <string>
 
-#include "base/log.h"
-#include "channel/shm/shm_channel.h"
-#include "endpoint/duplex_staging.h"
-#include "endpoint/event_loop.h"
-#include "endpoint/peers/peer_table.h"
-#include "endpoint/reporting/counters.h"
+#include "base/fork.h"
+#include "endpoint/channel_environment.h"
 #include "endpoint/reporting/report_server.h"
-#include "endpoint/send/deliveries.h"
-#include "endpoint/send/send_order.h"
-#include "endpoint/tensors/parallel_copier.h"
-#include "io/task_queues.h"
-#include "memory/staging.h"
-#include "protocol/node.h"
-#include "tensorferry/endpoint.h"
-#include "transport/presence.h"
-#include "transport/zmq/zmq_transport.h"
+#include "endpoint/send/sending.h"
+#include "endpoint/service_access.h"
+#include "endpoint/tickets/ticketing.h"
+#include "metrics/exporter.h"
 
 namespace tensorferry::internal {
 
-// The running parts of an endpoint, wired together. The calls are built on it (sending.h,
-// receiving.h, ticketing.h); its side of protocol::Host is in engine_host.cc.
-//
-// Unless marked otherwise, a member needs a EventLoop::Section.
+// All that an Endpoint and its Deliveries share. It makes the parts, wires them together, passes
+// events between them, and closes them in order. Each family of calls gets only its own context.
 class Engine : private protocol::Host, private EventLoop::Driver {
  public:
-  enum class Phase : std::uint8_t {
-    kOpen,
-    kFlushing,  // No new calls, but sends that were accepted go on.
-    kStopping,
-    kClosed,
-  };
-
-  // These need no section.
   Engine(std::string name, const Config& config);
   ~Engine() override;
-  // Returns the failure that Close must throw.
-  std::optional<Error> Close(base::Time deadline);
-  const Config& config() const { return config_; }
-  const Peer& self() const { return node_.self().peer; }
-  protocol::PathSet own_paths() const { return node_.self().paths; }
-  EventLoop& reactor() { return reactor_; }
-  io::TaskQueues& task_queues() { return task_queues_; }
-  memory::Staging& staging() { return staging_; }
-  DuplexStaging& duplex_staging() { return duplex_staging_; }
-  void KeepRoomForSends() { duplex_staging_.KeepRoomForSends(); }
-  // How much meta and tables the tickets may hold, and so may the sends that wait to be staged.
-  std::uint64_t descriptor_limit() const { return std::max(config_.heap_max, 32 * kMiB); }
-  Phase phase() const { return phase_; }
-  // Throws Closed if the endpoint is past `latest`.
-  void RequirePhase(Phase latest = Phase::kOpen) const;
-  base::Time Deadline(std::optional<Duration> timeout) const;
 
-  protocol::Node& node() { return node_; }
-  PeerTable& directory() { return directory_; }
-  ParallelCopier& copier() { return copier_; }
-  Deliveries& deliveries() { return deliveries_; }
-  SendOrder& send_order() { return send_order_; }
-  Counters& counters() { return counters_; }
-  // These three last until kClosed.
-  const io::RunDir& run_dir() const { return presence_->run_dir(); }
-  transport::ZmqTransport& switchboard() { return *switchboard_; }
-  channel::Handoffs& handoffs() { return *handoffs_; }
+  // Returns the failure that Endpoint::Close must throw.
+  std::optional<Error> Close(std::optional<Duration> timeout);
 
-  // The session with `peer`, if it can take a message now.
-  protocol::Session* Usable(protocol::PeerId peer);
+  const Peer& self() const { return state_.self; }
+  const std::string& metrics_address() const { return metrics_address_; }
 
-  // Readies a staged parcel for one receiver, lending it `slot` if its route allows. With no slot
-  // the bytes ride in the descriptor. The post must then be sent. `started` is for
-  // transfer_seconds.
-  protocol::Post Address(protocol::PeerId to, protocol::Parcel parcel, const memory::Slot* slot,
-                         bool exclusive, base::Time started, protocol::OnOutcome on_outcome);
+  // The rest throw Closed in a forked child.
+  SendContext& sending() { return Own().sending_; }
+  ReceiveContext& receiving() { return Own().receiving_; }
+  TicketContext& ticketing() { return Own().ticketing_; }
+  const ReportContext& reporting() { return Own().reporting_; }
 
-  // Waits for the sends so far, and returns what Flush must throw.
-  std::optional<Error> Flush(EventLoop::Section& section, base::Time deadline);
+  // Runs `call`, and counts what it throws in errors_total.
+  template <typename Call>
+  auto Counted(const Call& call) {
+    Own();
+    try {
+      return call();
+    } catch (const Error& error) {
+      counters_.Count(error.code());
+      throw;
+    }
+  }
+
+  void Cancel(const std::string& request_id);
   int InboxDescriptor();
+  Reachability ReachabilityOf(protocol::PeerId peer);
+  void KeepRoomForSends() { Own().duplex_staging_.KeepRoomForSends(); }
 
  private:
-  void SetTime(base::Time now) override { node_.SetTime(now); }
-  EventLoop::Step Advance() override;
-  Rings Attend(bool attends) override;
-  void Retire(std::uint64_t segment);
-  void Refuse(std::string_view from, std::string_view why);
+  Engine& Own();
+  transport::OnPeerMalformed MalformedHandler();
+  const channel::Route& StartChannels() TF_NO_THREAD_SAFETY_ANALYSIS;
+  std::optional<Error> Stop(base::Time deadline);
 
-  void Transmit(protocol::PeerId to, const pb::Frame& frame) override;
-  void TransmitChunk(protocol::PeerId to, const pb::Frame& frame, protocol::Payload bytes) override;
-  bool HasPassed(protocol::PeerId to, const protocol::Loan& loan) override;
-  std::optional<protocol::Payload> FindLent(protocol::PeerId to,
-                                            const protocol::Loan& loan) override;
-  void Recall(protocol::PeerId to) override;
-  protocol::Borrowed Borrow(protocol::PeerId from, const protocol::Loan& loan,
-                            std::uint64_t size) override;
-  void FindRoom(protocol::LandingId landing, std::uint64_t size,
-                const std::string& request_id) override;
-  void Copy(protocol::LandingId landing, protocol::Payload from, protocol::Payload to) override;
-  void Serve(protocol::Grant grant) override;
+  void SetTime(base::Time now) override TF_LOCKED { node_.context.now = now; }
+  EventLoop::Step Advance() override TF_LOCKED;
+  transport::RingTransport::RingList BeginSpin(Duration spin) override TF_LOCKED {
+    return rings_.BeginSpin(spin);
+  }
+  void EndSpin() override TF_LOCKED { rings_.EndSpin(); }
+
+  void Transmit(protocol::PeerId to, const pb::Frame& frame,
+                const protocol::Region* bytes) override TF_LOCKED;
+  void Serve(protocol::Grant grant) override TF_LOCKED { ServeGrant(ticketing_, std::move(grant)); }
   void OnPeer(const protocol::Profile& profile, protocol::PeerState state,
-              std::string_view why) override;
-  void OnReceived(const protocol::InboundMessage& letter) override;
-  void OnLateFailure(const protocol::EntryId& message, const Error& error) override;
-  void OnMalformed(const Peer& from, std::string_view why) override;
+              std::string_view why) override TF_LOCKED;
+  void OnReceived(const protocol::InboundMessage& message) override TF_LOCKED;
+  void OnLateFailure(const protocol::EntryId& message, const Error& error) override TF_LOCKED;
+  void OnMalformed(protocol::PeerId from, std::string_view why) override TF_LOCKED {
+    environment_.OnMalformed(from, why);
+  }
 
-  // Takes a section, and calls `step` if the message is still being pulled.
-  bool WithLanding(protocol::LandingId landing,
-                   const std::function<void(protocol::Session&)>& step);
-  void LogRoute(const PeerTable::Entry& entry);
-
+  // They are made in this order. What is optional ends at Close.
+  base::ForkStamp fork_stamp_;
   const Config config_;
-  std::atomic<Phase> phase_{Phase::kOpen};
-  EventLoop reactor_;
+  EventLoop loop_;
   io::TaskQueues task_queues_;
-  ParallelCopier copier_{task_queues_, config_.copy_threads};
   Counters counters_;
-  PeerTable directory_;
-  Deliveries deliveries_{task_queues_};
-  SendOrder send_order_{*this};
-  base::RateLimit refusal_log_{std::chrono::seconds(1)};
-
   std::optional<transport::Presence> presence_;
-  protocol::Node node_;
+  EndpointState state_{config_, presence_->self()};
+  protocol::Profile profile_;
   memory::Staging staging_;
   DuplexStaging duplex_staging_;
-  std::optional<channel::Handoffs> handoffs_;
-  std::optional<transport::ZmqTransport> switchboard_;
-  std::optional<ReportServer> window_;
+  PeerTable peers_ TF_UNDER_LOCK;
+  ChannelEnvironment environment_;
+  protocol::Node node_ TF_UNDER_LOCK;
+  transport::RingTransport rings_ TF_UNDER_LOCK;
+  channel::ChannelSet channels_ TF_UNDER_LOCK;
+  Stager stager_;
+  const ReportContext reporting_;
+  std::optional<ReportServer> report_server_;
+  std::optional<transport::ZmqTransport> zmq_ TF_UNDER_LOCK;
+  const std::array<transport::Transport*, 2> transports_ TF_UNDER_LOCK;  // Best first.
+  PeerFinder finder_ TF_UNDER_LOCK;
+  Offerer offerer_;
+  SendOrder send_order_ TF_UNDER_LOCK;
+  Deliveries deliveries_ TF_UNDER_LOCK{task_queues_};
+  SendContext sending_;
+  ReceiveContext receiving_;
+  TicketContext ticketing_;
 
-  base::Time attended_until_ = base::Time::min();
-  base::Time links_due_ = base::kNever;
-  std::uint64_t seen_activity_ = 0;
-  io::Fd inbox_event_;
-  bool inbox_event_set_ = false;
+  std::uint64_t seen_activity_ TF_UNDER_LOCK = 0;
+  io::Fd inbox_event_ TF_UNDER_LOCK;
+  bool inbox_event_set_ TF_UNDER_LOCK = false;
+
+  std::string metrics_address_;
+  base::Mutex exporter_mutex_;
+  std::optional<metrics::Exporter> exporter_ TF_GUARDED_BY(exporter_mutex_);
 };
 
 }  // namespace tensorferry::internal

@@ -14,7 +14,7 @@ namespace {
 using Role = io::Poller::Role;
 
 // Past this, the progress thread takes over, so that a flood cannot keep a caller.
-constexpr int kRoundsPerSection = 4;
+constexpr int kRoundsPerLock = 4;
 
 // A waiter looks again this often, which keeps up its interest in an address being dialled.
 constexpr Duration kLongestPause = std::chrono::seconds(1);
@@ -22,17 +22,18 @@ constexpr Duration kLongestPause = std::chrono::seconds(1);
 }  // namespace
 
 void EventLoop::Start(Driver& driver, Duration spin) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(*this);
   spin_ = spin;
   driver_ = &driver;
+  ReadClock();
   thread_ = base::StartThread("tf-progress", [this] { Run(); });
 }
 
 void EventLoop::Stop() {
   {
-    Section section(*this);
+    Lock lock(*this);
     driver_ = nullptr;
-    section.Changed();
+    lock.Changed();
   }
   poller_.Wake(Role::kProgress);
   if (thread_.joinable()) thread_.join();
@@ -42,24 +43,24 @@ void EventLoop::Run() {
   io::Poller::Events events;
   while (true) {
     {
-      const Section section(*this);
+      const Lock lock(*this);
       if (driver_ == nullptr) return;
       if (timer_ <= now_) timer_ = base::kNever;
       poller_.MarkReady(events);
     }
-    ++turns_;
+    ++iterations_;
     events = poller_.Wait(Role::kProgress, base::kNever);
   }
 }
 
 bool EventLoop::IsAlive() {
-  const std::uint64_t before = turns_;
+  const std::uint64_t before = iterations_;
   const base::Time deadline = base::Clock::now() + std::chrono::seconds(2);
   poller_.Wake(Role::kProgress);
-  while (turns_ == before && base::Clock::now() < deadline) {
+  while (iterations_ == before && base::Clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  return turns_ != before;
+  return iterations_ != before;
 }
 
 void EventLoop::ReadClock() {
@@ -68,7 +69,7 @@ void EventLoop::ReadClock() {
 }
 
 // Returns whether anything changed.
-bool EventLoop::Settle() {
+bool EventLoop::RunPending() {
   for (int round = 1; driver_ != nullptr; ++round) {
     Step step;
     try {
@@ -85,7 +86,7 @@ bool EventLoop::Settle() {
     changed_ = changed_ || step.changed;
     if (step.next < timer_) poller_.SetTimer(timer_ = step.next);
     if (round == 0 || (!step.more && !poller_.has_ready())) break;
-    if (round == kRoundsPerSection) {
+    if (round == kRoundsPerLock) {
       poller_.Wake(Role::kProgress);
       break;
     }
@@ -98,88 +99,89 @@ bool EventLoop::Settle() {
   return true;
 }
 
-EventLoop::Section::Section(EventLoop& reactor) : reactor_(reactor), lock_(reactor.mutex_) {
-  reactor.ReadClock();
+EventLoop::Lock::Lock(EventLoop& loop) : loop_(loop), lock_(loop.mutex_) {
+  loop.ReadClock();
 }
 
-EventLoop::Section::~Section() { reactor_.Settle(); }
+EventLoop::Lock::~Lock() { loop_.RunPending(); }
 
 // False if the thread has been interrupted.
-bool EventLoop::Section::Ask() {
-  if (reactor_.now_ < base::Interrupt::Due(reactor_.now_)) return true;
+bool EventLoop::Lock::CheckInterrupt() {
+  if (loop_.now_ < base::Interrupt::Due(loop_.now_)) return true;
   lock_.unlock();
   interrupted_ = base::Interrupt::Raised();
   lock_.lock();
-  reactor_.ReadClock();
+  loop_.ReadClock();
   return !interrupted_;
 }
 
 // Watches the rings, without the lock, for `spin` in all. False if it is time to sleep instead.
-bool EventLoop::Section::Spin(base::Time deadline) {
-  EventLoop& reactor = reactor_;
-  if (reactor.spin_ == Duration::zero() || reactor.driver_ == nullptr ||
-      reactor.caller_is_spinning_ || spin_until_ == base::kNever)
+bool EventLoop::Lock::Spin(base::Time deadline) {
+  EventLoop& loop = loop_;
+  if (loop.spin_ == Duration::zero() || loop.driver_ == nullptr ||
+      loop.caller_is_spinning_ || spin_until_ == base::kNever)
     return false;
-  if (spin_until_ == base::Time::min()) spin_until_ = reactor.now_ + reactor.spin_;
-  const Driver::Rings rings = reactor.driver_->Attend(reactor.now_ < spin_until_);
+  if (spin_until_ == base::Time::min()) spin_until_ = loop.now_ + loop.spin_;
+  const auto rings = loop.now_ < spin_until_ ? loop.driver_->BeginSpin(loop.spin_) : nullptr;
   if (!rings) {
+    loop.driver_->EndSpin();
     spin_until_ = base::kNever;
-    return true;  // The next Settle asks for bells.
+    return true;  // The next RunPending asks peers to wake us.
   }
   for (const std::shared_ptr<transport::Ring>& ring : *rings) ring->WaitForInput(false);
   deadline = std::min(deadline, spin_until_);
-  reactor.caller_is_spinning_ = true;
-  reactor.spinner_must_look_.store(false, std::memory_order_relaxed);
+  loop.caller_is_spinning_ = true;
+  loop.spinner_must_look_.store(false, std::memory_order_relaxed);
   lock_.unlock();
   const auto has_input = [](const std::shared_ptr<transport::Ring>& ring) {
     return ring->HasInput();
   };
-  for (unsigned turn = 1; !reactor.spinner_must_look_.load(std::memory_order_relaxed) &&
+  for (unsigned looks = 1; !loop.spinner_must_look_.load(std::memory_order_relaxed) &&
                           std::ranges::none_of(*rings, has_input);
-       ++turn) {
-    if (turn % 64 == 0 && base::Clock::now() >= deadline) break;
+       ++looks) {
+    if (looks % 64 == 0 && base::Clock::now() >= deadline) break;
 #ifdef __x86_64__
     __builtin_ia32_pause();
 #endif
   }
   lock_.lock();
-  reactor.caller_is_spinning_ = false;
-  reactor.ReadClock();
-  reactor.Settle();
+  loop.caller_is_spinning_ = false;
+  loop.ReadClock();
+  loop.RunPending();
   return true;
 }
 
 // False once the deadline has passed, or the thread has been interrupted.
-bool EventLoop::Section::Pause(base::Time deadline) {
-  EventLoop& reactor = reactor_;
-  const bool changed = reactor.Settle();
-  const base::Time ask_at = base::Interrupt::Due(reactor.now_);
-  if (reactor.now_ >= ask_at) return Ask() && reactor.now_ < deadline;
+bool EventLoop::Lock::Pause(base::Time deadline) {
+  EventLoop& loop = loop_;
+  const bool changed = loop.RunPending();
+  const base::Time ask_at = base::Interrupt::Due(loop.now_);
+  if (loop.now_ >= ask_at) return CheckInterrupt() && loop.now_ < deadline;
   if (changed) {
-    reactor.ReadClock();
-    return reactor.now_ < deadline;
+    loop.ReadClock();
+    return loop.now_ < deadline;
   }
-  if (reactor.now_ >= deadline) return false;
-  const base::Time until = std::min({deadline, ask_at, reactor.now_ + kLongestPause});
-  if (Spin(until)) return Ask();
-  if (reactor.caller_is_polling_ || reactor.driver_ == nullptr) {
-    ++reactor.sleepers_;
-    reactor.changes_.wait_until(lock_, until);
-    --reactor.sleepers_;
-    reactor.ReadClock();
+  if (loop.now_ >= deadline) return false;
+  const base::Time until = std::min({deadline, ask_at, loop.now_ + kLongestPause});
+  if (Spin(until)) return CheckInterrupt();
+  if (loop.caller_is_polling_ || loop.driver_ == nullptr) {
+    ++loop.sleepers_;
+    loop.changes_.wait_until(lock_, until);
+    --loop.sleepers_;
+    loop.ReadClock();
     base::Interrupt::SuspectSignal();  // This kind of wait hides one.
-    return Ask();
+    return CheckInterrupt();
   }
-  reactor.caller_is_polling_ = true;
+  loop.caller_is_polling_ = true;
   lock_.unlock();
-  const io::Poller::Events events = reactor.poller_.Wait(Role::kCaller, until);
+  const io::Poller::Events events = loop.poller_.Wait(Role::kCaller, until);
   lock_.lock();
-  reactor.caller_is_polling_ = false;
-  reactor.ReadClock();
-  if (reactor.driver_ != nullptr) reactor.poller_.MarkReady(events);
-  reactor.Settle();
+  loop.caller_is_polling_ = false;
+  loop.ReadClock();
+  if (loop.driver_ != nullptr) loop.poller_.MarkReady(events);
+  loop.RunPending();
   if (events.signalled) base::Interrupt::SuspectSignal();
-  return Ask();
+  return CheckInterrupt();
 }
 
 }  // namespace tensorferry::internal

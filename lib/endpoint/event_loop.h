@@ -9,13 +9,21 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "io/poller.h"
-#include "transport/ring/ring.h"
+#include "transport/ring/ring_transport.h"
 
 namespace tensorferry::internal {
 
+// Stands for "the endpoint's lock" in Clang's analysis, which cannot tell that the parts of one
+// endpoint all refer to the same EventLoop. EventLoop::Lock acquires it.
+class TF_CAPABILITY EndpointLock {};
+inline EndpointLock endpoint_lock;
+#define TF_LOCKED TF_REQUIRES(::tensorferry::internal::endpoint_lock)
+#define TF_UNDER_LOCK TF_GUARDED_BY(::tensorferry::internal::endpoint_lock)
+
 // An endpoint's one lock, and its progress thread. Whoever holds the lock drives the sockets and
-// the protocol: the progress thread when nobody else is there, else a caller that sends or waits.
+// the protocol: a caller that sends or waits, or the progress thread when nobody else is there.
 class EventLoop {
  public:
   struct Step {
@@ -30,22 +38,22 @@ class EventLoop {
     virtual void SetTime(base::Time now) = 0;
     // Does whatever is due, apart from the poller's handlers.
     virtual Step Advance() = 0;
-    // Whether a caller is about to watch the rings. If so, returns them, or null if there is none.
-    using Rings = std::shared_ptr<const std::vector<std::shared_ptr<transport::Ring>>>;
-    virtual Rings Attend(bool attends) = 0;
+    // These are as in RingTransport.
+    virtual transport::RingTransport::RingList BeginSpin(Duration spin) = 0;
+    virtual void EndSpin() = 0;
   };
 
-  // Holds the lock. What a section leaves to be done is done before the lock is let go.
-  class Section {
+  // Holds the lock. Before it lets go, it does whatever its holder has left to be done.
+  class TF_SCOPED_CAPABILITY Lock {
    public:
-    explicit Section(EventLoop& reactor);
-    ~Section();
-    Section(const Section&) = delete;
-    Section& operator=(const Section&) = delete;
+    explicit Lock(EventLoop& loop) TF_ACQUIRE(endpoint_lock) TF_NO_THREAD_SAFETY_ANALYSIS;
+    ~Lock() TF_RELEASE() TF_NO_THREAD_SAFETY_ANALYSIS;
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
 
     // Waits, without the lock, until `done` holds. False at the deadline. `done` may throw.
     template <typename Done>
-    bool WaitUntil(base::Time deadline, Done&& done) {
+    bool WaitUntil(base::Time deadline, Done&& done) TF_NO_THREAD_SAFETY_ANALYSIS {
       while (!done()) {
         // An interrupted caller would drop what `done` takes.
         if (!Pause(deadline)) return !interrupted_ && done();
@@ -54,28 +62,28 @@ class EventLoop {
     }
 
     // Has the waiting callers look again.
-    void Changed() { reactor_.changed_ = true; }
+    void Changed() TF_LOCKED { loop_.changed_ = true; }
     // Calls `watcher` once, under the lock, when they next do.
-    void OnChange(std::function<void()> watcher) {
-      reactor_.watchers_.push_back(std::move(watcher));
+    void OnChange(std::function<void()> watcher) TF_LOCKED {
+      loop_.watchers_.push_back(std::move(watcher));
     }
-    base::Time now() const { return reactor_.now_; }
+    base::Time now() const TF_LOCKED { return loop_.now_; }
     bool interrupted() const { return interrupted_; }
 
    private:
     friend class EventLoop;
-    bool Ask();
-    bool Pause(base::Time deadline);
-    bool Spin(base::Time deadline);
+    bool CheckInterrupt() TF_LOCKED;
+    bool Pause(base::Time deadline) TF_LOCKED;
+    bool Spin(base::Time deadline) TF_LOCKED;
 
-    EventLoop& reactor_;
+    EventLoop& loop_;
     std::unique_lock<std::mutex> lock_;
     bool interrupted_ = false;
     base::Time spin_until_ = base::Time::min();
   };
 
   void Start(Driver& driver, Duration spin);
-  // Ends the progress thread. After this, sections still lock and wait, but drive nothing.
+  // Ends the progress thread. After this, a Lock still locks and waits, but drives nothing.
   void Stop();
 
   io::Poller& poller() { return poller_; }
@@ -84,23 +92,23 @@ class EventLoop {
 
  private:
   void Run();
-  void ReadClock();
-  bool Settle();
+  void ReadClock() TF_LOCKED;
+  bool RunPending() TF_LOCKED;
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // What `endpoint_lock` stands for.
   std::condition_variable changes_;
-  std::vector<std::function<void()>> watchers_;
   io::Poller poller_;
-  Driver* driver_ = nullptr;
-  base::Time now_;
-  base::Time timer_ = base::kNever;
-  bool changed_ = false;
-  bool caller_is_polling_ = false;
-  Duration spin_{0};
-  bool caller_is_spinning_ = false;
+  std::vector<std::function<void()>> watchers_ TF_UNDER_LOCK;
+  Driver* driver_ TF_UNDER_LOCK = nullptr;
+  base::Time now_ TF_UNDER_LOCK;
+  base::Time timer_ TF_UNDER_LOCK = base::kNever;
+  bool changed_ TF_UNDER_LOCK = false;
+  bool caller_is_polling_ TF_UNDER_LOCK = false;
+  Duration spin_ TF_UNDER_LOCK{0};
+  bool caller_is_spinning_ TF_UNDER_LOCK = false;
+  int sleepers_ TF_UNDER_LOCK = 0;
   std::atomic<bool> spinner_must_look_{false};
-  int sleepers_ = 0;
-  std::atomic<std::uint64_t> turns_{0};
+  std::atomic<std::uint64_t> iterations_{0};  // Of the progress thread.
   std::thread thread_;
 };
 

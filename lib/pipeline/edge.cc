@@ -7,7 +7,7 @@
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "device/geometry.h"
-#include "endpoint/access.h"
+#include "endpoint/service_access.h"
 
 namespace tensorferry::pipeline {
 
@@ -85,7 +85,7 @@ std::optional<Message> EdgeReceiver::Accept(const pb::Data& data, const Message&
   }
   if (data.serial() == 0) sender_ = message.sender();
   if (data.end()) return std::nullopt;
-  return internal::Access::WithMeta(message, data.meta());
+  return internal::WithMeta(message, data.meta());
 }
 
 std::optional<pb::Envelope> EdgeReceiver::Take(const std::string& request, const Message& message) {

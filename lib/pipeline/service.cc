@@ -5,18 +5,13 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "endpoint/access.h"
-#include "endpoint/core.h"
+#include "endpoint/service_access.h"
 #include "io/kernel_files.h"
 #include "io/run_dir.h"
 #include "pipeline/ports.h"
 
 namespace tensorferry::pipeline {
 namespace {
-
-internal::Engine& EngineOf(const Endpoint& endpoint) {
-  return internal::Access::CoreOf(endpoint).engine();
-}
 
 std::string NodeOf(const Config& config) {
   struct stat status {};
@@ -63,14 +58,14 @@ Service::Service(const std::string& name, const Config& config) {
     config_.metrics_listen = exporter_->address();
   });
   endpoint_.emplace(name, config_);
-  if (config_.on_full == OnFull::kWait) EngineOf(*endpoint_).KeepRoomForSends();
+  if (config_.on_full == OnFull::kWait) internal::KeepRoomForSends(*endpoint_);
   node_ = NodeOf(config_);
   base::Log(
       LogLevel::kInfo, "{} is at {}{}", base::Quote(name), base::Printable(endpoint_->address()),
       exporter_ ? fmt::format(", with metrics at http://{}/metrics", exporter_->address()) : "");
 }
 
-const Peer& Service::self() const { return internal::Access::CoreOf(*endpoint_).self(); }
+const Peer& Service::self() const { return internal::SelfOf(*endpoint_); }
 
 void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& handle,
                     const std::function<std::optional<Duration>()>& tick) {
@@ -105,12 +100,7 @@ void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& ha
 void Service::Tell(const Target& to, const pb::Envelope& envelope, Done done) {
   if (!done) done = [](const std::optional<Error>&) {};
   try {
-    endpoint_
-        ->Send(to, {},
-               {.meta = envelope.SerializeAsString(),
-                .timeout = config_.peer_timeout,
-                .blocking = false})
-        .OnDone(done);
+    internal::SendNotice(*endpoint_, to, envelope.SerializeAsString(), config_.peer_timeout).OnDone(done);
   } catch (const Error& error) {
     done(error);
   }
@@ -125,26 +115,24 @@ std::set<std::uint64_t> Service::LivePeers() {
 }
 
 Service::Reach Service::ReachOf(std::uint64_t instance) {
-  internal::Engine& engine = EngineOf(*endpoint_);
-  const internal::EventLoop::Section section(engine.reactor());
-  if (engine.phase() == internal::Engine::Phase::kClosed) return Reach::kLost;
-  if (engine.Usable(instance) != nullptr)
-    return engine.switchboard().IsConnected(instance) ? Reach::kFine : Reach::kCutOff;
-  std::erase_if(unanswered_, [&](const auto& entry) { return entry.second < section.now(); });
-  const protocol::Session* session = engine.node().Find(instance);
-  const bool is_lost = session != nullptr && session->state() == protocol::PeerState::kLost;
-  return is_lost || unanswered_.contains(instance) ? Reach::kLost : Reach::kFine;
+  using internal::Reachability;
+  const Reachability reachability = internal::ReachabilityOf(*endpoint_, instance);
+  if (reachability == Reachability::kConnected) return Reach::kFine;
+  if (reachability == Reachability::kCutOff) return Reach::kCutOff;
+  const base::MutexLock lock(mutex_);
+  const base::Time now = base::Clock::now();
+  std::erase_if(unanswered_, [&](const auto& entry) { return entry.second < now; });
+  const bool is_lost = reachability == Reachability::kLost || unanswered_.contains(instance);
+  return is_lost ? Reach::kLost : Reach::kFine;
 }
 
 void Service::NoteUnanswered(std::uint64_t instance) {
-  const internal::EventLoop::Section section(EngineOf(*endpoint_).reactor());
-  unanswered_.emplace(instance, base::After(section.now(), config_.send_timeout));
+  const base::MutexLock lock(mutex_);
+  unanswered_.emplace(instance, base::After(base::Clock::now(), config_.send_timeout));
 }
 
 bool Service::IsCancelled(const std::string& request) {
-  internal::Engine& engine = EngineOf(*endpoint_);
-  const internal::EventLoop::Section section(engine.reactor());
-  return engine.node().Cancellation(request).has_value();
+  return internal::IsCancelled(*endpoint_, request);
 }
 
 void Service::Close(Duration patience) {

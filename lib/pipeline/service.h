@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "metrics/exporter.h"
 #include "metrics/recorder.h"
 #include "tensorferry/endpoint.h"
@@ -69,7 +70,8 @@ class Service {
   metrics::Recorder recorder_;
   std::atomic<bool> ready_{false};
   std::string node_;
-  std::map<std::uint64_t, base::Time> unanswered_;  // Under the endpoint's lock.
+  base::Mutex mutex_;
+  std::map<std::uint64_t, base::Time> unanswered_ TF_GUARDED_BY(mutex_);
   std::optional<metrics::Exporter> exporter_;
   std::optional<Endpoint> endpoint_;
 };

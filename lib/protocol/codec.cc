@@ -73,6 +73,23 @@ Layout Decode(const pb::Tensors& tensors) {
   return layout;
 }
 
+decltype(Profile::channels) DecodeChannels(const pb::Hello& hello) {
+  const int count = hello.channels().sizes_size();
+  Require(std::cmp_less_equal(count, kMaxChannels) && hello.advertisements().sizes_size() == count,
+          "its list of channels is malformed");
+  std::span<const char> names(hello.channels().text());
+  std::span<const char> advertisements(hello.advertisements().text());
+  decltype(Profile::channels) channels;
+  for (int i = 0; i < count; ++i) {
+    const std::string_view name = CutName(names, hello.channels().sizes(i));
+    const std::string_view text = CutName(advertisements, hello.advertisements().sizes(i));
+    Require(name.size() <= kMaxNameBytes && text.size() <= kMaxAdvertisementBytes,
+            "a channel's name or advertisement is too long");
+    channels.emplace(name, text);
+  }
+  return channels;
+}
+
 }  // namespace
 
 Duration DecodeDuration(std::uint64_t nanoseconds) {
@@ -91,6 +108,10 @@ void Encode(const Profile& profile, pb::Hello& out) {
   out.set_checksum(profile.checksum);
   out.set_ring(profile.ring);
   out.set_peer_timeout_ns(profile.peer_timeout.count());
+  for (const auto& [name, advertisement] : profile.channels) {
+    AddName(name, *out.mutable_channels());
+    AddName(advertisement, *out.mutable_advertisements());
+  }
 }
 
 Profile Decode(const pb::Hello& hello) {
@@ -108,64 +129,56 @@ Profile Decode(const pb::Hello& hello) {
           .paths = PathSet(hello.paths()),
           .checksum = hello.checksum(),
           .peer_timeout = DecodeDuration(hello.peer_timeout_ns()),
-          .ring = hello.ring()};
+          .ring = hello.ring(),
+          .channels = DecodeChannels(hello)};
 }
 
-void Encode(const Post& post, pb::Post& out) {
-  const MessageHeader& contents = *post.parcel.contents;
-  if (!contents.request_id.empty()) out.set_request_id(contents.request_id);
-  if (!contents.key.empty()) out.set_key(contents.key);
-  if (!contents.meta.empty()) out.set_meta(contents.meta);
-  if (contents.checksum) out.set_checksum(*contents.checksum);
-  Encode(contents.layout, *out.mutable_tensors());
-  const std::uint64_t size = contents.layout.end();
+void Encode(const OutboundMessage& message, pb::MessageDescriptor& out) {
+  const MessageHeader& header = *message.header;
+  if (!header.request_id.empty()) out.set_request_id(header.request_id);
+  if (!header.key.empty()) out.set_key(header.key);
+  if (!header.meta.empty()) out.set_meta(header.meta);
+  if (header.checksum) out.set_checksum(*header.checksum);
+  Encode(header.layout, *out.mutable_tensors());
+  const std::uint64_t size = header.layout.end();
   out.set_size(size);
-  out.set_cost(contents.Cost());
-  out.set_ttl_ns(post.ttl.count());
-  out.set_call(post.call);
-  out.set_counted(post.counted);
-  if (post.loan) {
-    pb::Loan& loan = *out.mutable_loan();
-    loan.set_id(post.loan->id);
-    loan.set_segment(post.loan->segment);
-    loan.set_offset(post.loan->offset);
-    loan.set_exclusive(post.loan->exclusive);
-  } else if (post.may_embed && size != 0 && size <= kMaxEmbeddedBytes) {
-    out.set_embedded(post.parcel.payload.data, size);
-  }
+  out.set_cost(header.Cost());
+  out.set_ttl_ns(message.ttl.count());
+  out.set_call(message.call);
+  out.set_counted(message.counted);
+  out.set_commits(message.commits);
+  out.mutable_channel()->assign(message.offer->channel());
+  message.offer->Describe(*out.mutable_offer());
 }
 
-std::shared_ptr<const MessageHeader> DecodeContents(pb::Post& post) {
-  auto contents = std::make_shared<MessageHeader>();
+std::shared_ptr<const MessageHeader> DecodeHeader(pb::MessageDescriptor& descriptor) {
+  auto header = std::make_shared<MessageHeader>();
   try {
-    CheckName("request_id", post.request_id());
-    CheckName("key", post.key());
-    contents->layout = Decode(post.tensors());
+    CheckName("request_id", descriptor.request_id());
+    CheckName("key", descriptor.key());
+    header->layout = Decode(descriptor.tensors());
   } catch (const InvalidArgument& error) {
     throw Corrupt(error.what());
   }
-  Require(post.meta().size() <= kMaxMetaBytes, "its meta is past the limit");
-  Require(post.size() == contents->layout.end(), "its size is not that of its tensors");
-  Require(post.embedded().empty() || (post.embedded().size() == post.size() &&
-                                      post.size() <= kMaxEmbeddedBytes && !post.has_loan()),
-          "its embedded payload has the wrong size");
-  Require(post.cost() >= post.size() + post.meta().size() && post.cost() <= 2 * kMaxPayloadBytes,
+  Require(descriptor.meta().size() <= kMaxMetaBytes, "its meta is past the limit");
+  Require(descriptor.size() == header->layout.end(), "its size is not that of its tensors");
+  Require(descriptor.cost() >= descriptor.size() + descriptor.meta().size() && descriptor.cost() <= 2 * kMaxPayloadBytes,
           "it took the wrong credit");
-  contents->request_id = post.request_id();
-  contents->key = post.key();
-  if (!post.meta().empty()) contents->meta = std::move(*post.mutable_meta());
-  if (post.has_checksum()) contents->checksum = post.checksum();
-  return contents;
+  header->request_id = descriptor.request_id();
+  header->key = descriptor.key();
+  if (!descriptor.meta().empty()) header->meta = std::move(*descriptor.mutable_meta());
+  if (descriptor.has_checksum()) header->checksum = descriptor.checksum();
+  return header;
 }
 
-void Encode(const Ask& ask, pb::Ask& out) {
-  out.set_verb(static_cast<pb::Ask::Verb>(ask.verb));
-  out.set_call(ask.call);
-  out.set_ticket(ask.ticket);
-  out.set_key(ask.key);
-  out.set_at_once(ask.at_once);
-  if (ask.ttl) out.set_ttl_ns(ask.ttl->count());
-  for (const Selection& selection : ask.select) {
+void Encode(const TicketRequest& request, pb::TicketRequest& out) {
+  out.set_verb(static_cast<pb::TicketRequest::Verb>(request.verb));
+  out.set_call(request.call);
+  out.set_ticket(request.ticket);
+  out.set_key(request.key);
+  out.set_at_once(request.at_once);
+  if (request.ttl) out.set_ttl_ns(request.ttl->count());
+  for (const Selection& selection : request.select) {
     AddName(selection.name, *out.mutable_select());
     for (const auto& bound : {selection.begin, selection.end}) {
       out.add_bounds(bound ? std::max(*bound, kNoBound + 1) : kNoBound);
@@ -173,27 +186,27 @@ void Encode(const Ask& ask, pb::Ask& out) {
   }
 }
 
-Ask Decode(const pb::Ask& ask) {
-  const int count = ask.select().sizes_size();
-  Require(ask.verb() >= pb::Ask::VERB_GET && ask.verb() <= pb::Ask::VERB_FORGET,
+TicketRequest Decode(const pb::TicketRequest& request) {
+  const int count = request.select().sizes_size();
+  Require(request.verb() >= pb::TicketRequest::VERB_GET && request.verb() <= pb::TicketRequest::VERB_FORGET,
           "its verb is unknown");
-  Require(ask.key().size() <= kMaxNameBytes, "its key is too long");
-  Require(std::cmp_less_equal(count, kMaxTensors) && ask.bounds_size() == 2 * count,
+  Require(request.key().size() <= kMaxNameBytes, "its key is too long");
+  Require(std::cmp_less_equal(count, kMaxTensors) && request.bounds_size() == 2 * count,
           "its selection is malformed");
-  Ask out{.verb = static_cast<Ask::Verb>(ask.verb()),
-          .call = ask.call(),
-          .ticket = ask.ticket(),
-          .key = ask.key(),
-          .at_once = ask.at_once()};
-  if (ask.has_ttl_ns()) out.ttl = DecodeDuration(ask.ttl_ns());
+  TicketRequest out{.verb = static_cast<TicketRequest::Verb>(request.verb()),
+          .call = request.call(),
+          .ticket = request.ticket(),
+          .key = request.key(),
+          .at_once = request.at_once()};
+  if (request.has_ttl_ns()) out.ttl = DecodeDuration(request.ttl_ns());
   const auto bound = [&](int index) {
-    return ask.bounds(index) == kNoBound ? std::nullopt : std::optional(ask.bounds(index));
+    return request.bounds(index) == kNoBound ? std::nullopt : std::optional(request.bounds(index));
   };
-  std::span<const char> names(ask.select().text());
+  std::span<const char> names(request.select().text());
   for (int i = 0; i < count; ++i) {
-    Require(ask.select().sizes(i) <= kMaxNameBytes, "a selected name is too long");
+    Require(request.select().sizes(i) <= kMaxNameBytes, "a selected name is too long");
     out.select.push_back(
-        {std::string(CutName(names, ask.select().sizes(i))), bound(2 * i), bound(2 * i + 1)});
+        {std::string(CutName(names, request.select().sizes(i))), bound(2 * i), bound(2 * i + 1)});
   }
   return out;
 }

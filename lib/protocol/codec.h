@@ -15,12 +15,12 @@ void Encode(const Profile& profile, pb::Hello& out);
 // Throws ConfigError for another protocol version.
 Profile Decode(const pb::Hello& hello);
 
-void Encode(const Post& post, pb::Post& out);
-// Takes the meta out of `post`.
-std::shared_ptr<const MessageHeader> DecodeContents(pb::Post& post);
+void Encode(const OutboundMessage& message, pb::MessageDescriptor& out);
+// Takes the meta out of `descriptor`.
+std::shared_ptr<const MessageHeader> DecodeHeader(pb::MessageDescriptor& descriptor);
 
-void Encode(const Ask& ask, pb::Ask& out);
-Ask Decode(const pb::Ask& ask);
+void Encode(const TicketRequest& request, pb::TicketRequest& out);
+TicketRequest Decode(const pb::TicketRequest& request);
 
 void Encode(const Error& error, pb::Failure& out);
 // Never throws: an unknown code is read as kCorrupt, and the text is made printable.

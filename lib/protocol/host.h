@@ -1,34 +1,25 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "protocol/messages.h"
 #include "protocol/wire_fwd.h"
 
+// All that the protocol needs from the world. No method here may block, or call the protocol back.
 namespace tensorferry::protocol {
 
-// One message that is being pulled.
-struct LandingId {
-  PeerId peer = 0;
-  std::uint64_t epoch = 0;
-  std::uint64_t seq = 0;
-};
-
-struct Borrowed {
-  Payload payload;         // Dropping it releases the loan.
-  Path path = Path::kShm;  // kInline: the segment is out of reach, so the bytes must be pulled.
-};
-
-// A ticket's tensors, to be sent in answer to a get. The host ends it with Node::Reply or
-// Node::Deny.
+// A ticket's tensors, to be sent in answer to a get. The host passes it to TicketReplies.
 struct Grant {
   PeerId reader = 0;
   std::uint64_t epoch = 0;
   std::uint64_t call = 0;
   std::uint64_t ticket = 0;
-  Parcel parcel;  // The layout has only what was selected; the payload is the ticket's whole.
+  std::shared_ptr<const MessageHeader> header;  // Its layout has only what was selected.
+  Region payload;                               // The whole ticket's.
   bool partial = false;
   bool exclusive = false;
   bool counted = false;  // The ticket has a limited number of readers.
@@ -45,38 +36,82 @@ enum class PeerState : std::uint8_t {
 inline constexpr std::string_view kHasClosed = "has closed";
 inline constexpr std::string_view kWeClosed = "had not answered when this endpoint closed";
 
-// All that the protocol needs from the world. No method may block, or call back into the Node.
 class Host {
  public:
   virtual ~Host() = default;
 
-  // Frames may be lost, and may overtake each other when a connection is replaced.
-  virtual void Transmit(PeerId to, const pb::Frame& frame) = 0;
-  virtual void TransmitChunk(PeerId to, const pb::Frame& frame, Payload bytes) = 0;
-
-  // Whether the loan's segment is on its way to `to`. If not, call Session::Flush when it is.
-  virtual bool HasPassed(PeerId to, const Loan& loan) = 0;
-  // The payload of a loan, if `to` has not released it.
-  virtual std::optional<Payload> FindLent(PeerId to, const Loan& loan) = 0;
-  // Asks `to` to release every loan that it has not opened.
-  virtual void Recall(PeerId to) = 0;
-
-  // Opens a loan. Throws Corrupt for one outside its segment, and Expired for one that was
-  // recalled.
-  virtual Borrowed Borrow(PeerId from, const Loan& loan, std::uint64_t size) = 0;
-  // Finds room for a message, in the order asked, and then calls Session::OnRoom or OnNoRoom.
-  virtual void FindRoom(LandingId landing, std::uint64_t size, const std::string& request_id) = 0;
-  // Copies a chunk to its place, and then calls Session::OnCopied.
-  virtual void Copy(LandingId landing, Payload from, Payload to) = 0;
-
+  // Frames may be lost, and may overtake each other when a connection is replaced. `bytes` is the
+  // frame's second part, or null.
+  virtual void Transmit(PeerId to, const pb::Frame& frame, const Region* bytes) = 0;
   virtual void Serve(Grant grant) = 0;
 
   virtual void OnPeer(const Profile& peer, PeerState state, std::string_view why) = 0;
-  virtual void OnReceived(const InboundMessage& letter) = 0;
+  virtual void OnReceived(const InboundMessage& message) = 0;
   // A message of ours was delivered, and will never be read. A `seq` of 0: which is not known.
   virtual void OnLateFailure(const EntryId& message, const Error& error) = 0;
   // A peer sent something malformed, which was refused.
-  virtual void OnMalformed(const Peer& from, std::string_view why) = 0;
+  virtual void OnMalformed(PeerId from, std::string_view why) = 0;
+};
+
+// An offer as its receiver sees it.
+struct ReceivedOffer {
+  EntryId id;
+  std::string_view channel;
+  std::string_view descriptor;
+  std::uint64_t size = 0;
+  std::string_view request_id;
+};
+
+struct OpenedOffer {
+  // The payload, if it is `here`. Otherwise only its `keep` counts, which is held during the fetch.
+  Region payload;
+  Path path{};
+  bool here = false;
+  bool writable = true;
+  // If the offer's own channel cannot take it after all: why, as a label of path_fallbacks_total.
+  std::string_view fallback_reason;
+};
+
+struct FetchResult {
+  Region payload;
+  Path path{};
+  bool needs_confirmation = false;
+  std::optional<Error> failure;
+};
+
+// The ways in which payloads travel. The protocol knows none of them by name.
+class Channels {
+ public:
+  virtual ~Channels() = default;
+
+  // Throws the error that the message's gap must have.
+  virtual OpenedOffer Open(const ReceivedOffer& offer) = 0;
+  // Brings a payload that is not here, and later calls Session::OnFetched.
+  virtual void Fetch(const ReceivedOffer& offer, OpenedOffer opened) = 0;
+  // After this, OnFetched is not called for that offer.
+  virtual void Abort(const EntryId& offer) = 0;
+
+  virtual void OnFrame(const EntryId& offer, const pb::ChannelFrame& frame,
+                       const Region& bytes) = 0;
+  // Frames to and from the peer may have been lost with a connection.
+  virtual void OnReconnect(PeerId peer) = 0;
+  // Every offer to the peer is about to be revoked.
+  virtual void OnRevoke(PeerId peer) = 0;
+};
+
+// What the parts of one Node share.
+struct Context {
+  // Asks for a tick no later than `when`.
+  void TickBy(Time when) { next_tick = std::min(next_tick, when); }
+
+  const Profile& self;
+  const Duration ttl;  // How long requests and ended keys are remembered.
+  Host& host;
+  Channels& channels;
+  Time now;  // The host sets it before each batch of calls.
+  Time next_tick = base::kNever;
+  // Rises whenever something may have happened that a caller is waiting for.
+  std::uint64_t activity = 0;
 };
 
 }  // namespace tensorferry::protocol

@@ -21,14 +21,16 @@ inline constexpr std::uint64_t kMaxPayloadBytes = 64 * kGiB;
 inline constexpr std::uint64_t kMaxFrameBytes = 104 * kMiB;
 inline constexpr std::size_t kMaxAddressBytes = 8 * kKiB;
 
+// Of a hello.
+inline constexpr std::size_t kMaxChannels = 32;
+inline constexpr std::size_t kMaxAdvertisementBytes = 4 * kKiB;
+
 // From one sender, at one receiver.
 inline constexpr std::uint64_t kMaxWaitingMessages = 65536;
 
 inline constexpr std::uint64_t kTensorAlignment = 256;
 
-// A payload up to this size rides in its descriptor.
-inline constexpr std::uint64_t kMaxEmbeddedBytes = 16 * kKiB;
-
+// The most bytes that a frame carries as its second part.
 inline constexpr std::uint64_t kChunkBytes = kMiB;
 
 }  // namespace tensorferry::protocol

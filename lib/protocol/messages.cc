@@ -9,16 +9,6 @@
 
 namespace tensorferry::protocol {
 
-Payload Payload::OnHeap(std::uint64_t size) {
-  if (size == 0) return {};
-  // Aligning by hand is several times as fast as glibc's aligned allocation.
-  std::size_t room = size + kTensorAlignment;
-  std::shared_ptr<void> keep(::operator new(room), [](void* block) { ::operator delete(block); });
-  void* data = keep.get();
-  std::align(kTensorAlignment, size, data, room);
-  return {std::move(keep), static_cast<std::byte*>(data), size};
-}
-
 std::uint64_t MessageHeader::Cost() const {
   // A table of usual size is bounded by the count of messages, and is free so that an inbox of
   // 64 MiB takes four messages of 16 MiB.
@@ -35,11 +25,12 @@ std::string MessageHeader::Describe() const {
 
 void InboundMessage::BecomeGap(const Error& error) {
   auto bare = std::make_shared<MessageHeader>();
-  if (parcel.contents) {
-    bare->request_id = parcel.contents->request_id;
-    bare->key = parcel.contents->key;
+  if (header) {
+    bare->request_id = header->request_id;
+    bare->key = header->key;
   }
-  parcel = {.contents = std::move(bare)};
+  header = std::move(bare);
+  payload = {};
   gap = error;
 }
 

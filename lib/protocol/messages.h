@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 
 #include "base/clock.h"
 #include "protocol/layout.h"
+#include "protocol/payload.h"
 #include "tensorferry/error.h"
 #include "tensorferry/message.h"
 
@@ -20,20 +22,6 @@ using base::Time;
 
 // Peer::instance.
 using PeerId = std::uint64_t;
-
-// Bytes, and whatever keeps them from being reused.
-struct Payload {
-  std::shared_ptr<void> keep;
-  std::byte* data = nullptr;
-  std::uint64_t size = 0;
-
-  // Aligned and uninitialised, for a payload small enough to embed.
-  static Payload OnHeap(std::uint64_t size);
-
-  Payload Part(std::uint64_t offset, std::uint64_t part_size) const {
-    return {keep, data + offset, part_size};
-  }
-};
 
 // All of a message but its payload.
 struct MessageHeader {
@@ -51,33 +39,25 @@ struct MessageHeader {
   std::uint64_t DescriptorBytes() const { return meta.size() + layout.footprint(); }
 };
 
-struct Parcel {
-  std::shared_ptr<const MessageHeader> contents;
-  Payload payload;
-};
-
-// A payload's place in one of its sender's segments, lent to one receiver.
-struct Loan {
-  std::uint64_t id = 0;
-  std::uint64_t segment = 0;
-  std::uint64_t offset = 0;
-  bool exclusive = false;
+struct StagedMessage {
+  std::shared_ptr<const MessageHeader> header;
+  Region payload;
 };
 
 using OnOutcome = std::function<void(const std::optional<Error>& failure)>;
 
 // A message on its way to one receiver.
-struct Post {
-  Parcel parcel;  // Without a payload if that is lent: the loan holds it.
-  std::optional<Loan> loan;
+struct OutboundMessage {
+  std::shared_ptr<const MessageHeader> header;
+  std::shared_ptr<Offer> offer;
   Duration ttl{0};
-  std::uint64_t call = 0;  // Of the Ask that it answers. Such a message takes no credit.
-  OnOutcome on_outcome;    // Called exactly once.
-  bool may_embed = true;   // Otherwise even a small payload is pulled.
-  bool counted = false;    // It uses up one of a ticket's limited number of readers.
+  std::uint64_t call = 0;     // Of the TicketRequest that it answers. Then it takes no credit.
+  OnOutcome on_outcome;       // Called exactly once.
+  bool counted = false;       // It uses up one of a ticket's limited number of readers.
+  std::uint64_t commits = 0;  // The seq under which `offer` went ahead of it, if it did.
 };
 
-// A send that was accepted, and failed before it became a Post. Its receiver is owed a gap.
+// A send that was accepted, and failed before it had a descriptor. Its receiver is owed a gap.
 struct FailedSend {
   std::string request_id;
   std::string key;
@@ -85,10 +65,10 @@ struct FailedSend {
   bool many = false;  // It stands for any number of sends, of any requests.
 };
 
-// One entry that we have sent.
+// One entry of a session, sent or received.
 struct EntryId {
   PeerId peer = 0;
-  std::uint64_t epoch = 0;
+  std::uint64_t epoch = 0;  // Of our side of the session.
   std::uint64_t seq = 0;
 
   auto operator<=>(const EntryId&) const = default;
@@ -97,9 +77,10 @@ struct EntryId {
 // A message at its receiver, or the gap that one has left.
 struct InboundMessage {
   std::shared_ptr<const Peer> sender;
-  Parcel parcel;
+  std::shared_ptr<const MessageHeader> header;
+  Region payload;
   std::optional<Error> gap;
-  Path path = Path::kInline;
+  Path path{};
   bool writable = true;
 
   std::uint64_t epoch = 0;  // Of our side of the session that brought it.
@@ -107,7 +88,7 @@ struct InboundMessage {
   std::uint64_t call = 0;
   std::optional<std::uint64_t> credit;  // Still to be returned.
   Duration ttl{0};
-  bool counted = false;  // As in Post.
+  bool counted = false;  // As in OutboundMessage.
   bool many = false;     // The gap stands for any number of messages, of unknown requests.
 
   // When it entered the inbox, and how many had done so by then.
@@ -119,7 +100,7 @@ struct InboundMessage {
 };
 
 // A call to a ticket's owner.
-struct Ask {
+struct TicketRequest {
   enum class Verb : std::uint8_t { kGet = 1, kRenew = 2, kDrop = 3, kForget = 4 };
 
   Verb verb = Verb::kGet;
@@ -155,6 +136,7 @@ struct Profile {
   bool checksum = false;
   Duration peer_timeout{0};
   bool ring = false;
+  std::map<std::string, std::string, std::less<>> channels;  // The advertisement of each, by name.
 };
 
 }  // namespace tensorferry::protocol

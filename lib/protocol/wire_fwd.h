@@ -2,15 +2,19 @@
 
 // Spares our headers the generated one, which is slow to compile.
 namespace tensorferry::wire::v1 {
-class Ask;
 class Bye;
+class ChannelFrame;
 class Entry;
 class Failure;
 class Frame;
 class Handoff;
 class Hello;
-class Post;
+class MessageDescriptor;
+class ProvisionalOffer;
+class Rejection;
 class Status;
+class TicketReply;
+class TicketRequest;
 }  // namespace tensorferry::wire::v1
 
 namespace tensorferry {

@@ -33,13 +33,7 @@ void CheckEndpointName(std::string_view name);
 std::string NameStem(std::string_view group, std::string_view name);
 std::string InstanceStem(std::uint64_t instance);
 inline std::string ZmqSocketFile(const std::string& name_stem) { return name_stem + ".zmq"; }
-inline std::string GateFile(const std::string& name_stem) { return name_stem + ".door"; }
+inline std::string GateFile(const std::string& name_stem) { return name_stem + ".gate"; }
 inline constexpr std::string_view kReportSuffix = ".report";
-inline std::string ReportSocketFile(std::uint64_t instance) {
-  return InstanceStem(instance).append(kReportSuffix);
-}
-inline std::string HandoffSocketFile(std::uint64_t instance) {
-  return InstanceStem(instance) + ".handoff";
-}
 
 }  // namespace tensorferry::transport

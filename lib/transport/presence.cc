@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/random.h"
@@ -43,11 +44,6 @@ Presence::Presence(std::string name, const Config& config)
   name_guard_->Hold();
   instance_lease_.emplace(acquire(InstanceStem(self_.instance)));
 
-  // The door comes last, since whoever finds it must find the others.
-  handoff_ = Listen(HandoffSocketFile(self_.instance));
-  report_ = Listen(ReportSocketFile(self_.instance));
-  local_listener_ = ListenUnix(run_dir_, ZmqSocketFile(name_stem), SOCK_STREAM);
-  gate_ = Listen(GateFile(name_stem));
   TcpListener tcp = ListenTcp(config);
   tcp_listener_ = std::move(tcp.socket);
   if (keys_) tcp.advertised.key = ToHex(keys_->own.public_key);
@@ -61,10 +57,19 @@ void Presence::RefuseTakenName() const {
       base::Quote(self_.name), base::Quote(self_.group), base::Quote(run_dir_.path())));
 }
 
-Presence::Listener Presence::Listen(std::string file) const {
+io::Fd Presence::ListenAsInstance(std::string_view suffix) {
+  std::string file = InstanceStem(self_.instance).append(suffix);
   io::Fd socket = ListenUnix(run_dir_, file, SOCK_SEQPACKET);
-  const int number = socket.get();
-  return {std::move(file), std::move(socket), number};
+  instance_listeners_.push_back({std::move(file), socket.get()});
+  return socket;
+}
+
+Presence::NamedListeners Presence::ListenByName() {
+  const std::string& stem = name_lease_->stem();
+  NamedListeners listeners{ListenUnix(run_dir_, ZmqSocketFile(stem), SOCK_STREAM),
+                           ListenUnix(run_dir_, GateFile(stem), SOCK_SEQPACKET)};
+  gate_ = {GateFile(stem), listeners.gate.get()};
+  return listeners;
 }
 
 void Presence::Relisten(const Listener& listener, io::Poller& poller) const {
@@ -74,9 +79,10 @@ void Presence::Relisten(const Listener& listener, io::Poller& poller) const {
 }
 
 bool Presence::IsIntact() const {
+  const auto is_missing = [&](const Listener& listener) { return run_dir_.Lacks(listener.file); };
   return !run_dir_.IsDeleted() && name_lease_->IsHeld() && instance_lease_->IsHeld() &&
-         !run_dir_.Lacks(gate_.file) && !run_dir_.Lacks(handoff_.file) &&
-         !run_dir_.Lacks(report_.file) && !run_dir_.Lacks(ZmqSocketFile(name_lease_->stem()));
+         !is_missing(gate_) && std::ranges::none_of(instance_listeners_, is_missing) &&
+         !run_dir_.Lacks(ZmqSocketFile(name_lease_->stem()));
 }
 
 void Presence::Restore(io::Poller& poller, const std::function<void(io::Fd)>& on_local_listener) {
@@ -84,8 +90,7 @@ void Presence::Restore(io::Poller& poller, const std::function<void(io::Fd)>& on
   if (run_dir_.IsDeleted()) run_dir_.Reopen();
   if (!instance_lease_->Renew()) RefuseTakenName();
   run_dir_.RestoreMarkers();
-  Relisten(handoff_, poller);
-  Relisten(report_, poller);
+  for (const Listener& listener : instance_listeners_) Relisten(listener, poller);
 
   if (!name_lease_->Renew()) RefuseTakenName();
   if (const std::string file = ZmqSocketFile(name_lease_->stem()); run_dir_.Lacks(file)) {

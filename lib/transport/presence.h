@@ -4,6 +4,8 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "io/fd.h"
 #include "io/poller.h"
@@ -27,12 +29,17 @@ class Presence {
   const io::RunDir& run_dir() const { return run_dir_; }
   const std::optional<Keys>& keys() const { return keys_; }
 
-  // Each is handed over once. The TCP one is empty unless `listen` is set.
-  io::Fd TakeGateListener() { return std::move(gate_.socket); }
-  io::Fd TakeLocalListener() { return std::move(local_listener_); }
+  // A listening SOCK_SEQPACKET socket in run_dir, at InstanceStem + `suffix`. Throws ConfigError.
+  io::Fd ListenAsInstance(std::string_view suffix);
+  // The sockets at which peers find it by name: ZeroMQ's own, and the gate in front of that. Call
+  // it once, and last, since whoever finds these must find the others.
+  struct NamedListeners {
+    io::Fd local;
+    io::Fd gate;
+  };
+  NamedListeners ListenByName();
+  // Empty unless `listen` is set.
   io::Fd TakeTcpListener() { return std::move(tcp_listener_); }
-  io::Fd TakeHandoffListener() { return std::move(handoff_.socket); }
-  io::Fd TakeReportListener() { return std::move(report_.socket); }
 
   // Whether all of its files are still in run_dir.
   bool IsIntact() const;
@@ -44,11 +51,9 @@ class Presence {
  private:
   struct Listener {
     std::string file;
-    io::Fd socket;  // Until it is handed over.
-    int number = -1;
+    int number = -1;  // Of the descriptor that was handed over.
   };
 
-  Listener Listen(std::string file) const;
   void Relisten(const Listener& listener, io::Poller& poller) const;
   [[noreturn]] void RefuseTakenName() const;
 
@@ -58,10 +63,8 @@ class Presence {
   std::optional<io::RunDir::Lease> name_lease_;
   std::optional<io::RunDir::Lease> instance_lease_;
   std::optional<NameGuard> name_guard_;
+  std::vector<Listener> instance_listeners_;
   Listener gate_;
-  Listener handoff_;
-  Listener report_;
-  io::Fd local_listener_;
   io::Fd tcp_listener_;
 };
 

@@ -4,10 +4,33 @@
 #include <string_view>
 
 #include "protocol/messages.h"
+#include "protocol/wire_fwd.h"
 
 namespace tensorferry::transport {
 
 // `from` is 0 when the sender is not known.
 using OnPeerMalformed = std::function<void(protocol::PeerId from, std::string_view why)>;
+
+// One way for frames to travel. A transport gives what it receives to protocol::SessionTable. It
+// promises nothing: the protocol recovers whatever is lost, repeated or reordered.
+//
+// Every method is called under the endpoint's lock, and must not block.
+class Transport {
+ public:
+  struct Progress {
+    bool more = false;               // Call Advance again at once.
+    base::Time next = base::kNever;  // Otherwise, no later than this.
+  };
+
+  virtual ~Transport() = default;
+
+  // `bytes` is the frame's second part, or null. False if this transport cannot take the frame to
+  // that peer, in which case the next one is tried.
+  virtual bool Send(protocol::PeerId to, const pb::Frame& frame, const protocol::Region* bytes) = 0;
+  // Called after every batch of events, so it must be quick when there is nothing to do.
+  virtual Progress Advance() = 0;
+  // The peer is gone for good.
+  virtual void Forget(protocol::PeerId /*peer*/) {}
+};
 
 }  // namespace tensorferry::transport

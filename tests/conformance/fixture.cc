@@ -18,30 +18,37 @@ TensorRef Placement::Put(TensorRef view, std::span<const std::byte> storage) con
 
 void Placement::Read(const Tensor& tensor, std::span<std::byte> out) const { tensor.CopyTo(out); }
 
+namespace {
+
+void UseRings(Config& config) {
+  config.lane = Lane::kRing;
+  config.spin = 20us;
+}
+
+void ForbidShm(Config& config) { config.paths = {Path::kFile, Path::kInline}; }
+
+}  // namespace
+
 std::vector<Way> Ways(const Placement* placement) {
-  return {{"Shm", Path::kShm, true, [](Config&) {}, placement},
-          {"ShmByRing", Path::kShm, true,
-           [](Config& config) {
-             config.lane = Lane::kRing;
-             config.spin = 20us;
-           },
-           placement},
-          {"File", Path::kFile, true,
-           [](Config& config) {
-             config.paths = {Path::kFile, Path::kInline};
-           },
-           placement},
-          {"InlineOnOneNode", Path::kInline, true,
-           [](Config& config) { config.paths = {Path::kInline}; }, placement},
-          {"InlineOverTcp", Path::kInline, false,
-           [](Config& config) { config.listen = "tcp://127.0.0.1:0"; }, placement}};
+  std::vector<Way> ways = {
+      {"Shm", "shm", Path::kShm, true},
+      {"ShmByRing", "shm", Path::kShm, true, UseRings},
+      {"File", "shm", Path::kFile, true, ForbidShm},
+      {"InlineOnOneNode", "chunked", Path::kInline, true},
+      {"InlineOverTcp", "chunked", Path::kInline, false},
+  };
+  for (Way& way : ways) way.placement = placement;
+  return ways;
 }
 
 Conformance::Conformance()
     : sender_config(node.config()),
       receiver_config(GetParam().same_node ? node.config() : other_node.config()) {
-  GetParam().configure(sender_config);
-  GetParam().configure(receiver_config);
+  for (Config* config : {&sender_config, &receiver_config}) {
+    config->channels = {GetParam().channel};
+    if (!GetParam().same_node) config->listen = "tcp://127.0.0.1:0";
+    GetParam().configure(*config);
+  }
 }
 
 Conformance::~Conformance() = default;

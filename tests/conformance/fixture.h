@@ -35,13 +35,14 @@ class Placement {
 
 inline const Placement kHostPlacement;
 
-// One way for a sender to reach a receiver. A new path joins the suite by adding a row to Ways.
+// One way for a sender to reach a receiver. A new channel joins the suite by adding a row to Ways.
 struct Way {
   const char* name;
+  const char* channel;  // The only one allowed.
   Path path;
   bool same_node;
-  void (*configure)(Config& config);
-  const Placement* placement;
+  void (*configure)(Config& config) = [](Config&) {};
+  const Placement* placement = nullptr;
 };
 
 std::vector<Way> Ways(const Placement* placement);

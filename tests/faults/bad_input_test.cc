@@ -26,21 +26,21 @@ class BadInput : public Faults {
     ExpectGoodMessage();
   }
 
-  // The same for a descriptor, which also leaves a gap and gets a verdict.
-  void ExpectRefused(const char* complaint, const std::function<void(pb::Post&)>& spoil) {
+  // The same for a descriptor, which also leaves a gap and gets a rejection.
+  void ExpectRefused(const char* complaint, const std::function<void(pb::MessageDescriptor&)>& spoil) {
     ExpectCounted(complaint, [&] {
-      pb::Post post = FakePeer::GoodPost(kSize, 0);
-      spoil(post);
-      fake.Send(post);
+      pb::MessageDescriptor descriptor = FakePeer::GoodDescriptor(kSize, 0);
+      spoil(descriptor);
+      fake.Send(descriptor);
       const pb::Frame answer =
-          fake.Await([](const pb::Frame& frame) { return frame.entry().has_verdict(); });
-      EXPECT_EQ(answer.entry().verdict().failure().code(), static_cast<int>(ErrorCode::kCorrupt));
+          fake.Await([](const pb::Frame& frame) { return frame.entry().has_rejection(); });
+      EXPECT_EQ(answer.entry().rejection().failure().code(), static_cast<int>(ErrorCode::kCorrupt));
       EXPECT_TRUE(Raises<Corrupt>([&] { worker.Receive(); }, {"'fake'", complaint}));
     });
   }
 
   void ExpectGoodMessage() {
-    fake.Send(FakePeer::GoodPost(kSize, ++seed_));
+    fake.Send(FakePeer::GoodDescriptor(kSize, ++seed_));
     worker.Receive({.size = kSize, .first = seed_});
   }
 
@@ -49,7 +49,7 @@ class BadInput : public Faults {
   // Has the worker send two messages of 1 MiB, and returns the frame of the second.
   pb::Frame LendTwice() {
     worker.Send("fake", {.count = 2});
-    return fake.Await([](const pb::Frame& frame) { return frame.entry().post().key() == "1"; });
+    return fake.Await([](const pb::Frame& frame) { return frame.entry().message().key() == "1"; });
   }
 
   BadInput() { fake.Dial(worker.address()); }
@@ -69,29 +69,43 @@ class BadInput : public Faults {
 };
 
 // Makes it one tensor of this many bytes, to be pulled.
-void Claim(pb::Post& post, std::uint64_t size) {
-  post.clear_embedded();
-  post.mutable_tensors()->set_extents(0, static_cast<std::int64_t>(size));
-  post.set_size(size);
-  post.set_cost(size);
+void Claim(pb::MessageDescriptor& descriptor, std::uint64_t size) {
+  descriptor.set_channel("chunked");
+  descriptor.clear_offer();
+  descriptor.mutable_tensors()->set_extents(0, static_cast<std::int64_t>(size));
+  descriptor.set_size(size);
+  descriptor.set_cost(size);
 }
 
-void Lend(pb::Post& post, std::uint64_t id, std::uint64_t segment, std::uint64_t offset) {
-  post.clear_embedded();
-  post.mutable_loan()->set_id(id);
-  post.mutable_loan()->set_segment(segment);
-  post.mutable_loan()->set_offset(offset);
+void Lend(pb::MessageDescriptor& descriptor, std::uint64_t id, std::uint64_t segment, std::uint64_t offset) {
+  pb::Loan loan;
+  loan.set_id(id);
+  loan.set_segment(segment);
+  loan.set_offset(offset);
+  descriptor.set_channel("shm");
+  descriptor.set_offer(loan.SerializeAsString());
+}
+
+template <typename Body>
+Body Parsed(const std::string& bytes) {
+  Body body;
+  EXPECT_TRUE(body.ParseFromString(bytes));
+  return body;
 }
 
 TEST_F(BadInput, FramesWithTheWrongPartsOrNoMeaning) {
   fake.Greet();
   const std::string status = fake.NewFrame().SerializeAsString();
   pb::Frame chunk = fake.NewFrame();
-  chunk.mutable_chunk()->set_seq(1);
+  chunk.mutable_channel()->set_channel("chunked");
+  chunk.mutable_channel()->set_seq(1);
+  chunk.mutable_channel()->set_has_bytes(true);
+  pb::Frame unknown = fake.NewFrame();
+  unknown.mutable_channel()->set_channel("pigeon");
   pb::Frame boast = fake.NewFrame();
-  boast.mutable_status()->set_settled(kHuge);
-  pb::Entry ask;
-  ask.mutable_ask()->set_verb(static_cast<pb::Ask::Verb>(77));
+  boast.mutable_status()->set_acknowledged(kHuge);
+  pb::Entry request;
+  request.mutable_ticket_request()->set_verb(static_cast<pb::TicketRequest::Verb>(77));
 
   ExpectCounted("an empty frame", [&] { fake.SendParts({""}); });
   ExpectCounted("a delimiter first", [&] { fake.SendParts({"", status}); });
@@ -99,8 +113,9 @@ TEST_F(BadInput, FramesWithTheWrongPartsOrNoMeaning) {
   ExpectCounted("a thousand parts", [&] { fake.SendParts(std::vector(1000, status)); });
   ExpectCounted("a chunk without bytes", [&] { fake.Send(chunk); });
   ExpectCounted("a chunk with two", [&] { fake.SendParts({chunk.SerializeAsString(), "a", "b"}); });
+  ExpectCounted("a frame of no channel", [&] { fake.Send(unknown); });
   ExpectCounted("an entry of no kind", [&] { fake.Send(pb::Entry()); });
-  ExpectCounted("an unknown verb", [&] { fake.Send(ask); });
+  ExpectCounted("an unknown verb", [&] { fake.Send(request); });
   ExpectCounted("an acknowledgement of nothing", [&] { fake.Send(boast); });
 }
 
@@ -109,7 +124,7 @@ TEST_F(BadInput, AProtobufCutAtEveryLengthAndNoise) {
   pb::Frame frame = fake.NewFrame();
   const std::size_t header = frame.ByteSizeLong();
   frame.mutable_entry()->set_seq(1);
-  *frame.mutable_entry()->mutable_post() = FakePeer::GoodPost(100, 99);
+  *frame.mutable_entry()->mutable_message() = FakePeer::GoodDescriptor(100, 99);
   const std::string whole = frame.SerializeAsString();
   for (std::size_t size = header + 1; size < whole.size(); ++size)
     fake.SendParts({whole.substr(0, size)});
@@ -128,44 +143,45 @@ TEST_F(BadInput, AProtobufCutAtEveryLengthAndNoise) {
 
 TEST_F(BadInput, DescriptorsThatContradictThemselves) {
   fake.Greet();
-  ExpectRefused("overflow", [](pb::Post& post) {
-    post.mutable_tensors()->set_ranks("\3");
-    for (int i = 0; i < 2; ++i) post.mutable_tensors()->add_extents(kHuge);
+  ExpectRefused("overflow", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->set_ranks("\3");
+    for (int i = 0; i < 2; ++i) descriptor.mutable_tensors()->add_extents(kHuge);
   });
-  ExpectRefused("extent -1", [](pb::Post& post) { post.mutable_tensors()->set_extents(0, -1); });
-  ExpectRefused("bits", [](pb::Post& post) { post.mutable_tensors()->set_dtypes(0, 1); });
-  ExpectRefused("limit", [](pb::Post& post) { post.mutable_tensors()->set_offsets(0, -kSize); });
-  ExpectRefused("size", [](pb::Post& post) { post.mutable_tensors()->set_offsets(0, 256); });
-  ExpectRefused("too short", [](pb::Post& post) { post.mutable_tensors()->set_ranks("\2"); });
-  ExpectRefused("too long", [](pb::Post& post) { post.mutable_tensors()->add_extents(1); });
-  ExpectRefused("differ", [](pb::Post& post) { post.mutable_tensors()->add_offsets(0); });
-  ExpectRefused("too short", [](pb::Post& post) {
-    post.mutable_tensors()->mutable_names()->set_sizes(0, UINT32_MAX);
+  ExpectRefused("extent -1", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->set_extents(0, -1); });
+  ExpectRefused("bits", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->set_dtypes(0, 1); });
+  ExpectRefused("limit", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->set_offsets(0, -kSize); });
+  ExpectRefused("size", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->set_offsets(0, 256); });
+  ExpectRefused("too short", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->set_ranks("\2"); });
+  ExpectRefused("too long", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->add_extents(1); });
+  ExpectRefused("differ", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->add_offsets(0); });
+  ExpectRefused("too short", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->mutable_names()->set_sizes(0, UINT32_MAX);
   });
-  ExpectRefused("embedded", [](pb::Post& post) { post.mutable_embedded()->pop_back(); });
-  ExpectRefused("credit", [](pb::Post& post) { post.set_cost(1); });
-  ExpectRefused("credit", [](pb::Post& post) { post.set_cost(UINT64_MAX); });
+  ExpectRefused("embedded", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_offer()->pop_back(); });
+  ExpectRefused("'pigeon'", [](pb::MessageDescriptor& descriptor) { descriptor.set_channel("pigeon"); });
+  ExpectRefused("credit", [](pb::MessageDescriptor& descriptor) { descriptor.set_cost(1); });
+  ExpectRefused("credit", [](pb::MessageDescriptor& descriptor) { descriptor.set_cost(UINT64_MAX); });
 }
 
 TEST_F(BadInput, DescriptorsPastALimitAllocateNothing) {
   fake.Greet();
-  ExpectRefused("limit of 64 GiB", [](pb::Post& post) { Claim(post, 64 * kGiB + 1); });
+  ExpectRefused("limit of 64 GiB", [](pb::MessageDescriptor& descriptor) { Claim(descriptor, 64 * kGiB + 1); });
   ExpectRefused("limit is 1024",
-                [](pb::Post& post) { post.set_request_id(std::string(1025, 'r')); });
-  ExpectRefused("meta", [](pb::Post& post) { post.mutable_meta()->resize(16 * kMiB + 1); });
-  ExpectRefused("limit is 32", [](pb::Post& post) {
-    post.mutable_tensors()->set_ranks(std::string(1, 33));
-    post.mutable_tensors()->mutable_extents()->Resize(33, 1);
+                [](pb::MessageDescriptor& descriptor) { descriptor.set_request_id(std::string(1025, 'r')); });
+  ExpectRefused("meta", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_meta()->resize(16 * kMiB + 1); });
+  ExpectRefused("limit is 32", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->set_ranks(std::string(1, 33));
+    descriptor.mutable_tensors()->mutable_extents()->Resize(33, 1);
   });
   ExpectRefused("limit is 65536",
-                [](pb::Post& post) { post.mutable_tensors()->mutable_dtypes()->Resize(65537, 0); });
+                [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->mutable_dtypes()->Resize(65537, 0); });
 
   // Within the limits of a message, but not within this sender's credit.
-  fake.Send(FakePeer::GoodPost(kSize, 1000));
-  pb::Post greedy = FakePeer::GoodPost(kSize, 0);
+  fake.Send(FakePeer::GoodDescriptor(kSize, 1000));
+  pb::MessageDescriptor greedy = FakePeer::GoodDescriptor(kSize, 0);
   Claim(greedy, 2 * kGiB);
   fake.Send(greedy);
-  fake.Await([](const pb::Frame& frame) { return frame.entry().has_verdict(); });
+  fake.Await([](const pb::Frame& frame) { return frame.entry().has_rejection(); });
   worker.Receive({.size = kSize, .first = 1000});
   EXPECT_TRUE(Raises<Corrupt>([&] { worker.Receive(); }, {"inbox.max"}));
   EXPECT_EQ(MappedSegments(worker), 0U);
@@ -177,7 +193,7 @@ TEST_F(BadInput, AnOversizeFrameEndsItsConnectionUnread) {
   const std::uint64_t peak = StatusBytes(worker, "VmHWM:");
   fake.SendParts({std::string(protocol::kMaxFrameBytes + 1, '\0')});
   fake.Send(fake.NewFrame());
-  fake.Await([](const pb::Frame& frame) { return frame.has_stranger(); });
+  fake.Await([](const pb::Frame& frame) { return frame.has_hello_required(); });
   EXPECT_LT(StatusBytes(worker, "VmHWM:"), peak + 32 * kMiB);
   fake.SendHello(FakePeer::GoodHello());
   ExpectGoodMessage();
@@ -185,22 +201,22 @@ TEST_F(BadInput, AnOversizeFrameEndsItsConnectionUnread) {
 
 TEST_F(BadInput, LoansOutsideTheirSegments) {
   fake.Greet();
-  ExpectRefused("no handoff socket", [](pb::Post& post) { Lend(post, 1, 1, 0); });
+  ExpectRefused("no handoff socket", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 1, 1, 0); });
   const io::Fd file = io::Fd::Open([] { return ::memfd_create("segment", 0); });
   ASSERT_EQ(::write(file.get(), PatternTensor(kMiB, 5).data, kMiB), kMiB);
   fake.PassSegment(1, file.get());
 
-  ExpectRefused("unknown", [](pb::Post& post) { Lend(post, 1, 2, 0); });
-  ExpectRefused("outside", [](pb::Post& post) { Lend(post, 2, 1, kMiB - kSize + 1); });
-  ExpectRefused("outside", [](pb::Post& post) { Lend(post, 3, 1, -kSize); });
-  ExpectRefused("outside", [](pb::Post& post) {
-    Claim(post, kMiB + 1);
-    Lend(post, 4, 1, 0);
+  ExpectRefused("unknown", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 1, 2, 0); });
+  ExpectRefused("outside", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 2, 1, kMiB - kSize + 1); });
+  ExpectRefused("outside", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 3, 1, -kSize); });
+  ExpectRefused("outside", [](pb::MessageDescriptor& descriptor) {
+    Claim(descriptor, kMiB + 1);
+    Lend(descriptor, 4, 1, 0);
   });
   ExpectCounted("a segment passed twice", [&] { fake.PassSegment(1, file.get()); });
   ExpectCounted("an empty packet", [&] { fake.lending().Pass(pb::Handoff(), -1); });
 
-  pb::Post good = FakePeer::GoodPost(kMiB, 5);
+  pb::MessageDescriptor good = FakePeer::GoodDescriptor(kMiB, 5);
   Lend(good, 5, 1, 0);
   fake.Send(good);
   EXPECT_EQ(worker.Receive({.first = 5}), Path::kShm);
@@ -208,19 +224,19 @@ TEST_F(BadInput, LoansOutsideTheirSegments) {
   // Its loan has been released, so the sender may be writing there.
   fake.Send(good);
   EXPECT_EQ(worker.ReceiveOrMiss({.first = 5}), 1U);
-  fake.Await([](const pb::Frame& frame) { return frame.entry().has_verdict(); });
+  fake.Await([](const pb::Frame& frame) { return frame.entry().has_rejection(); });
 
   pb::Handoff retire;
   retire.set_retire_segment(1);
   fake.lending().Send(retire);
   EXPECT_TRUE(worker.Reaches("pinned_bytes", 0));
   ExpectCounted("a segment retired twice", [&] { fake.lending().Send(retire); });
-  ExpectRefused("unknown", [](pb::Post& post) { Lend(post, 6, 1, 0); });
+  ExpectRefused("unknown", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 6, 1, 0); });
 }
 
 TEST_F(BadInput, ADoubleReleaseFreesNothingElse) {
   fake.Greet();
-  const std::uint64_t second = LendTwice().entry().post().loan().id();
+  const std::uint64_t second = Parsed<pb::Loan>(LendTwice().entry().message().offer()).id();
   fake.borrowing().Release({second, second}, false);
   EXPECT_TRUE(worker.Reaches("arena_live_slots", 1));
 
@@ -235,17 +251,21 @@ TEST_F(BadInput, ADoubleReleaseFreesNothingElse) {
 TEST_F(BadInput, APullFromOutsideAMessageGetsNoBytes) {
   fake.Greet();
   pb::Frame frame = fake.NewFrame();
-  frame.mutable_pull()->set_seq(LendTwice().entry().seq());
+  frame.mutable_channel()->set_channel("chunked");
+  frame.mutable_channel()->set_seq(LendTwice().entry().seq());
   const auto pull = [&](std::uint64_t offset, std::uint64_t size) {
-    frame.mutable_pull()->set_offset(offset);
-    frame.mutable_pull()->set_size(size);
+    pb::ChunkRange range;
+    range.set_offset(offset);
+    range.set_size(size);
+    frame.mutable_channel()->set_body(range.SerializeAsString());
     fake.Send(frame);
   };
   ExpectCounted("past the end", [&] { pull(kMiB - 1, 2); });
   ExpectCounted("wrapping", [&] { pull(UINT64_MAX, 2); });
   ExpectCounted("too much", [&] { pull(0, kHuge); });
   pull(7, 1);
-  EXPECT_EQ(fake.Await([](const pb::Frame& any) { return any.has_chunk(); }).chunk().offset(), 7U);
+  const pb::Frame chunk = fake.Await([](const pb::Frame& any) { return any.channel().has_bytes(); });
+  EXPECT_EQ(Parsed<pb::ChunkRange>(chunk.channel().body()).offset(), 7U);
 }
 
 pb::Hello HelloOfVersions(std::uint32_t oldest, std::uint32_t newest) {
@@ -263,7 +283,7 @@ TEST_F(BadInput, AHelloOfAnotherVersionIsRefused) {
     fake.Await([](const pb::Frame& frame) { return frame.has_hello(); });
   }
   fake.Send(fake.NewFrame());
-  fake.Await([](const pb::Frame& frame) { return frame.has_stranger(); });
+  fake.Await([](const pb::Frame& frame) { return frame.has_hello_required(); });
   EXPECT_EQ(Refusals(), 3);
   EXPECT_EQ(worker.Logged({"'fake' speaks protocol version 99"}), 1);
 

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "base/clock.h"
+#include "channel/shm/shm_channel.h"
 #include "protocol/limits.h"
 #include "support/pattern.h"
 #include "transport/address.h"
@@ -17,6 +18,10 @@ namespace {
 constexpr std::uint64_t kInstance = 0xfa4e;
 constexpr Duration kForever = std::chrono::hours(1);
 
+std::string HandoffFile(std::uint64_t instance) {
+  return transport::InstanceStem(instance).append(channel::kHandoffSuffix);
+}
+
 }  // namespace
 
 struct FakePeer::Zmq {
@@ -27,7 +32,7 @@ struct FakePeer::Zmq {
 FakePeer::FakePeer(const Config& config)
     : run_dir_(config),
       handoff_listener_(
-          transport::ListenUnix(run_dir_, transport::HandoffSocketFile(kInstance), SOCK_SEQPACKET)),
+          transport::ListenUnix(run_dir_, HandoffFile(kInstance), SOCK_SEQPACKET)),
       zmq_(std::make_unique<Zmq>()) {
   zmq_->socket.set(zmq::sockopt::linger, 0);
   zmq_->socket.set(zmq::sockopt::rcvtimeo, 100);
@@ -78,25 +83,31 @@ pb::Hello FakePeer::GoodHello() {
   hello.set_address("local://default/fake");
   hello.set_inbox_max(kGiB);
   hello.set_paths(7);
+  for (const std::string_view name : {"embedded", "shm", "chunked"}) {
+    hello.mutable_channels()->mutable_text()->append(name);
+    hello.mutable_channels()->add_sizes(name.size());
+    hello.mutable_advertisements()->add_sizes(0);
+  }
   hello.set_peer_timeout_ns(kForever.count());
   return hello;
 }
 
-pb::Post FakePeer::GoodPost(std::uint64_t size, std::uint64_t seed) {
-  pb::Post post;
-  post.set_key(std::to_string(seed));
-  pb::Tensors& tensors = *post.mutable_tensors();
+pb::MessageDescriptor FakePeer::GoodDescriptor(std::uint64_t size, std::uint64_t seed) {
+  pb::MessageDescriptor descriptor;
+  descriptor.set_key(std::to_string(seed));
+  pb::Tensors& tensors = *descriptor.mutable_tensors();
   tensors.mutable_names()->set_text("x");
   tensors.mutable_names()->add_sizes(1);
   tensors.add_dtypes(0x00010801);  // uint8
   tensors.set_ranks("\1");
   tensors.add_extents(static_cast<std::int64_t>(size));
   tensors.add_offsets(0);
-  post.set_size(size);
-  post.set_cost(size);
-  post.set_ttl_ns(kForever.count());
-  post.set_embedded(PatternTensor(size, seed).data, size);
-  return post;
+  descriptor.set_size(size);
+  descriptor.set_cost(size);
+  descriptor.set_ttl_ns(kForever.count());
+  descriptor.set_channel("embedded");
+  descriptor.set_offer(PatternTensor(size, seed).data, size);
+  return descriptor;
 }
 
 void FakePeer::Greet(const pb::Hello& hello) {
@@ -122,9 +133,9 @@ void FakePeer::Send(pb::Entry entry) {
   Send(frame);
 }
 
-void FakePeer::Send(const pb::Post& post) {
+void FakePeer::Send(const pb::MessageDescriptor& descriptor) {
   pb::Entry entry;
-  *entry.mutable_post() = post;
+  *entry.mutable_message() = descriptor;
   Send(std::move(entry));
 }
 
@@ -133,7 +144,7 @@ channel::HandoffSocket& FakePeer::lending() {
     pb::Handoff packet;
     packet.set_lender_instance(kInstance);
     lending_
-        .emplace(transport::ConnectUnix(run_dir_, transport::HandoffSocketFile(peer_instance_)),
+        .emplace(transport::ConnectUnix(run_dir_, HandoffFile(peer_instance_)),
                  poller_, [] {})
         .Send(packet);
   }

@@ -37,7 +37,7 @@ class FakePeer {
 
   static pb::Hello GoodHello();
   // A descriptor with the pattern embedded, as Self::Send would make it.
-  static pb::Post GoodPost(std::uint64_t size, std::uint64_t seed);
+  static pb::MessageDescriptor GoodDescriptor(std::uint64_t size, std::uint64_t seed);
 
   // Opens a session, which the rest need.
   void Greet(const pb::Hello& hello = GoodHello());
@@ -45,7 +45,7 @@ class FakePeer {
   void Send(const pb::Frame& frame) { SendParts({frame.SerializeAsString()}); }
   // Each takes the next place in the stream.
   void Send(pb::Entry entry);
-  void Send(const pb::Post& post);
+  void Send(const pb::MessageDescriptor& descriptor);
 
   // Our ends of the sockets over which we lend to the peer, and borrow from it.
   channel::HandoffSocket& lending();

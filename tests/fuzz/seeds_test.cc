@@ -7,7 +7,7 @@
 namespace tensorferry::fuzz {
 namespace {
 
-// A seed that is refused would leave the fuzzer at the parser's door.
+// A seed that is refused would leave the fuzzer at the parser's gate.
 TEST(Fuzz, EverySeedIsAcceptedAndEveryCutOfItIsSurvived) {
   for (const Target& target : AllTargets()) {
     for (const std::string& seed : target.seeds()) {

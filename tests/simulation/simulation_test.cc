@@ -72,6 +72,7 @@ TEST(Simulation, ReachesTheSituationsThatMatter) {
     for (const char* situation : {"embedded",
                                   "lent",
                                   "pulled",
+"read remotely", "read that fell back to chunks", "bytes that changed in flight", "bytes that landed after an abort", "provisional offer committed", "provisional offer retracted",
                                   "loan that had to be pulled",
                                   "loan released unopened",
                                   "no credit",

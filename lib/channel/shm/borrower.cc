@@ -37,12 +37,10 @@ class Lease {
 
 }  // namespace
 
-Borrower::Borrower(io::Fd socket, memory::Staging& staging, io::Poller& poller,
-                   std::function<void()> on_ready)
-    : socket_(
-          base::MakeProcessBound<HandoffSocket>(std::move(socket), poller, std::move(on_ready))),
-      staging_(staging),
-      poller_(poller) {}
+Borrower::Borrower(io::Fd socket, const Resources& resources, std::function<void()> on_ready)
+    : socket_(base::MakeProcessBound<HandoffSocket>(std::move(socket), resources.poller,
+                                                    std::move(on_ready))),
+      resources_(resources) {}
 
 Borrower::~Borrower() {
   socket_->Detach();
@@ -101,7 +99,13 @@ bool Borrower::TakeRing(int signal, io::Fd fd) {
   has_had_ring_ = true;
   try {
     if (!offered_ || !fd) throw Exhausted("it is out of file descriptors or of memory");
-    socket_->UseRings(ring_.emplace(std::move(offered_), std::move(fd), poller_).rings());
+    const auto tell = [this](transport::RingReader::Signal what) {
+      socket_->Signal(what == transport::RingReader::Signal::kHasRoom
+                          ? pb::Handoff::RING_SIGNAL_LOOK
+                          : pb::Handoff::RING_SIGNAL_REFUSED);
+    };
+    ring_.emplace(resources_.rings, lender_, offered_, std::move(fd), resources_.poller, tell);
+    socket_->UseRings(std::move(offered_));
   } catch (const Exhausted& error) {
     base::Log(LogLevel::kWarning, "this process cannot take a peer's ring, so ZeroMQ is used: {}",
               error.what());
@@ -110,27 +114,12 @@ bool Borrower::TakeRing(int signal, io::Fd fd) {
   return true;
 }
 
-void Borrower::ReadRing(const std::function<bool(pb::Frame&)>& take,
-                        const OnMalformed& on_malformed) {
-  // Only over ZeroMQ can a peer that we have forgotten be told to say hello again.
-  bool forgotten = false;
-  const bool sound = ring_->ReadFrames(*socket_, [&](pb::Frame& frame) {
-    const bool has_session = take(frame);
-    forgotten = has_had_session_ && !has_session;
-    has_had_session_ = has_had_session_ || has_session;
-  });
-  if (!sound) on_malformed("its ring of frames is corrupt");
-  if (sound && !forgotten) return;
-  ring_.reset();
-  socket_->Signal(pb::Handoff::RING_SIGNAL_REFUSED);
-}
-
 void Borrower::Take(std::uint64_t id, memory::Tier tier, io::Fd fd) {
   std::shared_ptr<memory::Segment>& segment = segments_[id];
   try {
     if (!fd) throw Exhausted("this process is out of file descriptors (RLIMIT_NOFILE)");
     segment = memory::Segment::Adopt(std::move(fd), id, tier);
-    if (tier == memory::Tier::kArena) staging_.PinPeerSegment(segment);
+    if (tier == memory::Tier::kArena) resources_.staging.PinPeerSegment(segment);
   } catch (const Error& error) {
     static base::RateLimit limit(std::chrono::seconds(10));
     if (limit.Allow()) {
@@ -143,7 +132,7 @@ void Borrower::Take(std::uint64_t id, memory::Tier tier, io::Fd fd) {
   socket_->Send(answer);
 }
 
-protocol::Borrowed Borrower::Open(const protocol::Loan& loan, std::uint64_t size) {
+OpenedOffer Borrower::Open(const Loan& loan, std::uint64_t size) {
   if (!cursor_.CanOpen(loan.id)) throw Expired("its sender had given up on it (peer_timeout)");
   if (const auto skipped = cursor_.Open(loan.id)) socket_->Release(*skipped, true);
 
@@ -152,14 +141,18 @@ protocol::Borrowed Borrower::Open(const protocol::Loan& loan, std::uint64_t size
   auto lease = std::make_shared<Lease>(socket_, loan.id);
   if (found == segments_.end())
     throw Corrupt(fmt::format("it names segment {}, which is unknown", loan.segment));
-  if (!segment) return {{std::move(lease)}, Path::kInline};
+  if (!segment) return {.payload = {std::move(lease)}, .fallback_reason = "segment_refused"};
   if (loan.offset > segment->size() || size > segment->size() - loan.offset) {
     throw Corrupt(fmt::format("its {} bytes at offset {} lie outside a segment of {}", size,
                               loan.offset, segment->size()));
   }
   lease->Hold(segment, loan.offset, size);
-  return {{std::move(lease), segment->data() + loan.offset, size},
-          segment->tier() == memory::Tier::kSpill ? Path::kFile : Path::kShm};
+  const bool is_spill = segment->tier() == memory::Tier::kSpill;
+  return {.payload = {std::move(lease), segment->data() + loan.offset, size,
+                      is_spill ? MemoryKind::kSpill : MemoryKind::kArena, Origin::kPeer},
+          .path = is_spill ? Path::kFile : Path::kShm,
+          .here = true,
+          .writable = loan.exclusive};
 }
 
 }  // namespace tensorferry::channel

@@ -8,16 +8,15 @@
 #include "channel/shm/handoff_socket.h"
 #include "channel/shm/lender.h"
 #include "memory/staging.h"
-#include "protocol/host.h"
-#include "protocol/loans.h"
+#include "channel/registry.h"
+#include "channel/shm/loans.h"
 
 namespace tensorferry::channel {
 
 // Our end of the handoff socket over which one same-node peer lends us memory.
 class Borrower {
  public:
-  Borrower(io::Fd socket, memory::Staging& staging, io::Poller& poller,
-           std::function<void()> on_ready);
+  Borrower(io::Fd socket, const Resources& resources, std::function<void()> on_ready);
   // The peer sees a hang-up only when the last payload from Open has gone too.
   ~Borrower();
 
@@ -25,15 +24,10 @@ class Borrower {
   void Pump(const OnMalformed& on_malformed);
 
   bool HasSegment(std::uint64_t id) const { return segments_.contains(id); }
-  // As protocol::Host::Borrow.
-  protocol::Borrowed Open(const protocol::Loan& loan, std::uint64_t size);
+  // Throws Corrupt for a loan outside its segment, and Expired for one that was recalled.
+  OpenedOffer Open(const Loan& loan, std::uint64_t size);
 
-  // Null unless frames come by ring.
-  const RingReader* ring() const { return ring_ ? &*ring_ : nullptr; }
-  // Gives `take` the frames in the ring. It returns whether there is a session for them.
-  void ReadRing(const std::function<bool(pb::Frame&)>& take, const OnMalformed& on_malformed);
-
-  protocol::PeerId lender() const { return lender_; }  // 0 until it has said.
+  PeerId lender() const { return lender_; }  // 0 until it has said.
   bool hung_up() const { return hung_up_; }
 
  private:
@@ -42,15 +36,13 @@ class Borrower {
   void Take(std::uint64_t id, memory::Tier tier, io::Fd fd);
 
   std::shared_ptr<HandoffSocket> socket_;
-  memory::Staging& staging_;
-  io::Poller& poller_;
+  const Resources resources_;
   std::shared_ptr<transport::RingPair> offered_;
-  std::optional<RingReader> ring_;
+  std::optional<transport::RingReader> ring_;
   bool has_had_ring_ = false;
-  bool has_had_session_ = false;
-  protocol::PeerId lender_ = 0;
+  PeerId lender_ = 0;
   bool hung_up_ = false;
-  protocol::LoanCursor cursor_;
+  LoanCursor cursor_;
   // Null for one that could not be mapped.
   std::unordered_map<std::uint64_t, std::shared_ptr<memory::Segment>> segments_;
 };

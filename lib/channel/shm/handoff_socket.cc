@@ -17,7 +17,7 @@ struct alignas(cmsghdr) RoomForOneFd {
   std::array<char, CMSG_LEN(sizeof(int))> bytes{};
 };
 
-std::string ReleasePacket(protocol::LoanRange loans, bool skipped) {
+std::string ReleasePacket(LoanRange loans, bool skipped) {
   pb::Handoff packet;
   packet.mutable_release()->set_first(loans.first);
   packet.mutable_release()->set_last(loans.last);
@@ -67,7 +67,7 @@ void HandoffSocket::UseRings(std::shared_ptr<transport::RingPair> rings) {
   rings_ = std::move(rings);
 }
 
-bool HandoffSocket::ReleaseByRing(protocol::LoanRange loans) {
+bool HandoffSocket::ReleaseByRing(LoanRange loans) {
   std::unique_lock lock(mutex_);
   if (!rings_) return false;
   pb::Handoff packet;
@@ -83,7 +83,7 @@ bool HandoffSocket::ReleaseByRing(protocol::LoanRange loans) {
   return true;
 }
 
-void HandoffSocket::Release(protocol::LoanRange loans, bool skipped) {
+void HandoffSocket::Release(LoanRange loans, bool skipped) {
   if (!skipped && ReleaseByRing(loans)) return;
   Queue(skipped ? Waiting{.packet = ReleasePacket(loans, true)} : Waiting{.released = loans});
 }

@@ -9,7 +9,7 @@
 
 #include "io/fd.h"
 #include "io/poller.h"
-#include "protocol/loans.h"
+#include "channel/shm/loans.h"
 #include "protocol/wire_fwd.h"
 #include "transport/ring/ring.h"
 
@@ -27,7 +27,7 @@ class HandoffSocket {
   HandoffSocket(io::Fd socket, io::Poller& poller, std::function<void()> on_ready);
 
   void Send(const pb::Handoff& packet);
-  void Release(protocol::LoanRange loans, bool skipped);
+  void Release(LoanRange loans, bool skipped);
   void Signal(int ring_signal);
   // Releases go through these from now on, while there is room.
   void UseRings(std::shared_ptr<transport::RingPair> rings);
@@ -46,11 +46,11 @@ class HandoffSocket {
  private:
   struct Waiting {
     std::string packet;  // Empty for a release, which can grow while it waits.
-    protocol::LoanRange released;
+    LoanRange released;
   };
 
   int Write(const std::string& packet, int fd = -1) const;
-  bool ReleaseByRing(protocol::LoanRange loans);
+  bool ReleaseByRing(LoanRange loans);
   void Queue(Waiting waiting);
   void FlushLocked();
   void WantWrite(bool wanted);

@@ -1,5 +1,7 @@
 #include "channel/shm/lender.h"
 
+#include <sys/eventfd.h>
+
 #include <utility>
 
 #include "tensorferry/wire/v1/wire.pb.h"
@@ -15,22 +17,42 @@ constexpr int kPacketsPerTurn = 1024;
 
 }  // namespace
 
-Lender::Lender(io::Fd socket, protocol::PeerId self, bool with_ring, io::Poller& poller,
-               std::function<void()> on_ready)
-    : socket_(std::move(socket), poller, std::move(on_ready)) {
+Lender::Lender(io::Fd socket, PeerId self, io::Poller& poller, std::function<void()> on_ready,
+               OnMalformed on_malformed)
+    : socket_(std::move(socket), poller, std::move(on_ready)),
+      on_malformed_(std::move(on_malformed)) {
   pb::Handoff packet;
   packet.set_lender_instance(self);
   socket_.Send(packet);
-  if (with_ring) ring_ = RingWriter::Offer(socket_);
 }
 
-protocol::Loan Lender::Lend(const memory::Slot& slot, protocol::Payload payload, bool exclusive) {
+void Lender::OfferRings(transport::RingTransport& transport, PeerId borrower) {
+  const io::Fd file = transport::RingPair::MakeFile();
+  io::Fd wake = io::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+  auto rings = file && wake ? transport::RingPair::Map(file) : nullptr;
+  const auto pass = [&](pb::Handoff::RingSignal signal, const io::Fd& fd) {
+    pb::Handoff packet;
+    packet.set_ring(signal);
+    return socket_.Pass(packet, fd.get()) == HandoffSocket::Passed::kYes;
+  };
+  if (!rings || !pass(pb::Handoff::RING_SIGNAL_MEMORY, file) ||
+      !pass(pb::Handoff::RING_SIGNAL_EVENTFD, wake)) {
+    return;
+  }
+  ring_.emplace(transport, borrower, rings, std::move(wake), [this](std::string_view record) {
+    pb::Handoff packet;
+    Handle(packet.ParseFromArray(record.data(), static_cast<int>(record.size())) ? &packet : nullptr);
+  });
+}
+
+Loan Lender::Lend(const Region& payload, bool exclusive) {
+  const memory::Slot& slot = *payload.slot;
   const std::uint64_t segment = slot.segment->id();
   if (!passed_.contains(segment) && to_pass_.emplace(segment, slot.segment).second) PassSegments();
   const auto offset = static_cast<std::uint64_t>(payload.data - slot.segment->data());
   // A sent buffer belongs to its receiver, but a ticket's stays its owner's to read.
   const bool owner_reads = slot.use.kind == "ticket" && !slot.buffer.expired();
-  return {loans_.Lend(std::move(payload)), segment, offset, exclusive && !owner_reads};
+  return {loans_.Lend(payload), segment, offset, exclusive && !owner_reads};
 }
 
 void Lender::PassSegments() {
@@ -65,28 +87,22 @@ void Lender::Recall() {
   socket_.Send(packet);
 }
 
-void Lender::Handle(const pb::Handoff* packet, const OnMalformed& on_malformed) {
+void Lender::Handle(const pb::Handoff* packet) {
   if (packet != nullptr && packet->has_release()) {
     const auto& release = packet->release();
     if (!loans_.Release({release.first(), release.last()}) && !release.skipped())
-      on_malformed("it released what it does not hold");
+      on_malformed_("it released what it does not hold");
   } else if (packet != nullptr && packet->has_segment_taken() && unacknowledged_ > 0) {
     --unacknowledged_;
   } else if (packet != nullptr && packet->has_ring()) {
-    if (packet->ring() == pb::Handoff::RING_SIGNAL_REFUSED) sends_frames_ = false;
-    if (frames() != nullptr) ring_->Flush();
+    if (ring_ && packet->ring() == pb::Handoff::RING_SIGNAL_REFUSED) ring_->StopFrames();
+    if (ring_) ring_->Flush();
   } else {
-    on_malformed("a packet on its handoff socket is malformed");
+    on_malformed_("a packet on its handoff socket is malformed");
   }
 }
 
-void Lender::ReadRing(const OnMalformed& on_malformed) {
-  if (ring_->ReadReleases([&](const pb::Handoff* packet) { Handle(packet, on_malformed); })) return;
-  on_malformed("its ring of releases is corrupt");
-  ring_.reset();
-}
-
-bool Lender::Pump(const OnMalformed& on_malformed) {
+bool Lender::Pump() {
   socket_.Flush();
   for (int count = 1;; ++count) {
     pb::Handoff packet;
@@ -94,7 +110,7 @@ bool Lender::Pump(const OnMalformed& on_malformed) {
     const auto received = socket_.Receive(packet, unexpected);
     if (received == HandoffSocket::Received::kHangUp) return false;
     if (received == HandoffSocket::Received::kNothing) break;
-    Handle(received == HandoffSocket::Received::kPacket ? &packet : nullptr, on_malformed);
+    Handle(received == HandoffSocket::Received::kPacket ? &packet : nullptr);
     if (count == kPacketsPerTurn) {
       socket_.MarkReady();
       break;

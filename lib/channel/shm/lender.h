@@ -5,13 +5,14 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string_view>
 
 #include "channel/shm/handoff_socket.h"
-#include "channel/shm/ring_ends.h"
+#include "transport/ring/ring_ends.h"
 #include "memory/staging.h"
-#include "protocol/loans.h"
+#include "channel/shm/loans.h"
 #include "protocol/messages.h"
 
 namespace tensorferry::channel {
@@ -22,36 +23,33 @@ using OnMalformed = std::function<void(std::string_view why)>;
 // once that peer has hung up, or once none of our memory will be reused.
 class Lender {
  public:
-  Lender(io::Fd socket, protocol::PeerId self, bool with_ring, io::Poller& poller,
-         std::function<void()> on_ready);
+  Lender(io::Fd socket, PeerId self, io::Poller& poller, std::function<void()> on_ready,
+         OnMalformed on_malformed);
 
-  // `payload` lies in `slot`, which it keeps.
-  protocol::Loan Lend(const memory::Slot& slot, protocol::Payload payload, bool exclusive);
+  // Passes the borrower a pair of rings, if that can be done now.
+  void OfferRings(transport::RingTransport& transport, PeerId borrower);
+
+  // `payload` lies in a slot of the arena or the spill arena.
+  Loan Lend(const Region& payload, bool exclusive);
   bool HasPassed(std::uint64_t segment) const { return !to_pass_.contains(segment); }
   void Retire(std::uint64_t segment);
   void Recall();
 
   // Reads releases and passes waiting segments. False once the peer has hung up.
-  bool Pump(const OnMalformed& on_malformed);
+  bool Pump();
   // Whether Pump must be called again soon, since no event will come.
   bool needs_retry() const { return needs_retry_; }
 
-  // Null unless frames go by ring.
-  RingWriter* frames() const { return sends_frames_ ? ring_.get() : nullptr; }
-  // Null unless releases may come by ring.
-  const RingWriter* ring() const { return ring_.get(); }
-  void ReadRing(const OnMalformed& on_malformed);
-
-  const protocol::Loans& loans() const { return loans_; }
+  const Loans& loans() const { return loans_; }
 
  private:
   void PassSegments();
-  void Handle(const pb::Handoff* packet, const OnMalformed& on_malformed);
+  void Handle(const pb::Handoff* packet);
 
   HandoffSocket socket_;
-  std::unique_ptr<RingWriter> ring_;
-  bool sends_frames_ = true;
-  protocol::Loans loans_;
+  const OnMalformed on_malformed_;
+  std::optional<transport::RingWriter> ring_;
+  Loans loans_;
   std::map<std::uint64_t, std::shared_ptr<memory::Segment>> to_pass_;
   std::set<std::uint64_t> passed_;
   std::size_t unacknowledged_ = 0;

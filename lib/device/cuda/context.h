@@ -51,7 +51,7 @@ class Context {
 // A point in a stream.
 using Event = std::shared_ptr<CUevent_st>;
 
-// Marks the present end of `stream`, within a Scope. Waiting for it sleeps. Throws DeviceError.
+// Marks the present end of `stream`, within a Scope. WaitLimit for it sleeps. Throws DeviceError.
 Event RecordEvent(const Context& context, CUstream stream);
 
 }  // namespace tensorferry::device

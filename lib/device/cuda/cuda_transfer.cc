@@ -32,8 +32,8 @@ void RequireOnDevice(const Context& context, const Move& move, std::int64_t offs
 
 class CudaTransfer final : public Transfer {
  public:
-  CudaTransfer(Direction direction, std::vector<Move> moves, Later later)
-      : direction_(direction), later_(later) {
+  CudaTransfer(Direction direction, std::vector<Move> moves, StreamOrder later)
+      : direction_(direction), order_(later) {
     for (Move& move : moves) {
       Group& group = GroupOf(move);
       const Context::Scope scope(*group.context);
@@ -45,7 +45,7 @@ class CudaTransfer final : public Transfer {
   }
 
   void Start(std::byte* block, const std::shared_ptr<Completion>& completion,
-             const Waiting& waiting) override {
+             const WaitLimit& waiting) override {
     for (Group& group : groups_) {
       const Context& context = *group.context;
       StartRegistration(context.ordinal());
@@ -107,20 +107,20 @@ class CudaTransfer final : public Transfer {
   }
 
   void OrderCallerAfter(const Group& group, CUstream side) const {
-    if (later_ != Later::kFollows) return;
+    if (order_ != StreamOrder::kFollows) return;
     const Event copied = RecordEvent(*group.context, side);
     TF_CUDA_CHECK(*group.context, cuStreamWaitEvent, group.caller, copied.get(), 0);
   }
 
   Direction direction_;
-  Later later_;
+  StreamOrder order_;
   std::vector<Group> groups_;
 };
 
 }  // namespace
 
 std::unique_ptr<Transfer> PlanCudaTransfer(Direction direction, std::vector<Move> moves,
-                                           Later later) {
+                                           StreamOrder later) {
   return std::make_unique<CudaTransfer>(direction, std::move(moves), later);
 }
 

@@ -7,7 +7,7 @@
 namespace tensorferry::device {
 
 RangeCopier::RangeCopier(std::shared_ptr<SideStream> side, std::shared_ptr<Completion> completion,
-                         const Waiting& waiting)
+                         const WaitLimit& waiting)
     : side_(std::move(side)), completion_(std::move(completion)), waiting_(waiting) {
   completion_->AddPart();
 }

@@ -17,7 +17,7 @@ namespace tensorferry::device {
 class RangeCopier {
  public:
   RangeCopier(std::shared_ptr<SideStream> side, std::shared_ptr<Completion> completion,
-              const Waiting& waiting);
+              const WaitLimit& waiting);
   // The part ends once all the queued copies have ended.
   ~RangeCopier();
   RangeCopier(const RangeCopier&) = delete;
@@ -47,7 +47,7 @@ class RangeCopier {
 
   std::shared_ptr<SideStream> side_;
   std::shared_ptr<Completion> completion_;
-  const Waiting& waiting_;
+  const WaitLimit& waiting_;
 
   std::shared_ptr<memory::PendingCopy> pending_ = std::make_shared<memory::PendingCopy>();
   memory::HostSpan span_;

@@ -26,7 +26,7 @@ class SideStream {
   // Gives this thread sole use of a stream until the pointer is dropped. It prefers one whose work
   // waits only for `caller`. This and all the calls below need a Context::Scope.
   static std::shared_ptr<SideStream> Acquire(const Context& context, CUstream caller,
-                                             Direction direction, const Waiting& waiting);
+                                             Direction direction, const WaitLimit& waiting);
 
   explicit SideStream(const Context& context);
 
@@ -40,7 +40,7 @@ class SideStream {
 
   // kBounceBytes of host memory, pinned if the driver grants that. Dropping it returns it to the
   // stream.
-  std::shared_ptr<std::byte> AcquireBounce(const Waiting& waiting);
+  std::shared_ptr<std::byte> AcquireBounce(const WaitLimit& waiting);
 
   // Device memory for work that is ordered by this stream. Each is 0 if the GPU has no room.
   CUdeviceptr Scratch();

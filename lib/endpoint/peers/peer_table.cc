@@ -54,6 +54,15 @@ protocol::PeerId PeerTable::FindLocal(const std::string& group, const std::strin
   return found == local_names_.end() ? 0 : found->second;
 }
 
+protocol::PeerId PeerTable::FindByAddress(std::string_view address) const {
+  const Entry* newest = nullptr;
+  for (const auto& [id, entry] : entries_) {
+    if (!entry.up || WithoutKey(entry.peer.address) != WithoutKey(address)) continue;
+    if (newest == nullptr || entry.up_since > newest->up_since) newest = &entry;
+  }
+  return newest != nullptr ? newest->peer.instance : 0;
+}
+
 const PeerTable::Departure* PeerTable::FindDeparture(const Match& match) const {
   for (const Departure& departure : departures_) {
     if (match(departure.peer)) return &departure;

@@ -8,17 +8,18 @@
 #include <string_view>
 #include <utility>
 
-#include "endpoint/peers/route.h"
 #include "protocol/host.h"
 
 namespace tensorferry::internal {
+
+// An address without the CURVE key that may end it.
+inline std::string_view WithoutKey(std::string_view address) { return address.substr(0, address.find('?')); }
 
 // The peers that an endpoint knows, and the last few that it has lost.
 class PeerTable {
  public:
   struct Entry {
     Peer peer;
-    Route route;
     bool same_node = false;
     bool up = false;
     std::uint64_t up_since = 0;  // A value of `clock`.
@@ -41,6 +42,8 @@ class PeerTable {
   const Entry* Find(protocol::PeerId id) const;
   // The newest same-node peer of that name, or 0.
   protocol::PeerId FindLocal(const std::string& group, const std::string& name) const;
+  // A peer that is up and gives this address as its own, or 0.
+  protocol::PeerId FindByAddress(std::string_view address) const;
   // The latest that matches, or null.
   const Departure* FindDeparture(const Match& match) const;
 

@@ -10,55 +10,55 @@
 
 namespace tensorferry::internal {
 
-bool MessageWait::WaitForLetter(base::Time deadline) {
-  EventLoop::Section section(engine_.reactor());
-  section.WaitUntil(deadline, [&] { return (letter_ = Take()).has_value(); });
-  if (letter_ && letter_->gap) letter_->gap->Raise();
-  return letter_.has_value();
+bool MessageWait::WaitForMessage(base::Time deadline) {
+  EventLoop::Lock lock(context_.loop);
+  lock.WaitUntil(deadline, [&]() TF_LOCKED { return (message_ = Take()).has_value(); });
+  if (message_ && message_->gap) message_->gap->Raise();
+  return message_.has_value();
 }
 
 Message MessageWait::Open() {
   if (!has_tensors()) throw Corrupt("the ticket's owner answered a get without a message");
-  const protocol::InboundMessage& letter = letter_.value();
-  const protocol::MessageHeader& contents = *letter.parcel.contents;
+  const protocol::InboundMessage& message = message_.value();
+  const protocol::MessageHeader& header = *message.header;
   bool intact = true;
   try {
-    if (contents.checksum)
-      intact = *contents.checksum == Checksum(contents, letter.parcel.payload.data);
+    if (header.checksum)
+      intact = *header.checksum == Checksum(header, message.payload.data);
   } catch (const Timeout&) {
     PutBack();
     throw;
   }
   if (intact)
-    return Access::MakeMessage({letter.sender, letter.parcel, letter.path, letter.writable});
+    return Access::MakeMessage({message.sender, message.header, message.payload, message.path, message.writable});
 
   const Corrupt error(fmt::format("{} from {} fails its checksum at {}, on the path {}",
-                                  contents.Describe(), base::Quote(letter.sender->name),
-                                  base::Quote(engine_.self().name), ToString(letter.path)));
-  const EventLoop::Section section(engine_.reactor());
-  if (engine_.phase() < Engine::Phase::kStopping) engine_.node().ReportUnread(letter, error);
+                                  header.Describe(), base::Quote(message.sender->name),
+                                  base::Quote(context_.state.self.name), ToString(message.path)));
+  const EventLoop::Lock lock(context_.loop);
+  if (context_.state.phase < Phase::kStopping) context_.queue.ReportUnread(message, error);
   error.Raise();
 }
 
 std::optional<Message> MessageWait::Poll(base::Time deadline) {
-  return WaitForLetter(deadline) ? std::optional(Open()) : std::nullopt;
+  return WaitForMessage(deadline) ? std::optional(Open()) : std::nullopt;
 }
 
 Message MessageWait::Await(base::Time deadline) {
-  if (!WaitForLetter(deadline)) RaiseTimeout();
+  if (!WaitForMessage(deadline)) RaiseTimeout();
   return Open();
 }
 
 void MessageWait::RaiseTimeout() {
-  const EventLoop::Section section(engine_.reactor());
-  engine_.RequirePhase();
+  const EventLoop::Lock lock(context_.loop);
+  context_.state.RequirePhase();
   ExplainTimeout().Raise();
 }
 
 void MessageWait::PutBack() {
-  const EventLoop::Section section(engine_.reactor());
-  if (letter_ && engine_.phase() < Engine::Phase::kStopping) Return(std::move(*letter_));
-  letter_.reset();
+  const EventLoop::Lock lock(context_.loop);
+  if (message_ && context_.state.phase < Phase::kStopping) Return(std::move(*message_));
+  message_.reset();
 }
 
 }  // namespace tensorferry::internal

@@ -2,15 +2,29 @@
 
 #include <optional>
 
-#include "endpoint/engine.h"
-#include "protocol/messages.h"
+#include "endpoint/event_loop.h"
+#include "endpoint/peers/peer_finder.h"
+#include "protocol/inbox/receive_queue.h"
+#include "protocol/tickets/ticket_calls.h"
 #include "tensorferry/message.h"
 
 namespace tensorferry::internal {
 
+// What receives and gets work with.
+struct ReceiveContext {
+  const EndpointState& state;
+  EventLoop& loop;
+  PeerFinder& finder TF_UNDER_LOCK;
+  PeerTable& peers TF_UNDER_LOCK;
+  const protocol::SessionTable& sessions TF_UNDER_LOCK;
+  protocol::RequestTable& requests TF_UNDER_LOCK;
+  protocol::ReceiveQueue& queue TF_UNDER_LOCK;
+  protocol::TicketCalls& ticket_calls TF_UNDER_LOCK;
+};
+
 // A receive or a get, from its call to its message. A thread waits on it once. An event loop asks
 // it again after each change, without waiting, and so gets the same answers as the thread would.
-// No method may be called under a section.
+// Call it without the endpoint's lock.
 class MessageWait {
  public:
   virtual ~MessageWait() = default;
@@ -21,32 +35,30 @@ class MessageWait {
   std::optional<Message> Poll(base::Time deadline);
   // The same, but it throws Timeout instead.
   Message Await(base::Time deadline);
-  // Undoes the call that returned the message, for a caller that was interrupted.
+  // Undoes the call that returned the message or threw the gap, for a caller that was interrupted.
   void PutBack();
 
   // Whether it must be polled every few seconds even with no change, to keep a dial going.
   virtual bool is_dialling() const { return false; }
 
  protected:
-  explicit MessageWait(Engine& engine) : engine_(engine) {}
+  explicit MessageWait(ReceiveContext& context) : context_(context) {}
 
-  // Whether a letter has come by `deadline`.
-  bool WaitForLetter(base::Time deadline);
-  bool has_tensors() const { return letter_.has_value() && letter_->parcel.contents; }
-  // Verifies that letter.
+  // Whether a message has come by `deadline`.
+  bool WaitForMessage(base::Time deadline);
+  bool has_tensors() const { return message_.has_value() && message_->header; }
+  // Verifies that message.
   Message Open();
   [[noreturn]] void RaiseTimeout();
 
-  Engine& engine() const { return engine_; }
+  ReceiveContext& context_;
 
  private:
-  // These three are called under a section.
-  virtual std::optional<protocol::InboundMessage> Take() = 0;
-  virtual void Return(protocol::InboundMessage letter) = 0;
-  virtual Error ExplainTimeout() = 0;
+  virtual std::optional<protocol::InboundMessage> Take() TF_LOCKED = 0;
+  virtual void Return(protocol::InboundMessage message) TF_LOCKED = 0;
+  virtual Error ExplainTimeout() TF_LOCKED = 0;
 
-  Engine& engine_;
-  std::optional<protocol::InboundMessage> letter_;
+  std::optional<protocol::InboundMessage> message_;
 };
 
 }  // namespace tensorferry::internal

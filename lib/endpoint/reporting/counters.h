@@ -5,12 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "endpoint/event_loop.h"
 #include "metrics/snapshot.h"
+#include "tensorferry/config.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::internal {
 
-// What the endpoint itself counts. The endpoint's lock guards all but the errors.
+// What the endpoint itself counts.
 struct Counters {
   struct OfPath {
     std::uint64_t sent_bytes = 0;
@@ -18,16 +20,12 @@ struct Counters {
     metrics::Histogram transfers;
   };
 
-  OfPath& of(Path path) { return paths[static_cast<std::size_t>(path)]; }
-  void Count(const Error& error) { ++errors[static_cast<std::size_t>(error.code())]; }
+  OfPath& of(Path path) TF_LOCKED { return paths[static_cast<std::size_t>(path)]; }
+  void Count(ErrorCode code) { ++errors[static_cast<std::size_t>(code)]; }
 
-  std::array<OfPath, 3> paths;
-  metrics::Labelled fallbacks = {{"remote", 0},
-                                 {"handoff_failed", 0},
-                                 {"forbidden", 0},
-                                 {"segment_refused", 0},
-                                 {"two_way", 0}};
-  Duration waited_for_credit{0};
+  std::array<OfPath, kAllPaths.size()> paths TF_UNDER_LOCK;
+  metrics::Labelled fallbacks TF_UNDER_LOCK = {{"two_way", 0}};
+  Duration waited_for_credit TF_UNDER_LOCK{0};
   std::array<std::atomic<std::uint64_t>, static_cast<std::size_t>(ErrorCode::kDevice) + 1> errors{};
 };
 

@@ -8,6 +8,7 @@
 #include "base/random.h"
 #include "endpoint/reporting/reporting.h"
 #include "tensorferry/report/v1/report.pb.h"
+#include "transport/address.h"
 
 namespace tensorferry::internal {
 namespace {
@@ -65,9 +66,7 @@ void AddSegments(const memory::Survey& survey, Report& report) {
   }
 }
 
-// With a section.
-void AddSlots(Engine& engine, const memory::Survey& survey, const std::vector<PeerStatus>& peers,
-              Report& report) {
+void AddSlots(const ReportContext& context, const memory::Survey& survey, const std::vector<PeerStatus>& peers, Report& report) TF_LOCKED {
   const auto name_of = [&](std::uint64_t instance) {
     const auto found =
         std::ranges::find(peers, instance, [](const PeerStatus& one) { return one.peer.instance; });
@@ -80,56 +79,57 @@ void AddSlots(Engine& engine, const memory::Survey& survey, const std::vector<Pe
     slot.set_tier(kTierWords.at(static_cast<std::size_t>(old.tier)));
     slot.set_kind(std::string(old.use.kind));
     slot.set_request_id(old.use.request_id);
-    for (const auto& [instance, lender] : engine.handoffs().lenders()) {
-      const auto is_it = [&](const auto& loan) { return loan.second.keep.get() == old.identity; };
-      if (slot.holders_size() < kReportedHolders &&
-          std::ranges::any_of(lender->loans().outstanding(), is_it))
-        slot.add_holders(name_of(instance));
-    }
+    context.channels.ForEachLoan([&](protocol::PeerId peer, const protocol::Region& lent) {
+      if (lent.slot == old.identity && slot.holders_size() < kReportedHolders &&
+          std::ranges::count(slot.holders(), name_of(peer)) == 0) {
+        slot.add_holders(name_of(peer));
+      }
+    });
     if (!slot.holders().empty()) continue;
-    // One that goes inline is kept until its receiver has pulled it.
+    // One that is not lent is kept until its receiver has fetched it.
     const protocol::Session* session =
-        old.use.kind == "sent" ? engine.node().Find(old.use.peer) : nullptr;
-    slot.add_holders(session != nullptr && session->has_unsettled() ? name_of(old.use.peer)
-                                                                    : engine.self().name);
+        old.use.kind == "sent" ? context.node.sessions.Find(old.use.peer) : nullptr;
+    slot.add_holders(session != nullptr && session->outbox().unacknowledged() != 0 ? name_of(old.use.peer)
+                                                                    : context.state.self.name);
   }
 }
 
-std::string MakeReport(Engine& engine) {
+std::string MakeReport(const ReportContext& context) {
   Report report;
-  report.set_name(engine.self().name);
-  report.set_group(engine.self().group);
-  report.set_address(engine.self().address);
+  report.set_name(context.state.self.name);
+  report.set_group(context.state.self.group);
+  report.set_address(context.state.self.address);
   report.set_pid(::getpid());
   report.set_process(base::PerProcess<ProcessId>().value);
-  AddFigures(TakeSnapshot(engine), report);
-  const std::vector<PeerStatus> peers = ListPeers(engine);
+  AddFigures(TakeSnapshot(context), report);
+  const std::vector<PeerStatus> peers = ListPeers(context);
   AddPeers(peers, report);
   {
-    const EventLoop::Section section(engine.reactor());
-    const memory::Survey survey = engine.staging().TakeSurvey(kReportedSlots);
+    const EventLoop::Lock lock(context.loop);
+    const memory::Survey survey = context.staging.TakeSurvey(kReportedSlots);
     AddSegments(survey, report);
-    AddSlots(engine, survey, peers, report);
+    AddSlots(context, survey, peers, report);
   }
   return report.SerializeAsString();
 }
 
 }  // namespace
 
-ReportServer::ReportServer(Engine& engine)
-    : engine_(engine),
-      listener_(engine.switchboard().presence().TakeReportListener()),
-      watch_(engine.reactor().poller(), listener_.get(), false, [this] {
-        if (!due_.exchange(true)) engine_.task_queues().Post("report", [this] { AnswerAll(); });
+ReportServer::ReportServer(const ReportContext& context, transport::Presence& presence,
+                           io::TaskQueues& task_queues)
+    : context_(context),
+      listener_(presence.ListenAsInstance(transport::kReportSuffix)),
+      watch_(context.loop.poller(), listener_.get(), false, [this, &task_queues] {
+        if (!due_.exchange(true)) task_queues.Post("report", [this] { AnswerAll(); });
       }) {}
 
 void ReportServer::AnswerAll() {
   due_ = false;
   const auto accept = [&] { return ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC); };
-  while (engine_.phase() < Engine::Phase::kStopping) {
+  while (context_.state.phase < Phase::kStopping) {
     const io::Fd caller = io::Fd::Open(accept);
     if (!caller) return;
-    const std::string report = MakeReport(engine_);
+    const std::string report = MakeReport(context_);
     ::send(caller.get(), report.data(), report.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
   }
 }

@@ -2,23 +2,22 @@
 
 #include <atomic>
 
-#include "io/fd.h"
-#include "io/poller.h"
+#include "endpoint/reporting/reporting.h"
+#include "io/task_queues.h"
+#include "transport/presence.h"
 
 namespace tensorferry::internal {
 
-class Engine;
-
-// Gives a report to each who connects to the endpoint's socket for that, such as `tensorferry top`.
-// It reads nothing from them. Destroy it once the task_queues have finished.
+// Gives a report to whoever connects to the endpoint's report socket, as `tensorferry top` does.
+// It reads nothing from them. Destroy it once the task queues have finished.
 class ReportServer {
  public:
-  explicit ReportServer(Engine& engine);
+  ReportServer(const ReportContext& context, transport::Presence& presence, io::TaskQueues& task_queues);
 
  private:
   void AnswerAll();
 
-  Engine& engine_;
+  const ReportContext& context_;
   const io::Fd listener_;
   std::atomic<bool> due_{false};
   const io::Poller::Watch watch_;

@@ -30,8 +30,8 @@ void AddMemory(const memory::Stats& stats, metrics::Snapshot& out) {
   out.backpressure_seconds_total = base::Seconds(stats.waited);
 }
 
-void AddCounters(Counters& counters, metrics::Snapshot& out) {
-  for (const Path path : {Path::kShm, Path::kFile, Path::kInline}) {
+void AddCounters(Counters& counters, metrics::Snapshot& out) TF_LOCKED {
+  for (const Path path : kAllPaths) {
     const std::string label(ToString(path));
     out.sent_bytes_total[label] = counters.of(path).sent_bytes;
     out.received_bytes_total[label] = counters.of(path).received_bytes;
@@ -46,53 +46,61 @@ void AddCounters(Counters& counters, metrics::Snapshot& out) {
 
 }  // namespace
 
-std::vector<PeerStatus> ListPeers(Engine& engine) {
-  const EventLoop::Section section(engine.reactor());
+std::vector<PeerStatus> ListPeers(const ReportContext& context) {
+  const EventLoop::Lock lock(context.loop);
   std::vector<PeerStatus> peers;
-  if (engine.phase() == Engine::Phase::kClosed) return peers;
-  const PeerTable& directory = engine.directory();
-  for (const auto& [id, entry] : directory.entries()) {
-    const channel::Lender* lender = engine.handoffs().LenderTo(id);
-    const std::uint64_t held = lender != nullptr ? lender->loans().bytes() : 0;
+  if (context.state.phase == Phase::kClosed) return peers;
+  std::map<protocol::PeerId, std::uint64_t> held;
+  context.channels.ForEachLoan(
+      [&](protocol::PeerId peer, const protocol::Region& lent) { held[peer] += lent.size; });
+  for (const auto& [id, entry] : context.peers.entries()) {
+    const auto bytes = held.extract(id);
     const bool long_lost =
-        !entry.up && held == 0 && section.now() - entry.changed > engine.config().ttl;
+        !entry.up && !bytes && lock.now() - entry.changed > context.state.config.ttl;
     if (entry.up_since == 0 || long_lost) continue;
-    peers.push_back(
-        {entry.peer, engine.Usable(id) != nullptr, entry.route.best(), entry.route.detail, held});
+    const channel::Route& route = *context.channels.RouteTo(id);
+    PeerStatus& status = peers.emplace_back(
+        PeerStatus{.peer = entry.peer,
+                   .up = entry.up && !context.channels.HasHungUp(id),
+                   .reason = route.detail,
+                   .held_bytes = bytes ? bytes.mapped() : 0});
+    if (const auto best = route.Best()) {
+      status.path = best->path;
+      status.channel = best->channel->traits().name;
+    }
   }
   // A peer that has closed may still hold views.
-  for (const auto& [id, lender] : engine.handoffs().lenders()) {
-    if (directory.Find(id) != nullptr || lender->loans().empty()) continue;
+  for (const auto& [id, bytes] : held) {
     const auto* departure =
-        directory.FindDeparture([id = id](const Peer& peer) { return peer.instance == id; });
+        context.peers.FindDeparture([id = id](const Peer& peer) { return peer.instance == id; });
     peers.push_back(
         {.peer = departure != nullptr ? departure->peer : Peer{.name = "unknown", .instance = id},
-         .held_bytes = lender->loans().bytes()});
+         .held_bytes = bytes});
   }
   return peers;
 }
 
-metrics::Snapshot TakeSnapshot(Engine& engine) {
-  metrics::Snapshot out{.endpoint = engine.self().name, .group = engine.self().group};
-  AddMemory(engine.staging().stats(), out);
+metrics::Snapshot TakeSnapshot(const ReportContext& context) {
+  metrics::Snapshot out{.endpoint = context.state.self.name, .group = context.state.self.group};
+  AddMemory(context.staging.stats(), out);
   const device::Traffic& traffic = device::ProcessTraffic();
   out.device_bytes_total = {{"direct", traffic.direct_bytes}, {"bounce", traffic.bounced_bytes}};
   out.bounce_buffer_bytes = traffic.bounce_buffer_bytes;
   out.dropped_log_lines_total = base::DroppedLogLines();
-  for (const PeerStatus& status : ListPeers(engine)) {
+  for (const PeerStatus& status : ListPeers(context)) {
     out.held_bytes[status.peer.name] += status.held_bytes;
     out.peer_up[status.peer.name] |= status.up ? 1 : 0;
   }
-  const EventLoop::Section section(engine.reactor());
-  AddCounters(engine.counters(), out);
-  const protocol::Node& node = engine.node();
-  out.inbox_bytes = node.inbox().bytes();
-  out.inbox_messages = node.inbox().messages();
-  out.tickets = node.tickets().size();
-  out.ticket_descriptor_bytes = node.tickets().descriptor_bytes();
-  out.tracked_requests = node.tracked_requests();
-  out.expired_total = node.counts().expired;
-  out.cancelled_total = node.counts().cancelled;
+  const EventLoop::Lock lock(context.loop);
+  AddCounters(context.counters, out);
+  const protocol::Node& node = context.node;
+  out.inbox_bytes = node.receive_queue.inbox().bytes();
+  out.inbox_messages = node.receive_queue.inbox().messages();
+  out.tickets = node.tickets.size();
+  out.ticket_descriptor_bytes = node.tickets.descriptor_bytes();
+  out.tracked_requests = node.requests.size();
+  out.expired_total = node.coordinator.expired();
+  out.cancelled_total = node.coordinator.cancelled();
   return out;
 }
 

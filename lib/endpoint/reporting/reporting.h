@@ -2,14 +2,29 @@
 
 #include <vector>
 
-#include "endpoint/engine.h"
-#include "metrics/snapshot.h"
+#include "channel/channel_set.h"
+#include "endpoint/endpoint_state.h"
+#include "endpoint/peers/peer_table.h"
+#include "endpoint/reporting/counters.h"
+#include "memory/staging.h"
+#include "protocol/node.h"
+#include "tensorferry/endpoint.h"
 
-// What an endpoint shows of itself. Each takes its own section.
 namespace tensorferry::internal {
 
-std::vector<PeerStatus> ListPeers(Engine& engine);
+// What reports read.
+struct ReportContext {
+  const EndpointState& state;
+  EventLoop& loop;
+  const memory::Staging& staging;
+  Counters& counters;
+  const PeerTable& peers TF_UNDER_LOCK;
+  const channel::ChannelSet& channels TF_UNDER_LOCK;
+  const protocol::Node& node TF_UNDER_LOCK;
+};
 
-metrics::Snapshot TakeSnapshot(Engine& engine);
+// Call these without the endpoint's lock.
+std::vector<PeerStatus> ListPeers(const ReportContext& context);
+metrics::Snapshot TakeSnapshot(const ReportContext& context);
 
 }  // namespace tensorferry::internal

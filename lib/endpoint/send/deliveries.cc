@@ -38,17 +38,17 @@ void Deliveries::Watch(DeliveryState::Receiver& receiver) {
   std::weak_ptr<DeliveryState> state = receiver.delivery->weak_from_this();
   if (state.use_count() == 1 && receiver.delivery->undecided == 1) return;  // Only `pending_`.
   if (watched_.size() >= prune_watched_at_) {
-    std::erase_if(watched_, [](const auto& entry) { return entry.second.expired(); });
+    std::erase_if(watched_, [](const auto& one) { return one.second.expired(); });
     prune_watched_at_ = 2 * watched_.size() + 4;
   }
-  watched_.emplace(receiver.post, std::move(state));
+  watched_.emplace(receiver.entry, std::move(state));
 }
 
-void Deliveries::OnLateFailure(const protocol::EntryId& post, const Error& failure) {
-  const auto watched = watched_.extract(post);
+void Deliveries::OnLateFailure(const protocol::EntryId& entry, const Error& failure) {
+  const auto watched = watched_.extract(entry);
   const auto state = watched ? watched.mapped().lock() : nullptr;
   if (!state || failure.code() == ErrorCode::kExpired) return AddUnseen(++last_id_, failure);
-  AddFailure(*std::ranges::find(state->receivers, post, &DeliveryState::Receiver::post), failure);
+  AddFailure(*std::ranges::find(state->receivers, entry, &DeliveryState::Receiver::entry), failure);
   if (state->done) AddUnseen(state->id, failure);
 }
 

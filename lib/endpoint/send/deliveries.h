@@ -16,7 +16,7 @@ namespace tensorferry::internal {
 struct DeliveryState : std::enable_shared_from_this<DeliveryState> {
   struct Receiver {
     DeliveryState* delivery = nullptr;
-    protocol::EntryId post;  // Zeros until it is posted.
+    protocol::EntryId entry;  // Zeros until it is sent.
     std::optional<Error> failure;
   };
 
@@ -38,7 +38,7 @@ class Deliveries {
   std::shared_ptr<DeliveryState> Begin(std::size_t receivers);
   void Decide(DeliveryState::Receiver& receiver, const std::optional<Error>& failure);
   // A message that was delivered will never be read. Unless it merely expired, its Delivery fails.
-  void OnLateFailure(const protocol::EntryId& post, const Error& failure);
+  void OnLateFailure(const protocol::EntryId& entry, const Error& failure);
 
   void MarkSeen(const DeliveryState& state) { unseen_.erase(state.id); }
   // The first unseen failure, with a count of the rest and the next few. All of them are then seen.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "endpoint/engine.h"
 #include "protocol/limits.h"
 
 namespace tensorferry::internal {
@@ -16,35 +15,40 @@ constexpr std::size_t kGapsAlwaysKept = 16;
 
 constexpr std::size_t kMaxOwedReceivers = 4096;
 
+// A receiver that starts late may never dial us, so a few of those that are owed gaps are dialled
+// this often, in rotation.
+constexpr Duration kDialInterval = std::chrono::seconds(1);
+constexpr std::size_t kMaxDialsAtOnce = 16;
+
 }  // namespace
 
-void SendOrder::Hold(std::uint64_t turn, const Destination& to,
-                     std::shared_ptr<const protocol::MessageHeader> contents) {
-  const std::uint64_t bytes = contents->DescriptorBytes();
+void SendOrder::Hold(std::uint64_t position, const Destination& to,
+                     std::shared_ptr<const protocol::MessageHeader> header) {
+  const std::uint64_t bytes = header ? header->DescriptorBytes() : 0;
   Held& queue = queues_.try_emplace(to.Key(), Held{to}).first->second;
-  if (!queue.turns.emplace(turn, std::move(contents)).second) return;
+  if (!queue.positions.emplace(position, std::move(header)).second) return;
   ++held_;
   held_descriptor_bytes_ += bytes;
 }
 
-void SendOrder::Release(std::uint64_t turn, const Destination& to) {
+void SendOrder::Release(std::uint64_t position, const Destination& to) {
   const auto queue = queues_.find(to.Key());
   if (queue == queues_.end()) return;
-  if (const auto released = queue->second.turns.extract(turn)) {
+  if (const auto released = queue->second.positions.extract(position)) {
     --held_;
-    held_descriptor_bytes_ -= released.mapped()->DescriptorBytes();
+    if (released.mapped()) held_descriptor_bytes_ -= released.mapped()->DescriptorBytes();
   }
-  if (queue->second.turns.empty()) queues_.erase(queue);
+  if (queue->second.positions.empty()) queues_.erase(queue);
 }
 
-bool SendOrder::HasCome(std::uint64_t turn, const Destination& to) const {
+bool SendOrder::IsNext(std::uint64_t position, const Destination& to) const {
   if (queues_.empty()) return true;
   const std::string key = to.Key();
-  const protocol::PeerId peer = to.Known(engine_);
+  const protocol::PeerId peer = finder_.Known(to);
   return std::none_of(queues_.begin(), queues_.end(), [&](const auto& entry) {
     const Held& queue = entry.second;
-    return queue.turns.begin()->first < turn &&
-           (entry.first == key || (peer != 0 && queue.to.Known(engine_) == peer));
+    return queue.positions.begin()->first < position &&
+           (entry.first == key || (peer != 0 && finder_.Known(queue.to) == peer));
   });
 }
 
@@ -52,38 +56,40 @@ bool SendOrder::IsHeldBetween(const std::string& key, std::uint64_t after,
                               std::uint64_t before) const {
   const auto queue = queues_.find(key);
   if (queue == queues_.end()) return false;
-  const auto next = queue->second.turns.upper_bound(after);
-  return next != queue->second.turns.end() && next->first < before;
+  const auto next = queue->second.positions.upper_bound(after);
+  return next != queue->second.positions.end() && next->first < before;
 }
 
-void SendOrder::OweGap(std::uint64_t turn, const Destination& to,
-                       const protocol::MessageHeader& contents, const Error& error) {
+void SendOrder::OweGap(std::uint64_t position, const Destination& to,
+                       const protocol::MessageHeader& header, const Error& error) {
   const std::string key = to.Key();
-  if (owed_.size() >= kMaxOwedReceivers && !owed_.contains(key)) ForgetOldestReceiver();
+  if (owed_.size() >= kMaxOwedReceivers && !owed_.contains(key)) {
+    const auto age = [](const auto& entry) { return entry.second.last_failure; };
+    Forget(std::string(std::ranges::min_element(owed_, {}, age)->first));
+  }
   Owed& owed = owed_.try_emplace(key, Owed{to}).first->second;
-  owed.last_failure = engine_.node().now();
+  owed.last_failure = sessions_.now();
   maybe_reachable_.insert(key);
+  next_dial_ = std::min(next_dial_, owed.last_failure + kDialInterval);
 
   const std::size_t room = owed_gaps_ < kMaxGapsInAll ? kMaxGapsForOne : kGapsAlwaysKept;
-  if (auto before = owed.gaps.lower_bound(turn);
+  if (auto before = owed.gaps.lower_bound(position);
       owed.gaps.size() >= room && before != owed.gaps.begin()) {
     --before;
-    if (!IsHeldBetween(key, before->first, turn)) {
+    if (!IsHeldBetween(key, before->first, position)) {
       before->second = {.error = error, .many = true};
       return;
     }
   }
-  if (owed.gaps.emplace(turn, protocol::FailedSend{contents.request_id, contents.key, error})
+  if (owed.gaps.emplace(position, protocol::FailedSend{header.request_id, header.key, error})
           .second)
     ++owed_gaps_;
 }
 
-void SendOrder::ForgetOldestReceiver() {
-  const auto oldest = std::ranges::min_element(
-      owed_, {}, [](const auto& entry) { return entry.second.last_failure; });
-  owed_gaps_ -= oldest->second.gaps.size();
-  maybe_reachable_.erase(oldest->first);
-  owed_.erase(oldest);
+void SendOrder::Forget(const std::string& key) {
+  owed_gaps_ -= owed_.at(key).gaps.size();
+  maybe_reachable_.erase(key);
+  owed_.erase(key);
 }
 
 base::Time SendOrder::LastFailure(const Destination& to) const {
@@ -91,50 +97,80 @@ base::Time SendOrder::LastFailure(const Destination& to) const {
   return found != owed_.end() ? found->second.last_failure : base::Time::min();
 }
 
-void SendOrder::SendOwedGaps(bool closing) {
-  protocol::Node& node = engine_.node();
-  const std::uint64_t peer_events = engine_.directory().clock() + node.counts().connections;
+base::Time SendOrder::SendOrDial() {
+  SendOwedGaps(false);
+  if (sessions_.now() >= next_dial_) DialOwedReceivers();
+  return next_dial_;
+}
+
+// After `ttl` the message would have expired anyway, so its gap then waits for the two to meet.
+void SendOrder::DialOwedReceivers() {
+  next_dial_ = base::kNever;
+  std::size_t dials = 0;
+  auto next = owed_.upper_bound(last_dialled_);
+  for (std::size_t left = owed_.size(); left > 0 && dials < kMaxDialsAtOnce; --left) {
+    if (next == owed_.end()) next = owed_.begin();
+    const auto& [key, owed] = *next++;
+    if (sessions_.now() - owed.last_failure > state_.config.ttl) continue;
+    next_dial_ = sessions_.now() + kDialInterval;
+    last_dialled_ = key;
+    ++dials;
+    try {
+      if (!finder_.IsAbsent(owed.to)) finder_.Reach(owed.to);
+    } catch (const Error&) {
+      // That very instance has gone, or the address can never be dialled with these settings.
+      if (sessions_.Find(finder_.Known(owed.to)) == nullptr) Forget(std::string(key));
+    }
+  }
+}
+
+// Returns whether it sent any.
+bool SendOrder::SendOwedGaps(bool closing) {
+  const std::size_t before = owed_gaps_;
+  const std::uint64_t peer_events = peers_.clock() + sessions_.connections();
   if (std::exchange(seen_peer_events_, peer_events) != peer_events || closing) {
     for (const auto& [key, owed] : owed_) maybe_reachable_.insert(key);
   }
-  // The next gap of each, by turn, since two of them may turn out to mean one peer.
+  // The next gap of each, by position, since two of them may turn out to mean one peer.
   std::multimap<std::uint64_t, std::string> next;
   for (const std::string& key : maybe_reachable_)
     next.emplace(owed_.at(key).gaps.begin()->first, key);
 
   while (!next.empty()) {
-    const auto [turn, key] = *next.begin();
+    const auto [position, key] = *next.begin();
     next.erase(next.begin());
     Owed& owed = owed_.at(key);
-    const protocol::PeerId peer = owed.to.Known(engine_);
+    const protocol::PeerId peer = finder_.Known(owed.to);
     // A lost peer that wakes after our goodbye learns from it that something is missing.
-    protocol::Session* session = closing ? node.Find(peer) : engine_.Usable(peer);
+    protocol::Session* session = closing ? sessions_.Find(peer) : finder_.Usable(peer);
     if (session == nullptr) {
       maybe_reachable_.erase(key);
       continue;
     }
-    if (!HasCome(turn, owed.to)) continue;
-    if (!closing && session->credit().waiting().messages >= protocol::kMaxWaitingMessages) {
+    if (!IsNext(position, owed.to)) continue;
+    if (!closing && session->outbox().credit().waiting().messages >= protocol::kMaxWaitingMessages) {
       session->RequestAck();
       continue;
     }
-    node.Send(*session, owed.gaps.extract(turn).mapped());
+    requests_.Send(*session, owed.gaps.extract(position).mapped());
     --owed_gaps_;
     if (!owed.gaps.empty()) {
       next.emplace(owed.gaps.begin()->first, key);
       continue;
     }
-    maybe_reachable_.erase(key);
-    owed_.erase(key);
+    Forget(key);
   }
+  return owed_gaps_ != before;
 }
 
-void SendOrder::GiveUp(const Error& error) {
+bool SendOrder::GiveUp(const Error& error) {
   for (const auto& [key, queue] : std::exchange(queues_, {})) {
-    for (const auto& [turn, contents] : queue.turns) OweGap(turn, queue.to, *contents, error);
+    for (const auto& [position, header] : queue.positions) {
+      if (header) OweGap(position, queue.to, *header, error);
+    }
   }
   held_ = held_descriptor_bytes_ = 0;
-  SendOwedGaps(true);
+  return SendOwedGaps(true);
 }
 
 }  // namespace tensorferry::internal

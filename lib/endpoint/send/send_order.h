@@ -7,40 +7,42 @@
 #include <set>
 #include <string>
 
-#include "endpoint/peers/destination.h"
-#include "protocol/messages.h"
+#include "endpoint/peers/peer_finder.h"
+#include "protocol/request_table.h"
 
 namespace tensorferry::internal {
 
-// Keeps the accepted sends to each receiver in the order of their calls. Each send has a turn. A
-// non-blocking one holds its turn until it is posted, and one that fails leaves a gap in its turn,
-// which waits here until the receiver can take it. Every method needs a section.
+// Keeps the accepted sends to each receiver in the order of their calls. Each send has a position.
+// A non-blocking one holds its position until its descriptor goes, and one that fails leaves a gap
+// there, which waits here until the receiver can take it. It needs the endpoint's lock.
 class SendOrder {
  public:
-  explicit SendOrder(Engine& engine) : engine_(engine) {}
+  SendOrder(const EndpointState& state, PeerFinder& finder, const PeerTable& peers,
+            const protocol::SessionTable& sessions, protocol::RequestTable& requests)
+      : state_(state), finder_(finder), peers_(peers), sessions_(sessions), requests_(requests) {}
 
-  // A turn after all so far. Later ones wait for it only where it is held.
-  std::uint64_t NextTurn() { return ++last_turn_; }
+  // A position after all so far. Later ones wait for it only where it is held.
+  std::uint64_t NextPosition() { return ++last_position_; }
 
-  void Hold(std::uint64_t turn, const Destination& to,
-            std::shared_ptr<const protocol::MessageHeader> contents);
-  void Release(std::uint64_t turn, const Destination& to);
-  // Whether every earlier turn has been released. One peer can be named in several ways, and which
-  // are the same shows only as they connect. So this asks afresh each time.
-  bool HasCome(std::uint64_t turn, const Destination& to) const;
+  // `header` is null for a send that leaves no gap.
+  void Hold(std::uint64_t position, const Destination& to,
+            std::shared_ptr<const protocol::MessageHeader> header);
+  void Release(std::uint64_t position, const Destination& to);
+  // Whether every earlier position has been released. One peer can be named in several ways, and
+  // which are the same shows only as they connect. So this asks afresh each time.
+  bool IsNext(std::uint64_t position, const Destination& to) const;
 
-  // Notes that a send which was accepted will never be posted to `to`.
-  void OweGap(std::uint64_t turn, const Destination& to, const protocol::MessageHeader& contents,
+  // Notes that a send which was accepted will never reach `to`.
+  void OweGap(std::uint64_t position, const Destination& to, const protocol::MessageHeader& header,
               const Error& error);
   // When that last happened, if the gap is still owed.
   base::Time LastFailure(const Destination& to) const;
-  // Sends the gaps that can go. The engine calls it before any waiting send looks again, so that
-  // none can overtake a gap.
-  void SendGaps() {
-    if (!owed_.empty()) SendOwedGaps(false);
-  }
-  // For a goodbye: turns every held turn into a gap, and sends all, with or without credit.
-  void GiveUp(const Error& error);
+  // Sends the gaps that can go, and looks for the receivers of the others. Returns when it is next
+  // needed. The engine calls it before any waiting send looks again, so none can overtake a gap.
+  base::Time Advance() { return owed_.empty() ? base::kNever : SendOrDial(); }
+  // For a goodbye: turns every held position into a gap, and sends all, with or without credit.
+  // Returns whether there was any.
+  bool GiveUp(const Error& error);
 
   std::size_t held() const { return held_; }
   std::uint64_t held_descriptor_bytes() const { return held_descriptor_bytes_; }
@@ -48,28 +50,37 @@ class SendOrder {
  private:
   struct Held {
     Destination to;
-    std::map<std::uint64_t, std::shared_ptr<const protocol::MessageHeader>> turns;
+    std::map<std::uint64_t, std::shared_ptr<const protocol::MessageHeader>> positions;
   };
   struct Owed {
     Destination to;
-    std::map<std::uint64_t, protocol::FailedSend> gaps;  // By turn.
+    std::map<std::uint64_t, protocol::FailedSend> gaps;  // By position.
     base::Time last_failure;
   };
 
   bool IsHeldBetween(const std::string& key, std::uint64_t after, std::uint64_t before) const;
-  void ForgetOldestReceiver();
-  void SendOwedGaps(bool closing);
+  void Forget(const std::string& key);
+  base::Time SendOrDial();
+  bool SendOwedGaps(bool closing);
+  void DialOwedReceivers();
 
-  Engine& engine_;
-  std::uint64_t last_turn_ = 0;
+  const EndpointState& state_;
+  PeerFinder& finder_;
+  const PeerTable& peers_;
+  const protocol::SessionTable& sessions_;
+  protocol::RequestTable& requests_;
+
+  std::uint64_t last_position_ = 0;
   std::size_t held_ = 0;
   std::uint64_t held_descriptor_bytes_ = 0;
   std::size_t owed_gaps_ = 0;
-  // These three are by Destination::Key.
+  // These four are by Destination::Key.
   std::map<std::string, Held> queues_;
   std::map<std::string, Owed> owed_;
   std::set<std::string> maybe_reachable_;  // The others wait for a peer to connect or to return.
+  std::string last_dialled_;
   std::uint64_t seen_peer_events_ = 0;
+  base::Time next_dial_ = base::kNever;
 };
 
 }  // namespace tensorferry::internal

@@ -40,7 +40,7 @@ base::Time DeadlineOf(std::optional<Duration> timeout) {
 Copy Launch(device::Direction direction, std::vector<device::Move> moves, const std::byte* block,
             std::shared_ptr<const void> memory, Owners owners, std::optional<Duration> timeout) {
   const auto transfer =
-      device::Transfer::Plan(direction, std::move(moves), device::Later::kFollows);
+      device::Transfer::Plan(direction, std::move(moves), device::StreamOrder::kFollows);
   auto completion = base::MakeProcessBound<device::Completion>(std::move(memory));
   completion->Keep(std::move(owners));
   completion->AddPart();
@@ -152,9 +152,9 @@ Copy CopyTensor(const TensorRef& from, const TensorOut& to, std::optional<Durati
   RequireSame(from.name, from.dtype, shape, to);
   if (from.device) return CopyFromDevice(from, to, timeout);
 
-  protocol::Payload gathered;
+  protocol::Region gathered;
   if (!source.IsDense() && nbytes != 0) {
-    gathered = protocol::Payload::OnHeap(nbytes);
+    gathered = protocol::Region::OnHeap(nbytes);
     Geometry(source).Gather(from.data, gathered.data);
   }
   const void* const dense = gathered.keep ? gathered.data : from.data;
@@ -173,7 +173,7 @@ Copy Tensor::CopyTo(const TensorOut& out, std::optional<Duration> timeout) const
 }
 
 Copy Message::CopyTo(const std::vector<TensorOut>& targets, std::optional<Duration> timeout) const {
-  Unpacking unpacking(body_->parcel.payload.data);
+  Unpacking unpacking(body_->payload.data);
   for (const TensorOut& out : targets) {
     const Tensor tensor = (*this)[out.name];
     RequireSame(out.name, tensor.dtype(), tensor.shape(), out);

@@ -21,7 +21,7 @@ namespace {
 class OpenedBody : public MessageBody {
  public:
   explicit OpenedBody(MessageBody body) : MessageBody(std::move(body)) {
-    if (parcel.payload.size == 0) return;
+    if (payload.kind == protocol::MemoryKind::kHeap) return;  // A child inherits that anyway.
     using Kind = memory::Inheritable::Kind;
     inheritable_.emplace(writable ? Kind::kWritable : Kind::kReadOnly,
                          [this] { return TensorRanges(); });
@@ -30,7 +30,6 @@ class OpenedBody : public MessageBody {
   // Made at the first call, so that a message that is only copied from costs nothing more.
   std::shared_ptr<const memory::PrivateView> PrivateView() const {
     if (const base::ForkGuard guard; private_view_) return private_view_;
-    const protocol::Payload& payload = parcel.payload;
     const auto made = std::make_shared<const memory::PrivateView>(
         std::span(payload.data, payload.size), TensorRanges(), payload.keep);
     const base::ForkGuard guard;
@@ -42,15 +41,15 @@ class OpenedBody : public MessageBody {
   // A selection from a ticket may be a small part of its payload.
   memory::ByteRanges TensorRanges() const {
     memory::ByteRanges ranges;
-    const protocol::Layout& layout = parcel.contents->layout;
+    const protocol::Layout& layout = header->layout;
     std::uint64_t end = 0;
     for (std::size_t i = 0; i < layout.size(); ++i) {
       const protocol::Layout::Item item = layout[i];
       if (item.nbytes == 0) continue;
       if (ranges.empty() || item.offset - end >= memory::PageSize())
-        ranges.emplace_back(parcel.payload.data + item.offset, 0);
+        ranges.emplace_back(payload.data + item.offset, 0);
       end = item.offset + item.nbytes;
-      ranges.back() = {ranges.back().data(), parcel.payload.data + end};
+      ranges.back() = {ranges.back().data(), payload.data + end};
     }
     return ranges;
   }
@@ -83,19 +82,19 @@ Message Access::MakeMessage(MessageBody body) {
 
 Message Access::WithMeta(const Message& message, std::string meta) {
   MessageBody body = *message.body_;
-  const protocol::MessageHeader& old = *body.parcel.contents;
-  body.parcel.contents = std::make_shared<protocol::MessageHeader>(
+  const protocol::MessageHeader& old = *body.header;
+  body.header = std::make_shared<protocol::MessageHeader>(
       protocol::MessageHeader{old.request_id, old.key, std::move(meta), old.layout});
   return MakeMessage(std::move(body));
 }
 
 Tensor Access::MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index) {
-  const protocol::Layout::Item item = body->parcel.contents->layout[index];
+  const protocol::Layout::Item item = body->header->layout[index];
   Tensor tensor;
   tensor.name_ = item.name;
   tensor.dtype_ = item.dtype;
   tensor.shape_ = item.shape;
-  tensor.bytes_ = {body->parcel.payload.data + item.offset, item.nbytes};
+  tensor.bytes_ = {body->payload.data + item.offset, item.nbytes};
   tensor.body_ = std::move(body);
   return tensor;
 }
@@ -109,22 +108,22 @@ Buffer Access::MakeBuffer(std::shared_ptr<BufferState> state) {
 }  // namespace internal
 
 const Peer& Message::sender() const { return *body_->sender; }
-const std::string& Message::request_id() const { return body_->parcel.contents->request_id; }
-const std::string& Message::key() const { return body_->parcel.contents->key; }
-const std::string& Message::meta() const { return body_->parcel.contents->meta; }
+const std::string& Message::request_id() const { return body_->header->request_id; }
+const std::string& Message::key() const { return body_->header->key; }
+const std::string& Message::meta() const { return body_->header->meta; }
 Path Message::path() const { return body_->path; }
-std::size_t Message::size() const { return body_->parcel.contents->layout.size(); }
-std::uint64_t Message::nbytes() const { return body_->parcel.contents->layout.nbytes(); }
+std::size_t Message::size() const { return body_->header->layout.size(); }
+std::uint64_t Message::nbytes() const { return body_->header->layout.nbytes(); }
 
 bool Message::contains(std::string_view name) const {
-  return body_->parcel.contents->layout.Find(name).has_value();
+  return body_->header->layout.Find(name).has_value();
 }
 
 Tensor Message::operator[](std::string_view name) const {
-  const auto index = body_->parcel.contents->layout.Find(name);
+  const auto index = body_->header->layout.Find(name);
   if (!index) {
     throw InvalidArgument(fmt::format("{} from {} has no tensor {}",
-                                      body_->parcel.contents->Describe(),
+                                      body_->header->Describe(),
                                       base::Quote(sender().name), base::Quote(name)));
   }
   return at(*index);

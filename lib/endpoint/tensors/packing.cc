@@ -43,26 +43,26 @@ std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors, const std:
       protocol::MessageHeader{request_id, key, meta, std::move(layout)});
 }
 
-Packer::Packer(TensorList tensors, const protocol::MessageHeader& contents, ParallelCopier& copier)
-    : contents_(contents), copier_(copier) {
+Packer::Packer(TensorList tensors, const protocol::MessageHeader& header, ParallelCopier& copier)
+    : header_(header), copier_(copier) {
   std::vector<device::Move> moves;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const TensorRef& tensor = tensors[i];
-    if (!tensor.device || contents.layout[i].nbytes == 0) continue;
+    if (!tensor.device || header.layout[i].nbytes == 0) continue;
     moves.push_back({tensor.name, *tensor.device, tensor.data, Geometry(View::Of(tensor)),
-                     contents.layout[i].offset});
+                     header.layout[i].offset});
   }
   if (moves.empty()) return;
   transfer_ = device::Transfer::Plan(device::Direction::kToHost, std::move(moves),
-                                     device::Later::kRunsFreely);
+                                     device::StreamOrder::kRunsFreely);
 }
 
 void Packer::PackHostTensors(TensorList tensors, std::byte* payload) const {
-  const bool is_large = contents_.layout.end() >= ParallelCopier::kLeastBytes;
+  const bool is_large = header_.layout.end() >= ParallelCopier::kLeastBytes;
   std::vector<ParallelCopier::Run> shared;
   std::uint64_t end = 0;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const protocol::Layout::Item item = contents_.layout[i];
+    const protocol::Layout::Item item = header_.layout[i];
     if (item.offset > end) std::memset(payload + end, 0, item.offset - end);
     end = item.offset + item.nbytes;
     if (item.nbytes == 0 || tensors[i].device) continue;
@@ -79,8 +79,8 @@ void Packer::PackHostTensors(TensorList tensors, std::byte* payload) const {
   if (!shared.empty()) copier_.Copy(shared);
 }
 
-void Packer::Pack(TensorList tensors, const protocol::Payload& payload,
-                  const device::Waiting& waiting) {
+void Packer::Pack(TensorList tensors, const protocol::Region& payload,
+                  const device::WaitLimit& waiting) {
   if (!transfer_) return PackHostTensors(tensors, payload.data);
   const auto completion = std::make_shared<device::Completion>(payload.keep);
   const auto give_up = [&] {
@@ -99,7 +99,7 @@ void Packer::Pack(TensorList tensors, const protocol::Payload& payload,
   } catch (const Error& error) {
     give_up();
     if (error.code() != ErrorCode::kDevice && error.code() != ErrorCode::kTimeout) throw;
-    Error(error.code(), fmt::format("cannot stage {}: {}", contents_.Describe(), error.what()))
+    Error(error.code(), fmt::format("cannot stage {}: {}", header_.Describe(), error.what()))
         .Raise();
   } catch (...) {
     give_up();
@@ -107,7 +107,7 @@ void Packer::Pack(TensorList tensors, const protocol::Payload& payload,
   }
 }
 
-std::uint64_t Checksum(const protocol::MessageHeader& contents, const std::byte* payload) {
+std::uint64_t Checksum(const protocol::MessageHeader& header, const std::byte* payload) {
   XXH3_state_t state;
   XXH3_INITSTATE(&state);
   XXH3_64bits_reset(&state);
@@ -123,11 +123,11 @@ std::uint64_t Checksum(const protocol::MessageHeader& contents, const std::byte*
       base::Interrupt::Check();
     }
   };
-  for (const std::string* text : {&contents.request_id, &contents.key, &contents.meta}) {
+  for (const std::string* text : {&header.request_id, &header.key, &header.meta}) {
     add(text->data(), text->size());
   }
-  for (std::size_t i = 0; i < contents.layout.size(); ++i) {
-    const protocol::Layout::Item item = contents.layout[i];
+  for (std::size_t i = 0; i < header.layout.size(); ++i) {
+    const protocol::Layout::Item item = header.layout[i];
     add(item.name.data(), item.name.size());
     add(&item.dtype, sizeof item.dtype);
     add(item.shape.data(), item.shape.size_bytes());

@@ -20,26 +20,26 @@ std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors, const std:
 class Packer {
  public:
   // Make it on the caller's thread: tensors on GPUs are read after the work that their streams hold
-  // at this moment. `contents` must outlive it.
-  Packer(TensorList tensors, const protocol::MessageHeader& contents, ParallelCopier& copier);
+  // at this moment. `header` must outlive it.
+  Packer(TensorList tensors, const protocol::MessageHeader& header, ParallelCopier& copier);
 
   // Whether Pack may wait.
   bool uses_device() const { return transfer_ != nullptr; }
 
   // Returns once every byte is in place. The padding is zeroed, since it may cross the network. If
   // it throws, the payload and the tensors' owners are held for as long as a GPU may touch them.
-  void Pack(TensorList tensors, const protocol::Payload& payload, const device::Waiting& waiting);
+  void Pack(TensorList tensors, const protocol::Region& payload, const device::WaitLimit& waiting);
 
  private:
   void PackHostTensors(TensorList tensors, std::byte* payload) const;
 
-  const protocol::MessageHeader& contents_;
+  const protocol::MessageHeader& header_;
   ParallelCopier& copier_;
   std::unique_ptr<device::Transfer> transfer_;
 };
 
 // xxh3 of all that the receiver is shown, wherever in the payload the tensors lie. From 1 MiB it
-// can be interrupted, so it must be called with no section.
-std::uint64_t Checksum(const protocol::MessageHeader& contents, const std::byte* payload);
+// can be interrupted, so it must be called without the lock.
+std::uint64_t Checksum(const protocol::MessageHeader& header, const std::byte* payload);
 
 }  // namespace tensorferry::internal

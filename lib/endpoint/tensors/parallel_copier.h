@@ -21,7 +21,7 @@ class ParallelCopier {
     std::size_t size;
   };
 
-  // Less is done before a helper has woken.
+  // Smaller copies finish before a helper thread would wake, so the caller does them alone.
   static constexpr std::size_t kLeastBytes = 1 << 20;
 
   // `threads` includes the caller.

@@ -26,7 +26,7 @@ struct Pin::Parts {
 
   std::span<const std::byte> range;
   memory::Pages pages;
-  std::deque<memory::Pin> pins;
+  std::deque<memory::PinnedRange> pins;
   std::string refusal;
   base::ForkStamp fork_stamp;
 };
@@ -35,11 +35,11 @@ struct Pin::Parts {
 // wrote could be replaced under the GPU, which would go on reading the old one.
 Pin::Pin(std::span<const std::byte> range, std::optional<int> cuda_device)
     : parts_(std::make_unique<Parts>(range)) {
-  const std::vector<memory::Stretch> stretches = memory::SplitByProtection(parts_->pages);
+  const std::vector<memory::ProtectionRange> stretches = memory::SplitByProtection(parts_->pages);
   if (cuda_device) device::StartRegistration(*cuda_device);
   if (stretches.empty()) parts_->refusal = "the range is empty";
-  for (const memory::Stretch& stretch : stretches) {
-    const memory::Pin& pin = parts_->pins.emplace_back(
+  for (const memory::ProtectionRange& stretch : stretches) {
+    const memory::PinnedRange& pin = parts_->pins.emplace_back(
         memory::PinRequest{.range = stretch.pages, .read_only = !stretch.writable});
     if (!pin.refusal().empty()) parts_->refusal = pin.refusal();
     if (pin.registration_refused()) {

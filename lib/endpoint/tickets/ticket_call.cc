@@ -18,70 +18,69 @@ Target OwnerOf(const protocol::TicketId& ticket) {
 
 }  // namespace
 
-TicketCall::TicketCall(Engine& engine, const Target& owner, protocol::Ask ask)
-    : MessageWait(engine), owner_(owner, engine.self().group), ask_(std::move(ask)) {
-  protocol::CheckName("key", ask_.key);
-  if (ask_.select.size() > protocol::kMaxTensors) {
+TicketCall::TicketCall(ReceiveContext& context, const Target& owner, protocol::TicketRequest request)
+    : MessageWait(context), owner_(owner, context.state.self.group), request_(std::move(request)) {
+  protocol::CheckName("key", request_.key);
+  if (request_.select.size() > protocol::kMaxTensors) {
     throw InvalidArgument(fmt::format("{} tensors are selected, and the limit is {}",
-                                      ask_.select.size(), protocol::kMaxTensors));
+                                      request_.select.size(), protocol::kMaxTensors));
   }
-  for (const Selection& selection : ask_.select) protocol::CheckName("tensor name", selection.name);
+  for (const Selection& selection : request_.select) protocol::CheckName("tensor name", selection.name);
 }
 
-TicketCall::TicketCall(Engine& engine, std::string_view ticket, protocol::Ask ask)
-    : TicketCall(engine, OwnerOf(protocol::DecodeTicket(ticket)), std::move(ask)) {
-  ask_.ticket = protocol::DecodeTicket(ticket).id;
+TicketCall::TicketCall(ReceiveContext& context, std::string_view ticket, protocol::TicketRequest request)
+    : TicketCall(context, OwnerOf(protocol::DecodeTicket(ticket)), std::move(request)) {
+  request_.ticket = protocol::DecodeTicket(ticket).id;
 }
 
 TicketCall::~TicketCall() {
   if (call_ == 0 || answered_ || fork_stamp_.inherited()) return;
-  const EventLoop::Section section(engine().reactor());
-  engine().node().Abandon(call_);
+  const EventLoop::Lock lock(context_.loop);
+  context_.ticket_calls.Abandon(call_);
 }
 
 std::optional<protocol::InboundMessage> TicketCall::Take() {
-  protocol::Node& node = engine().node();
   if (call_ == 0) {
-    engine().RequirePhase();
-    protocol::Session* session = owner_.Reach(engine());
+    context_.state.RequirePhase();
+    protocol::Session* session = context_.finder.Reach(owner_);
     if (session == nullptr) return std::nullopt;
-    call_ = node.Call(*session, ask_);
+    call_ = context_.ticket_calls.Start(*session, request_);
   }
-  auto answer = node.TakeAnswer(call_);
+  auto answer = context_.ticket_calls.TakeAnswer(call_);
   answered_ = answer.has_value();
   // Closing fails every call as if its owner had been lost.
-  if (!answer || answer->gap) engine().RequirePhase();
+  if (!answer || answer->gap) context_.state.RequirePhase();
   return answer;
 }
 
-void TicketCall::Return(protocol::InboundMessage letter) {
-  engine().node().KeepForRetry(ask_, std::move(letter));
+void TicketCall::Return(protocol::InboundMessage message) {
+  context_.ticket_calls.KeepForRetry(request_, std::move(message));
 }
 
 Error TicketCall::ExplainTimeout() {
   const std::string what =
-      ask_.ticket != 0 ? fmt::format("ticket {}", ask_.ticket) : "the key " + base::Quote(ask_.key);
+      request_.ticket != 0 ? fmt::format("ticket {}", request_.ticket) : "the key " + base::Quote(request_.key);
   if (call_ != 0)
     return Timeout(fmt::format("{} has not come from {} in time", what, owner_.Quoted()));
-  const Error error = owner_.Unreached(engine());
+  const Error error = context_.finder.Unreached(owner_);
   return {error.code(), fmt::format("cannot ask for {}: {}", what, error.what())};
 }
 
 void TicketCall::AwaitAnswer(base::Time deadline) {
-  if (!WaitForLetter(deadline)) RaiseTimeout();
+  if (!WaitForMessage(deadline)) RaiseTimeout();
 }
 
 std::optional<Message> TicketCall::AwaitIfPut(base::Time deadline) {
   constexpr Duration kTimeToConnect = std::chrono::milliseconds(20);
   {
-    EventLoop::Section section(engine().reactor());
-    engine().RequirePhase();
-    if (owner_.IsAbsent(engine())) return std::nullopt;
-    const auto reached = [&] {
-      engine().RequirePhase();
-      return owner_.Reach(engine()) != nullptr;
+    EventLoop::Lock lock(context_.loop);
+    context_.state.RequirePhase();
+    if (context_.finder.IsAbsent(owner_)) return std::nullopt;
+    const auto reached = [&]() TF_LOCKED {
+      context_.state.RequirePhase();
+      return context_.finder.Reach(owner_) != nullptr;
     };
-    if (!section.WaitUntil(std::min(deadline, section.now() + kTimeToConnect), reached))
+    if (!lock.WaitUntil(std::min(deadline, lock.now() + kTimeToConnect), reached))
       return std::nullopt;
   }
   AwaitAnswer(deadline);

@@ -15,8 +15,8 @@ namespace tensorferry::internal {
 class TicketCall final : public MessageWait {
  public:
   // Each throws InvalidArgument.
-  TicketCall(Engine& engine, const Target& owner, protocol::Ask ask);
-  TicketCall(Engine& engine, std::string_view ticket, protocol::Ask ask);
+  TicketCall(ReceiveContext& context, const Target& owner, protocol::TicketRequest request);
+  TicketCall(ReceiveContext& context, std::string_view ticket, protocol::TicketRequest request);
   ~TicketCall() override;
 
   // For a call whose answer need have no tensors. Throws its failure.
@@ -27,12 +27,12 @@ class TicketCall final : public MessageWait {
   bool is_dialling() const override { return call_ == 0; }
 
  private:
-  std::optional<protocol::InboundMessage> Take() override;
-  void Return(protocol::InboundMessage letter) override;
-  Error ExplainTimeout() override;
+  std::optional<protocol::InboundMessage> Take() override TF_LOCKED;
+  void Return(protocol::InboundMessage message) override TF_LOCKED;
+  Error ExplainTimeout() override TF_LOCKED;
 
   const Destination owner_;
-  protocol::Ask ask_;
+  protocol::TicketRequest request_;
   std::uint64_t call_ = 0;
   bool answered_ = false;
   base::ForkStamp fork_stamp_;

@@ -4,18 +4,34 @@
 #include <string>
 #include <string_view>
 
-#include "endpoint/engine.h"
+#include "endpoint/receive/message_wait.h"
+#include "endpoint/send/offerer.h"
+#include "endpoint/tensors/stager.h"
+#include "protocol/tickets/ticket_replies.h"
 
-// Endpoint's calls on tickets, apart from the gets of ticket_call.h.
+// The owner's side of tickets. The reader's is in ticket_call.h.
 namespace tensorferry::internal {
 
-std::string Put(Engine& engine, TensorList tensors, const PutOptions& options);
+struct TicketContext {
+  const EndpointState& state;
+  EventLoop& loop;
+  io::TaskQueues& task_queues;
+  Stager& stager;
+  Offerer& offerer;
+  ReceiveContext& reader;  // For renewing and dropping the tickets of others.
+  const PeerFinder& finder TF_UNDER_LOCK;
+  const channel::ChannelSet& channels TF_UNDER_LOCK;
+  const protocol::RequestTable& requests TF_UNDER_LOCK;
+  protocol::Tickets& tickets TF_UNDER_LOCK;
+  protocol::TicketReplies& replies TF_UNDER_LOCK;
+};
 
-void Renew(Engine& engine, std::string_view ticket, std::optional<Duration> ttl,
+std::string Put(TicketContext& context, TensorList tensors, const PutOptions& options);
+void Renew(TicketContext& context, std::string_view ticket, std::optional<Duration> ttl,
            std::optional<Duration> timeout);
-void Drop(Engine& engine, std::string_view ticket, std::optional<Duration> timeout);
+void Drop(TicketContext& context, std::string_view ticket, std::optional<Duration> timeout);
 
-// The owner's side of a get. It needs a section.
-void ServeGrant(Engine& engine, protocol::Grant grant);
+// Answers a get.
+void ServeGrant(TicketContext& context, protocol::Grant grant) TF_LOCKED;
 
 }  // namespace tensorferry::internal

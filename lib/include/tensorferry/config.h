@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <optional>
@@ -25,7 +26,9 @@ enum class Path : std::uint8_t {
   kInline,  // Copied over the connection.
 };
 
-// "shm", "file" or "inline".
+inline constexpr std::array kAllPaths = {Path::kShm, Path::kFile, Path::kInline};
+inline constexpr std::array<std::string_view, 3> kPathNames = {"shm", "file", "inline"};
+
 TENSORFERRY_API std::string_view ToString(Path path);
 
 // What a send does when the arena is full.
@@ -77,6 +80,7 @@ struct TENSORFERRY_API Config {
   Lane lane = Lane::kZeromq;
   Duration spin{0};
   int copy_threads = 2;
+  std::vector<std::string> channels;  // Empty: all.
 
   // The defaults, then the file that TENSORFERRY_CONFIG names, then TENSORFERRY_* variables.
   static Config FromEnvironment();

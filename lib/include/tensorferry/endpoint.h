@@ -22,7 +22,7 @@
 namespace tensorferry {
 
 namespace internal {
-class Core;
+class Engine;
 struct DeliveryState;
 }  // namespace internal
 
@@ -95,6 +95,7 @@ struct PeerStatus {
   std::optional<Path> path;      // The best path to it. Unset if the two allow none in common.
   std::string reason;            // Why that is not shm.
   std::uint64_t held_bytes = 0;  // Of ours, that it has yet to release.
+  std::string channel;  // The channel behind that path.
 };
 
 // The outcome of one send. Dropping it loses nothing: Flush and Close report what nobody saw.
@@ -122,7 +123,7 @@ class TENSORFERRY_API Delivery {
   friend struct internal::Access;
   Delivery() = default;
 
-  std::shared_ptr<internal::Core> core_;
+  std::shared_ptr<internal::Engine> engine_;
   std::shared_ptr<internal::DeliveryState> state_;
 };
 
@@ -206,9 +207,9 @@ class TENSORFERRY_API Endpoint {
 
  private:
   friend struct internal::Access;
-  internal::Core& core() const;
+  internal::Engine& engine() const;
 
-  std::shared_ptr<internal::Core> core_;
+  std::shared_ptr<internal::Engine> engine_;
 };
 
 }  // namespace tensorferry

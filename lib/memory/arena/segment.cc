@@ -82,7 +82,7 @@ struct Segment::Resources {
   std::atomic<bool> has_own_lock{false};
 
   base::Mutex pin_mutex;
-  std::optional<Pin> pin TF_GUARDED_BY(pin_mutex);
+  std::optional<PinnedRange> pin TF_GUARDED_BY(pin_mutex);
   std::atomic<bool> stop_pinning{false};
 
   base::Mutex holds_mutex;

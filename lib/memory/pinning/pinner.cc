@@ -41,7 +41,7 @@ Mapping UnlockedAlias(Pages pages, bool locked) {
 
 }  // namespace
 
-Pin::Pin(const PinRequest& request) : pages_(Widen(request.range)), owner_(request.owner) {
+PinnedRange::PinnedRange(const PinRequest& request) : pages_(Widen(request.range)), owner_(request.owner) {
   if (pages_.empty()) return;
   Pinner& pinner = Pinner::Get();
   const std::vector<Pages> newly_locked = pinner.Acquire(*this, request);
@@ -49,7 +49,7 @@ Pin::Pin(const PinRequest& request) : pages_(Widen(request.range)), owner_(reque
   if (admitted_) pinner.Complete(*this, newly_locked, faulted);
 }
 
-Pin::~Pin() {
+PinnedRange::~PinnedRange() {
   if (admitted_ && !fork_stamp_.inherited()) Pinner::Get().Release(*this);
 }
 
@@ -96,7 +96,7 @@ void Pinner::Report(Stats& stats) const {
 }
 
 // Takes the budget, the references and the locks. Returns what it locked.
-std::vector<Pages> Pinner::Acquire(Pin& pin, const PinRequest& request) {
+std::vector<Pages> Pinner::Acquire(PinnedRange& pin, const PinRequest& request) {
   const base::MutexLock lock(mutex_);
   Drain(pin.pages_, [&](const Run& run) {
     return run.pages.data() < pin.pages_.data() || End(run.pages) > End(pin.pages_) ||
@@ -132,7 +132,7 @@ std::vector<Pages> Pinner::Acquire(Pin& pin, const PinRequest& request) {
   return taken;
 }
 
-void Pinner::Complete(Pin& pin, const std::vector<Pages>& newly_locked, bool faulted) {
+void Pinner::Complete(PinnedRange& pin, const std::vector<Pages>& newly_locked, bool faulted) {
   const base::MutexLock lock(mutex_);
   const std::vector<Run*> runs = Within(pin.pages_);
   std::vector<Run*> taken;
@@ -142,7 +142,7 @@ void Pinner::Complete(Pin& pin, const std::vector<Pages>& newly_locked, bool fau
       pin.refusal_ = std::move(*refusal);
       pin.registration_refused_ = true;
       for (Run* registered : taken) Unregister(*registered);
-      // Another Pin may have cut these into several runs meanwhile.
+      // Another PinnedRange may have cut these into several runs meanwhile.
       for (const Pages pages : newly_locked) {
         for (Run* locked : Within(pages)) Unlock(*locked);
       }
@@ -174,7 +174,7 @@ void Pinner::Drain(Pages pages, const std::function<bool(const Run&)>& affected)
   for (const auto& uses : blocked) uses->Unblock();
 }
 
-void Pinner::Release(const Pin& pin) {
+void Pinner::Release(const PinnedRange& pin) {
   const base::MutexLock lock(mutex_);
   Drain(pin.pages_, [](const Run& run) { return run.references == 1; });
   if (pin.owner_ != Owner::kUser) segment_bytes_ -= pin.pages_.size();
@@ -187,7 +187,7 @@ void Pinner::Release(const Pin& pin) {
 }
 
 // Makes runs tile the pin's pages exactly, and adds a reference to each.
-void Pinner::Cover(const Pin& pin, bool read_only) {
+void Pinner::Cover(const PinnedRange& pin, bool read_only) {
   std::byte* const end = End(pin.pages_);
   CutAt(pin.pages_.data());
   CutAt(end);
@@ -210,7 +210,7 @@ void Pinner::Cover(const Pin& pin, bool read_only) {
 }
 
 // A registration can only be undone whole, so each part gets its own. Otherwise a registration
-// could outlive the Pin that covers part of it, and so outlive that memory.
+// could outlive the PinnedRange that covers part of it, and so outlive that memory.
 void Pinner::CutAt(const std::byte* address) {
   const auto after = runs_.lower_bound(address);
   if (after == runs_.begin()) return;

@@ -53,15 +53,15 @@ struct HostSpan {
 
 // Keeps a range pinned, as far as that was granted. It must not outlive the memory. Making and
 // destroying one may take long, and may call the Registrar.
-class Pin {
+class PinnedRange {
  public:
   // Locks, faults in and registers. A refusal is counted, and logged once. Pages that could not be
   // locked are still registered; a refused registration gives back all that this call took. The
   // pages are faulted in whatever happens.
-  explicit Pin(const PinRequest& request);
-  ~Pin();
-  Pin(const Pin&) = delete;
-  Pin& operator=(const Pin&) = delete;
+  explicit PinnedRange(const PinRequest& request);
+  ~PinnedRange();
+  PinnedRange(const PinnedRange&) = delete;
+  PinnedRange& operator=(const PinnedRange&) = delete;
 
   // These describe the whole range, as of the constructor's end.
   bool locked() const { return locked_; }
@@ -95,7 +95,7 @@ class Pinner {
   // waits.
   HostSpan SpanAt(const std::byte* address) const;
 
-  // The present state of all the pages of a live Pin.
+  // The present state of all the pages of a live PinnedRange.
   struct State {
     bool locked = false;
     bool registered = false;
@@ -106,13 +106,13 @@ class Pinner {
   void Report(Stats& stats) const;
 
  private:
-  friend class Pin;
+  friend class PinnedRange;
 
   enum class Refusal : std::uint8_t { kBudget, kLock, kRegistration };
 
   struct Run {
     Pages pages;
-    Owner owner = Owner::kUser;  // The owner of the first Pin over it.
+    Owner owner = Owner::kUser;  // The owner of the first PinnedRange over it.
     bool read_only = false;
     std::uint64_t references = 0;
     bool locked = false;
@@ -122,12 +122,12 @@ class Pinner {
   };
   using Runs = std::map<const std::byte*, Run>;
 
-  std::vector<Pages> Acquire(Pin& pin, const PinRequest& request);
-  void Complete(Pin& pin, const std::vector<Pages>& newly_locked, bool faulted);
-  void Release(const Pin& pin);
+  std::vector<Pages> Acquire(PinnedRange& pin, const PinRequest& request);
+  void Complete(PinnedRange& pin, const std::vector<Pages>& newly_locked, bool faulted);
+  void Release(const PinnedRange& pin);
 
   void Drain(Pages pages, const std::function<bool(const Run&)>& affected) TF_REQUIRES(mutex_);
-  void Cover(const Pin& pin, bool read_only) TF_REQUIRES(mutex_);
+  void Cover(const PinnedRange& pin, bool read_only) TF_REQUIRES(mutex_);
   void CutAt(const std::byte* address) TF_REQUIRES(mutex_);
   std::vector<Run*> Within(Pages pages) TF_REQUIRES(mutex_);
   static State StateOf(const std::vector<Run*>& runs);

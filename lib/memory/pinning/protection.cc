@@ -12,10 +12,10 @@
 
 namespace tensorferry::memory {
 
-std::vector<Stretch> SplitByProtection(Pages pages) {
+std::vector<ProtectionRange> SplitByProtection(Pages pages) {
   const auto begin = reinterpret_cast<std::uintptr_t>(pages.data());
   const std::string maps = io::ReadText("/proc/self/maps");
-  std::vector<Stretch> stretches;
+  std::vector<ProtectionRange> stretches;
   std::size_t done = 0;
   for (const std::string_view line : io::Split(maps, '\n')) {  // "<first>-<end> rwxp ..."
     const char* const line_end = line.data() + line.size();

@@ -6,12 +6,12 @@
 
 namespace tensorferry::memory {
 
-struct Stretch {
+struct ProtectionRange {
   Pages pages;
   bool writable = false;
 };
 
 // Cuts `pages` wherever their protection changes. Throws InvalidArgument if any cannot be read.
-std::vector<Stretch> SplitByProtection(Pages pages);
+std::vector<ProtectionRange> SplitByProtection(Pages pages);
 
 }  // namespace tensorferry::memory

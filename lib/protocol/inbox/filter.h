@@ -19,17 +19,17 @@ struct Filter {
   bool Admits(const Peer& from) const {
     return (!sender_name || *sender_name == from.name) && (!sender || sender(from));
   }
-  bool Admits(const InboundMessage& letter) const {
-    const MessageHeader& contents = *letter.parcel.contents;
-    return (!request_id || *request_id == contents.request_id) && (!key || *key == contents.key) &&
-           Admits(*letter.sender);
+  bool Admits(const InboundMessage& message) const {
+    const MessageHeader& header = *message.header;
+    return (!request_id || *request_id == header.request_id) && (!key || *key == header.key) &&
+           Admits(*message.sender);
   }
 
   // A gap that this filter admits.
   InboundMessage Gap(std::shared_ptr<const Peer> from, const Error& error) const {
-    const auto contents = std::make_shared<MessageHeader>(MessageHeader{
+    const auto header = std::make_shared<MessageHeader>(MessageHeader{
         .request_id = std::string(request_id.value_or("")), .key = std::string(key.value_or(""))});
-    return {.sender = std::move(from), .parcel = {contents}, .gap = error};
+    return {.sender = std::move(from), .header = header, .gap = error};
   }
 };
 

@@ -10,25 +10,24 @@
 
 namespace tensorferry::protocol {
 
-std::array<std::string_view, Inbox::kIndexes> Inbox::Terms(const InboundMessage& letter) {
-  return {letter.parcel.contents->request_id, letter.parcel.contents->key, letter.sender->name};
+std::array<std::string_view, Inbox::kIndexes> Inbox::Terms(const InboundMessage& message) {
+  return {message.header->request_id, message.header->key, message.sender->name};
 }
 
-const InboundMessage& Inbox::Add(InboundMessage letter, Time now) {
-  letter.arrived = now;
-  letter.serial = ++last_serial_;
-  return Insert(std::move(letter))->letter;
+const InboundMessage& Inbox::Add(InboundMessage message, Time now) {
+  message.arrived = now;
+  message.serial = ++last_serial_;
+  return Insert(std::move(message))->message;
 }
 
-void Inbox::PutBack(InboundMessage letter) { Insert(std::move(letter)); }
+void Inbox::PutBack(InboundMessage message) { Insert(std::move(message)); }
 
 // Every list is in the order of the serials.
-Inbox::Place Inbox::Insert(InboundMessage letter) {
-  const std::uint64_t serial = letter.serial;
-  const auto older = [&](const Entry& entry) { return entry.letter.serial < serial; };
-  const auto place = entries_.insert(std::find_if(entries_.rbegin(), entries_.rend(), older).base(),
-                                     Entry{.letter = std::move(letter)});
-  const auto terms = Terms(place->letter);
+Inbox::Place Inbox::Insert(InboundMessage&& message) {
+  const std::uint64_t serial = message.serial;
+  const auto older = [&](const Entry& entry) { return entry.message.serial < serial; };
+  const auto place = entries_.emplace(std::find_if(entries_.rbegin(), entries_.rend(), older).base(), std::move(message));
+  const auto terms = Terms(place->message);
   for (std::size_t i = 0; i < kIndexes; ++i) {
     auto found = indexes_[i].find(terms[i]);
     if (found == indexes_[i].end()) found = indexes_[i].emplace(terms[i], Queue()).first;
@@ -37,11 +36,11 @@ Inbox::Place Inbox::Insert(InboundMessage letter) {
         std::find_if(queue.rbegin(), queue.rend(), [&](Place other) { return older(*other); });
     place->in_index[i] = queue.insert(previous.base(), place);
   }
-  const InboundMessage& added = place->letter;
+  const InboundMessage& added = place->message;
   if (added.gap) {
     AddGap(place);
   } else {
-    bytes_ += added.parcel.contents->layout.nbytes();
+    bytes_ += added.header->layout.nbytes();
     place->in_expiry =
         by_expiry_.emplace_hint(by_expiry_.end(), base::After(added.arrived, added.ttl), place);
   }
@@ -49,21 +48,21 @@ Inbox::Place Inbox::Insert(InboundMessage letter) {
 }
 
 InboundMessage Inbox::Remove(Place place) {
-  const auto terms = Terms(place->letter);
+  const auto terms = Terms(place->message);
   for (std::size_t i = 0; i < kIndexes; ++i) {
     const auto found = indexes_[i].find(terms[i]);
     found->second.erase(place->in_index[i]);
     if (found->second.empty()) indexes_[i].erase(found);
   }
-  if (place->letter.gap) {
+  if (place->message.gap) {
     gaps_.erase(place->in_gaps);
   } else {
     by_expiry_.erase(place->in_expiry);
-    bytes_ -= place->letter.parcel.contents->layout.nbytes();
+    bytes_ -= place->message.header->layout.nbytes();
   }
-  InboundMessage letter = std::move(place->letter);
+  InboundMessage message = std::move(place->message);
   entries_.erase(place);
-  return letter;
+  return message;
 }
 
 void Inbox::AddGap(Place place) {
@@ -83,19 +82,19 @@ std::optional<Inbox::Place> Inbox::Find(const Filter& filter) {
   }
   if (shortest != nullptr) {
     for (const Place& place : *shortest) {
-      if (filter.Admits(place->letter)) return place;
+      if (filter.Admits(place->message)) return place;
     }
     return std::nullopt;
   }
   for (auto place = entries_.begin(); place != entries_.end(); ++place) {
-    if (filter.Admits(place->letter)) return place;
+    if (filter.Admits(place->message)) return place;
   }
   return std::nullopt;
 }
 
 const InboundMessage* Inbox::Peek(const Filter& filter) {
   const auto place = Find(filter);
-  return place ? &(*place)->letter : nullptr;
+  return place ? &(*place)->message : nullptr;
 }
 
 std::optional<InboundMessage> Inbox::Take(const Filter& filter) {
@@ -108,14 +107,14 @@ std::optional<InboundMessage> Inbox::Take(const Filter& filter) {
 }
 
 std::vector<InboundMessage> Inbox::TakeRequest(std::string_view request_id) {
-  std::vector<InboundMessage> letters;
-  while (auto letter = Take({.request_id = request_id})) letters.push_back(std::move(*letter));
-  return letters;
+  std::vector<InboundMessage> messages;
+  while (auto message = Take({.request_id = request_id})) messages.push_back(std::move(*message));
+  return messages;
 }
 
 void Inbox::ForEachMessage(const std::function<void(const InboundMessage&)>& visit) const {
   for (const Entry& entry : entries_) {
-    if (!entry.letter.gap) visit(entry.letter);
+    if (!entry.message.gap) visit(entry.message);
   }
 }
 
@@ -123,9 +122,9 @@ void Inbox::Expire(Time now, const std::function<void(InboundMessage&)>& expire)
   while (next_expiry() <= now) {
     const auto place = by_expiry_.begin()->second;
     by_expiry_.erase(by_expiry_.begin());
-    bytes_ -= place->letter.parcel.contents->layout.nbytes();
-    expire(place->letter);
-    TF_CHECK(place->letter.gap.has_value());
+    bytes_ -= place->message.header->layout.nbytes();
+    expire(place->message);
+    TF_CHECK(place->message.gap.has_value());
     AddGap(place);
   }
 }
@@ -138,8 +137,8 @@ std::string Inbox::Describe() const {
   for (const auto& [expiry, place] : by_expiry_) {
     if (shown == kShown) return text + "; ...";
     text += fmt::format("{} {} from {}", shown++ == 0 ? ":" : ";",
-                        place->letter.parcel.contents->Describe(),
-                        base::Quote(place->letter.sender->name));
+                        place->message.header->Describe(),
+                        base::Quote(place->message.sender->name));
   }
   return text;
 }

@@ -18,15 +18,15 @@
 
 namespace tensorferry::protocol {
 
-// The letters that wait for Recv, oldest first, with each gap in its message's place.
+// The messages that wait for Recv, oldest first, with each gap in its message's place.
 class Inbox {
  public:
   // Nobody may ever come for a gap, so past this many the oldest are merged.
   static constexpr std::size_t kMaxGaps = 65536;
 
-  const InboundMessage& Add(InboundMessage letter, Time now);
+  const InboundMessage& Add(InboundMessage message, Time now);
   // Returns a message that was taken to its place, with the time that it had left.
-  void PutBack(InboundMessage letter);
+  void PutBack(InboundMessage message);
 
   // Removes the oldest match. Its cost does not depend on how many other requests are waiting.
   std::optional<InboundMessage> Take(const Filter& filter);
@@ -38,7 +38,7 @@ class Inbox {
 
   void ForEachMessage(const std::function<void(const InboundMessage&)>& visit) const;
 
-  // Calls `expire` on each message whose TTL has passed. It must turn the letter into a gap.
+  // Calls `expire` on each message whose TTL has passed. It must turn the message into a gap.
   void Expire(Time now, const std::function<void(InboundMessage&)>& expire);
   Time next_expiry() const { return by_expiry_.empty() ? base::kNever : by_expiry_.begin()->first; }
 
@@ -61,14 +61,16 @@ class Inbox {
   static constexpr std::size_t kIndexes = 3;  // Request, key and sender's name.
 
   struct Entry {
-    InboundMessage letter;
+    explicit Entry(InboundMessage&& added) : message(std::move(added)) {}
+
+    InboundMessage message;
     std::array<Queue::iterator, kIndexes> in_index;
     std::multimap<Time, Place>::iterator in_expiry;  // Of a message.
     Queue::iterator in_gaps;                         // Of a gap.
   };
 
-  static std::array<std::string_view, kIndexes> Terms(const InboundMessage& letter);
-  Place Insert(InboundMessage letter);
+  static std::array<std::string_view, kIndexes> Terms(const InboundMessage& message);
+  Place Insert(InboundMessage&& message);
   InboundMessage Remove(Place place);
   void AddGap(Place place);
   std::optional<Place> Find(const Filter& filter);

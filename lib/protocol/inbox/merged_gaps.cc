@@ -22,11 +22,11 @@ void MergedGaps::Add(const InboundMessage& gap) {
   ++sender.count;
 
   if (newer_.size() >= kHashesKept) older_ = std::exchange(newer_, {});
-  const MessageHeader& contents = *gap.parcel.contents;
-  newer_.insert(Hash(sender, {.request_id = contents.request_id}));
-  if (contents.key.empty()) return;
-  newer_.insert(Hash(sender, {.key = contents.key}));
-  newer_.insert(Hash(sender, {.request_id = contents.request_id, .key = contents.key}));
+  const MessageHeader& header = *gap.header;
+  newer_.insert(Hash(sender, {.request_id = header.request_id}));
+  if (header.key.empty()) return;
+  newer_.insert(Hash(sender, {.key = header.key}));
+  newer_.insert(Hash(sender, {.request_id = header.request_id, .key = header.key}));
 }
 
 std::optional<InboundMessage> MergedGaps::Take(const Filter& filter) {

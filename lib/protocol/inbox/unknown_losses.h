@@ -20,7 +20,7 @@ class UnknownLosses {
   // `gap` is in the inbox.
   void Add(const InboundMessage& gap);
 
-  // The gap that a receive must take first, if any. `next` is the letter that it would take
+  // The gap that a receive must take first, if any. `next` is the message that it would take
   // otherwise, or null. `has_sent` says whether a peer has sent messages of its request.
   std::optional<InboundMessage> Take(const Filter& filter, const InboundMessage* next,
                                      const std::function<bool(PeerId)>& has_sent, Time now);

@@ -1,12 +1,12 @@
+#include "protocol/session/inbound_stream.h"
+
 #include <fmt/core.h>
 
-#include <cstring>
 #include <utility>
 
 #include "base/text.h"
 #include "protocol/codec.h"
 #include "protocol/limits.h"
-#include "protocol/session/session.h"
 #include "tensorferry/wire/v1/wire.pb.h"
 
 namespace tensorferry::protocol {
@@ -15,8 +15,8 @@ namespace {
 constexpr std::string_view kLostTouch = "the two lost touch for peer_timeout";
 
 // What a gap keeps of a message that could not be read.
-std::shared_ptr<const MessageHeader> BareContents(const std::string& request_id,
-                                                  const std::string& key) {
+std::shared_ptr<const MessageHeader> BareHeader(const std::string& request_id,
+                                                const std::string& key) {
   return std::make_shared<MessageHeader>(MessageHeader{
       .request_id = request_id.substr(0, kMaxNameBytes), .key = key.substr(0, kMaxNameBytes)});
 }
@@ -28,311 +28,251 @@ ErrorCode GapCode(ErrorCode code) {
   return code == ErrorCode::kExhausted ? code : ErrorCode::kExpired;
 }
 
-pb::Entry VerdictOn(std::uint64_t seq, const Error& error, bool was_delivered) {
-  pb::Entry entry;
-  pb::Verdict& verdict = *entry.mutable_verdict();
-  verdict.set_seq(seq);
-  verdict.set_was_delivered(was_delivered);
-  protocol::Encode(error, *verdict.mutable_failure());
-  return entry;
-}
-
 }  // namespace
 
-bool Session::IsSupersededBy(const pb::Frame& frame) const {
-  return agreed_ && frame.epoch() > peer_epoch_;
-}
+InboundStream::InboundStream(Context& context, const Peer& peer, std::uint64_t epoch,
+                             Outbox& outbox, Listener& listener)
+    : context_(context),
+      peer_(std::make_shared<Peer>(peer)),
+      epoch_(epoch),
+      outbox_(outbox),
+      listener_(listener) {}
 
-// Whether the frame belongs to this session, on both sides. If the peer does not know our side
-// yet, tells it.
-bool Session::Agree(const pb::Frame& frame) {
-  if (frame.epoch() == 0 || frame.epoch() < peer_epoch_) return false;
-  const bool of_forgotten_session = frame.peer_epoch() != 0 && frame.peer_epoch() != epoch_;
-  if (!of_forgotten_session) {
-    // Its earlier side may have been up and sending, though nothing of that got here.
-    if (peer_epoch_ != 0 && peer_epoch_ != frame.epoch()) SuspectLoss(kForgotUs);
-    peer_epoch_ = frame.epoch();
-  } else if (frame.status().sent() != 0) {
-    SuspectLoss(kWasForgotten);
-  }
-  if (frame.peer_epoch() == epoch_) return true;
-  SendStatus();
-  return false;
-}
-
-bool Session::Receive(pb::Frame& frame, const Payload& chunk) {
-  if (state_ == PeerState::kGone || !Agree(frame)) return false;
-  last_heard_ = owner_.now();
-  if (state_ != PeerState::kUp) {
-    if (!std::exchange(agreed_, true) && !suspicion_.empty()) ReportUnknownLoss(suspicion_);
-    state_ = PeerState::kUp;
-    owner_.Arm(last_heard_);
-    owner_.OnState(*this);
-    Reconnected();
-    Flush();
-  }
-  switch (frame.body_case()) {
-    case pb::Frame::kEntry:
-      ReceiveEntry(*frame.mutable_entry());
-      break;
-    case pb::Frame::kPull:
-      ServePull({frame.pull().seq(), frame.pull().offset(), frame.pull().size()});
-      break;
-    case pb::Frame::kChunk:
-      ReceiveChunk(frame, chunk);
-      return false;
-    default:
-      break;
-  }
-  const bool news = ReceiveStatus(frame.status());
-  if (frame.has_bye()) ReceiveBye(frame.bye());
-  return news || frame.has_entry();
-}
-
-void Session::ReceiveBye(const pb::Bye& bye) {
-  if (said_bye_) return End(PeerState::kGone, std::string(kWeClosed));
-  SayBye();
-  End(PeerState::kGone, std::string(kHasClosed));
-  if (bye.last_message() > received_) ReportUnknownLoss("closed while it was out of touch");
-  if (bye.last_late_verdict() > received_) {
-    host_.OnLateFailure({id(), epoch_, 0},
-                        PeerLost(fmt::format("{} has closed, and left messages of ours unread",
-                                             base::Quote(peer().name))));
-  }
-}
-
-// Returns whether it brought an acknowledgement or credit.
-bool Session::ReceiveStatus(const pb::Status& status) {
-  if (status.settled() > outbox_.last()) {
-    host_.OnMalformed(peer(), "it acknowledged what was never sent");
-    return false;
-  }
-  // Until its refusals have arrived, `settled` would pass them off as deliveries.
-  bool news = status.settled() > outbox_.settled() && status.last_refusal() <= received_;
-  if (news) outbox_.Settle(status.settled());
-  news = sending_credit_.Update({status.freed_bytes(), status.freed_messages()}) || news;
-  if (news) hurried_ = false;
-
-  // The resume rule: send again from the first entry that the peer lacks.
-  if (status.resend()) outbox_.Rewind(status.received());
-  Flush();
-
-  peer_is_waiting_ = peer_is_waiting_ || status.urgent();
-  if (status.sent() > received_ && asked_to_resend_ != received_ && !said_bye_) {
-    asked_to_resend_ = received_;
-    resend_ = true;
-    SendStatus();
-  } else if (peer_is_waiting_ && status_due_ != base::kNever) {
-    SendStatus();
-  }
-  return news;
-}
-
-void Session::ReceiveEntry(pb::Entry& entry) {
-  if (entry.has_withdrawn() && arrivals_.IsPulling(entry.seq())) {
-    return AbortPull(entry.seq(), ErrorCode::kPeerLost, kLostTouch);
-  }
-  // Anything but the next entry is a repeat, or follows a loss and will come again.
-  if (entry.seq() != received_ + 1) return;
-  if (said_bye_ && !entry.has_verdict()) return;
+bool InboundStream::Receive(pb::Entry& entry) {
   ++received_;
   switch (entry.body_case()) {
-    case pb::Entry::kPost:
-      return ReceivePost(entry.seq(), *entry.mutable_post());
+    case pb::Entry::kMessage:
+      ReceiveDescriptor(entry.seq(), *entry.mutable_message());
+      return true;
     case pb::Entry::kWithdrawn:
-      return ReceiveWithdrawn(entry);
-    case pb::Entry::kVerdict:
-      ReceiveVerdict(entry);
-      break;
+      ReceiveWithdrawn(entry);
+      return true;
+    case pb::Entry::kProvisionalOffer:
+      ReceiveProvisional(entry.seq(), entry.provisional_offer());
+      return true;
+    case pb::Entry::kRetract:
+      if (const auto found = transfers_.find(entry.retract());
+          found != transfers_.end() && found->second.message == nullptr) {
+        Abort(found, std::nullopt);
+      }
+      return true;
+    case pb::Entry::kRevokeThrough:
+      AbortThrough(entry.revoke_through(), kLostTouch);
+      return true;
+    case pb::Entry::kConfirm:
+      ReceiveConfirmation(entry.confirm());
+      return true;
     default:
-      owner_.Control(*this, entry);
-      break;
+      return false;
   }
-  ScheduleStatus();
 }
 
-InboundMessage Session::NewLetter(std::uint64_t seq, std::uint64_t call, std::uint64_t cost) {
-  InboundMessage letter{.sender = shared_peer_, .epoch = epoch_, .seq = seq, .call = call};
+InboundStream::Queued& InboundStream::Enqueue(std::uint64_t seq, std::uint64_t call,
+                                              std::uint64_t cost) {
+  Queued& queued = queue_.emplace_back(Queued{
+      .message = {.sender = peer_, .epoch = epoch_, .seq = seq, .call = call}});
   if (call == 0) {
-    receiving_credit_.Take(cost);
-    letter.credit = cost;
+    credit_.Take(cost);
+    queued.message.credit = cost;
   }
-  return letter;
+  return queued;
 }
 
-Error Session::Unreceived(const InboundMessage& letter, ErrorCode code,
-                          std::string_view why) const {
-  return {code, fmt::format("{} from {} did not reach {}: {}", letter.parcel.contents->Describe(),
-                            base::Quote(peer().name), base::Quote(self_.peer.name), why)};
+Error InboundStream::NotReceived(const InboundMessage& message, ErrorCode code,
+                                 std::string_view why) const {
+  return {code, fmt::format("{} from {} did not reach {}: {}", message.header->Describe(),
+                            base::Quote(peer_->name), base::Quote(context_.self.peer.name), why)};
 }
 
-void Session::ReceivePost(std::uint64_t seq, pb::Post& post) {
+void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& descriptor) {
   // A gap has no bytes, and can get ahead of a large message that was admitted as the only one.
-  const Credit::Amount waiting = receiving_credit_.waiting();
-  const bool has_credit = post.call() != 0 ||
+  const Credit::Amount waiting = credit_.waiting();
+  const bool has_credit = descriptor.call() != 0 ||
                           (waiting.bytes == 0 && waiting.messages < kMaxWaitingMessages) ||
-                          receiving_credit_.Admits(post.cost(), self_.inbox_max);
-  InboundMessage letter = NewLetter(seq, post.call(), post.cost());
-  letter.ttl = DecodeDuration(post.ttl_ns());
-  letter.counted = post.counted();
-  bool pull = false;
+                          credit_.Admits(descriptor.cost(), context_.self.inbox_max);
+  Queued& queued = Enqueue(seq, descriptor.call(), descriptor.cost());
+  InboundMessage& message = queued.message;
+  message.ttl = DecodeDuration(descriptor.ttl_ns());
+  message.counted = descriptor.counted();
+
+  // If the provisional transfer has been given up, this offer is opened like any other.
+  auto transfer = transfers_.find(descriptor.commits());
+  if (transfer != transfers_.end() && transfer->second.message != nullptr)
+    transfer = transfers_.end();
+  const ReceivedOffer offer{{peer_->instance, epoch_, seq},
+                            descriptor.channel(),
+                            descriptor.offer(),
+                            descriptor.size(),
+                            descriptor.request_id()};
+  OpenedOffer opened;
   try {
-    pull = OpenPayload(post, letter);
+    // The offer comes first, so that what it holds is released whatever else is wrong.
+    if (transfer == transfers_.end()) {
+      opened = context_.channels.Open(offer);
+    } else if (transfer->second.size != descriptor.size()) {
+      throw Corrupt("its size is not that of the offer that it commits");
+    }
+    message.header = DecodeHeader(descriptor);
+    if (context_.self.checksum && !descriptor.has_checksum()) throw Corrupt("it has no checksum");
     if (!has_credit) throw Corrupt("its sender had no credit for it (inbox.max)");
-    if (const auto unwanted = owner_.Screen(letter)) letter.BecomeGap(*unwanted);
-  } catch (const Error& error) {
-    if (error.code() == ErrorCode::kCorrupt) host_.OnMalformed(peer(), error.what());
-    letter.parcel.contents = BareContents(post.request_id(), post.key());
-    letter.BecomeGap(Unreceived(letter, error.code(), error.what()));
+    if (const auto unwanted = listener_.WhyUnwanted(message)) message.BecomeGap(*unwanted);
+  } catch (const std::exception& failure) {
+    const auto* error = dynamic_cast<const Error*>(&failure);
+    const ErrorCode code = error != nullptr ? error->code() : ErrorCode::kExhausted;
+    if (code == ErrorCode::kCorrupt) context_.host.OnMalformed(peer_->instance, failure.what());
+    message.header = BareHeader(descriptor.request_id(), descriptor.key());
+    message.BecomeGap(NotReceived(message, code, failure.what()));
   }
-  pull = pull && !letter.gap;
-  arrivals_.Add(std::move(letter), pull);
-  if (pull) host_.FindRoom({id(), epoch_, seq}, post.size(), post.request_id());
-  Advance();
+
+  if (transfer != transfers_.end()) {
+    if (message.gap) return Abort(transfer, std::nullopt);
+    provisional_.Free(transfer->second.size);
+    transfer->second.message = &message;
+    queued.transfer = transfer->first;
+    CompleteIfCommitted(transfer);
+  } else if (!message.gap && opened.here) {
+    message.payload = std::move(opened.payload);
+    message.path = opened.path;
+    message.writable = opened.writable;
+  } else if (!message.gap) {
+    transfers_[seq] = {.size = offer.size, .message = &message};
+    queued.transfer = seq;
+    context_.channels.Fetch(offer, std::move(opened));
+  }
 }
 
-// Returns whether the payload has to be pulled.
-bool Session::OpenPayload(pb::Post& post, InboundMessage& letter) {
-  // The loan comes first, so that it is released whatever else is wrong.
-  if (post.has_loan()) {
-    const pb::Loan& loan = post.loan();
-    Borrowed borrowed = host_.Borrow(id(), {loan.id(), loan.segment(), loan.offset()}, post.size());
-    letter.parcel.payload = std::move(borrowed.payload);
-    letter.path = borrowed.path;
-    letter.writable = loan.exclusive() || letter.path == Path::kInline;
-  }
-  letter.parcel.contents = DecodeContents(post);
-  if (self_.checksum && !post.has_checksum()) throw Corrupt("it has no checksum");
-  if (post.size() == 0) return false;
-  if (!self_.paths.Has(letter.path)) {
-    throw Corrupt(
-        fmt::format("it needs the path {}, which `paths` forbids", ToString(letter.path)));
-  }
-  if (!post.embedded().empty()) {
-    letter.parcel.payload = Payload::OnHeap(post.size());
-    std::memcpy(letter.parcel.payload.data, post.embedded().data(), post.size());
-  }
-  return letter.parcel.payload.data == nullptr;
-}
-
-void Session::ReceiveWithdrawn(const pb::Entry& entry) {
+void InboundStream::ReceiveWithdrawn(const pb::Entry& entry) {
   const pb::Withdrawn& marker = entry.withdrawn();
-  InboundMessage letter = NewLetter(entry.seq(), marker.call(), marker.cost());
-  letter.many = marker.many();
-  letter.parcel.contents = BareContents(marker.request_id(), marker.key());
+  InboundMessage& message = Enqueue(entry.seq(), marker.call(), marker.cost()).message;
+  message.many = marker.many();
+  message.header = BareHeader(marker.request_id(), marker.key());
   if (!marker.has_failure()) {
-    letter.gap = Unreceived(letter, ErrorCode::kPeerLost, kLostTouch);
-  } else if (const Error failure = Decode(marker.failure()); letter.many) {
-    letter.gap = Error(GapCode(failure.code()),
-                       fmt::format("messages from {} were lost, too many to report one by one: {}",
-                                   base::Quote(peer().name), failure.what()));
+    message.gap = NotReceived(message, ErrorCode::kPeerLost, kLostTouch);
+  } else if (const Error failure = Decode(marker.failure()); message.many) {
+    message.gap = Error(GapCode(failure.code()),
+                        fmt::format("messages from {} were lost, too many to report one by one: {}",
+                                    base::Quote(peer_->name), failure.what()));
   } else {
-    letter.gap = Unreceived(letter, GapCode(failure.code()),
-                            fmt::format("its send failed: {}", failure.what()));
-  }
-  arrivals_.Add(std::move(letter), false);
-  Advance();
-}
-
-void Session::ReceiveVerdict(const pb::Entry& entry) {
-  const pb::Verdict& verdict = entry.verdict();
-  const Error failure = Decode(verdict.failure());
-  Post* post = outbox_.Find(verdict.seq());
-  // A message that expired was still delivered, however soon its verdict comes.
-  if (verdict.was_delivered() && (post == nullptr || failure.code() == ErrorCode::kExpired)) {
-    host_.OnLateFailure({id(), epoch_, verdict.seq()}, failure);
-  } else if (post != nullptr) {
-    Outbox::Decide(*post, failure);
+    message.gap = NotReceived(message, GapCode(failure.code()),
+                              fmt::format("its send failed: {}", failure.what()));
   }
 }
 
-void Session::ReceiveChunk(const pb::Frame& frame, const Payload& bytes) {
-  const std::uint64_t seq = frame.chunk().seq();
-  if (auto place = arrivals_.Accept({seq, frame.chunk().offset(), bytes.size})) {
-    pulls_stall_ = base::kNever;
-    host_.Copy({id(), epoch_, seq}, bytes, std::move(*place));
+// Ignoring a provisional offer is always safe, since the message that commits it repeats it.
+void InboundStream::ReceiveProvisional(std::uint64_t seq, const pb::ProvisionalOffer& offer) {
+  if (offer.size() == 0 || offer.size() > kMaxPayloadBytes ||
+      offer.request_id().size() > kMaxNameBytes ||
+      !provisional_.Admits(offer.size(), context_.self.inbox_max)) {
+    return;
+  }
+  const ReceivedOffer received{{peer_->instance, epoch_, seq},
+                               offer.channel(),
+                               offer.offer(),
+                               offer.size(),
+                               offer.request_id()};
+  OpenedOffer opened;
+  try {
+    opened = context_.channels.Open(received);
+  } catch (const Error&) {
+    return;
+  }
+  if (opened.here) return;  // Read in place, it would show bytes that are not staged yet.
+  provisional_.Take(offer.size());
+  transfers_[seq] = {.size = offer.size()};
+  context_.channels.Fetch(received, std::move(opened));
+}
+
+void InboundStream::OnFetched(std::uint64_t seq, FetchResult result) {
+  const auto found = transfers_.find(seq);
+  if (found == transfers_.end()) return;
+  if (result.failure) return Abort(found, result.failure);
+  Transfer& transfer = found->second;
+  transfer.result = std::move(result);
+  if (transfer.result.needs_confirmation) {
+    // The owner may have given us up and reused the memory, and such a read would not have noticed.
+    transfer.state = Transfer::State::kUnconfirmed;
+    pb::Entry entry;
+    entry.set_confirm_request(seq);
+    outbox_.Send(std::move(entry));
+    return;
+  }
+  transfer.state = Transfer::State::kComplete;
+  CompleteIfCommitted(found);
+}
+
+void InboundStream::ReceiveConfirmation(std::uint64_t seq) {
+  const auto found = transfers_.find(seq);
+  if (found == transfers_.end() || found->second.state != Transfer::State::kUnconfirmed) return;
+  found->second.state = Transfer::State::kComplete;
+  CompleteIfCommitted(found);
+}
+
+void InboundStream::CompleteIfCommitted(Transfers::iterator transfer) {
+  auto& [size, message, state, result] = transfer->second;
+  if (message == nullptr || state != Transfer::State::kComplete) return;
+  message->payload = std::move(result.payload);
+  message->path = result.path;
+  transfers_.erase(transfer);
+}
+
+// `error` is needed only if the transfer has a message.
+void InboundStream::Abort(Transfers::iterator transfer, const std::optional<Error>& error) {
+  context_.channels.Abort({peer_->instance, epoch_, transfer->first});
+  if (InboundMessage* message = transfer->second.message) {
+    const bool is_unwanted = error->code() == ErrorCode::kCancelled;
+    message->BecomeGap(is_unwanted ? *error : NotReceived(*message, error->code(), error->what()));
   } else {
-    Advance();
+    // An offer that was never committed was never a message, so it leaves no gap.
+    provisional_.Free(transfer->second.size);
+  }
+  transfers_.erase(transfer);
+}
+
+void InboundStream::AbortThrough(std::uint64_t seq, std::string_view why) {
+  while (!transfers_.empty() && transfers_.begin()->first <= seq)
+    Abort(transfers_.begin(), PeerLost(std::string(why)));
+}
+
+void InboundStream::AbortAll(std::string_view why) { AbortThrough(received_, why); }
+
+void InboundStream::AbortUnwanted() {
+  for (auto next = transfers_.begin(); next != transfers_.end();) {
+    const auto transfer = next++;
+    const InboundMessage* message = transfer->second.message;
+    if (message == nullptr) continue;
+    if (const auto unwanted = listener_.WhyUnwanted(*message)) Abort(transfer, unwanted);
   }
 }
 
-void Session::OnRoom(std::uint64_t seq, Payload room) {
-  arrivals_.SetRoom(seq, std::move(room));
-  Advance();
-}
-
-void Session::OnNoRoom(std::uint64_t seq, const Error& error) {
-  // A Timeout would tell the sender that nothing was sent, and Recv's caller to try again.
-  AbortPull(seq, ErrorCode::kExhausted, error.what());
-}
-
-void Session::AbortPull(std::uint64_t seq, ErrorCode code, std::string_view why) {
-  arrivals_.Abort([&](const InboundMessage& letter) -> std::optional<Error> {
-    if (letter.seq != seq) return std::nullopt;
-    return Unreceived(letter, code, why);
-  });
-  Advance();
-}
-
-void Session::OnCopied(std::uint64_t seq, std::uint64_t size) {
-  arrivals_.Copied(seq, size);
-  if (!arrivals_.IsPulling(seq)) peer_is_waiting_ = true;  // To free its copy.
-  Advance();
-}
-
-void Session::Rescreen() {
-  arrivals_.Abort([&](const InboundMessage& letter) { return owner_.Screen(letter); });
-  Advance();
-}
-
-// Hands over the letters that are complete, and pulls what the others lack.
-void Session::Advance() {
-  if (said_bye_ && state_ != PeerState::kGone) return;
+bool InboundStream::DeliverComplete() {
   bool any = false;
-  while (auto letter = arrivals_.Pop()) {
+  while (!queue_.empty() && !transfers_.contains(queue_.front().transfer)) {
     any = true;
-    if (const auto unwanted = letter->gap ? std::nullopt : owner_.Screen(*letter)) {
-      letter->BecomeGap(*unwanted);
+    InboundMessage message = std::move(queue_.front().message);
+    queue_.pop_front();
+    if (const auto unwanted = message.gap ? std::nullopt : listener_.WhyUnwanted(message))
+      message.BecomeGap(*unwanted);
+    if (message.gap) {
+      if (const auto cost = std::exchange(message.credit, std::nullopt)) credit_.Free(*cost);
+      outbox_.Reject(message.seq, *message.gap, false);
     }
-    if (letter->gap) {
-      if (const auto cost = std::exchange(letter->credit, std::nullopt))
-        receiving_credit_.Free(*cost);
-      Send(VerdictOn(letter->seq, *letter->gap, false));
-    }
-    owner_.Deliver(std::move(*letter));
+    listener_.Deliver(std::move(message));
   }
-  if (state_ != PeerState::kUp) return;
-  if (any) ScheduleStatus();
-
-  for (const Arrivals::Range& range : arrivals_.NextPulls()) {
-    pb::Frame frame;
-    frame.mutable_pull()->set_seq(range.seq);
-    frame.mutable_pull()->set_offset(range.offset);
-    frame.mutable_pull()->set_size(range.size);
-    Transmit(frame);
-  }
-  if (!arrivals_.awaiting_chunks()) {
-    pulls_stall_ = base::kNever;
-  } else if (pulls_stall_ == base::kNever) {
-    pulls_stall_ = owner_.now() + 4 * ping_interval_;
-    owner_.Arm(pulls_stall_);
-  }
+  return any;
 }
 
-void Session::ReturnCredit(std::uint64_t cost) {
-  receiving_credit_.Free(cost);
-  if (state_ == PeerState::kUp) ScheduleStatus();
+void InboundStream::ReportUnknownLoss(std::string_view why) {
+  InboundMessage message{.sender = peer_, .many = true};
+  message.BecomeGap(PeerLost(
+      fmt::format("messages from {} may have been lost: it {}", base::Quote(peer_->name), why)));
+  listener_.Deliver(std::move(message));
 }
 
-void Session::ReportUnread(std::uint64_t seq, const Error& error) {
-  Send(VerdictOn(seq, error, true));
-}
-
-void Session::ReportUnknownLoss(std::string_view why) {
-  InboundMessage letter{.sender = shared_peer_, .many = true};
-  letter.BecomeGap(PeerLost(
-      fmt::format("messages from {} may have been lost: it {}", base::Quote(peer().name), why)));
-  owner_.Deliver(std::move(letter));
+void InboundStream::FillStatus(pb::Status& status) const {
+  status.set_received(received_);
+  status.set_acknowledged(queue_.empty() ? received_ : queue_.front().message.seq - 1);
+  status.set_freed_bytes(credit_.freed().bytes);
+  status.set_freed_messages(credit_.freed().messages);
 }
 
 }  // namespace tensorferry::protocol

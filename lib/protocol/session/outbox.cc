@@ -6,76 +6,166 @@
 #include <utility>
 
 #include "base/text.h"
-#include "protocol/limits.h"
-#include "tensorferry/wire/v1/wire.pb.h"
+#include "protocol/codec.h"
+#include "protocol/scratch_frame.h"
 
 namespace tensorferry::protocol {
+namespace {
 
-std::uint64_t Outbox::Add(Item item) {
-  items_.push_back(std::move(item));
-  return last();
+void Decide(OutboundMessage& message, const std::optional<Error>& failure) {
+  if (const OnOutcome on_outcome = std::exchange(message.on_outcome, nullptr)) on_outcome(failure);
 }
 
-void Outbox::Rewind(std::uint64_t received) { sent_ = std::clamp(received, settled_, sent_); }
+}  // namespace
 
-Post* Outbox::Find(std::uint64_t seq) {
-  if (seq <= settled_ || seq > last()) return nullptr;
-  Item& item = items_[seq - settled_ - 1];
-  return item.control || !item.post.on_outcome ? nullptr : &item.post;
+std::uint64_t Outbox::Send(OutboundMessage message) {
+  if (message.commits != 0 && FindOffer(message.commits) == nullptr) message.commits = 0;
+  // Until a reply is acknowledged, its ticket cannot serve another reader.
+  urgent_ = urgent_ || message.call != 0;
+  const std::uint64_t seq = last() + 1;
+  if (message.call == 0) last_message_ = seq;
+  items_.push_back({.message = std::move(message)});
+  Flush();
+  return seq;
 }
 
-const pb::Entry* Outbox::FindWithdrawn(std::uint64_t seq) const {
-  if (seq <= settled_ || seq > last()) return nullptr;
-  const pb::Entry* control = items_[seq - settled_ - 1].control.get();
-  return control != nullptr && control->has_withdrawn() ? control : nullptr;
+std::uint64_t Outbox::Send(pb::Entry control) {
+  items_.push_back({.control = std::make_shared<pb::Entry>(std::move(control))});
+  const std::uint64_t seq = last();
+  Flush();
+  return seq;
 }
 
-void Outbox::Decide(Post& post, const std::optional<Error>& failure) {
-  if (const OnOutcome on_outcome = std::exchange(post.on_outcome, nullptr)) on_outcome(failure);
+void Outbox::Send(const FailedSend& failed) {
+  pb::Entry entry;
+  pb::Withdrawn& marker = *entry.mutable_withdrawn();
+  marker.set_request_id(failed.request_id);
+  marker.set_key(failed.key);
+  marker.set_many(failed.many);
+  Encode(failed.error, *marker.mutable_failure());
+  credit_.Take(0);
+  last_message_ = last() + 1;
+  Send(std::move(entry));
 }
 
-void Outbox::Settle(std::uint64_t seq) {
-  while (settled_ < seq && !items_.empty()) {
-    Item item = std::move(items_.front());
-    items_.pop_front();
-    sent_ = std::max(sent_, ++settled_);
-    item.post.parcel.payload = {};  // So that whoever hears the outcome finds the room free.
-    Decide(item.post, std::nullopt);
+void Outbox::Reject(std::uint64_t seq, const Error& error, bool was_delivered) {
+  pb::Entry entry;
+  pb::Rejection& rejection = *entry.mutable_rejection();
+  rejection.set_seq(seq);
+  rejection.set_was_delivered(was_delivered);
+  Encode(error, *rejection.mutable_failure());
+  (was_delivered ? last_late_rejection_ : last_refusal_) = last() + 1;
+  Send(std::move(entry));
+}
+
+void Outbox::Flush() {
+  while (sent_ < last() && writer_.IsUp()) {
+    const Item& item = items_[sent_ - acknowledged_];
+    if (!item.control && !item.message.offer->ready()) return;
+    ScratchFrame frame;
+    pb::Entry& entry = *frame->mutable_entry();
+    if (item.control) {
+      entry = *item.control;
+    } else {
+      Encode(item.message, *entry.mutable_message());
+    }
+    entry.set_seq(++sent_);
+    writer_.Transmit(*frame);
   }
+}
+
+std::uint64_t Outbox::OfferProvisionally(const std::shared_ptr<Offer>& offer, std::uint64_t size,
+                                         const std::string& request_id) {
+  pb::Entry entry;
+  pb::ProvisionalOffer& out = *entry.mutable_provisional_offer();
+  out.set_request_id(request_id);
+  out.set_size(size);
+  out.mutable_channel()->assign(offer->channel());
+  offer->Describe(*out.mutable_offer());
+  provisional_[last() + 1] = offer;
+  return Send(std::move(entry));
+}
+
+void Outbox::Retract(std::uint64_t seq) {
+  if (provisional_.erase(seq) == 0) return;
+  pb::Entry entry;
+  entry.set_retract(seq);
+  Send(std::move(entry));
+}
+
+Offer* Outbox::FindOffer(std::uint64_t seq) const {
+  if (const auto found = provisional_.find(seq); found != provisional_.end())
+    return found->second.lock().get();
+  if (seq <= acknowledged_ || seq > last()) return nullptr;
+  return items_[seq - acknowledged_ - 1].message.offer.get();
+}
+
+void Outbox::FillStatus(pb::Status& status) {
+  status.set_sent(sent_);
+  status.set_last_refusal(last_refusal_);
+  status.set_urgent(std::exchange(urgent_, false));
+}
+
+void Outbox::FillBye(pb::Bye& bye) const {
+  bye.set_last_message(last_message_);
+  bye.set_last_late_rejection(last_late_rejection_);
+}
+
+bool Outbox::OnStatus(const pb::Status& status, std::uint64_t received) {
+  // Until the peer's refusals have arrived, `acknowledged` would pass them off as deliveries.
+  const bool acknowledges =
+      status.acknowledged() > acknowledged_ && status.last_refusal() <= received;
+  if (acknowledges) Acknowledge(status.acknowledged());
+  const bool frees = credit_.Update({status.freed_bytes(), status.freed_messages()});
+  // The resume rule: send again from the first entry that the peer lacks.
+  if (status.resend()) sent_ = std::clamp(status.received(), acknowledged_, sent_);
+  Flush();
+  return acknowledges || frees;
+}
+
+void Outbox::Acknowledge(std::uint64_t seq) {
+  while (acknowledged_ < seq && !items_.empty()) {
+    OutboundMessage message = std::move(items_.front().message);
+    items_.pop_front();
+    sent_ = std::max(sent_, ++acknowledged_);
+    if (message.commits != 0) provisional_.erase(message.commits);
+    message.offer = nullptr;  // So that whoever hears the outcome finds the room free.
+    Decide(message, std::nullopt);
+  }
+}
+
+bool Outbox::Fail(std::uint64_t seq, const Error& failure) {
+  if (seq <= acknowledged_ || seq > last()) return false;
+  OutboundMessage& message = items_[seq - acknowledged_ - 1].message;
+  const bool undecided = message.on_outcome != nullptr;
+  Decide(message, failure);
+  return undecided;
 }
 
 void Outbox::Withdraw(const Peer& peer, std::string_view why) {
+  bool any_offer = !std::exchange(provisional_, {}).empty();
   // By index: an outcome's handler may add entries.
   for (std::size_t i = 0; i < items_.size(); ++i) {  // NOLINT(modernize-loop-convert)
     if (items_[i].control) continue;
-    Post post = std::exchange(items_[i].post, {});
-    const MessageHeader& contents = *post.parcel.contents;
+    any_offer = true;
+    OutboundMessage message = std::exchange(items_[i].message, {});
+    const MessageHeader& header = *message.header;
     auto entry = std::make_shared<pb::Entry>();
     pb::Withdrawn& marker = *entry->mutable_withdrawn();
-    marker.set_request_id(contents.request_id);
-    marker.set_key(contents.key);
-    marker.set_cost(contents.Cost());
-    marker.set_call(post.call);
+    marker.set_request_id(header.request_id);
+    marker.set_key(header.key);
+    marker.set_cost(header.Cost());
+    marker.set_call(message.call);
     items_[i].control = std::move(entry);
-    post.parcel.payload = {};
-    Decide(post, PeerLost(fmt::format("{} {}, so {} may or may not have reached it",
-                                      base::Quote(peer.name), why, contents.Describe())));
+    message.offer = nullptr;
+    Decide(message, PeerLost(fmt::format("{} {}, so {} may or may not have reached it",
+                                         base::Quote(peer.name), why, header.Describe())));
   }
-}
-
-bool Credit::Admits(std::uint64_t cost, std::uint64_t limit) const {
-  const Amount now = waiting();
-  if (now.messages == 0) return true;
-  return now.messages < kMaxWaitingMessages && now.bytes <= limit && cost <= limit - now.bytes;
-}
-
-bool Credit::Update(Amount freed) {
-  if (freed.messages <= freed_.messages || freed.messages > taken_.messages ||
-      freed.bytes < freed_.bytes || freed.bytes > taken_.bytes) {
-    return false;
-  }
-  freed_ = freed;
-  return true;
+  if (!any_offer) return;
+  // A peer that already has a descriptor will not be sent the marker in its place.
+  pb::Entry entry;
+  entry.set_revoke_through(last());
+  Send(std::move(entry));
 }
 
 }  // namespace tensorferry::protocol

@@ -2,85 +2,87 @@
 
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "protocol/messages.h"
+#include "protocol/session/credit.h"
 #include "protocol/wire_fwd.h"
 
 namespace tensorferry::protocol {
 
-// The entries sent to one peer that it has not settled, kept so that they can be sent again.
+// The sending half of a session. It numbers entries from 1, and keeps each until the peer has
+// acknowledged it, so that it can be sent again.
 class Outbox {
  public:
+  class Writer {
+   public:
+    virtual ~Writer() = default;
+    virtual bool IsUp() const = 0;
+    // Adds the epochs and the status, and sends the frame.
+    virtual void Transmit(pb::Frame& frame) = 0;
+  };
+
+  explicit Outbox(Writer& writer) : writer_(writer) {}
+
+  // Take it before staging a message, and refund it if the message is never sent.
+  Credit& credit() { return credit_; }
+  const Credit& credit() const { return credit_; }
+
+  // Each returns the entry's seq.
+  std::uint64_t Send(OutboundMessage message);
+  std::uint64_t Send(pb::Entry control);
+  // Sends a gap. It takes one message of credit, whether or not there is any.
+  void Send(const FailedSend& failed);
+  // Tells the peer that its message `seq` is refused, or was delivered and will never be read.
+  void Reject(std::uint64_t seq, const Error& error, bool was_delivered);
+  // Sends whatever is queued and can go.
+  void Flush();
+
+  // Lets the peer start on a payload that is still being staged. The caller holds the offer, and
+  // must either send a message that `commits` the seq returned, or retract it.
+  std::uint64_t OfferProvisionally(const std::shared_ptr<Offer>& offer, std::uint64_t size,
+                                   const std::string& request_id);
+  void Retract(std::uint64_t seq);
+  // The offer that went under `seq`, if it has been held ever since.
+  Offer* FindOffer(std::uint64_t seq) const;
+
+  void FillStatus(pb::Status& status);
+  void FillBye(pb::Bye& bye) const;
+  // `received` is the last entry that has come from the peer. Returns whether the status brought
+  // an acknowledgement or credit.
+  bool OnStatus(const pb::Status& status, std::uint64_t received);
+  // Fails the message `seq`. False if it already has its outcome.
+  bool Fail(std::uint64_t seq, const Error& failure);
+  // Fails every undecided message with PeerLost, and leaves a marker in its place. Should the peer
+  // come back, it keeps the messages that it has in whole, and reports the others as gaps.
+  void Withdraw(const Peer& peer, std::string_view why);
+
+  std::uint64_t last() const { return acknowledged_ + items_.size(); }
+  std::uint64_t last_message() const { return last_message_; }
+  std::size_t unacknowledged() const { return items_.size(); }
+
+ private:
   struct Item {
-    Post post;                                 // Unless there is a `control`.
+    OutboundMessage message;                   // Unless there is a `control`.
     std::shared_ptr<const pb::Entry> control;  // Has no seq.
   };
 
-  // Returns the entry's seq. They count from 1.
-  std::uint64_t Add(Item item);
+  void Acknowledge(std::uint64_t seq);
 
-  // The next entry to send, or null. Advance moves past it.
-  const Item* next() const { return sent_ < last() ? &items_[sent_ - settled_] : nullptr; }
-  void Advance() { ++sent_; }
-  // Goes back to send whatever follows `received`.
-  void Rewind(std::uint64_t received);
-
-  // The message `seq`, if it is still undecided.
-  Post* Find(std::uint64_t seq);
-
-  // The marker that Withdraw has left in place of the message `seq`, if it is still unsettled.
-  const pb::Entry* FindWithdrawn(std::uint64_t seq) const;
-
-  // The peer has dealt with all up to `seq`: what it has not refused is delivered.
-  void Settle(std::uint64_t seq);
-
-  // Fails every undecided message with PeerLost, and leaves a marker in its place. Should the peer
-  // come back, it ignores the markers of what it has in whole, and reports the others as gaps.
-  void Withdraw(const Peer& peer, std::string_view why);
-
-  static void Decide(Post& post, const std::optional<Error>& failure);
-
-  std::uint64_t sent() const { return sent_; }
-  std::uint64_t settled() const { return settled_; }
-  std::uint64_t last() const { return settled_ + items_.size(); }
-  std::size_t size() const { return items_.size(); }
-
- private:
+  Writer& writer_;
+  Credit credit_;
   std::deque<Item> items_;
-  std::uint64_t settled_ = 0;
+  std::map<std::uint64_t, std::weak_ptr<Offer>> provisional_;
+  std::uint64_t acknowledged_ = 0;
   std::uint64_t sent_ = 0;
-};
-
-// Credit between one sender and one receiver. Both keep one; the receiver's `freed` counts are
-// copied to the sender's.
-class Credit {
- public:
-  struct Amount {
-    std::uint64_t bytes = 0;
-    std::uint64_t messages = 0;
-  };
-
-  // One message larger than `limit` passes when nothing else is waiting.
-  bool Admits(std::uint64_t cost, std::uint64_t limit) const;
-
-  void Take(std::uint64_t cost) { taken_ = {taken_.bytes + cost, taken_.messages + 1}; }
-  // Undoes a Take whose message was never sent.
-  void Refund(std::uint64_t cost) { taken_ = {taken_.bytes - cost, taken_.messages - 1}; }
-  void Free(std::uint64_t cost) { freed_ = {freed_.bytes + cost, freed_.messages + 1}; }
-  // False if this is no news, or cannot be true.
-  bool Update(Amount freed);
-
-  Amount freed() const { return freed_; }
-  Amount waiting() const {
-    return {taken_.bytes - freed_.bytes, taken_.messages - freed_.messages};
-  }
-
- private:
-  Amount taken_;
-  Amount freed_;
+  std::uint64_t last_message_ = 0;
+  std::uint64_t last_refusal_ = 0;
+  std::uint64_t last_late_rejection_ = 0;
+  bool urgent_ = false;  // Goes with the next status.
 };
 
 }  // namespace tensorferry::protocol

@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "protocol/codec.h"
 #include "protocol/limits.h"
-#include "protocol/scratch_frame.h"
+#include "tensorferry/wire/v1/wire.pb.h"
 
 namespace tensorferry::protocol {
 namespace {
@@ -16,181 +16,231 @@ namespace {
 // A status that nobody waits for is held this long, to ride on a reply or to cover more messages.
 constexpr Duration kStatusDelay = std::chrono::milliseconds(2);
 
-// Our messages, and a verdict and a cancel for each of the peer's, with room to spare.
-constexpr std::size_t kMaxUnsettled = 8 * kMaxWaitingMessages;
+// Our messages, and a few control entries for each message of either side.
+constexpr std::size_t kMaxUnacknowledged = 8 * kMaxWaitingMessages;
+
+}  // namespace
 
 Duration PingInterval(const Profile& self, const Profile& peer) {
   return std::clamp<Duration>(std::min(self.peer_timeout, peer.peer_timeout) / 8,
                               std::chrono::milliseconds(5), std::chrono::seconds(5));
 }
 
-}  // namespace
-
-Session::Session(const Profile& self, Profile peer, std::uint64_t epoch, Owner& owner, Host& host)
-    : self_(self),
+Session::Session(Context& context, Profile peer, std::uint64_t epoch, Listener& listener)
+    : context_(context),
       profile_(std::move(peer)),
-      shared_peer_(std::make_shared<Peer>(profile_.peer)),
       epoch_(epoch),
-      ping_interval_(PingInterval(self, profile_)),
-      owner_(owner),
-      host_(host),
-      last_heard_(owner.now()),
-      last_ping_(owner.now()) {
-  owner_.Arm(last_ping_ + ping_interval_);
-}
-
-std::uint64_t Session::Send(Post post) {
-  hurry_ = hurry_ || post.call != 0;  // Until it settles, the ticket cannot serve another reader.
-  hurried_ = false;
-  const bool is_message = post.call == 0;
-  const std::uint64_t seq = outbox_.Add({.post = std::move(post)});
-  if (is_message) last_message_ = seq;
-  Flush();
-  return seq;
-}
-
-void Session::Send(const FailedSend& failed) {
-  pb::Entry entry;
-  pb::Withdrawn& marker = *entry.mutable_withdrawn();
-  marker.set_request_id(failed.request_id);
-  marker.set_key(failed.key);
-  marker.set_many(failed.many);
-  Encode(failed.error, *marker.mutable_failure());
-  sending_credit_.Take(0);
-  hurried_ = false;
-  last_message_ = outbox_.last() + 1;
-  Send(std::move(entry));
-}
-
-void Session::Send(pb::Entry control) {
-  if (control.has_verdict())
-    (control.verdict().was_delivered() ? last_late_verdict_ : last_refusal_) = outbox_.last() + 1;
-  outbox_.Add({.control = std::make_shared<pb::Entry>(std::move(control))});
-  Flush();
-}
-
-void Session::RequestAck() {
-  if (hurried_ || state_ != PeerState::kUp) return;
-  hurry_ = hurried_ = true;
-  SendStatus();
-}
-
-void Session::Flush() {
-  while (const Outbox::Item* item = state_ == PeerState::kUp ? outbox_.next() : nullptr) {
-    if (item->post.loan && !host_.HasPassed(id(), *item->post.loan)) return;
-    ScratchFrame frame;
-    pb::Entry& entry = *frame->mutable_entry();
-    if (item->control) {
-      entry = *item->control;
-    } else {
-      Encode(item->post, *entry.mutable_post());
-    }
-    outbox_.Advance();
-    entry.set_seq(outbox_.sent());
-    Transmit(*frame);
-  }
-}
-
-void Session::Stamp(pb::Frame& frame) const {
-  frame.set_epoch(epoch_);
-  frame.set_peer_epoch(peer_epoch_);
+      ping_interval_(PingInterval(context.self, profile_)),
+      listener_(listener),
+      last_heard_(context.now),
+      last_ping_(context.now) {
+  context_.TickBy(last_ping_ + ping_interval_);
 }
 
 void Session::Transmit(pb::Frame& frame) {
-  Stamp(frame);
+  frame.set_epoch(epoch_);
+  frame.set_peer_epoch(peer_epoch_);
   pb::Status& status = *frame.mutable_status();
-  status.set_sent(outbox_.sent());
-  status.set_received(received_);
-  status.set_settled(arrivals_.front().value_or(received_ + 1) - 1);
-  status.set_last_refusal(last_refusal_);
-  status.set_freed_bytes(receiving_credit_.freed().bytes);
-  status.set_freed_messages(receiving_credit_.freed().messages);
+  outbox_.FillStatus(status);
+  inbound_.FillStatus(status);
   status.set_resend(std::exchange(resend_, false));
-  status.set_urgent(std::exchange(hurry_, false));
+  if (std::exchange(urgent_, false)) status.set_urgent(true);
   if (std::exchange(status_due_, base::kNever) != base::kNever) peer_is_waiting_ = false;
-  host_.Transmit(id(), frame);
+  context_.host.Transmit(id(), frame, nullptr);
 }
 
 void Session::SendStatus() {
   pb::Frame frame;
-  if (said_bye_) {
-    frame.mutable_bye()->set_last_message(last_message_);
-    frame.mutable_bye()->set_last_late_verdict(last_late_verdict_);
-  }
+  if (said_bye_) outbox_.FillBye(*frame.mutable_bye());
   Transmit(frame);
 }
 
 void Session::ScheduleStatus() {
+  if (!IsUp()) return;
   if (status_due_ == base::kNever) {
-    status_due_ = owner_.now() + kStatusDelay;
-    if (!peer_is_waiting_) owner_.Arm(status_due_);
+    status_due_ = context_.now + kStatusDelay;
+    if (!peer_is_waiting_) context_.TickBy(status_due_);
   }
   if (peer_is_waiting_) SendStatus();
 }
 
-void Session::ServePull(Arrivals::Range range) {
-  // The peer has the descriptor, so it will never ask for the entry again.
-  if (const pb::Entry* marker = outbox_.FindWithdrawn(range.seq)) {
-    pb::Frame frame;
-    *frame.mutable_entry() = *marker;
-    frame.mutable_entry()->set_seq(range.seq);
-    return Transmit(frame);
-  }
-  Post* post = outbox_.Find(range.seq);
-  if (post == nullptr) return;
-  const Payload payload =
-      post->loan ? host_.FindLent(id(), *post->loan).value_or(Payload()) : post->parcel.payload;
-  if (!payload.keep) return;
-  const std::uint64_t size = post->parcel.contents->layout.end();
-  if (range.size > kChunkBytes || range.offset > size || range.size > size - range.offset) {
-    return host_.OnMalformed(peer(), "it pulled bytes from outside a message");
-  }
-  // No status: on their own connection, chunks overtake entries, which would look like a loss.
+void Session::RequestAck() {
+  if (!IsUp() || ack_requested_after_ == outbox_.last_message()) return;
+  ack_requested_after_ = outbox_.last_message();
+  urgent_ = true;
+  SendStatus();
+}
+
+void Session::SendChannelFrame(std::string_view channel, std::uint64_t seq, std::string body,
+                               const Region* bytes) {
+  if (!IsUp()) return;
   pb::Frame frame;
-  Stamp(frame);
-  frame.mutable_chunk()->set_seq(range.seq);
-  frame.mutable_chunk()->set_offset(range.offset);
-  host_.TransmitChunk(id(), frame, payload.Part(range.offset, range.size));
+  pb::ChannelFrame& out = *frame.mutable_channel();
+  out.mutable_channel()->assign(channel);
+  out.set_seq(seq);
+  out.set_body(std::move(body));
+  if (bytes == nullptr) return Transmit(frame);
+  // No status: on their own connection, these overtake entries, which would look like a loss.
+  out.set_has_bytes(true);
+  frame.set_epoch(epoch_);
+  frame.set_peer_epoch(peer_epoch_);
+  context_.host.Transmit(id(), frame, bytes);
 }
 
 void Session::Reconnected() {
   resend_ = true;
-  hurried_ = false;
+  ack_requested_after_.reset();
   SendStatus();
-  arrivals_.RestartPulls();
-  Advance();
+  context_.channels.OnReconnect(id());
 }
 
-Time Session::Tick() {
-  if (state_ == PeerState::kLost || state_ == PeerState::kGone) return base::kNever;
-  const Time now = owner_.now();
-  const Time silence_ends = base::After(last_heard_, self_.peer_timeout);
+bool Session::IsSupersededBy(const pb::Frame& frame) const {
+  return agreed_ && frame.epoch() > peer_epoch_;
+}
+
+// Whether the frame belongs to this session, on both sides. If the peer does not know our side
+// yet, tells it.
+bool Session::Agree(const pb::Frame& frame) {
+  if (frame.epoch() == 0 || frame.epoch() < peer_epoch_) return false;
+  const bool of_forgotten_session = frame.peer_epoch() != 0 && frame.peer_epoch() != epoch_;
+  if (!of_forgotten_session) {
+    // Its earlier side may have been up and sending, though nothing of that got here.
+    if (peer_epoch_ != 0 && peer_epoch_ != frame.epoch()) SuspectLoss(kForgotUs);
+    peer_epoch_ = frame.epoch();
+  } else if (frame.status().sent() != 0) {
+    SuspectLoss(kWasForgotten);
+  }
+  if (frame.peer_epoch() == epoch_) return true;
+  SendStatus();
+  return false;
+}
+
+bool Session::Receive(pb::Frame& frame, const Region& bytes) {
+  if (state_ == PeerState::kGone || !Agree(frame)) return false;
+  last_heard_ = context_.now;
+  if (!IsUp()) {
+    if (!std::exchange(agreed_, true) && !suspicion_.empty())
+      inbound_.ReportUnknownLoss(suspicion_);
+    state_ = PeerState::kUp;
+    context_.TickBy(last_heard_);
+    listener_.OnState(*this);
+    Reconnected();
+    outbox_.Flush();
+  }
+  if (frame.has_entry()) ReceiveEntry(*frame.mutable_entry());
+  if (frame.has_channel()) {
+    context_.channels.OnFrame({id(), epoch_, frame.channel().seq()}, frame.channel(), bytes);
+    if (frame.channel().has_bytes()) return false;
+  }
+  const bool news = ReceiveStatus(frame.status());
+  if (frame.has_bye()) ReceiveBye(frame.bye());
+  return news || frame.has_entry();
+}
+
+// Returns whether it brought an acknowledgement or credit.
+bool Session::ReceiveStatus(const pb::Status& status) {
+  if (status.acknowledged() > outbox_.last()) {
+    context_.host.OnMalformed(id(), "it acknowledged what was never sent");
+    return false;
+  }
+  const std::uint64_t received = inbound_.received();
+  const bool news = outbox_.OnStatus(status, received);
+  if (news) ack_requested_after_.reset();
+
+  peer_is_waiting_ = peer_is_waiting_ || status.urgent();
+  if (status.sent() > received && resend_requested_after_ != received && !said_bye_) {
+    resend_requested_after_ = received;
+    resend_ = true;
+    SendStatus();
+  } else if (peer_is_waiting_ && status_due_ != base::kNever) {
+    SendStatus();
+  }
+  return news;
+}
+
+void Session::ReceiveEntry(pb::Entry& entry) {
+  // Anything but the next entry is a repeat, or follows a loss and will come again.
+  if (entry.seq() != inbound_.received() + 1) return;
+  if (said_bye_ && !entry.has_rejection()) return;
+  if (inbound_.Receive(entry)) {
+    DeliverComplete();
+    // A message's status waits for its payload.
+    if (entry.has_message() || entry.has_withdrawn()) return;
+  } else if (entry.has_rejection()) {
+    ReceiveRejection(entry.rejection());
+  } else if (entry.body_case() != pb::Entry::kConfirmRequest) {
+    listener_.OnControl(*this, entry);
+  } else if (outbox_.FindOffer(entry.confirm_request()) != nullptr) {
+    pb::Entry answer;
+    answer.set_confirm(entry.confirm_request());
+    outbox_.Send(std::move(answer));
+  }
+  ScheduleStatus();
+}
+
+void Session::ReceiveRejection(const pb::Rejection& rejection) {
+  const Error failure = Decode(rejection.failure());
+  // A message that expired was still delivered, however soon we hear of it.
+  const bool expired = rejection.was_delivered() && failure.code() == ErrorCode::kExpired;
+  if (!expired && outbox_.Fail(rejection.seq(), failure)) return;
+  if (rejection.was_delivered())
+    context_.host.OnLateFailure({id(), epoch_, rejection.seq()}, failure);
+}
+
+void Session::ReceiveBye(const pb::Bye& bye) {
+  if (said_bye_) return End(PeerState::kGone, std::string(kWeClosed));
+  SayBye();
+  End(PeerState::kGone, std::string(kHasClosed));
+  if (bye.last_message() > inbound_.received())
+    inbound_.ReportUnknownLoss("closed while it was out of touch");
+  if (bye.last_late_rejection() > inbound_.received()) {
+    context_.host.OnLateFailure(
+        {id(), epoch_, 0}, PeerLost(fmt::format("{} has closed, and left messages of ours unread",
+                                                base::Quote(peer().name))));
+  }
+}
+
+void Session::DeliverComplete() {
+  if (said_bye_ && state_ != PeerState::kGone) return;
+  if (inbound_.DeliverComplete()) ScheduleStatus();
+}
+
+void Session::OnFetched(std::uint64_t seq, FetchResult result) {
+  inbound_.OnFetched(seq, std::move(result));
+  peer_is_waiting_ = true;  // The acknowledgement lets it free its copy.
+  DeliverComplete();
+}
+
+void Session::AbortUnwanted() {
+  inbound_.AbortUnwanted();
+  DeliverComplete();
+}
+
+void Session::ReturnCredit(std::uint64_t cost) {
+  inbound_.ReturnCredit(cost);
+  ScheduleStatus();
+}
+
+void Session::Tick(Duration pause) {
+  if (state_ == PeerState::kLost || state_ == PeerState::kGone) return;
+  const Time now = context_.now;
+  if (pause > ping_interval_) last_heard_ = std::min(last_heard_ + pause, now);
+  const Duration timeout = context_.self.peer_timeout;
+  const Time silence_ends = base::After(last_heard_, timeout);
   if (now >= silence_ends) {
-    End(PeerState::kLost, fmt::format("has been silent for {} (peer_timeout)",
-                                      base::FormatDuration(self_.peer_timeout)));
-    return base::kNever;
+    return End(PeerState::kLost,
+               fmt::format("has been silent for {} (peer_timeout)", base::FormatDuration(timeout)));
   }
-  if (outbox_.size() > kMaxUnsettled) {
-    End(PeerState::kGone, "has stopped acknowledging");
-    return base::kNever;
-  }
-  if (now >= pulls_stall_) {
-    pulls_stall_ = base::kNever;
-    arrivals_.RestartPulls();
-    Advance();
-  }
+  if (outbox_.unacknowledged() > kMaxUnacknowledged)
+    return End(PeerState::kGone, "has stopped acknowledging");
   if (now >= last_ping_ + ping_interval_) {
     last_ping_ = now;
-    asked_to_resend_.reset();
+    resend_requested_after_.reset();
     SendStatus();
   } else if (now >= status_due_) {
     SendStatus();
   }
-  return std::min({silence_ends, last_ping_ + ping_interval_, status_due_, pulls_stall_});
-}
-
-void Session::DiscountPause(Duration pause) {
-  last_heard_ = std::min(last_heard_ + pause, owner_.now());
+  context_.TickBy(std::min({silence_ends, last_ping_ + ping_interval_, status_due_}));
 }
 
 void Session::SayBye() {
@@ -202,13 +252,11 @@ void Session::End(PeerState state, std::string why) {
   if (state_ == state || state_ == PeerState::kGone) return;
   state_ = state;
   why_ = std::move(why);
-  host_.Recall(id());
+  context_.channels.OnRevoke(id());
   outbox_.Withdraw(peer(), why_);
-  arrivals_.Abort([&](const InboundMessage& letter) {
-    return Unreceived(letter, ErrorCode::kPeerLost, "its sender " + why_);
-  });
-  Advance();
-  owner_.OnState(*this);
+  inbound_.AbortAll("its sender " + why_);
+  DeliverComplete();
+  listener_.OnState(*this);
 }
 
 }  // namespace tensorferry::protocol

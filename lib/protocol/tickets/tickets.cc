@@ -18,23 +18,23 @@ constexpr std::size_t kMaxWaitingGets = 4096;
 Tickets::Tickets(std::string owner, Duration memory)
     : owner_(std::move(owner)), ended_keys_(kMaxEndedKeys, memory) {}
 
-std::uint64_t Tickets::Put(Parcel parcel, const Terms& terms, Time now) {
-  const MessageHeader& contents = *parcel.contents;
+std::uint64_t Tickets::Put(StagedMessage staged, const Terms& terms, Time now) {
+  const MessageHeader& header = *staged.header;
   if (tickets_.size() >= kMaxTickets) {
     throw Exhausted(
         fmt::format("{} holds {} tickets, which is the limit", base::Quote(owner_), kMaxTickets));
   }
-  if (terms.keyed && !by_key_.emplace(contents.key, last_id_ + 1).second) {
+  if (terms.keyed && !by_key_.emplace(header.key, last_id_ + 1).second) {
     throw InvalidArgument(fmt::format("{} already holds a ticket with the key {}",
-                                      base::Quote(owner_), base::Quote(contents.key)));
+                                      base::Quote(owner_), base::Quote(header.key)));
   }
   const std::uint64_t id = ++last_id_;
   const Time expires = base::After(now, terms.ttl);
-  if (terms.keyed) ended_keys_.Erase(contents.key);
-  by_request_.emplace(contents.request_id, id);
+  if (terms.keyed) ended_keys_.Erase(header.key);
+  by_request_.emplace(header.request_id, id);
   by_expiry_.emplace(expires, id);
-  descriptor_bytes_ += contents.DescriptorBytes();
-  tickets_.emplace(id, Ticket{std::move(parcel), terms, expires});
+  descriptor_bytes_ += header.DescriptorBytes();
+  tickets_.emplace(id, Ticket{std::move(staged), terms, expires});
   if (terms.keyed) RetryWaiting();
   return id;
 }
@@ -60,13 +60,13 @@ void Tickets::End(std::uint64_t id, Time now) {
   const auto ended = tickets_.extract(id);
   if (ended.empty()) return;
   const Ticket& ticket = ended.mapped();
-  const MessageHeader& contents = *ticket.parcel.contents;
+  const MessageHeader& header = *ticket.staged.header;
   by_expiry_.erase({ticket.expires, id});
-  by_request_.erase({contents.request_id, id});
-  descriptor_bytes_ -= contents.DescriptorBytes();
+  by_request_.erase({header.request_id, id});
+  descriptor_bytes_ -= header.DescriptorBytes();
   if (ticket.terms.keyed) {
-    by_key_.erase(contents.key);
-    ended_keys_.Touch(contents.key, now);
+    by_key_.erase(header.key);
+    ended_keys_.Touch(header.key, now);
   }
 }
 
@@ -101,10 +101,10 @@ Time Tickets::next_expiry() const {
 }
 
 void Tickets::Handle(Caller caller, Time now) {
-  const Ask& ask = caller.ask;
+  const TicketRequest& request = caller.request;
   try {
-    switch (ask.verb) {
-      case Ask::Verb::kGet:
+    switch (request.verb) {
+      case TicketRequest::Verb::kGet:
         if (TryGet(caller)) return;
         if (waiting_.size() >= kMaxWaitingGets) {
           throw Exhausted(fmt::format("{} gets are waiting at {}, which is the limit",
@@ -112,16 +112,16 @@ void Tickets::Handle(Caller caller, Time now) {
         }
         waiting_.push_back(std::move(caller));
         return;
-      case Ask::Verb::kForget:
+      case TicketRequest::Verb::kForget:
         waiting_.remove_if([&](const Caller& waiting) {
-          return waiting.peer == caller.peer && waiting.ask.call == ask.call;
+          return waiting.peer == caller.peer && waiting.request.call == request.call;
         });
         return;
-      case Ask::Verb::kRenew:
-        Renew(ask.ticket, ask.ttl, now);
+      case TicketRequest::Verb::kRenew:
+        Renew(request.ticket, request.ttl, now);
         break;
-      case Ask::Verb::kDrop:
-        Drop(ask.ticket, now);
+      case TicketRequest::Verb::kDrop:
+        Drop(request.ticket, now);
         break;
     }
     answers_.push_back({caller, std::nullopt});
@@ -133,13 +133,13 @@ void Tickets::Handle(Caller caller, Time now) {
 // False if the get has to wait: for its key to be put, or for replies in flight to show whether
 // there is a place left among the readers.
 bool Tickets::TryGet(const Caller& caller) try {
-  const Ask& ask = caller.ask;
-  std::uint64_t id = ask.ticket;
+  const TicketRequest& request = caller.request;
+  std::uint64_t id = request.ticket;
   if (id == 0) {
-    if (ended_keys_.Find(ask.key) != nullptr) throw HasEnded("the key " + base::Quote(ask.key));
-    const auto keyed = by_key_.find(ask.key);
-    if (keyed == by_key_.end() && ask.at_once) answers_.push_back({caller, std::nullopt});
-    if (keyed == by_key_.end()) return ask.at_once;
+    if (ended_keys_.Find(request.key) != nullptr) throw HasEnded("the key " + base::Quote(request.key));
+    const auto keyed = by_key_.find(request.key);
+    if (keyed == by_key_.end() && request.at_once) answers_.push_back({caller, std::nullopt});
+    if (keyed == by_key_.end()) return request.at_once;
     id = keyed->second;
   }
   const auto found = tickets_.find(id);
@@ -152,16 +152,17 @@ bool Tickets::TryGet(const Caller& caller) try {
 
   Grant grant{.reader = caller.peer,
               .epoch = caller.epoch,
-              .call = ask.call,
+              .call = request.call,
               .ticket = id,
-              .parcel = ticket.parcel,
-              .partial = !ask.select.empty(),
+              .header = ticket.staged.header,
+.payload = ticket.staged.payload,
+              .partial = !request.select.empty(),
               .exclusive = limit == 1U,
               .counted = limit.has_value()};
   if (grant.partial) {
-    const MessageHeader& whole = *ticket.parcel.contents;
-    grant.parcel.contents = std::make_shared<MessageHeader>(
-        MessageHeader{whole.request_id, whole.key, whole.meta, whole.layout.Select(ask.select)});
+    const MessageHeader& whole = *ticket.staged.header;
+    grant.header = std::make_shared<MessageHeader>(
+        MessageHeader{whole.request_id, whole.key, whole.meta, whole.layout.Select(request.select)});
   }
   if (takes_a_place) ticket.sending.insert(caller.peer);
   grants_.push_back(std::move(grant));
@@ -175,7 +176,7 @@ void Tickets::RetryWaiting() {
   waiting_.remove_if([&](const Caller& caller) { return TryGet(caller); });
 }
 
-void Tickets::Settle(std::uint64_t id, PeerId reader, bool has_it, Time now) {
+void Tickets::EndGrant(std::uint64_t id, PeerId reader, bool has_it, Time now) {
   const auto found = tickets_.find(id);
   if (found == tickets_.end() || found->second.sending.erase(reader) == 0) return;
   Ticket& ticket = found->second;

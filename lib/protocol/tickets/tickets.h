@@ -22,7 +22,7 @@ namespace tensorferry::protocol {
 class Tickets {
  public:
   struct Terms {
-    bool keyed = false;                    // Readers may ask by the contents' key.
+    bool keyed = false;                    // Readers may ask by the message's key.
     std::optional<std::uint32_t> readers;  // Unset: any number.
     Duration ttl{0};
   };
@@ -30,7 +30,7 @@ class Tickets {
   struct Caller {
     PeerId peer = 0;
     std::uint64_t epoch = 0;
-    Ask ask;
+    TicketRequest request;
   };
 
   // An answer that carries no tensors.
@@ -44,7 +44,7 @@ class Tickets {
 
   // Returns the ticket's id. Throws InvalidArgument if its key is in use, and Exhausted when the
   // table is full.
-  std::uint64_t Put(Parcel parcel, const Terms& terms, Time now);
+  std::uint64_t Put(StagedMessage staged, const Terms& terms, Time now);
   // Throws Expired.
   void Renew(std::uint64_t id, std::optional<Duration> ttl, Time now);
   void Drop(std::uint64_t id, Time now);
@@ -54,11 +54,11 @@ class Tickets {
 
   void Handle(Caller caller, Time now);
   // A Grant has ended. `has_it`: the reader got the tensors, or may have.
-  void Settle(std::uint64_t id, PeerId reader, bool has_it, Time now);
+  void EndGrant(std::uint64_t id, PeerId reader, bool has_it, Time now);
   // Fails the waiting gets of a peer that has been lost, which may not know that it was.
   void Forget(PeerId peer);
 
-  // What the calls above have decided, for the Node to send.
+  // What the calls above have decided, for TicketReplies to send.
   std::vector<Grant> TakeGrants() { return std::exchange(grants_, {}); }
   std::vector<Answer> TakeAnswers() { return std::exchange(answers_, {}); }
   bool has_decisions() const { return !grants_.empty() || !answers_.empty(); }
@@ -69,7 +69,7 @@ class Tickets {
 
  private:
   struct Ticket {
-    Parcel parcel;
+    StagedMessage staged;
     Terms terms;
     Time expires;
     std::set<PeerId> readers;  // That have it. Kept only when their number is limited.

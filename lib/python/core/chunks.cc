@@ -17,7 +17,7 @@
 namespace tensorferry::python {
 namespace {
 
-protocol::Payload Allocate(std::uint64_t size) {
+protocol::Region Allocate(std::uint64_t size) {
   constexpr std::align_val_t kAlignment{256};
   const std::shared_ptr<void> keep(::operator new(size, kAlignment),
                                    [](void* data) { ::operator delete(data, kAlignment); });
@@ -27,7 +27,7 @@ protocol::Payload Allocate(std::uint64_t size) {
 // Copies on the caller's thread and stream. Afterwards `source` describes the copy, and owns it.
 void CopyToDenseHostMemory(TensorRef& source) {
   const std::vector<std::int64_t> shape = device::View::Of(source).PackedShape();
-  const protocol::Payload copy = Allocate(ByteSize(source.dtype, shape));
+  const protocol::Region copy = Allocate(ByteSize(source.dtype, shape));
   WithoutGil([&] {
     CopyTensor(source,
                {.data = copy.data, .dtype = source.dtype, .shape = shape, .owner = copy.keep})
@@ -129,13 +129,13 @@ class Assembler {
     if (left_ > 0) return nb::none();
     return Wrap(
         internal::Access::MakeMessage({.sender = std::make_shared<Peer>(Peer{.name = "gateway"}),
-                                       .parcel = {header_, payload_},
+                                       .header = header_, .payload = payload_, .path = Path::kInline,
                                        .writable = true}));
   }
 
  private:
   std::shared_ptr<protocol::MessageHeader> header_ = std::make_shared<protocol::MessageHeader>();
-  protocol::Payload payload_;
+  protocol::Region payload_;
   protocol::Cursor cursor_;
   std::uint64_t left_ = 0;
 };

@@ -14,7 +14,7 @@
 #include "core/gil.h"
 #include "core/owned_endpoint.h"
 #include "endpoint/access.h"
-#include "endpoint/core.h"
+#include "endpoint/engine.h"
 #include "endpoint/tickets/ticket_call.h"
 
 namespace tensorferry::python {
@@ -22,9 +22,10 @@ namespace {
 
 using internal::Engine;
 using internal::MessageWait;
+using internal::ReceiveContext;
 using Rows = std::tuple<nb::object, std::optional<std::int64_t>, std::optional<std::int64_t>>;
 
-internal::Core& CoreOf(OwnedEndpoint& endpoint) { return internal::Access::CoreOf(*endpoint); }
+Engine& EngineOf(OwnedEndpoint& endpoint) { return *internal::Access::EngineOf(*endpoint); }
 
 // Becomes readable when a wait that found nothing may find something.
 class Watch {
@@ -51,15 +52,19 @@ class Watch {
 };
 
 // Runs `step` of `wait`, and returns its message or None. Python would drop the result of a call
-// during which a signal came, so the handlers run here, while the message can still be put back.
+// during which a signal came, so the handlers run here, while a message or gap can still be put back.
 template <typename Step>
-nb::object Drive(internal::Core& core, MessageWait& wait, const Step& step,
+nb::object Drive(Engine& engine, MessageWait& wait, const Step& step,
                  nb::handle check = Py_None) {
-  std::optional<Message> message = WithoutGil(
-      [&] { return core.Counted([&](Engine&) -> std::optional<Message> { return step(); }); },
-      check);
-  if (!message) return nb::none();
-  if (PyErr_CheckSignals() == 0) return Wrap(std::move(*message));
+  std::optional<Message> message;
+  try {
+    message = WithoutGil(
+        [&] { return engine.Counted([&]() -> std::optional<Message> { return step(); }); }, check);
+    if (!message) return nb::none();
+  } catch (const Error&) {
+    if (PyErr_CheckSignals() == 0) throw;
+  }
+  if (message && PyErr_CheckSignals() == 0) return Wrap(std::move(*message));
   wait.PutBack();
   throw nb::python_error();
 }
@@ -72,52 +77,52 @@ RecvOptions ToRecvOptions(nb::handle request_id, nb::handle key, nb::handle send
   return options;
 }
 
-base::Time DeadlineOf(const Engine& engine, const RecvOptions& options) {
-  return options.timeout ? engine.Deadline(options.timeout) : base::kNever;
+base::Time DeadlineOf(const ReceiveContext& context, const RecvOptions& options) {
+  return options.timeout ? context.state.Deadline(options.timeout) : base::kNever;
 }
 
 // By key if there is one, and then `source` is its owner. Otherwise `source` is the ticket.
-std::unique_ptr<internal::TicketCall> NewGet(Engine& engine, nb::handle source, nb::handle key,
+std::unique_ptr<internal::TicketCall> NewGet(ReceiveContext& context, nb::handle source, nb::handle key,
                                              const std::vector<Rows>& select, bool at_once) {
-  protocol::Ask ask{.at_once = at_once};
+  protocol::TicketRequest request{.at_once = at_once};
   for (const auto& [name, begin, end] : select)
-    ask.select.push_back({Text(name, "a tensor's name"), begin, end});
+    request.select.push_back({Text(name, "a tensor's name"), begin, end});
   if (key.is_none() && !at_once) {
     const std::string ticket = Bytes(source, "without a key, the ticket");
-    return std::make_unique<internal::TicketCall>(engine, std::string_view(ticket), std::move(ask));
+    return std::make_unique<internal::TicketCall>(context, std::string_view(ticket), std::move(request));
   }
-  ask.key = Text(key, "key");
-  return std::make_unique<internal::TicketCall>(engine, ToTarget(source, "with a key, the owner"),
-                                                std::move(ask));
+  request.key = Text(key, "key");
+  return std::make_unique<internal::TicketCall>(context, ToTarget(source, "with a key, the owner"),
+                                                std::move(request));
 }
 
 nb::object Recv(OwnedEndpoint& self, nb::handle request_id, nb::handle key, nb::handle sender,
                 nb::handle timeout, bool must_have) {
   const RecvOptions options = ToRecvOptions(request_id, key, sender, timeout);
-  internal::Core& core = CoreOf(self);
-  Engine& engine = core.engine();
-  internal::RecvWait wait(engine, options, must_have && !options.timeout);
-  if (must_have) return Drive(core, wait, [&] { return wait.Await(DeadlineOf(engine, options)); });
-  return Drive(core, wait, [&] {
-    return wait.Poll(engine.Deadline(options.timeout.value_or(Duration::zero())));
+  Engine& engine = EngineOf(self);
+  ReceiveContext& context = engine.receiving();
+  internal::RecvWait wait(context, options, must_have && !options.timeout);
+  if (must_have) return Drive(engine, wait, [&] { return wait.Await(DeadlineOf(context, options)); });
+  return Drive(engine, wait, [&] {
+    return wait.Poll(context.state.Deadline(options.timeout.value_or(Duration::zero())));
   });
 }
 
 nb::object Get(OwnedEndpoint& self, nb::handle source, nb::handle key,
                const std::vector<Rows>& select, nb::handle timeout, nb::handle check) {
-  internal::Core& core = CoreOf(self);
-  const base::Time deadline = core.engine().Deadline(Seconds(timeout));
-  const auto call = NewGet(core.engine(), source, key, select, false);
+  Engine& engine = EngineOf(self);
+  const base::Time deadline = engine.receiving().state.Deadline(Seconds(timeout));
+  const auto call = NewGet(engine.receiving(), source, key, select, false);
   return Drive(
-      core, *call, [&] { return call->Await(deadline); }, check);
+      engine, *call, [&] { return call->Await(deadline); }, check);
 }
 
 nb::object TryGet(OwnedEndpoint& self, nb::handle owner, nb::handle key,
                   const std::vector<Rows>& select, nb::handle timeout) {
-  internal::Core& core = CoreOf(self);
-  const base::Time deadline = core.engine().Deadline(Seconds(timeout));
-  const auto call = NewGet(core.engine(), owner, key, select, true);
-  return Drive(core, *call, [&] { return call->AwaitIfPut(deadline); });
+  Engine& engine = EngineOf(self);
+  const base::Time deadline = engine.receiving().state.Deadline(Seconds(timeout));
+  const auto call = NewGet(engine.receiving(), owner, key, select, true);
+  return Drive(engine, *call, [&] { return call->AwaitIfPut(deadline); });
 }
 
 // A receive or a get that an event loop polls.
@@ -126,23 +131,23 @@ class PolledWait {
   PolledWait(OwnedEndpoint& endpoint, nb::handle request_id, nb::handle key, nb::handle sender,
              nb::handle timeout)
       : endpoint_(nb::find(endpoint)),
-        core_(CoreOf(endpoint)),
+        engine_(EngineOf(endpoint)),
         options_(std::make_unique<RecvOptions>(ToRecvOptions(request_id, key, sender, timeout))),
-        deadline_(DeadlineOf(core_.engine(), *options_)),
-        wait_(std::make_unique<internal::RecvWait>(core_.engine(), *options_, !options_->timeout)) {
+        deadline_(DeadlineOf(engine_.receiving(), *options_)),
+        wait_(std::make_unique<internal::RecvWait>(engine_.receiving(), *options_, !options_->timeout)) {
   }
 
   PolledWait(OwnedEndpoint& endpoint, nb::handle source, nb::handle key,
              const std::vector<Rows>& select, nb::handle timeout)
       : endpoint_(nb::find(endpoint)),
-        core_(CoreOf(endpoint)),
-        deadline_(core_.engine().Deadline(Seconds(timeout))),
-        wait_(NewGet(core_.engine(), source, key, select, false)) {}
+        engine_(EngineOf(endpoint)),
+        deadline_(engine_.receiving().state.Deadline(Seconds(timeout))),
+        wait_(NewGet(engine_.receiving(), source, key, select, false)) {}
 
   // The message, or None. Past its deadline, raises Timeout instead.
   nb::object Poll() {
     if (!wait_) throw InvalidArgument("this wait has ended");
-    return Drive(core_, *wait_, [&]() -> std::optional<Message> {
+    return Drive(engine_, *wait_, [&]() -> std::optional<Message> {
       const base::Time now = base::Clock::now();
       return now < deadline_ ? wait_->Poll(now) : wait_->Await(now);
     });
@@ -158,7 +163,7 @@ class PolledWait {
 
  private:
   nb::object endpoint_;
-  internal::Core& core_;
+  Engine& engine_;
   std::unique_ptr<RecvOptions> options_;
   base::Time deadline_;
   std::unique_ptr<MessageWait> wait_;

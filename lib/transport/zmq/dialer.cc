@@ -17,8 +17,8 @@ constexpr Duration kFirstAttempt = std::chrono::milliseconds(500);
 constexpr Duration kLookupCheck = std::chrono::milliseconds(5);
 
 // Between looks for a local endpoint that is not there yet.
-constexpr Duration kFirstKnockInterval = std::chrono::milliseconds(5);
-constexpr Duration kLongestKnockInterval = std::chrono::milliseconds(100);
+constexpr Duration kFirstGateInterval = std::chrono::milliseconds(5);
+constexpr Duration kLongestGateInterval = std::chrono::milliseconds(100);
 
 std::string HostTrouble(const Address& address, std::string_view what) {
   return fmt::format(
@@ -45,7 +45,7 @@ Dialer::Dialer(Address address, ZmqContext& context, const io::RunDir& run_dir,
           std::clamp<Duration>(peer_timeout / 4, kFirstAttempt, std::chrono::seconds(10))),
       on_ready_(std::move(on_ready)),
       on_attempt_over_(std::move(on_attempt_over)),
-      gate_interval_(kFirstKnockInterval) {
+      gate_interval_(kFirstGateInterval) {
   sockets_[1].bulk = true;
   if (address_.key.empty()) return;
   const auto key = KeyFromHex(address_.key);
@@ -88,13 +88,13 @@ void Dialer::AskGateAndOpen(base::Time now) try {
   attempt_ends_ = now + kFirstAttempt;
   RequireDescriptorsToDial();
   if (std::exchange(lacked_descriptors_, false)) trouble_.clear();
-  io::Fd door = ConnectUnix(run_dir_, GateFile(NameStem(address_.group, address_.name)));
-  if (!door || !IsOwnUser(door)) {
+  io::Fd gate = ConnectUnix(run_dir_, GateFile(NameStem(address_.group, address_.name)));
+  if (!gate || !IsOwnUser(gate)) {
     attempt_ends_ = now + gate_interval_;
-    gate_interval_ = std::min(2 * gate_interval_, kLongestKnockInterval);
+    gate_interval_ = std::min(2 * gate_interval_, kLongestGateInterval);
     return;
   }
-  connect_request_.emplace(std::move(door), context_.poller(), [this](bool admitted) {
+  connect_request_.emplace(std::move(gate), context_.poller(), [this](bool admitted) {
     if (admitted) return Open({""}, base::Clock::now());
     attempt_ends_ = base::Clock::now() + gate_interval_;
     on_attempt_over_();
@@ -137,7 +137,7 @@ void Dialer::OnAnswered(protocol::PeerId peer, base::Time now) {
   answered_at_ = now;
   last_peer_ = peer;
   connect_request_.reset();
-  gate_interval_ = kFirstKnockInterval;
+  gate_interval_ = kFirstGateInterval;
   trouble_.clear();
   if (std::exchange(failures_, 0) != 0) --candidate_;  // What worked is tried first next time.
 }

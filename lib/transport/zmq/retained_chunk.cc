@@ -15,7 +15,7 @@ constexpr Duration kRetainedFor = std::chrono::seconds(2);
 
 }  // namespace
 
-bool RetainedChunk::Offer(const protocol::Payload& chunk, base::Time now) {
+bool RetainedChunk::Offer(const protocol::Region& chunk, base::Time now) {
   if (chunk.size < kLeastRetainedBytes) return false;
   const auto kept = reinterpret_cast<std::uintptr_t>(chunk_.data);
   const auto offered = reinterpret_cast<std::uintptr_t>(chunk.data);

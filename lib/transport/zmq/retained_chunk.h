@@ -12,12 +12,12 @@ namespace tensorferry::transport {
 class RetainedChunk {
  public:
   // Returns whether Tick is now needed, where it was not before.
-  bool Offer(const protocol::Payload& chunk, base::Time now);
+  bool Offer(const protocol::Region& chunk, base::Time now);
   // Frees the chunk once no more have come for a while. Returns when it is next needed.
   base::Time Tick(base::Time now);
 
  private:
-  protocol::Payload chunk_;
+  protocol::Region chunk_;
   base::Time last_offer_;
 };
 

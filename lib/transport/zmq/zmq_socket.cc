@@ -56,11 +56,11 @@ int Events(zmq::socket_t& socket) {
 }
 
 // ZeroMQ reads the bytes in place, and drops its hold on them from its own thread.
-zmq::message_t WithoutCopy(const protocol::Payload& payload) {
-  auto hold = std::make_unique<std::shared_ptr<void>>(payload.keep);
+zmq::message_t WithoutCopy(const protocol::Region& payload) {
+  auto hold = std::make_unique<protocol::Region>(payload);
   zmq::message_t part(
       payload.data, payload.size,
-      [](void*, void* held) { delete static_cast<std::shared_ptr<void>*>(held); }, hold.get());
+      [](void*, void* held) { delete static_cast<protocol::Region*>(held); }, hold.get());
   static_cast<void>(hold.release());
   return part;
 }
@@ -286,26 +286,26 @@ ZmqSocket::Incoming ZmqSocket::Receive(pb::Frame& frame) {
   for (bool more = head.more(); more; ++parts) {
     auto part = std::make_shared<zmq::message_t>(ReceivePart(*socket_));
     more = part->more();
-    incoming.chunk = {part, part->data<std::byte>(), part->size()};
+    incoming.bytes = {part, part->data<std::byte>(), part->size()};
   }
   if (!frame.ParseFromArray(head.data(), static_cast<int>(head.size()))) {
     incoming.malformed = "a frame is not a valid protobuf";
-  } else if (parts != (frame.has_chunk() ? 2 : 1)) {
+  } else if (parts != (frame.channel().has_bytes() ? 2 : 1)) {
     incoming.malformed = "a frame has the wrong number of parts";
   }
   return incoming;
 }
 
 bool ZmqSocket::Send(std::string_view route, const pb::Frame& frame,
-                     const protocol::Payload* chunk) {
+                     const protocol::Region* bytes) {
   // A send can swallow the edge that announced input.
   watch_->MarkReady();
   zmq::message_t head(frame.ByteSizeLong());
   frame.SerializeWithCachedSizesToArray(head.data<std::uint8_t>());
   try {
     return (!is_router_ || SendPart(*socket_, zmq::message_t(route), true)) &&
-           SendPart(*socket_, std::move(head), chunk != nullptr) &&
-           (chunk == nullptr || SendPart(*socket_, WithoutCopy(*chunk), false));
+           SendPart(*socket_, std::move(head), bytes != nullptr) &&
+           (bytes == nullptr || SendPart(*socket_, WithoutCopy(*bytes), false));
   } catch (const zmq::error_t& error) {
     if (error.num() == EHOSTUNREACH) return false;
     throw;

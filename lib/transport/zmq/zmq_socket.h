@@ -56,7 +56,7 @@ class ZmqSocket {
 
   struct Incoming {
     std::string route;        // Of a ROUTER: which connection.
-    protocol::Payload chunk;  // Of a Chunk.
+    protocol::Region bytes;  // The second part.
     const char* malformed = nullptr;
   };
 
@@ -78,7 +78,7 @@ class ZmqSocket {
   Incoming Receive(pb::Frame& frame);
   // False if the connection has gone. True says nothing of arrival.
   bool Send(std::string_view route, const pb::Frame& frame,
-            const protocol::Payload* chunk = nullptr);
+            const protocol::Region* bytes = nullptr);
 
  private:
   void Open(ZmqContext& context, bool tcp, const std::function<void()>& attach,

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "protocol/node.h"
+#include "protocol/session/session_table.h"
 #include "transport/address.h"
 #include "transport/presence.h"
 #include "transport/transport.h"
@@ -21,71 +21,62 @@
 
 namespace tensorferry::transport {
 
-// Joins a Node to ZeroMQ. It dials addresses, exchanges hellos, and carries frames over each peer's
-// newest connection. It promises nothing: the Node recovers whatever is lost.
-class ZmqTransport {
+// Frames over ZeroMQ. It is also the transport that finds peers: it dials addresses and exchanges
+// hellos. Frames go over each peer's newest connection.
+class ZmqTransport final : public Transport {
  public:
-  struct Progress {
-    protocol::PeerId peer = 0;  // Who answers there now, if anyone.
-
-    std::string trouble;
-  };
-
-  ZmqTransport(Presence& presence, io::Poller& poller, protocol::Node& node,
+  ZmqTransport(Presence& presence, io::Poller& poller, protocol::SessionTable& sessions,
                OnPeerMalformed on_malformed);
 
-  Presence& presence() { return presence_; }
+  bool Send(protocol::PeerId to, const pb::Frame& frame, const protocol::Region* bytes) override;
+  Progress Advance() override;
+  void Forget(protocol::PeerId peer) override;
 
-  // Dials `address`, and keeps at it for some seconds more.
-  Progress Reach(const Address& address);
+  // Dials `address`, and keeps at it for some seconds more. Returns who answers there now, or 0.
+  protocol::PeerId Dial(const Address& address);
   // Who last answered at `address`, or 0. It does not dial.
   protocol::PeerId LastPeerAt(const Address& address) const;
   // Why there is no connection to `address`, if it is being dialled and that is known.
   std::string TroubleAt(const Address& address) const;
   bool IsConnected(protocol::PeerId peer) { return connections_.Newest(peer, false) != nullptr; }
 
-  void Transmit(protocol::PeerId to, const pb::Frame& frame,
-                const protocol::Payload* chunk = nullptr);
-
-  // Drops the connections of a peer that is gone.
-  void Forget(protocol::PeerId peer);
+  // Whether something since the last Advance, such as a new dial, needs another.
+  bool has_work() const { return wants_tick_; }
   // Answers no more hellos.
   void StopGreeting() { greeting_ = false; }
 
-  // Returns when it is next needed.
-  base::Time Tick();
-  bool TakeTickRequest() { return std::exchange(wants_tick_, false); }
-
  private:
-  void Pump(ZmqSocket& socket, Dialer* dial, Dialer::Socket* dialed);
-  void ReceiveOne(ZmqSocket& socket, Dialer* dial, Dialer::Socket* dialed);
-  void OnHello(const Connection& connection, const pb::Hello& hello, Dialer* dial, bool bulk);
-  void OnBroken(Dialer& dial, Dialer::Socket& dialed);
+  void Pump(ZmqSocket& socket, Dialer* dialer, Dialer::Socket* dialed);
+  void ReceiveOne(ZmqSocket& socket, Dialer* dialer, Dialer::Socket* dialed);
+  void OnHello(const Connection& connection, const pb::Hello& hello, Dialer* dialer, bool bulk);
+  void OnBroken(Dialer& dialer, Dialer::Socket& dialed);
   void SayHello(const Connection& connection, bool bulk);
-  void SayStranger(const Connection& connection);
+  void RequireHello(const Connection& connection);
   void Resume(protocol::PeerId peer);
-  protocol::PeerId PeerAt(Dialer& dial) const;
-  void Disconnect(Dialer& dial);
-  base::Time Tend(Dialer& dial);
+  protocol::PeerId PeerAt(Dialer& dialer) const;
+  void Disconnect(Dialer& dialer);
+  base::Time Maintain(Dialer& dialer);
+  base::Time Tick();
 
   Presence& presence_;
-  protocol::Node& node_;
+  protocol::SessionTable& sessions_;
   OnPeerMalformed on_malformed_;
-  ConnectGate gate_;
   ZmqContext context_;
+  std::optional<ConnectGate> gate_;
   std::optional<ZmqSocket> local_router_;
   std::optional<ZmqSocket> tcp_router_;
   std::optional<RunDirKeeper> run_dir_keeper_;
   RetainedChunk retained_chunk_;
-  std::map<std::string, std::unique_ptr<Dialer>> dials_;
+  std::map<std::string, std::unique_ptr<Dialer>> dialers_;
   std::vector<std::unique_ptr<Dialer>> retired_;  // Until the next Tick: one may be in its handler.
-  // By address. It outlives the dial, so that a peer that has gone is still known by it.
+  // By address. It outlives the dialer, so that a peer that has gone is still known by it.
   protocol::ExpiringMap<protocol::PeerId> last_peers_{8192, Duration::max()};
   Connections connections_;
-  std::set<Connection> told_stranger_;
+  std::set<Connection> asked_for_hello_;
   std::set<protocol::PeerId> to_resume_;
   bool greeting_ = true;
   bool wants_tick_ = true;
+  base::Time next_tick_ = base::kNever;
 };
 
 }  // namespace tensorferry::transport

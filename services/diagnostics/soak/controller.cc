@@ -49,7 +49,8 @@ void Controller::Start(std::size_t rank) {
   Config config = config_;
   if (rank + 1 == processes_.size()) {  // The last stands for another node.
     config.paths = {remote_path_};
-    config.listen = "tcp://127.0.0.1:0";
+    shared_.processes[rank].port = 0;
+    config.listen = LoopbackAddress(++shared_.processes[rank].host, 0);
   }
   if (rank % 2 == 1) config.on_full = OnFull::kWait;
   if (rank % 4 == 1) config.checksum = true;

@@ -28,7 +28,7 @@ Target Sender::TargetAt(std::size_t rank) const {
   if (rank + 1 != shared_.process_count) return ProcessName(rank);
   const std::uint64_t port = shared_.processes[rank].port;
   if (port == 0) throw Timeout("the player on TCP has not started");
-  return fmt::format("tcp://127.0.0.1:{}", port);
+  return LoopbackAddress(shared_.processes[rank].host, port);
 }
 
 // Most are small, and one in a thousand is as large as allowed.

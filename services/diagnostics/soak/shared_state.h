@@ -1,9 +1,12 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string>
 
 namespace tensorferry::diagnostics::soak {
@@ -44,6 +47,7 @@ using LastSerials =
 
 // What one process publishes. The counts continue across its restarts.
 struct ProcessState {
+  Counter host;  // These two are for the process on TCP. See LoopbackAddress.
   Counter port;
   Counter started;  // When this process became reachable, in microseconds on the clock.
   LastSerials sent;
@@ -78,5 +82,11 @@ struct SharedState {
 };
 
 inline std::string ProcessName(std::size_t rank) { return "player-" + std::to_string(rank); }
+
+// Each start of the process on TCP gets a host of its own. At an address that had been used before,
+// it would be sent the gaps that its predecessor there is owed, from long ago.
+inline std::string LoopbackAddress(std::uint64_t host, std::uint64_t port) {
+  return fmt::format("tcp://127.{}.{}.{}:{}", 1 + (host >> 16U) % 254, (host >> 8U) % 256, host % 256, port);
+}
 
 }  // namespace tensorferry::diagnostics::soak

@@ -11,7 +11,7 @@ namespace tensorferry::fuzz {
 enum class WireStep : std::uint8_t {
   // The bytes are a Frame from the peer.
   kFrame,
-  kFrameInTurn,  // Its epochs and its entry's seq are put right, which gets it past the door.
+  kFrameInTurn,  // Its epochs and its entry's seq are put right, which gets it past the gate.
   // The others are what the endpoint does. The length is their argument.
   kSend,
   kPut,

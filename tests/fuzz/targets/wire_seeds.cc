@@ -5,12 +5,13 @@
 #include "fuzz/targets/wire.h"
 #include "protocol/codec.h"
 #include "protocol/limits.h"
+#include "support/text_offer.h"
 #include "tensorferry/wire/v1/wire.pb.h"
 
 namespace tensorferry::fuzz {
 namespace {
 
-using protocol::Ask;
+using protocol::TicketRequest;
 using protocol::kChunkBytes;
 
 std::string Record(WireStep step, const std::string& bytes) {
@@ -35,27 +36,45 @@ std::string Entry(const Fill& fill) {
   return Frame([&](pb::Frame& frame) { fill(*frame.mutable_entry()); });
 }
 
-std::string Post(std::int64_t size, std::optional<protocol::Loan> loan = {},
-                 std::uint64_t call = 0) {
-  auto contents = std::make_shared<protocol::MessageHeader>(
+// A message of `size` bytes, which the channel's `offer` describes.
+std::string Described(std::int64_t size, const std::string& channel, const std::string& offer,
+                      std::uint64_t call = 0, std::uint64_t commits = 0) {
+  auto header = std::make_shared<protocol::MessageHeader>(
       protocol::MessageHeader{"r", "k", "meta", protocol::Layout(2), 42});
-  contents->layout.Add("none", kFloat32, std::array<std::int64_t, 2>{0, 7});
-  contents->layout.Add("t", kUInt8, std::array{size});
-  std::vector<std::byte> bytes(protocol::kMaxEmbeddedBytes);
-  const protocol::Post post{{contents, {.data = bytes.data()}}, loan, Duration(20'000'000), call};
-  return Entry([&](pb::Entry& entry) { protocol::Encode(post, *entry.mutable_post()); });
+  header->layout.Add("none", kFloat32, std::array<std::int64_t, 2>{0, 7});
+  header->layout.Add("t", kUInt8, std::array{size});
+  const protocol::OutboundMessage message{.header = header,
+                                          .offer = std::make_shared<testing::TextOffer>(channel, offer),
+                                          .ttl = Duration(20'000'000),
+                                          .call = call,
+                                          .commits = commits};
+  return Entry([&](pb::Entry& entry) { protocol::Encode(message, *entry.mutable_message()); });
 }
 
-std::string Chunk(std::uint64_t seq, std::uint64_t offset, std::uint64_t size) {
+std::string Embedded(std::int64_t size, std::uint64_t call = 0) {
+  return Described(size, "embedded", std::string(size, '.'), call);
+}
+
+// A pull, or with `has_bytes` the chunk that answers one.
+std::string Range(std::uint64_t seq, std::uint64_t offset, std::uint64_t size, bool has_bytes) {
+  pb::ChunkRange range;
+  range.set_offset(offset);
+  range.set_size(size);
   return Frame([&](pb::Frame& frame) {
-    frame.mutable_chunk()->set_seq(seq);
-    frame.mutable_chunk()->set_offset(offset);
-    frame.mutable_status()->set_sent(size);
+    frame.mutable_channel()->set_channel("chunked");
+    frame.mutable_channel()->set_seq(seq);
+    frame.mutable_channel()->set_body(range.SerializeAsString());
+    frame.mutable_channel()->set_has_bytes(has_bytes);
+    if (has_bytes) frame.mutable_status()->set_sent(size);
   });
 }
 
-std::string Call(const Ask& ask) {
-  return Entry([&](pb::Entry& entry) { protocol::Encode(ask, *entry.mutable_ask()); });
+std::string Chunk(std::uint64_t seq, std::uint64_t offset, std::uint64_t size) {
+  return Range(seq, offset, size, true);
+}
+
+std::string Call(const TicketRequest& request) {
+  return Entry([&](pb::Entry& entry) { protocol::Encode(request, *entry.mutable_ticket_request()); });
 }
 
 }  // namespace
@@ -64,26 +83,31 @@ std::vector<std::string> WireSeeds() {
   const protocol::Profile peer{.peer = {"peer", "group", "local://group/peer", 2},
                                .inbox_max = kGiB,
                                .paths = protocol::PathSet(7),
-                               .peer_timeout = std::chrono::seconds(1)};
+                               .peer_timeout = std::chrono::seconds(1), .channels = {{"embedded", ""}, {"scripted", ""}, {"chunked", ""}}};
   const std::string hello =
       Frame([&](pb::Frame& frame) { protocol::Encode(peer, *frame.mutable_hello()); }) +
       Frame([](pb::Frame&) {});
-  const std::string pull = Frame([](pb::Frame& frame) {
-    frame.mutable_pull()->set_seq(1);
-    frame.mutable_pull()->set_offset(8);
-    frame.mutable_pull()->set_size(20000);
+  const std::string pull = Range(1, 8, 20000, false);
+  const std::string provisional = Entry([](pb::Entry& entry) {
+    entry.mutable_provisional_offer()->set_size(20000);
+    entry.mutable_provisional_offer()->set_channel("scripted");
+    entry.mutable_provisional_offer()->set_offer("r");
   });
+  const std::string confirm = Entry([](pb::Entry& entry) { entry.set_confirm(1); });
+  const std::string confirm_request = Entry([](pb::Entry& entry) { entry.set_confirm_request(1); });
+  const std::string retract = Entry([](pb::Entry& entry) { entry.set_retract(4); });
+  const std::string revoke = Entry([](pb::Entry& entry) { entry.set_revoke_through(9); });
   const std::string status = Frame([](pb::Frame& frame) {
     frame.mutable_status()->set_received(1);
-    frame.mutable_status()->set_settled(1);
+    frame.mutable_status()->set_acknowledged(1);
     frame.mutable_status()->set_freed_bytes(256);
     frame.mutable_status()->set_freed_messages(1);
     frame.mutable_status()->set_resend(true);
     frame.mutable_status()->set_urgent(true);
   });
-  const std::string verdict = Entry([](pb::Entry& entry) {
-    entry.mutable_verdict()->set_seq(2);
-    protocol::Encode(Exhausted("full"), *entry.mutable_verdict()->mutable_failure());
+  const std::string rejection = Entry([](pb::Entry& entry) {
+    entry.mutable_rejection()->set_seq(2);
+    protocol::Encode(Exhausted("full"), *entry.mutable_rejection()->mutable_failure());
   });
   const std::string withdrawn = Entry([](pb::Entry& entry) {
     entry.mutable_withdrawn()->set_request_id("r");
@@ -91,7 +115,7 @@ std::vector<std::string> WireSeeds() {
   });
   const std::string cancel =
       Entry([](pb::Entry& entry) { entry.mutable_cancel()->set_request_id("r"); });
-  const std::string answer = Entry([](pb::Entry& entry) { entry.mutable_answer()->set_call(2); });
+  const std::string answer = Entry([](pb::Entry& entry) { entry.mutable_ticket_reply()->set_call(2); });
   const std::string bye = Frame([](pb::Frame& frame) { frame.mutable_bye(); });
   const std::string new_epoch =
       Frame([](pb::Frame& frame) { frame.set_epoch(2); }, WireStep::kFrame);
@@ -99,16 +123,17 @@ std::vector<std::string> WireSeeds() {
   const std::string wait = Do(WireStep::kWait, 3);
 
   return {
-      hello + Post(8) + Post(0) + take + wait + take + withdrawn + cancel + bye,
-      hello + Post(20000, {{1, 1, 256, true}}) + Post(20000, {{2, 0}}) + Chunk(2, 0, 20000) + take,
-      hello + Post(kChunkBytes + 1) + Chunk(1, 0, kChunkBytes) + wait + Chunk(1, kChunkBytes, 1),
-      hello + Post(kChunkBytes) + Do(WireStep::kCancel) + wait + new_epoch + take,
-      hello + Do(WireStep::kSend, 20) + Do(WireStep::kSend) + pull + verdict + status +
+      hello + provisional + confirm + Described(20000, "scripted", "r", 0, 1) + take + provisional + retract + Described(20000, "scripted", "x") + revoke + take,
+      hello + Embedded(8) + Embedded(0) + take + wait + take + withdrawn + cancel + bye,
+      hello + Described(20000, "scripted", "s") + Described(20000, "scripted", "u") + Chunk(2, 0, 20000) + take,
+      hello + Described(kChunkBytes + 1, "chunked", "") + Chunk(1, 0, kChunkBytes) + wait + Chunk(1, kChunkBytes, 1),
+      hello + Described(kChunkBytes, "chunked", "") + Do(WireStep::kCancel) + wait + new_epoch + take,
+      hello + Do(WireStep::kSend, 20) + Do(WireStep::kSend) + pull + confirm_request + rejection + status +
           Do(WireStep::kClose) + bye,
       hello + Call({.call = 1, .key = "k", .select = {{"t", 1, 2}, {"packed", 2}}}) +
-          Do(WireStep::kPut, 2) + Call({Ask::Verb::kRenew, 2, 1, "", Duration(5)}) + status +
-          Call({Ask::Verb::kDrop, 3, 1}) + Call({Ask::Verb::kForget, 1}),
-      hello + Do(WireStep::kGet) + Post(8, {}, 1) + take + Do(WireStep::kGet) + answer + take,
+          Do(WireStep::kPut, 2) + Call({TicketRequest::Verb::kRenew, 2, 1, "", Duration(5)}) + status +
+          Call({TicketRequest::Verb::kDrop, 3, 1}) + Call({TicketRequest::Verb::kForget, 1}),
+      hello + Do(WireStep::kGet) + Embedded(8, 1) + take + Do(WireStep::kGet) + answer + take,
   };
 }
 

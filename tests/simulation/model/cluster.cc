@@ -105,7 +105,7 @@ void Cluster::Inflict(Fault fault, Worker& worker, Worker& other) {
       return Replace(worker, kPeerTimeout);
     case Fault::kForget:
       return process.Step(
-          [&] { process.node().End(peer, protocol::PeerState::kGone, "was forgotten"); });
+          [&] { process.node().sessions.End(peer, protocol::PeerState::kGone, "was forgotten"); });
     case Fault::kCancel:
       return process.Step([&] { worker.Cancel(); });
     default:

@@ -8,13 +8,14 @@ namespace tensorferry::simulation {
 namespace {
 
 constexpr Duration kLook = kPeerTimeout / 8;
-constexpr Duration kPatience = 25 * kPeerTimeout;
+constexpr Duration kTimeToRecover = 25 * kPeerTimeout;
 
 }  // namespace
 
 void Cluster::Calm() {
   world_.Trace("the faults end");
   network_.Heal();
+  board_.is_stormy = false;
   const auto is_open = [](Worker* one) { return one->process().state() == Process::State::kOpen; };
   while (world_.failure().empty() && !std::all_of(seats_.begin(), seats_.end(), is_open)) {
     world_.RunFor(kLook);
@@ -46,7 +47,7 @@ void Cluster::Calm() {
 }
 
 void Cluster::AwaitSettling() {
-  const Time deadline = world_.now() + kPatience;
+  const Time deadline = world_.now() + kTimeToRecover;
   while (world_.failure().empty()) {
     world_.RunFor(kLook);
     for (Worker& worker : workers_) worker.Tidy();
@@ -73,6 +74,7 @@ std::string Cluster::Unsettled(Worker& worker) {
     return fmt::format("{} still has {}", process.id(), what);
   };
   if (process.paused()) return has("not woken");
+  if (worker.is_staging()) return has("a send that is being staged");
   if (!ledger_.AllDecided(process.id())) return has("a send with no outcome");
   if (worker.has_calls()) return has("a call with no answer");
   for (Worker* other : seats_) {
@@ -80,9 +82,9 @@ std::string Cluster::Unsettled(Worker& worker) {
     const std::string what = Unsettled(process, other->process());
     if (!what.empty()) return has(fmt::format("{} {}", what, other->process().id()));
   }
-  if (process.node().tickets().size() != 0) return has("a ticket");
+  if (process.node().tickets.size() != 0) return has("a ticket");
   if (process.arena().live_slots() != 0) return has("a slot in use");
-  if (process.node().tracked_requests() != 0) return has("a request in its tables");
+  if (process.node().requests.size() != 0) return has("a request in its tables");
   return "";
 }
 
@@ -90,8 +92,8 @@ std::string Cluster::Unsettled(Process& sender, Process& receiver) const {
   const protocol::Session* session = sender.Usable(receiver.id());
   const protocol::Session* back = receiver.Usable(sender.id());
   if (session == nullptr || back == nullptr) return "no session with";
-  if (session->has_unsettled()) return "entries unsettled at";
-  const auto waiting = session->credit().waiting();
+  if (session->outbox().unacknowledged() != 0) return "entries unsettled at";
+  const auto waiting = session->outbox().credit().waiting();
   if (waiting.messages != 0 || waiting.bytes != 0) return "credit out at";
   if (!ledger_.AllAccountedFor(sender.id(), receiver.id())) return "a message silently missing at";
   return "";
@@ -102,7 +104,7 @@ void Cluster::RequireNoWaitingGets(Worker& worker) {
   Process& process = worker.process();
   process.Step([&] {
     for (const std::string& key : kKeys) worker.Put(key);
-    world_.Require(!process.node().tickets().has_decisions(),
+    world_.Require(!process.node().tickets.has_decisions(),
                    "{} keeps a get whose caller has stopped waiting", process.id());
   });
 }

@@ -23,21 +23,21 @@ void Handoff::ToLender(World::Event event) {
   lender_.At(to_lender_.Next(world_, longest_delay_), std::move(event));
 }
 
-protocol::Loan Handoff::Lend(Payload slot, bool exclusive) {
-  const std::uint64_t segment = Arena::SegmentOf(slot).id;
+channel::Loan Handoff::Lend(Region slot, bool exclusive) {
+  const std::uint64_t segment = lender_.arena().SegmentOf(slot).id;
   if (!segments_.contains(segment)) {
     Passing& passing = segments_[segment] = {world_.Percent(70), world_.Percent(85)};
     if (!passing.passed) {
       ToLender([this, &passing] {
         passing.passed = true;
-        if (protocol::Session* session = lender_.node().Find(borrower_.id())) session->Flush();
+        if (protocol::Session* session = lender_.node().sessions.Find(borrower_.id())) session->outbox().Flush();
       });
     }
   }
   return {loans_.Lend(std::move(slot)), segment, 0, exclusive};
 }
 
-bool Handoff::HasPassed(const protocol::Loan& loan) const {
+bool Handoff::HasPassed(const channel::Loan& loan) const {
   return !hung_up_ && segments_.at(loan.segment).passed;
 }
 
@@ -48,7 +48,7 @@ void Handoff::Recall() {
   });
 }
 
-void Handoff::Release(protocol::LoanRange range, bool skipped) {
+void Handoff::Release(channel::LoanRange range, bool skipped) {
   world_.Count(skipped ? "loan released unopened" : "loan released");
   ToLender([this, range, skipped] {
     world_.Trace("{} has loans {} to {} back from {}", lender_.id(), range.first, range.last,
@@ -59,7 +59,7 @@ void Handoff::Release(protocol::LoanRange range, bool skipped) {
   });
 }
 
-protocol::Borrowed Handoff::Open(const protocol::Loan& loan, std::uint64_t size) {
+channel::OpenedOffer Handoff::Open(const channel::Loan& loan, std::uint64_t size) {
   if (!cursor_.CanOpen(loan.id)) {
     world_.Count("recall overtook a descriptor");
     throw Expired("its loan was recalled");
@@ -74,9 +74,14 @@ protocol::Borrowed Handoff::Open(const protocol::Loan& loan, std::uint64_t size)
     --read->readers;
     if (borrower_.state() != Process::State::kDead) Release({id, id}, false);
   });
-  if (passing.mapped) return {{std::move(lease), segment.data + loan.offset, size}, Path::kShm};
+  if (passing.mapped) {
+    return {.payload = {std::move(lease), segment.data + loan.offset, size},
+            .path = Path::kShm,
+            .here = true,
+            .writable = loan.exclusive};
+  }
   world_.Count("loan that had to be pulled");
-  return {{std::move(lease)}, Path::kInline};
+  return {.payload = {std::move(lease)}, .fallback_reason = "segment_refused"};
 }
 
 }  // namespace tensorferry::simulation

@@ -4,10 +4,10 @@
 
 namespace tensorferry::simulation {
 
-protocol::OnOutcome Ledger::OnSent(PeerId sender, PeerId receiver, const protocol::Post& post) {
+protocol::OnOutcome Ledger::OnSent(PeerId sender, PeerId receiver, const protocol::OutboundMessage& message) {
   Stream& stream = streams_[{sender, receiver}];
-  const protocol::MessageHeader& contents = *post.parcel.contents;
-  stream.push_back({contents.request_id, contents.key, post.ttl, ++clock_});
+  const protocol::MessageHeader& header = *message.header;
+  stream.push_back({header.request_id, header.key, message.ttl, ++clock_});
   return [this, &stream, index = stream.size() - 1](const std::optional<Error>& failure) {
     Decide(stream[index], failure);
   };
@@ -17,12 +17,12 @@ void Ledger::OnPosted(PeerId sender, const protocol::EntryId& entry) {
   streams_[{sender, entry.peer}].back().entry = entry;
 }
 
-void Ledger::OnFailed(PeerId sender, PeerId receiver, const protocol::MessageHeader& contents) {
-  world_.Trace("message {} of request '{}' fails before it is posted to {}", contents.key,
-               contents.request_id, receiver);
+void Ledger::OnFailed(PeerId sender, PeerId receiver, const protocol::MessageHeader& header) {
+  world_.Trace("message {} of request '{}' fails before it is posted to {}", header.key,
+               header.request_id, receiver);
   world_.Count("accepted send that failed");
-  streams_[{sender, receiver}].push_back({.request_id = contents.request_id,
-                                          .key = contents.key,
+  streams_[{sender, receiver}].push_back({.request_id = header.request_id,
+                                          .key = header.key,
                                           .sent_at = ++clock_,
                                           .outcome = Outcome::kRefused});
 }
@@ -83,24 +83,24 @@ const Ledger::Stream& Ledger::StreamOf(PeerId sender, PeerId receiver) const {
   return found == streams_.end() ? kEmpty : found->second;
 }
 
-Ledger::Record* Ledger::Find(PeerId receiver, const protocol::InboundMessage& letter) {
-  const protocol::MessageHeader& contents = *letter.parcel.contents;
-  for (Record& record : streams_[{letter.sender->instance, receiver}]) {
-    if (record.key == contents.key && record.request_id == contents.request_id) return &record;
+Ledger::Record* Ledger::Find(PeerId receiver, const protocol::InboundMessage& message) {
+  const protocol::MessageHeader& header = *message.header;
+  for (Record& record : streams_[{message.sender->instance, receiver}]) {
+    if (record.key == header.key && record.request_id == header.request_id) return &record;
   }
   world_.Require(false, "promise 2: {} got {}, which was not sent to it", receiver,
-                 contents.Describe());
+                 header.Describe());
   return nullptr;
 }
 
-void Ledger::OnArrived(PeerId receiver, const protocol::InboundMessage& letter) {
-  Record* record = Find(receiver, letter);
+void Ledger::OnArrived(PeerId receiver, const protocol::InboundMessage& message) {
+  Record* record = Find(receiver, message);
   if (record == nullptr) return;
   world_.Require(record->arrived_at == 0 && !record->taken,
                  "promise 2: message {} reached {} twice", record->key, receiver);
   world_.Require(record->outcome != Outcome::kRefused,
                  "promise 2: message {} failed, and was then delivered", record->key);
-  for (const Record& other : StreamOf(letter.sender->instance, receiver)) {
+  for (const Record& other : StreamOf(message.sender->instance, receiver)) {
     world_.Require(other.sent_at <= record->sent_at || other.arrived_at == 0,
                    "promise 2: message {} reached {} after {}", record->key, receiver, other.key);
   }
@@ -108,32 +108,34 @@ void Ledger::OnArrived(PeerId receiver, const protocol::InboundMessage& letter) 
   record->expires = world_.now() + record->ttl;
 }
 
-void Ledger::OnTaken(PeerId receiver, const protocol::InboundMessage& letter) {
-  const PeerId sender = letter.sender->instance;
-  if (letter.gap && letter.parcel.contents->key.empty()) {
-    const std::string& request_id = letter.parcel.contents->request_id;
-    world_.Count(letter.many ? "gap of unknown size" : "gap of unknown size, for one request");
+void Ledger::OnTaken(PeerId receiver, const protocol::InboundMessage& message) {
+  const PeerId sender = message.sender->instance;
+  if (message.gap && message.header->key.empty()) {
+    const std::string& request_id = message.header->request_id;
+    world_.Require(message.many || !unknown_losses_[receiver].empty(),
+                   "promise 2: {} found a gap that stands for no message of {}", receiver, sender);
+    world_.Count(message.many ? "gap of unknown size" : "gap of unknown size, for one request");
     for (Record& record : streams_[{sender, receiver}]) {
-      if (letter.many || record.request_id == request_id)
+      if (message.many || record.request_id == request_id)
         record.maybe_lost = record.arrived_at == 0;
     }
     return;
   }
-  Record* record = Find(receiver, letter);
+  Record* record = Find(receiver, message);
   if (record == nullptr) return;
   world_.Require(!record->taken, "promise 2: {} took message {} twice", receiver, record->key);
   if (record->arrived_at == 0) {
     world_.Count("gap of a lost message");
-    world_.Require(letter.gap.has_value(), "promise 2: message {} never arrived", record->key);
+    world_.Require(message.gap.has_value(), "promise 2: message {} never arrived", record->key);
   } else {
     const bool expired = world_.now() >= record->expires;
     if (expired) world_.Count("gap of an expired message");
-    world_.Require(expired ? letter.gap && letter.gap->code() == ErrorCode::kExpired : !letter.gap,
+    world_.Require(expired ? message.gap && message.gap->code() == ErrorCode::kExpired : !message.gap,
                    "promise 2: message {} and its TTL disagree", record->key);
     world_.Require(record->arrived_at > UnwantedAt(receiver, *record),
                    "promise 2: message {} outlived a cancel or a discard", record->key);
   }
-  CheckPlace(sender, receiver, *record, letter.arrived);
+  CheckPlace(sender, receiver, *record, message.arrived);
   record->taken = true;
 }
 

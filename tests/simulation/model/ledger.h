@@ -20,13 +20,13 @@ class Ledger {
  public:
   explicit Ledger(World& world) : world_(world) {}
 
-  // Returns the post's `on_outcome`.
-  protocol::OnOutcome OnSent(PeerId sender, PeerId receiver, const protocol::Post& post);
+  // Returns the message's `on_outcome`.
+  protocol::OnOutcome OnSent(PeerId sender, PeerId receiver, const protocol::OutboundMessage& message);
   void OnPosted(PeerId sender, const protocol::EntryId& entry);
   // A send that its caller was told had been accepted will never be posted.
-  void OnFailed(PeerId sender, PeerId receiver, const protocol::MessageHeader& contents);
-  void OnArrived(PeerId receiver, const protocol::InboundMessage& letter);
-  void OnTaken(PeerId receiver, const protocol::InboundMessage& letter);
+  void OnFailed(PeerId sender, PeerId receiver, const protocol::MessageHeader& header);
+  void OnArrived(PeerId receiver, const protocol::InboundMessage& message);
+  void OnTaken(PeerId receiver, const protocol::InboundMessage& message);
   // The receiver has discarded the request, or knows it to be cancelled.
   void OnUnwanted(PeerId receiver, const std::string& request_id);
 
@@ -63,7 +63,7 @@ class Ledger {
   using Stream = std::vector<Record>;
 
   const Stream& StreamOf(PeerId sender, PeerId receiver) const;
-  Record* Find(PeerId receiver, const protocol::InboundMessage& letter);
+  Record* Find(PeerId receiver, const protocol::InboundMessage& message);
   std::uint64_t UnwantedAt(PeerId receiver, const Record& record) const;
   bool IsAccountedFor(PeerId receiver, const Record& record) const;
   void Decide(Record& record, const std::optional<Error>& failure);

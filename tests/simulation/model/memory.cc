@@ -1,5 +1,6 @@
 #include "simulation/model/memory.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace tensorferry::simulation {
@@ -20,14 +21,14 @@ std::uint64_t WordAt(std::uint64_t tag, std::uint64_t offset) { return tag << 32
 
 }  // namespace
 
-void Paint(const Payload& payload, std::uint64_t tag) {
+void Paint(const Region& payload, std::uint64_t tag) {
   ForEachWord(payload.size, [&](std::uint64_t at) {
     const std::uint64_t word = WordAt(tag, at);
     std::memcpy(payload.data + at, &word, kWord);
   });
 }
 
-bool Shows(const Payload& payload, std::uint64_t tag) {
+bool Shows(const Region& payload, std::uint64_t tag) {
   bool same = true;
   ForEachWord(payload.size, [&](std::uint64_t at) {
     const std::uint64_t word = WordAt(tag, at);
@@ -36,16 +37,21 @@ bool Shows(const Payload& payload, std::uint64_t tag) {
   return same;
 }
 
-void CopyChunk(const Payload& from, const Payload& to) {
+bool IsPoisoned(const Region& chunk, std::uint64_t offset) {
+  const std::uint64_t word = WordAt(kPoison, offset);
+  return std::memcmp(chunk.data, &word, kWord) == 0;
+}
+
+void CopyChunk(const Region& from, const Region& to) {
   ForEachWord(to.size, [&](std::uint64_t at) { std::memcpy(to.data + at, from.data + at, kWord); });
 }
 
 std::byte* BlockPool::Get(std::size_t index) {
-  while (blocks_.size() <= index) blocks_.push_back(Payload::OnHeap(kLargestPayload));
+  while (blocks_.size() <= index) blocks_.push_back(Region::OnHeap(kLargestPayload));
   return blocks_[index].data;
 }
 
-Payload Arena::Reserve(std::uint64_t size) {
+Region Arena::Reserve(std::uint64_t size) {
   if (free_.empty()) {
     segments_.push_back({.id = segments_.size(), .data = take_block_()});
     free_.push_back(&segments_.back());
@@ -61,7 +67,11 @@ Payload Arena::Reserve(std::uint64_t size) {
     Paint({.data = segment->data, .size = size}, kPoison);
     free_.push_back(segment);
   };
-  return {std::shared_ptr<Segment>(reserved, release), reserved->data, size};
+  return {std::shared_ptr<Segment>(reserved, release), reserved->data, size, protocol::MemoryKind::kArena, protocol::Origin::kSlot};
+}
+
+const Arena::Segment& Arena::SegmentOf(const Region& slot) const {
+  return *std::ranges::find(segments_, slot.data, &Segment::data);
 }
 
 }  // namespace tensorferry::simulation

@@ -14,7 +14,7 @@
 // Promise 1: right bytes, and no memory reused under a reader.
 namespace tensorferry::simulation {
 
-using protocol::Payload;
+using protocol::Region;
 using protocol::PeerId;
 
 // More chunks than a receiver asks for at once.
@@ -22,9 +22,11 @@ inline constexpr std::uint64_t kLargestPayload = 10 * protocol::kChunkBytes;
 
 // A payload's pattern is a few words of each chunk, which depend on a tag and on their place. That
 // keeps a large one cheap. Sizes are multiples of a word.
-void Paint(const Payload& payload, std::uint64_t tag);
-bool Shows(const Payload& payload, std::uint64_t tag);
-void CopyChunk(const Payload& from, const Payload& to);
+void Paint(const Region& payload, std::uint64_t tag);
+bool Shows(const Region& payload, std::uint64_t tag);
+// Whether the chunk at `offset` of a slot shows that the slot is free, or not filled yet.
+bool IsPoisoned(const Region& chunk, std::uint64_t offset);
+void CopyChunk(const Region& from, const Region& to);
 
 // Blocks that outlive a run, so that the next one need not fault them in.
 class BlockPool {
@@ -32,7 +34,7 @@ class BlockPool {
   std::byte* Get(std::size_t index);
 
  private:
-  std::vector<Payload> blocks_;
+  std::vector<Region> blocks_;
 };
 
 // One process's staging. Each slot has a segment to itself, which is poisoned when the slot is
@@ -49,10 +51,8 @@ class Arena {
   Arena(World& world, PeerId owner, std::function<std::byte*()> take_block)
       : world_(world), owner_(owner), take_block_(std::move(take_block)) {}
 
-  Payload Reserve(std::uint64_t size);
-  static const Segment& SegmentOf(const Payload& slot) {
-    return *static_cast<const Segment*>(slot.keep.get());
-  }
+  Region Reserve(std::uint64_t size);
+  const Segment& SegmentOf(const Region& slot) const;
   Segment& segment(std::uint64_t id) { return segments_.at(id); }
 
   // The owner has closed or died, so whatever its peers have mapped stays as it is.

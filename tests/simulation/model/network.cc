@@ -12,15 +12,17 @@ std::uint64_t Rate(World& world) { return world.Percent(40) ? 0 : world.Below(25
 
 std::string Describe(const pb::Frame& frame) {
   const pb::Status& status = frame.status();
-  std::string text = fmt::format("epochs {}/{} sent {} received {} settled {}{}", frame.epoch(),
+  std::string text = fmt::format("epochs {}/{} sent {} received {} acknowledged {}{}", frame.epoch(),
                                  frame.peer_epoch(), status.sent(), status.received(),
-                                 status.settled(), status.resend() ? " resend" : "");
+                                 status.acknowledged(), status.resend() ? " resend" : "");
   if (frame.has_entry()) {
     text += fmt::format(", entry {} of kind {} {}", frame.entry().seq(),
-                        static_cast<int>(frame.entry().body_case()), frame.entry().post().key());
+                        static_cast<int>(frame.entry().body_case()), frame.entry().message().key());
   }
-  if (frame.has_pull()) text += fmt::format(", pull {}", frame.pull().seq());
-  if (frame.has_chunk()) text += fmt::format(", chunk of {}", frame.chunk().seq());
+  if (frame.has_channel()) {
+    text += fmt::format(", {} of {}", frame.channel().has_bytes() ? "chunk" : "pull",
+                        frame.channel().seq());
+  }
   return frame.has_bye() ? text + ", bye" : text;
 }
 
@@ -60,13 +62,13 @@ void Network::Connect(Process& a, Process& b) {
   Send(b.id(), a.id(), false, [&] { a.OnHello(b); });
 }
 
-void Network::Carry(PeerId from, PeerId to, const pb::Frame& frame, Payload chunk) {
-  Send(from, to, frame.has_chunk(),
+void Network::Carry(PeerId from, PeerId to, const pb::Frame& frame, Region chunk) {
+  Send(from, to, frame.channel().has_bytes(),
        [this, from, to, bytes = frame.SerializeAsString(), chunk = std::move(chunk)] {
          pb::Frame arrived;
          world_.Require(arrived.ParseFromString(bytes), "a frame of {} does not parse", from);
          if (world_.tracing()) world_.Trace("{} <- {}: {}", to, from, Describe(arrived));
-         Find(to).node().Receive(from, arrived, chunk);
+         Find(to).node().sessions.Receive(from, arrived, chunk);
        });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <utility>
 
@@ -23,17 +24,24 @@ class Network {
 
   // Each side hears the other's hello, in its own time.
   void Connect(Process& a, Process& b);
-  void Carry(PeerId from, PeerId to, const pb::Frame& frame, Payload chunk = {});
+  void Carry(PeerId from, PeerId to, const pb::Frame& frame, Region chunk = {});
 
   // In one direction.
   void Cut(PeerId from, PeerId to, Duration span);
   void Heal() { healed_ = true; }
   bool healed() const { return healed_; }
 
+  // Memory that remote reads can reach, whether or not its owner still holds it.
+  struct Exposed {
+    std::byte* data = nullptr;
+    std::uint64_t staged = 0;
+  };
+  std::deque<Exposed> exposed;
+
  private:
   struct Link {
-    Lane control;
-    Lane bulk;
+    OrderedDelay control;
+    OrderedDelay bulk;
     Time cut_until;
   };
 

@@ -2,12 +2,16 @@
 
 #include <utility>
 
+#include "channel/chunked/chunked_channel.h"
+#include "channel/embedded/embedded_channel.h"
+#include "simulation/model/remote_read_channel.h"
+
 namespace tensorferry::simulation {
 namespace {
 
 using protocol::PeerState;
 
-constexpr Duration kLastWords = 50ms;
+constexpr Duration kSilenceAfterHangUp = 50ms;
 constexpr Duration kGoodbye = 200ms;
 
 protocol::Profile NewProfile(World& world, PeerId id, std::string name) {
@@ -27,9 +31,25 @@ Process::Process(const Setting& setting, PeerId id, std::string name, std::uint6
       machine_(machine),
       profile_(NewProfile(world_, id, std::move(name))),
       arena_(world_, id, setting.take_block) {
-  node_.emplace(profile_, kRequestTtl, static_cast<Host&>(*this), world_.now());
+  node_.emplace(profile_, kRequestTtl, static_cast<Host&>(*this), channels_, world_.now());
+  channels_.Start(node_->sessions, [this](channel::Host& host) { return MakeChannels(host); }, {});
   network_.Add(*this);
   world_.Trace("{} starts as {} on machine {}", id, profile_.peer.name, machine);
+}
+
+std::vector<std::unique_ptr<channel::Channel>> Process::MakeChannels(channel::Host& host) {
+  std::vector<std::unique_ptr<channel::Channel>> all;
+  const auto add = [&](auto made) {
+    auto* const added = made.get();
+    all.push_back(std::move(made));
+    return added;
+  };
+  embedded_ = add(std::make_unique<channel::EmbeddedChannel>());
+  loans_ = add(std::make_unique<LoanChannel>(world_, network_, *this));
+  // A loan that cannot be mapped passes over this one, which needs a descriptor of its own.
+  remote_reads_ = add(std::make_unique<RemoteReadChannel>(world_, network_, *this, host));
+  chunked_ = add(std::make_unique<channel::ChunkedChannel>(host, CopyChunk));
+  return all;
 }
 
 void Process::At(Time when, World::Event event) {
@@ -42,33 +62,35 @@ void Process::At(Time when, World::Event event) {
 
 void Process::Step(const World::Event& event) {
   if (!node_) return;
-  node_->SetTime(world_.now());
+  node_->context.now = world_.now();
   event();
-  Settle();
+  RunPending();
 }
 
-void Process::Settle() {
-  do {
+void Process::RunPending() {
+  for (bool more = true; more;) {
     NoteCancellations();
-    if (node_->next_tick() <= world_.now()) node_->Tick();
-  } while (node_->Drain());
-  if (std::exchange(unknown_losses_, node_->counts().unknown_losses) !=
-      node_->counts().unknown_losses)
+    more = channels_.Advance();
+    more = node_->coordinator.Advance() || more;
+  }
+  const std::uint64_t losses = node_->receive_queue.unknown_losses();
+  if (std::exchange(unknown_losses_, losses) != losses)
     ledger_.OnUnknownLoss(id(), kRequestTtl);
 
-  if (state_ == State::kClosing && (node_->sessions().empty() || world_.now() >= close_by_)) {
-    node_->Close();
+  if (state_ == State::kClosing && (node_->sessions.all().empty() || world_.now() >= close_by_)) {
+    node_->coordinator.Close();
     world_.Require(ledger_.AllDecided(id()), "promise 2: {} closed with a send undecided", id());
     return Stop(State::kClosed);
   }
-  if (timer_ > world_.now() && timer_ <= node_->next_tick()) return;
-  timer_ = node_->next_tick();
+  const Time next = std::min(node_->context.next_tick, channels_.next_tick());
+  if (timer_ > world_.now() && timer_ <= next) return;
+  timer_ = next;
   if (timer_ != base::kNever) At(timer_, [] {});
 }
 
 void Process::NoteCancellations() {
   for (const std::string& request : kRequests) {
-    if (node_->Cancellation(request)) ledger_.OnUnwanted(id(), request);
+    if (node_->requests.Cancellation(request)) ledger_.OnUnwanted(id(), request);
   }
 }
 
@@ -92,7 +114,7 @@ void Process::Close() {
   At(close_by_, [] {});
   Step([this] {
     ledger_.OnClosing(id());
-    node_->SayBye();
+    node_->coordinator.SayBye();
   });
 }
 
@@ -106,50 +128,48 @@ void Process::Stop(State state) {
   arena_.Freeze();
   node_.reset();
   backlog_.clear();
-  for (const auto& [peer, handoff] : borrowing_) handoff->CloseBorrower();
-  for (const auto& [peer, handoff] : lending_) {
-    handoff->CloseLender();
-    Process& borrower = network_.Find(peer);
-    borrower.At(world_.now() + world_.UpTo(1ms), [this, &borrower] { borrower.OnHangUp(id()); });
-  }
+  channels_.Stop();
 }
 
 void Process::OnHello(const Process& peer) {
   if (state_ != State::kOpen) return;
   world_.Trace("{} hears the hello of {}", id(), peer.id());
   PeerId& last = last_of_name_[peer.name()];
-  if (last != 0 && last < peer.id()) node_->End(last, PeerState::kGone, "has been restarted");
+  if (last != 0 && last < peer.id()) node_->sessions.End(last, PeerState::kGone, "has been restarted");
   last = std::max(last, peer.id());
-  node_->Connect(peer.profile_);
+  node_->sessions.Connect(peer.profile_);
 }
 
 void Process::OnHangUp(PeerId peer) {
   hung_up_.insert(peer);
-  At(world_.now() + kLastWords, [this, peer] { node_->End(peer, PeerState::kGone, "has died"); });
+  At(world_.now() + kSilenceAfterHangUp, [this, peer] { node_->sessions.End(peer, PeerState::kGone, "has died"); });
 }
 
 protocol::Session* Process::Usable(PeerId peer) {
-  protocol::Session* session = node_->Find(peer);
+  protocol::Session* session = node_->sessions.Find(peer);
   const bool up = session != nullptr && session->state() == PeerState::kUp;
   return up && state_ == State::kOpen && !hung_up_.contains(peer) ? session : nullptr;
 }
 
-protocol::Post Process::Address(PeerId to, protocol::Parcel parcel, bool exclusive) {
-  protocol::Post post;
-  const auto handoff = lending_.find(to);
-  const std::uint64_t size = parcel.contents->layout.end();
-  post.may_embed = size == 0 || world_.Percent(85);
-  if (post.may_embed && size <= protocol::kMaxEmbeddedBytes) {
+protocol::OutboundMessage Process::Prepare(PeerId to, protocol::StagedMessage staged,
+                                           bool exclusive) {
+  const std::uint64_t size = staged.header->layout.end();
+  channel::Channel* channel = nullptr;
+  if (size == 0 || (size <= channel::kMaxEmbeddedBytes && world_.Percent(85))) {
     world_.Count("embedded");
-  } else if (handoff == lending_.end() || world_.Percent(15)) {
-    // Even on one machine, a slot on the heap cannot be lent.
-    world_.Count("pulled");
-  } else {
+    channel = embedded_;
+    staged.payload = staged.payload.Part(0, size);
+  } else if (loans_->Reaches(to) && world_.Percent(70)) {
     world_.Count("lent");
-    post.loan = handoff->second->Lend(std::exchange(parcel.payload, {}), exclusive);
+    channel = loans_;
+  } else if (world_.Percent(50)) {
+    world_.Count("read remotely");
+    channel = remote_reads_;
+  } else {
+    world_.Count("pulled");
+    channel = chunked_;
   }
-  post.parcel = std::move(parcel);
-  return post;
+  return {staged.header, channel->MakeOffer(to, {&staged.payload, 1}, exclusive)};
 }
 
 }  // namespace tensorferry::simulation

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -9,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include "protocol/host.h"
+#include "channel/channel_set.h"
 #include "protocol/node.h"
-#include "simulation/model/handoff.h"
+#include "simulation/model/loan_channel.h"
 #include "simulation/model/ledger.h"
 #include "simulation/model/memory.h"
 #include "simulation/model/network.h"
@@ -34,8 +35,9 @@ struct Setting {
   std::function<std::byte*()> take_block;
 };
 
-// A real Node, and a Host that treats it as an endpoint's does.
-class Process : private protocol::Host {
+// A real Node and a real ChannelSet, and a host that treats them as an endpoint's does. Of its
+// channels, embedded and chunked are real too.
+class Process : private protocol::Host, private channel::Environment {
  public:
   enum class State : std::uint8_t { kOpen, kClosing, kClosed, kDead };
 
@@ -46,7 +48,11 @@ class Process : private protocol::Host {
   State state() const { return state_; }
   bool paused() const { return world_.now() < paused_until_; }
   Arena& arena() { return arena_; }
-  // Until it has closed or died.
+  std::uint64_t machine() const { return machine_; }
+  bool is_running() const { return node_.has_value(); }
+  // These last until it has closed or died.
+  LoanChannel& loans() { return *loans_; }
+  channel::Channel& remote_reads() { return *remote_reads_; }
   protocol::Node& node() { return *node_; }
 
   // Runs `event` on the Node at `when`, or on waking, unless the Node has gone by then.
@@ -58,46 +64,52 @@ class Process : private protocol::Host {
   void Close();
   void Crash();
 
+  Handoff& NewHandoff(Process& borrower) { return handoffs_.emplace_back(world_, *this, borrower); }
   void OnHello(const Process& peer);
   void OnHangUp(PeerId peer);
 
   // The session with `peer`, if it can take a message now.
   protocol::Session* Usable(PeerId peer);
   bool HasBeenUp(PeerId peer) const { return have_been_up_.contains(peer); }  // In this session.
-  // Embeds, lends or leaves to be pulled. The post must then be sent.
-  protocol::Post Address(PeerId to, protocol::Parcel parcel, bool exclusive);
+  // Offers the payload on a channel picked at random. The message must then be sent.
+  protocol::OutboundMessage Prepare(PeerId to, protocol::StagedMessage staged, bool exclusive);
 
  private:
-  void Transmit(PeerId to, const pb::Frame& frame) override;
-  void TransmitChunk(PeerId to, const pb::Frame& frame, Payload bytes) override;
-  bool HasPassed(PeerId to, const protocol::Loan& loan) override;
-  std::optional<Payload> FindLent(PeerId to, const protocol::Loan& loan) override;
-  void Recall(PeerId to) override;
-  protocol::Borrowed Borrow(PeerId from, const protocol::Loan& loan, std::uint64_t size) override;
-  void FindRoom(protocol::LandingId landing, std::uint64_t size, const std::string&) override;
-  void Copy(protocol::LandingId landing, Payload from, Payload to) override;
+  void Transmit(PeerId to, const pb::Frame& frame, const Region* bytes) override;
   void Serve(protocol::Grant grant) override;
   void OnPeer(const protocol::Profile& peer, protocol::PeerState state,
               std::string_view why) override;
-  void OnReceived(const protocol::InboundMessage& letter) override;
+  void OnReceived(const protocol::InboundMessage& message) override;
   void OnLateFailure(const protocol::EntryId& message, const Error& error) override;
-  void OnMalformed(const Peer& from, std::string_view why) override;
+  void OnMalformed(PeerId from, std::string_view why) override;
 
+  void FindRoom(RoomRequest request) override;
+  void RunInBackground(const std::string& queue, std::function<void()> work,
+                       std::function<void()> then) override;
+  void CountFallback(std::string_view reason, std::uint64_t count) override;
+  bool IsClosing() const override { return false; }
+
+  std::vector<std::unique_ptr<channel::Channel>> MakeChannels(channel::Host& host);
   void Wake();
-  void Settle();
+  void RunPending();
   void NoteCancellations();
   void Stop(State state);
   void Reply(protocol::Grant& grant);
-  protocol::Session* Pulling(protocol::LandingId landing);
 
   World& world_;
   Network& network_;
   Ledger& ledger_;
   const std::uint64_t machine_;
-  const protocol::Profile profile_;
+  protocol::Profile profile_;
   State state_ = State::kOpen;
   Arena arena_;
+  std::deque<Handoff> handoffs_;  // Views and events point into them, so they outlast the channels.
+  channel::ChannelSet channels_{profile_, *this};
   std::optional<protocol::Node> node_;
+  channel::Channel* embedded_ = nullptr;
+  LoanChannel* loans_ = nullptr;
+  channel::Channel* remote_reads_ = nullptr;
+  channel::Channel* chunked_ = nullptr;
 
   std::uint64_t unknown_losses_ = 0;
   Time timer_ = base::kNever;
@@ -105,18 +117,16 @@ class Process : private protocol::Host {
   std::vector<World::Event> backlog_;
   Time close_by_ = base::kNever;
 
-  std::map<PeerId, std::unique_ptr<Handoff>> lending_;
-  std::map<PeerId, Handoff*> borrowing_;
   std::set<PeerId> hung_up_;
   std::set<PeerId> have_been_up_;
   std::map<std::string, PeerId> last_of_name_;
-  std::map<PeerId, Lane> rooms_;
-  Lane copies_;
+  std::map<PeerId, OrderedDelay> rooms_;
+  OrderedDelay copies_;
 };
 
 // A message's pattern is painted with a tag, which travels as its meta.
-inline std::uint64_t TagOf(const protocol::MessageHeader& contents) {
-  return std::stoull(contents.meta);
+inline std::uint64_t TagOf(const protocol::MessageHeader& header) {
+  return std::stoull(header.meta);
 }
 
 }  // namespace tensorferry::simulation

@@ -1,4 +1,4 @@
-// What a Process does for its Node.
+// What a Process does for its Node and its channels.
 
 #include <utility>
 
@@ -6,52 +6,34 @@
 
 namespace tensorferry::simulation {
 
-using protocol::LandingId;
-using protocol::Loan;
 using protocol::PeerState;
 using protocol::Session;
 
-void Process::Transmit(PeerId to, const pb::Frame& frame) { network_.Carry(id(), to, frame); }
-
-void Process::TransmitChunk(PeerId to, const pb::Frame& frame, Payload bytes) {
-  network_.Carry(id(), to, frame, std::move(bytes));
+void Process::Transmit(PeerId to, const pb::Frame& frame, const Region* bytes) {
+  network_.Carry(id(), to, frame, bytes != nullptr ? *bytes : Region());
 }
 
-bool Process::HasPassed(PeerId to, const Loan& loan) { return lending_.at(to)->HasPassed(loan); }
-
-std::optional<Payload> Process::FindLent(PeerId to, const Loan& loan) {
-  return lending_.at(to)->Find(loan);
-}
-
-void Process::Recall(PeerId to) {
-  if (const auto found = lending_.find(to); found != lending_.end()) found->second->Recall();
-}
-
-protocol::Borrowed Process::Borrow(PeerId from, const Loan& loan, std::uint64_t size) {
-  return borrowing_.at(from)->Open(loan, size);
-}
-
-Session* Process::Pulling(LandingId landing) {
-  Session* session = node_->Find(landing.peer, landing.epoch);
-  return session != nullptr && session->IsPulling(landing.seq) ? session : nullptr;
-}
-
-void Process::FindRoom(LandingId landing, std::uint64_t size, const std::string&) {
+void Process::FindRoom(RoomRequest request) {
   const bool full = !network_.healed() && world_.Percent(15);
   const bool fails = full && world_.Percent(50);
-  At(rooms_[landing.peer].Next(world_, full ? kPeerTimeout : 1ms), [this, landing, size, fails] {
-    Session* session = Pulling(landing);
-    if (session == nullptr) return;
-    if (fails) return session->OnNoRoom(landing.seq, Exhausted("there is no room"));
-    session->OnRoom(landing.seq, arena_.Reserve(size));
+  const Time when = rooms_[request.from].Next(world_, full ? kPeerTimeout : 1ms);
+  At(when, [this, request = std::move(request), fails] {
+    if (!request.is_wanted()) return;
+    if (fails) return request.done({}, Exhausted("there is no room"));
+    request.done(arena_.Reserve(request.size), std::nullopt);
   });
 }
 
-void Process::Copy(LandingId landing, Payload from, Payload to) {
-  At(copies_.Next(world_, 2ms), [this, landing, from = std::move(from), to = std::move(to)] {
-    CopyChunk(from, to);
-    if (Session* session = Pulling(landing)) session->OnCopied(landing.seq, to.size);
+void Process::RunInBackground(const std::string& /*queue*/, std::function<void()> work,
+                              std::function<void()> then) {
+  At(copies_.Next(world_, 2ms), [work = std::move(work), then = std::move(then)] {
+    work();
+    then();
   });
+}
+
+void Process::CountFallback(std::string_view reason, std::uint64_t /*count*/) {
+  if (reason == "remote_read_failed") world_.Count("read that fell back to chunks");
 }
 
 void Process::Serve(protocol::Grant grant) {
@@ -63,10 +45,10 @@ void Process::Serve(protocol::Grant grant) {
 void Process::Reply(protocol::Grant& grant) {
   Session* session = Usable(grant.reader);
   if (session == nullptr || session->epoch() != grant.epoch) {
-    return node_->Deny(grant, PeerLost("the owner lost touch with the reader"));
+    return node_->ticket_replies.Deny(grant, PeerLost("the owner lost touch with the reader"));
   }
-  node_->Reply(*session, grant,
-               Address(grant.reader, std::exchange(grant.parcel, {}), grant.exclusive));
+  node_->ticket_replies.Reply(*session, grant,
+               Prepare(grant.reader, {grant.header, std::exchange(grant.payload, {})}, grant.exclusive));
 }
 
 void Process::OnPeer(const protocol::Profile& peer, PeerState state, std::string_view why) {
@@ -77,25 +59,22 @@ void Process::OnPeer(const protocol::Profile& peer, PeerState state, std::string
   world_.Trace("{} sees {} as {} {}", id(), other.id(), situation, why);
   world_.Count(why == protocol::kHasClosed ? "goodbye" : situation);
   if (why == protocol::kHasClosed) {
-    world_.At(world_.now(), [this, &other, epoch = node_->sessions().at(other.id())->epoch()] {
+    world_.At(world_.now(), [this, &other, epoch = node_->sessions.all().at(other.id())->epoch()] {
       ledger_.OnGoodbye(id(), other.id(), epoch);
     });
   }
   if (state == PeerState::kOpening) have_been_up_.erase(other.id());
   if (state == PeerState::kUp) have_been_up_.insert(other.id());
-  if (state != PeerState::kOpening || other.machine_ != machine_ || !other.node_) return;
-  std::unique_ptr<Handoff>& handoff = lending_[other.id()];
-  if (!handoff) handoff = std::make_unique<Handoff>(world_, *this, other);
-  other.borrowing_[id()] = handoff.get();
+  if (state == PeerState::kOpening) channels_.Connect(peer);
+  if (state == PeerState::kGone) channels_.Disconnect(other.id());
 }
 
-void Process::OnReceived(const protocol::InboundMessage& letter) {
-  const protocol::Parcel& parcel = letter.parcel;
-  world_.Trace("{} receives payload {}", id(), parcel.contents->meta);
-  world_.Require(parcel.payload.size == parcel.contents->layout.end() &&
-                     Shows(parcel.payload, TagOf(*parcel.contents)),
-                 "promise 1: payload {} reached {} with other bytes", parcel.contents->meta, id());
-  if (letter.call == 0) ledger_.OnArrived(id(), letter);
+void Process::OnReceived(const protocol::InboundMessage& message) {
+  world_.Trace("{} receives payload {}", id(), message.header->meta);
+  world_.Require(message.payload.size == message.header->layout.end() &&
+                     Shows(message.payload, TagOf(*message.header)),
+                 "promise 1: payload {} reached {} with other bytes", message.header->meta, id());
+  if (message.call == 0) ledger_.OnArrived(id(), message);
 }
 
 void Process::OnLateFailure(const protocol::EntryId& message, const Error& error) {
@@ -106,8 +85,8 @@ void Process::OnLateFailure(const protocol::EntryId& message, const Error& error
   ledger_.OnLateFailure(id(), message);
 }
 
-void Process::OnMalformed(const Peer& from, std::string_view why) {
-  world_.Require(false, "{} refused a sound frame of {}: {}", id(), from.instance, why);
+void Process::OnMalformed(PeerId from, std::string_view why) {
+  world_.Require(false, "{} refused a sound frame of {}: {}", id(), from, why);
 }
 
 }  // namespace tensorferry::simulation

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "channel/embedded/embedded_channel.h"
+
 namespace tensorferry::simulation {
 namespace {
 
@@ -10,7 +12,7 @@ using protocol::Session;
 constexpr std::uint64_t kWordBytes = sizeof(std::uint64_t);
 
 std::int64_t PickWords(World& world) {
-  constexpr std::uint64_t kEmbedded = protocol::kMaxEmbeddedBytes / kWordBytes;
+  constexpr std::uint64_t kEmbedded = channel::kMaxEmbeddedBytes / kWordBytes;
   constexpr std::uint64_t kChunk = protocol::kChunkBytes / kWordBytes;
   constexpr std::array<std::uint64_t, 10> kWords = {
       0,    1,      100,        kEmbedded,      kEmbedded + 1,
@@ -27,29 +29,29 @@ Worker::Worker(const Setting& setting, Board& board, PeerId id, std::string name
       board_(board),
       process_(setting, id, std::move(name), machine) {}
 
-std::shared_ptr<protocol::MessageHeader> Worker::NewContents(const std::string& request_id) {
+std::shared_ptr<protocol::MessageHeader> Worker::NewHeader(const std::string& request_id) {
   const std::string tag = std::to_string(++board_.last_tag);
-  auto contents = std::make_shared<protocol::MessageHeader>(
+  auto header = std::make_shared<protocol::MessageHeader>(
       protocol::MessageHeader{request_id, tag, tag, protocol::Layout(1)});
-  contents->layout.Add("t", kUInt64, std::array{PickWords(world_)});
-  return contents;
+  header->layout.Add("t", kUInt64, std::array{PickWords(world_)});
+  return header;
 }
 
-Payload Worker::Stage(const protocol::MessageHeader& contents) {
-  Payload slot = process_.arena().Reserve(contents.layout.end());
-  Paint(slot, TagOf(contents));
+Region Worker::Stage(const protocol::MessageHeader& header) {
+  Region slot = process_.arena().Reserve(header.layout.end());
+  Paint(slot, TagOf(header));
   return slot;
 }
 
 void Worker::Send(const std::vector<PeerId>& to, const std::string& request_id, Duration ttl) {
-  if (node().Cancellation(request_id)) return;
-  const auto contents = NewContents(request_id);
+  if (node().requests.Cancellation(request_id)) return;
+  const auto header = NewHeader(request_id);
   std::map<PeerId, std::uint64_t> epochs;
   for (const PeerId peer : to) {
     Session* session = process_.Usable(peer);
     if (session == nullptr || epochs.contains(peer)) continue;
-    if (session->credit().Admits(contents->Cost(), session->profile().inbox_max)) {
-      session->credit().Take(contents->Cost());
+    if (session->outbox().credit().Admits(header->Cost(), session->profile().inbox_max)) {
+      session->outbox().credit().Take(header->Cost());
       epochs[peer] = session->epoch();
     } else {
       world_.Count("no credit");
@@ -58,44 +60,82 @@ void Worker::Send(const std::vector<PeerId>& to, const std::string& request_id, 
   }
   const bool accepted = world_.Percent(30) || (to.size() > 1 && !epochs.empty());
   for (const PeerId peer : std::set(to.begin(), to.end())) {
-    if (accepted && !epochs.contains(peer)) Fail(peer, *contents, Timeout("it could not be sent"));
+    if (accepted && !epochs.contains(peer)) Fail(peer, *header, Timeout("it could not be sent"));
   }
   if (epochs.empty()) return;
-  const protocol::Parcel parcel{contents, Stage(*contents)};
-  if (world_.Percent(70)) return Post(epochs, parcel, ttl, accepted);
+  if (to.size() == 1 && header->layout.end() != 0 && world_.Percent(20))
+    return SendProvisionally(to[0], header, ttl, accepted);
+  const protocol::StagedMessage staged{header, Stage(*header)};
+  if (world_.Percent(70)) return SendStaged(epochs, staged, ttl, accepted);
   process_.At(world_.now() + world_.UpTo(20ms),
-              [this, epochs, parcel, ttl, accepted] { Post(epochs, parcel, ttl, accepted); });
+              [this, epochs, staged, ttl, accepted] { SendStaged(epochs, staged, ttl, accepted); });
 }
 
-void Worker::Fail(PeerId to, const protocol::MessageHeader& contents, const Error& error) {
-  Session* session = node().Find(to);
+// The offer goes first, the bytes are staged later, and later still the send commits or raises.
+void Worker::SendProvisionally(PeerId to, std::shared_ptr<protocol::MessageHeader> header,
+                               Duration ttl, bool accepted) {
+  Session& session = *node().sessions.Find(to);
+  const Region slot = process_.arena().Reserve(header->layout.end());
+  const auto offer = process_.remote_reads().MakeProvisionalOffer(to, {&slot, 1});
+  const std::uint64_t seq = session.outbox().OfferProvisionally(offer, slot.size, header->request_id);
+  world_.Trace("{} offers message {} to {} provisionally, as entry {}", process_.id(), header->key, to, seq);
+  const Time staged_at = world_.now() + world_.UpTo(world_.Percent(10) ? 2 * kPeerTimeout : 10ms);
+  const bool raises = !accepted && board_.is_stormy && world_.Percent(30);
+  if (!raises || world_.Percent(50)) {
+    process_.At(staged_at, [slot, offer, tag = TagOf(*header)] {
+      Paint(slot, tag);
+      offer->OnStaged(slot.size);
+    });
+  }
+  ++provisional_sends_;
+  process_.At(staged_at + world_.UpTo(20ms), [=, this, epoch = session.epoch()] {
+    --provisional_sends_;
+    Session* same = node().sessions.Find(to, epoch);
+    if (same == nullptr) return;
+    if (!raises && process_.Usable(to) != nullptr && !node().requests.Cancellation(header->request_id)) {
+      world_.Count("provisional offer committed");
+      return SendDescriptor(*same, {.header = header, .offer = offer, .ttl = ttl, .commits = seq});
+    }
+    world_.Count("provisional offer retracted");
+    same->outbox().Retract(seq);
+    same->outbox().credit().Refund(header->Cost());
+    if (accepted) Fail(to, *header, PeerLost("it was given up while being staged"));
+  });
+}
+
+void Worker::Fail(PeerId to, const protocol::MessageHeader& header, const Error& error) {
+  Session* session = node().sessions.Find(to);
   // An endpoint keeps its gaps until the session has come up.
   if (session == nullptr || !process_.HasBeenUp(to)) return;
   if (process_.state() != Process::State::kOpen) return;
-  ledger_.OnFailed(process_.id(), to, contents);
-  node().Send(*session, protocol::FailedSend{contents.request_id, contents.key, error});
+  ledger_.OnFailed(process_.id(), to, header);
+  node().requests.Send(*session, protocol::FailedSend{header.request_id, header.key, error});
 }
 
-void Worker::Post(const std::map<PeerId, std::uint64_t>& epochs, const protocol::Parcel& parcel,
+void Worker::SendStaged(const std::map<PeerId, std::uint64_t>& epochs, const protocol::StagedMessage& staged,
                   Duration ttl, bool accepted) {
-  const protocol::MessageHeader& contents = *parcel.contents;
+  const protocol::MessageHeader& header = *staged.header;
   for (const auto& [peer, epoch] : epochs) {
-    Session* session = node().Find(peer, epoch);
+    Session* session = node().sessions.Find(peer, epoch);
     if (session == nullptr) continue;
-    if (process_.Usable(peer) == nullptr || node().Cancellation(contents.request_id)) {
-      session->credit().Refund(contents.Cost());
-      if (accepted) Fail(peer, contents, PeerLost("it was given up while being staged"));
+    if (process_.Usable(peer) == nullptr || node().requests.Cancellation(header.request_id)) {
+      session->outbox().credit().Refund(header.Cost());
+      if (accepted) Fail(peer, header, PeerLost("it was given up while being staged"));
       continue;
     }
-    protocol::Post post = process_.Address(peer, parcel, epochs.size() == 1);
-    world_.Trace("{} sends message {} of request '{}' to {}: {} bytes{}", process_.id(),
-                 contents.key, contents.request_id, peer, parcel.payload.size,
-                 post.loan ? ", lent" : "");
-    post.ttl = ttl;
-    post.on_outcome = ledger_.OnSent(process_.id(), peer, post);
-    ledger_.OnPosted(process_.id(), node().Send(*session, std::move(post)));
-    if (world_.Percent(20)) session->RequestAck();
+    protocol::OutboundMessage message = process_.Prepare(peer, staged, epochs.size() == 1);
+    message.ttl = ttl;
+    SendDescriptor(*session, std::move(message));
   }
+}
+
+void Worker::SendDescriptor(Session& session, protocol::OutboundMessage message) {
+  const protocol::MessageHeader& header = *message.header;
+  world_.Trace("{} sends message {} of request '{}' to {}: {} bytes, {}", process_.id(), header.key,
+               header.request_id, session.id(), header.layout.end(), message.offer->channel());
+  message.on_outcome = ledger_.OnSent(process_.id(), session.id(), message);
+  ledger_.OnPosted(process_.id(), node().requests.Send(session, std::move(message)));
+  if (world_.Percent(20)) session.RequestAck();
 }
 
 void Worker::Receive() {
@@ -107,26 +147,26 @@ void Worker::Receive() {
 }
 
 bool Worker::Take(const protocol::Filter& filter) {
-  auto letter = node().Take(filter);
-  if (letter && !letter->gap && world_.Percent(10)) {
+  auto message = node().receive_queue.Take(filter);
+  if (message && !message->gap && world_.Percent(10)) {
     world_.Count("receive interrupted");
-    node().PutBack(std::move(*letter));
-    letter = node().Take(filter);
+    node().receive_queue.PutBack(std::move(*message));
+    message = node().receive_queue.Take(filter);
   }
-  if (!letter) return false;
-  world_.Trace("{} takes {} from {} {}", process_.id(), letter->parcel.contents->Describe(),
-               letter->sender->instance, letter->gap ? letter->gap->what() : "");
-  ledger_.OnTaken(process_.id(), *letter);
-  if (!letter->gap) Hold(*letter);
+  if (!message) return false;
+  world_.Trace("{} takes {} from {} {}", process_.id(), message->header->Describe(),
+               message->sender->instance, message->gap ? message->gap->what() : "");
+  ledger_.OnTaken(process_.id(), *message);
+  if (!message->gap) Hold(*message);
   return true;
 }
 
 // Whatever may be written to is, so that any other reader of it would notice.
-void Worker::Hold(const protocol::InboundMessage& letter) {
-  View view{letter.parcel.payload, TagOf(*letter.parcel.contents)};
+void Worker::Hold(const protocol::InboundMessage& message) {
+  View view{message.payload, TagOf(*message.header)};
   world_.Require(Shows(view.payload, view.tag), "promise 1: payload {} changed in the inbox of {}",
                  view.tag, process_.id());
-  if (letter.writable) Paint(view.payload, view.tag = ++board_.last_tag);
+  if (message.writable) Paint(view.payload, view.tag = ++board_.last_tag);
   views_.push_back(std::move(view));
 }
 
@@ -142,13 +182,13 @@ void Worker::ReleaseView() {
 void Worker::Cancel() {
   const std::string& request_id = world_.Pick(kRequests);
   world_.Trace("{} cancels '{}'", process_.id(), request_id);
-  node().Cancel(request_id);
+  node().coordinator.Cancel(request_id);
 }
 
 void Worker::Discard() {
   const std::string& request_id = world_.Pick(kRequests);
   world_.Trace("{} discards '{}'", process_.id(), request_id);
-  if (node().Discard(request_id) != 0) world_.Count("discarded");
+  if (node().receive_queue.Discard(request_id) != 0) world_.Count("discarded");
   ledger_.OnUnwanted(process_.id(), request_id);
 }
 

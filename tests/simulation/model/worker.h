@@ -24,6 +24,7 @@ struct Board {
     std::set<PeerId> readers;
   };
 
+  bool is_stormy = true;  // Sends may be interrupted.
   std::uint64_t last_tag = 0;
   std::vector<Ticket> tickets;
 };
@@ -36,7 +37,7 @@ class Worker {
 
   Process& process() { return process_; }
 
-  // Takes credit from those of `to` that have it, and posts after a while. A send that is
+  // Takes credit from those of `to` that have it, and sends after a while. A send that is
   // non-blocking, or that some receiver can take, is accepted, and the others are owed a gap.
   void Send(const std::vector<PeerId>& to, const std::string& request_id, Duration ttl);
   void Receive();
@@ -55,33 +56,37 @@ class Worker {
   void Tidy();
   // The keys that calls are waiting for, with their owners.
   std::set<std::pair<PeerId, std::string>> WantedKeys() const;
+  bool is_staging() const { return provisional_sends_ != 0; }
   bool has_calls() const { return !calls_.empty(); }
 
  private:
   struct View {
-    Payload payload;
+    Region payload;
     std::uint64_t tag = 0;
   };
   struct PendingCall {
     PeerId owner = 0;
-    protocol::Ask ask;
+    protocol::TicketRequest request;
   };
 
   protocol::Node& node() { return process_.node(); }
-  std::shared_ptr<protocol::MessageHeader> NewContents(const std::string& request_id);
-  Payload Stage(const protocol::MessageHeader& contents);
-  void Post(const std::map<PeerId, std::uint64_t>& epochs, const protocol::Parcel& parcel,
+  std::shared_ptr<protocol::MessageHeader> NewHeader(const std::string& request_id);
+  Region Stage(const protocol::MessageHeader& header);
+  void SendProvisionally(PeerId to, std::shared_ptr<protocol::MessageHeader> header, Duration ttl, bool accepted);
+  void SendDescriptor(protocol::Session& session, protocol::OutboundMessage message);
+  void SendStaged(const std::map<PeerId, std::uint64_t>& epochs, const protocol::StagedMessage& staged,
             Duration ttl, bool accepted);
-  void Fail(PeerId to, const protocol::MessageHeader& contents, const Error& error);
+  void Fail(PeerId to, const protocol::MessageHeader& header, const Error& error);
   bool Take(const protocol::Filter& filter);
   bool TakeAnswer(std::uint64_t call);
-  void CheckAnswer(const PendingCall& call, const protocol::MessageHeader& contents);
-  void Hold(const protocol::InboundMessage& letter);
+  void CheckAnswer(const PendingCall& call, const protocol::MessageHeader& header);
+  void Hold(const protocol::InboundMessage& message);
 
   World& world_;
   Ledger& ledger_;
   Board& board_;
   Process process_;
+  int provisional_sends_ = 0;
   std::vector<View> views_;
   std::map<std::uint64_t, PendingCall> calls_;
 };

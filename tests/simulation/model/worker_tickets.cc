@@ -8,45 +8,45 @@
 
 namespace tensorferry::simulation {
 
-using protocol::Ask;
+using protocol::TicketRequest;
 
 void Worker::Put(const std::optional<std::string>& key) {
   const std::string& request_id = world_.Pick(kRequests);
-  if (node().Cancellation(request_id)) return;
-  const auto contents = NewContents(request_id);
-  contents->key = key.value_or("");
+  if (node().requests.Cancellation(request_id)) return;
+  const auto header = NewHeader(request_id);
+  header->key = key.value_or("");
   protocol::Tickets::Terms terms{.keyed = key.has_value(), .ttl = world_.UpTo(2 * kPeerTimeout)};
   if (world_.Percent(80)) terms.readers = 1 + world_.Below(2);
   try {
     const std::uint64_t id =
-        node().tickets().Put({contents, Stage(*contents)}, terms, node().now());
-    world_.Trace("{} puts payload {} as ticket {} with key '{}'", process_.id(), contents->meta, id,
-                 contents->key);
-    board_.tickets.push_back({process_.id(), id, TagOf(*contents), terms.readers == 1U});
+        node().tickets.Put({header, Stage(*header)}, terms, world_.now());
+    world_.Trace("{} puts payload {} as ticket {} with key '{}'", process_.id(), header->meta, id,
+                 header->key);
+    board_.tickets.push_back({process_.id(), id, TagOf(*header), terms.readers == 1U});
   } catch (const InvalidArgument&) {
     world_.Count("key in use");
   }
 }
 
 void Worker::Call(PeerId owner) {
-  Ask ask;
+  TicketRequest request;
   if (board_.tickets.empty() || world_.Percent(30)) {
-    ask.key = world_.Pick(kKeys);
+    request.key = world_.Pick(kKeys);
   } else {
     // The newest tickets are the likeliest to be alive.
     const auto age = world_.Below(std::min<std::size_t>(board_.tickets.size(), 3));
     const Board::Ticket& ticket = board_.tickets[board_.tickets.size() - 1 - age];
     owner = ticket.owner;
-    ask.ticket = ticket.id;
-    if (world_.Percent(20)) ask.verb = world_.Percent(50) ? Ask::Verb::kRenew : Ask::Verb::kDrop;
+    request.ticket = ticket.id;
+    if (world_.Percent(20)) request.verb = world_.Percent(50) ? TicketRequest::Verb::kRenew : TicketRequest::Verb::kDrop;
   }
-  if (ask.verb == Ask::Verb::kGet && world_.Percent(20)) ask.select = {{"t", 1, 4000}};
+  if (request.verb == TicketRequest::Verb::kGet && world_.Percent(20)) request.select = {{"t", 1, 4000}};
   protocol::Session* session = process_.Usable(owner);
   if (session == nullptr) return;
-  const std::uint64_t call = node().Call(*session, ask);
+  const std::uint64_t call = node().ticket_calls.Start(*session, request);
   world_.Trace("{} makes call {} to {}: verb {}, ticket {}, key '{}'", process_.id(), call, owner,
-               static_cast<int>(ask.verb), ask.ticket, ask.key);
-  calls_[call] = {owner, std::move(ask)};
+               static_cast<int>(request.verb), request.ticket, request.key);
+  calls_[call] = {owner, std::move(request)};
 }
 
 void Worker::EndCall() {
@@ -56,48 +56,48 @@ void Worker::EndCall() {
     if (world_.Percent(70)) return;
     world_.Trace("{} abandons call {}", process_.id(), call->first);
     world_.Count("call abandoned");
-    node().Abandon(call->first);
+    node().ticket_calls.Abandon(call->first);
   }
   calls_.erase(call);
 }
 
 bool Worker::TakeAnswer(std::uint64_t call) {
-  const auto answer = node().TakeAnswer(call);
+  const auto answer = node().ticket_calls.TakeAnswer(call);
   if (!answer) return false;
   world_.Trace("{} has the answer to call {} {}", process_.id(), call,
                answer->gap ? answer->gap->what() : "");
   if (answer->gap) return true;
   const PendingCall& pending = calls_.at(call);
-  const bool has_tensors = answer->parcel.contents != nullptr;
-  world_.Require(has_tensors == (pending.ask.verb == Ask::Verb::kGet),
+  const bool has_tensors = answer->header != nullptr;
+  world_.Require(has_tensors == (pending.request.verb == TicketRequest::Verb::kGet),
                  "promise 1: call {} of {} has the wrong kind of answer", call, process_.id());
   if (has_tensors) {
-    CheckAnswer(pending, *answer->parcel.contents);
+    CheckAnswer(pending, *answer->header);
     Hold(*answer);
   }
   return true;
 }
 
-void Worker::CheckAnswer(const PendingCall& call, const protocol::MessageHeader& contents) {
-  world_.Count(call.ask.select.empty() ? "ticket read" : "part of a ticket read");
+void Worker::CheckAnswer(const PendingCall& call, const protocol::MessageHeader& header) {
+  world_.Count(call.request.select.empty() ? "ticket read" : "part of a ticket read");
   const auto ticket =
       std::find_if(board_.tickets.begin(), board_.tickets.end(),
-                   [&](const Board::Ticket& one) { return one.tag == TagOf(contents); });
+                   [&](const Board::Ticket& one) { return one.tag == TagOf(header); });
   const bool asked_for =
       ticket != board_.tickets.end() && ticket->owner == call.owner &&
-      (call.ask.ticket == 0 ? contents.key == call.ask.key : ticket->id == call.ask.ticket);
+      (call.request.ticket == 0 ? header.key == call.request.key : ticket->id == call.request.ticket);
   world_.Require(asked_for, "promise 1: {} got payload {} in answer to a get of another",
-                 process_.id(), contents.meta);
+                 process_.id(), header.meta);
   if (!asked_for) return;
   ticket->readers.insert(process_.id());
   world_.Require(!ticket->single_reader || ticket->readers.size() == 1,
-                 "two readers have payload {}, which was put for one", contents.meta);
+                 "two readers have payload {}, which was put for one", header.meta);
 }
 
 std::set<std::pair<PeerId, std::string>> Worker::WantedKeys() const {
   std::set<std::pair<PeerId, std::string>> wanted;
   for (const auto& [id, call] : calls_) {
-    if (call.ask.ticket == 0) wanted.emplace(call.owner, call.ask.key);
+    if (call.request.ticket == 0) wanted.emplace(call.owner, call.request.key);
   }
   return wanted;
 }

@@ -75,7 +75,7 @@ class World {
 };
 
 // Gives times of arrival that keep the order of departure.
-class Lane {
+class OrderedDelay {
  public:
   Time Next(World& world, Duration longest_delay) {
     return last_ = std::max(last_, world.now() + world.UpTo(longest_delay));

@@ -148,7 +148,7 @@ TEST_F(PinningTest, TheLimitIsNotBlamedForAnUnmappedRange) {
     const Warnings warnings;
     const Pages pages = MapPages(4);
     ::munmap(Slice(pages, 2, 3).data(), PageSize());
-    const Pin pin({.range = pages});
+    const PinnedRange pin({.range = pages});
     EXPECT_FALSE(pin.locked());
     EXPECT_EQ(LockedBytes(), 0U);
     EXPECT_EQ(warnings.Count({"ENOMEM"}), 1);
@@ -230,9 +230,9 @@ TEST_F(PinningTest, OverlappingRangesPinExactlyTheirUnion) {
       EXPECT_EQ(PinStats().cuda_registered_bytes, count * PageSize());
       EXPECT_EQ(PinStats().pinned_bytes_by_owner.at("user"), count * PageSize());
     };
-    std::optional<Pin> left(PinRequest{.range = Slice(pages, 0, 6), .read_only = true});
-    std::optional<Pin> right(PinRequest{.range = Slice(pages, 4, 8)});
-    std::optional<Pin> unaligned(PinRequest{.range = pages.subspan(2 * PageSize() - 1, 2)});
+    std::optional<PinnedRange> left(PinRequest{.range = Slice(pages, 0, 6), .read_only = true});
+    std::optional<PinnedRange> right(PinRequest{.range = Slice(pages, 4, 8)});
+    std::optional<PinnedRange> unaligned(PinRequest{.range = pages.subspan(2 * PageSize() - 1, 2)});
     EXPECT_TRUE(right->locked() && right->registered());
     EXPECT_FALSE(driver.registered.at(Slice(pages, 4, 5).data()).read_only);
     EXPECT_EQ(Registered(Slice(pages, 5, 6).data()).size(), PageSize());
@@ -241,7 +241,7 @@ TEST_F(PinningTest, OverlappingRangesPinExactlyTheirUnion) {
     expect_pinned(6);
 
     driver.accept = [calls = 0]() mutable { return ++calls == 1; };
-    std::optional<Pin> refused(PinRequest{.range = pages});
+    std::optional<PinnedRange> refused(PinRequest{.range = pages});
     EXPECT_FALSE(refused->locked() || refused->registered());
     EXPECT_TRUE(Mentions(refused->refusal(), {"REFUSED"}));
     expect_pinned(6);
@@ -257,7 +257,7 @@ TEST_F(PinningTest, ReadOnlyPagesAreFaultedInByReading) {
   InChild([&] {
     driver.Install();
     const Pages pages = MapPages(8, PROT_READ);
-    const Pin pin({.range = pages, .read_only = true});
+    const PinnedRange pin({.range = pages, .read_only = true});
     EXPECT_TRUE(pin.locked() && pin.registered() && AllResident(pages));
     EXPECT_TRUE(driver.registered.at(pages.data()).read_only);
   });
@@ -280,7 +280,7 @@ TEST_F(PinningTest, PinningARetiredPeersSegmentDoesNotFillItAgain) {
   const auto slot = stager.Put(2 * kMiB);
   const auto peers = AsPeer(*slot);
   slot->segment->Discard();
-  const Pin pin({.range = {peers->data(), peers->size()}, .owner = Owner::kPeer});
+  const PinnedRange pin({.range = {peers->data(), peers->size()}, .owner = Owner::kPeer});
   EXPECT_FALSE(AllResident({peers->data(), PageSize()}));
 }
 

@@ -19,7 +19,7 @@ constexpr std::uint64_t kMost = std::numeric_limits<std::uint64_t>::max();
 
 std::string LongName() { return std::string(kMaxNameBytes + 1, 'n'); }
 
-void DecodeAny(pb::Post& post) { DecodeContents(post); }
+void DecodeAny(pb::MessageDescriptor& descriptor) { DecodeHeader(descriptor); }
 void DecodeAny(const auto& message) { Decode(message); }
 
 // Whether a sound message is taken, and is refused once `spoil` has been at it.
@@ -35,8 +35,8 @@ template <typename Message, typename Refusal = Corrupt>
 
 TEST(Codec, RefusesAMalformedTable) {
   const auto refuses = [](std::string_view why, void (*spoil)(pb::Tensors&)) {
-    return Refuses<pb::Post>(SamplePost(), why,
-                             [&](pb::Post& post) { spoil(*post.mutable_tensors()); });
+    return Refuses<pb::MessageDescriptor>(SampleMessage(), why,
+                             [&](pb::MessageDescriptor& descriptor) { spoil(*descriptor.mutable_tensors()); });
   };
   EXPECT_TRUE(refuses("differ in length", [](auto& t) { t.add_dtypes(1); }));
   EXPECT_TRUE(refuses("differ in length", [](auto& t) { t.clear_offsets(); }));
@@ -53,26 +53,24 @@ TEST(Codec, RefusesAMalformedTable) {
   EXPECT_TRUE(refuses("65537", [](auto& t) { t.mutable_dtypes()->Resize(kMaxTensors + 1, 1); }));
 }
 
-TEST(Codec, RefusesAPostThatContradictsItselfOrALimit) {
-  const auto refuses = [](std::string_view why, void (*spoil)(pb::Post&)) {
-    return Refuses<pb::Post>(SamplePost(), why, spoil);
+TEST(Codec, RefusesADescriptorThatContradictsItselfOrALimit) {
+  const auto refuses = [](std::string_view why, void (*spoil)(pb::MessageDescriptor&)) {
+    return Refuses<pb::MessageDescriptor>(SampleMessage(), why, spoil);
   };
   EXPECT_TRUE(refuses("request_id", [](auto& p) { p.set_request_id(LongName()); }));
   EXPECT_TRUE(refuses("key", [](auto& p) { p.set_key(LongName()); }));
   EXPECT_TRUE(refuses("meta", [](auto& p) { p.mutable_meta()->resize(kMaxMetaBytes + 1); }));
   EXPECT_TRUE(refuses("its size", [](auto& p) { p.set_size(4); }));
-  EXPECT_TRUE(refuses("embedded", [](auto& p) { p.set_embedded("four"); }));
-  EXPECT_TRUE(refuses("embedded", [](auto& p) { p.mutable_loan(); }));
   EXPECT_TRUE(refuses("credit", [](auto& p) { p.set_cost(5); }));
   EXPECT_TRUE(refuses("credit", [](auto& p) { p.set_cost(kMost); }));
 }
 
-TEST(Codec, RefusesAMalformedAsk) {
-  const auto refuses = [](std::string_view why, void (*spoil)(pb::Ask&)) {
-    return Refuses<pb::Ask>(SampleAsk(), why, spoil);
+TEST(Codec, RefusesAMalformedTicketRequest) {
+  const auto refuses = [](std::string_view why, void (*spoil)(pb::TicketRequest&)) {
+    return Refuses<pb::TicketRequest>(SampleRequest(), why, spoil);
   };
   EXPECT_TRUE(refuses("verb", [](auto& a) { a.clear_verb(); }));
-  EXPECT_TRUE(refuses("verb", [](auto& a) { a.set_verb(static_cast<pb::Ask::Verb>(5)); }));
+  EXPECT_TRUE(refuses("verb", [](auto& a) { a.set_verb(static_cast<pb::TicketRequest::Verb>(5)); }));
   EXPECT_TRUE(refuses("key", [](auto& a) { a.set_key(LongName()); }));
   EXPECT_TRUE(refuses("selection", [](auto& a) { a.add_bounds(0); }));
   EXPECT_TRUE(refuses("too short", [](auto& a) { a.mutable_select()->set_sizes(0, 2); }));
@@ -89,6 +87,8 @@ TEST(Codec, RefusesAMalformedHello) {
   EXPECT_TRUE(refuses("too long", [](auto& h) { h.set_name(LongName()); }));
   EXPECT_TRUE(refuses("too long", [](auto& h) { h.set_group(LongName()); }));
   EXPECT_TRUE(refuses("too long", [](auto& h) { h.mutable_address()->resize(9 * kKiB); }));
+  EXPECT_TRUE(refuses("channels", [](auto& h) { h.clear_advertisements(); }));
+  EXPECT_TRUE(refuses("too short", [](auto& h) { h.mutable_channels()->set_sizes(0, 2); }));
 }
 
 TEST(Codec, RefusesHellosAndTicketsOfOtherVersions) {

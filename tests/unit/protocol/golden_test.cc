@@ -30,8 +30,8 @@ TEST(Version2, Hello) {
   Encode(SampleProfile(), *frame.mutable_hello());
   frame.mutable_hello()->set_bulk(true);
   ExpectBytes(frame,
-              "422c 0802 1002 190807060504030201 22016e 2a0167 320b6c6f63616c3a2f2f672f6e "
-              "38ac02 4005 4801 50e807 5801");
+              "4243 0802 1002 190807060504030201 22016e 2a0167 320b6c6f63616c3a2f2f672f6e "
+              "38ac02 4005 4801 50e807 5801 6a09 0a0163 120401000000 720a 0a026164 120402000000");
 }
 
 TEST(Version2, EpochsAndStatus) {
@@ -41,7 +41,7 @@ TEST(Version2, EpochsAndStatus) {
   pb::Status& status = *frame.mutable_status();
   status.set_sent(3);
   status.set_received(4);
-  status.set_settled(5);
+  status.set_acknowledged(5);
   status.set_last_refusal(6);
   status.set_freed_bytes(7);
   status.set_freed_messages(8);
@@ -52,36 +52,58 @@ TEST(Version2, EpochsAndStatus) {
 
 TEST(Version2, FramesOutsideTheStream) {
   pb::Frame frame;
-  frame.mutable_pull()->set_seq(1);
-  frame.mutable_pull()->set_offset(2);
-  frame.mutable_pull()->set_size(3);
-  ExpectBytes(frame, "2a06 0801 1002 1803");
-  frame.mutable_chunk()->set_seq(1);
-  frame.mutable_chunk()->set_offset(2);
-  ExpectBytes(frame, "3204 0801 1002");
+  frame.mutable_channel()->set_channel("c");
+  frame.mutable_channel()->set_seq(1);
+  frame.mutable_channel()->set_body("b");
+  frame.mutable_channel()->set_has_bytes(true);
+  ExpectBytes(frame, "2a0a 0a0163 1001 1a0162 2001");
   frame.mutable_bye()->set_last_message(1);
-  frame.mutable_bye()->set_last_late_verdict(2);
+  frame.mutable_bye()->set_last_late_rejection(2);
   ExpectBytes(frame, "3a04 0801 1002");
-  frame.mutable_stranger();
+  frame.mutable_hello_required();
   ExpectBytes(frame, "4a00");
 }
 
-TEST(Version2, Post) {
+TEST(Version2, MessageDescriptor) {
   const std::string head =
       "0a0172 12016b 1a016d "
       "2243 0a0f 0a03616263 12080100000002000000 1208 04100100 11040200 1a020200 "
       "2210 0100000000000000 0200000000000000 2a10 0000000000000000 0400000000000000 2805 ";
-  const std::string tail = " 4006 4807 5003 590900000000000000";
-  Post post = SamplePost();
+  const std::string tail = "320163 3a056279746573 4006 4807 5003 590900000000000000 6802";
   pb::Frame frame;
   frame.mutable_entry()->set_seq(1);
-  Encode(post, *frame.mutable_entry()->mutable_post());
-  ExpectBytes(frame, "226a 0801 1266 " + head + "3a056279746573" + tail);
+  Encode(SampleMessage(), *frame.mutable_entry()->mutable_message());
+  ExpectBytes(frame, "226f 0801 126b " + head + tail);
+}
 
-  post.loan = {1, 2, 3, true};
-  pb::Post lent;
-  Encode(post, lent);
-  ExpectBytes(lent, head + "3208 0801 1002 1803 2001" + tail);
+TEST(Version2, EntriesAboutOffers) {
+  pb::Entry entry;
+  entry.mutable_provisional_offer()->set_request_id("r");
+  entry.mutable_provisional_offer()->set_size(2);
+  entry.mutable_provisional_offer()->set_channel("c");
+  entry.mutable_provisional_offer()->set_offer("o");
+  ExpectBytes(entry, "420b 0a0172 1002 1a0163 22016f");
+  entry.set_retract(1);
+  ExpectBytes(entry, "4801");
+  entry.set_revoke_through(1);
+  ExpectBytes(entry, "5001");
+  entry.set_confirm_request(1);
+  ExpectBytes(entry, "5801");
+  entry.set_confirm(1);
+  ExpectBytes(entry, "6001");
+}
+
+TEST(Version2, BodiesOfTheBuiltInChannels) {
+  pb::ChunkRange range;
+  range.set_offset(2);
+  range.set_size(3);
+  ExpectBytes(range, "0802 1003");
+  pb::Loan loan;
+  loan.set_id(1);
+  loan.set_segment(2);
+  loan.set_offset(3);
+  loan.set_exclusive(true);
+  ExpectBytes(loan, "0801 1002 1803 2001");
 }
 
 TEST(Version2, OtherEntries) {
@@ -93,18 +115,18 @@ TEST(Version2, OtherEntries) {
   Encode(Expired("e"), *entry.mutable_withdrawn()->mutable_failure());
   entry.mutable_withdrawn()->set_many(true);
   ExpectBytes(entry, "1a13 0a0172 12016b 1801 2002 2a05 0806 120165 3001");
-  entry.mutable_verdict()->set_seq(1);
-  Encode(Expired("e"), *entry.mutable_verdict()->mutable_failure());
-  entry.mutable_verdict()->set_was_delivered(true);
+  entry.mutable_rejection()->set_seq(1);
+  Encode(Expired("e"), *entry.mutable_rejection()->mutable_failure());
+  entry.mutable_rejection()->set_was_delivered(true);
   ExpectBytes(entry, "220b 0801 1205 0806 120165 1801");
   entry.mutable_cancel()->set_request_id("r");
   ExpectBytes(entry, "2a03 0a0172");
-  Encode(SampleAsk(), *entry.mutable_ask());
+  Encode(SampleRequest(), *entry.mutable_ticket_request());
   ExpectBytes(entry,
               "3228 0803 1001 1804 22016b 2800 3209 0a0161 120401000000 "
               "3a10 0100000000000000 0000000000000080");
-  entry.mutable_answer()->set_call(1);
-  Encode(Cancelled("c"), *entry.mutable_answer()->mutable_failure());
+  entry.mutable_ticket_reply()->set_call(1);
+  Encode(Cancelled("c"), *entry.mutable_ticket_reply()->mutable_failure());
   ExpectBytes(entry, "3a09 0801 1205 0807 120163");
 }
 

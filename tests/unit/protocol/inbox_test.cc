@@ -14,14 +14,14 @@ constexpr Duration kTtl = std::chrono::seconds(1);
 InboundMessage Message(const std::string& sender, const std::string& request_id,
                        Duration ttl = kTtl) {
   return {.sender = std::make_shared<Peer>(Peer{.name = sender}),
-          .parcel = {std::make_shared<MessageHeader>(MessageHeader{.request_id = request_id})},
+          .header = std::make_shared<MessageHeader>(MessageHeader{.request_id = request_id}),
           .ttl = ttl};
 }
 
 InboundMessage Gap(const std::string& sender, const std::string& request_id) {
-  InboundMessage letter = Message(sender, request_id);
-  letter.gap = PeerLost("lost");
-  return letter;
+  InboundMessage message = Message(sender, request_id);
+  message.gap = PeerLost("lost");
+  return message;
 }
 
 void AddGaps(Inbox& inbox, std::size_t count) {
@@ -29,8 +29,8 @@ void AddGaps(Inbox& inbox, std::size_t count) {
   for (std::size_t i = 0; i < count; ++i) inbox.Add(gap, Time());
 }
 
-std::string GapText(const std::optional<InboundMessage>& letter) {
-  return letter && letter->gap ? letter->gap->what() : "no gap";
+std::string GapText(const std::optional<InboundMessage>& message) {
+  return message && message->gap ? message->gap->what() : "no gap";
 }
 
 TEST(Inbox, KeepsEveryGapUpToItsBound) {
@@ -48,7 +48,7 @@ TEST(Inbox, PastTheBoundMergesEachSendersOldestGapsAheadOfItsMessages) {
 
   EXPECT_THAT(GapText(inbox.Take({.sender_name = "a"})), HasSubstr("3 messages from 'a'"));
   EXPECT_THAT(GapText(inbox.Take({})), HasSubstr("2 messages from 'b'"));
-  EXPECT_EQ(inbox.Take({})->parcel.contents->request_id, "kept");
+  EXPECT_EQ(inbox.Take({})->header->request_id, "kept");
   EXPECT_EQ(inbox.TakeRequest("later").size(), Inbox::kMaxGaps);
   EXPECT_TRUE(inbox.empty());
 }
@@ -74,7 +74,7 @@ TEST(Inbox, BoundsTheMergedGapsOfManySenders) {
 TEST(Inbox, AMergedGapIsStillFoundOnceByItsRequestOrKey) {
   Inbox inbox;
   InboundMessage gap = Gap("a", "r");
-  gap.parcel.contents =
+  gap.header =
       std::make_shared<MessageHeader>(MessageHeader{.request_id = "r", .key = "k"});
   inbox.Add(gap, Time());
   inbox.Add(Message("a", "r"), Time());
@@ -104,7 +104,7 @@ TEST(Inbox, ExpiryLeavesAGapInPlaceAndCanTipItPastTheBound) {
   AddGaps(inbox, Inbox::kMaxGaps);
   inbox.Add(Message("a", "r", 2 * kTtl), Time());
   inbox.Add(Message("a", "r"), Time());
-  inbox.Expire(Time() + kTtl, [](InboundMessage& letter) { letter.BecomeGap(Expired("expired")); });
+  inbox.Expire(Time() + kTtl, [](InboundMessage& message) { message.BecomeGap(Expired("expired")); });
 
   EXPECT_EQ(inbox.messages(), 1U);
   EXPECT_EQ(inbox.next_expiry(), Time() + 2 * kTtl);

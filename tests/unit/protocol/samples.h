@@ -1,10 +1,10 @@
 #pragma once
 
 #include <array>
-#include <cstring>
 #include <memory>
 
 #include "protocol/messages.h"
+#include "support/text_offer.h"
 
 // Values with every field set. Their bytes are pinned, so they must not change.
 namespace tensorferry::protocol {
@@ -14,18 +14,21 @@ inline Profile SampleProfile() {
           .inbox_max = 300,
           .paths = PathSet().With(Path::kShm).With(Path::kInline),
           .checksum = true,
-          .peer_timeout = Duration(1000)};
+          .peer_timeout = Duration(1000),
+.channels = {{"c", "ad"}}};
 }
 
-inline Post SamplePost() {
-  auto contents = std::make_shared<MessageHeader>(MessageHeader{"r", "k", "m", Layout(2), 9});
-  contents->layout.Add("a", kBFloat16, std::array<std::int64_t, 2>{1, 2});
-  contents->layout.Add("bc", kFloat4E2M1FNx2, {}, 4);
-  const Payload payload = Payload::OnHeap(5);
-  std::memcpy(payload.data, "bytes", payload.size);
-  return {.parcel = {contents, payload}, .ttl = Duration(7), .call = 3};
+inline OutboundMessage SampleMessage() {
+  auto header = std::make_shared<MessageHeader>(MessageHeader{"r", "k", "m", Layout(2), 9});
+  header->layout.Add("a", kBFloat16, std::array<std::int64_t, 2>{1, 2});
+  header->layout.Add("bc", kFloat4E2M1FNx2, {}, 4);
+  return {.header = header,
+          .offer = std::make_shared<testing::TextOffer>("c", "bytes"),
+          .ttl = Duration(7),
+          .call = 3,
+          .commits = 2};
 }
 
-inline Ask SampleAsk() { return {Ask::Verb::kGet, 3, 4, "k", Duration(0), {{"a", 1}}}; }
+inline TicketRequest SampleRequest() { return {TicketRequest::Verb::kGet, 3, 4, "k", Duration(0), {{"a", 1}}}; }
 
 }  // namespace tensorferry::protocol

@@ -1,0 +1,109 @@
+#include "channel/fetcher.h"
+
+#include <algorithm>
+
+namespace tensorferry::channel {
+
+std::optional<Route::Choice> Fetcher::FallbackFor(const Channel& failed,
+                                                  const ReceivedOffer& offer) const {
+  const auto route = routes_.find(offer.id.peer);
+  if (route == routes_.end()) return std::nullopt;
+  const std::vector<Channel*>& ranked = route->second.channels;
+  const auto place = std::ranges::find(ranked, &failed);
+  for (auto next = place == ranked.end() ? ranked.begin() : place + 1; next != ranked.end(); ++next) {
+    Channel& channel = **next;
+    if (!channel.traits().fetches_any_offer) continue;
+    const Path path = channel.Open({offer.id, channel.traits().name, {}, offer.size}).path;
+    if (self_.paths.Has(path)) return Route::Choice{&channel, path};
+  }
+  return std::nullopt;
+}
+
+void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, std::shared_ptr<void> hold) {
+  const OfferId id = offer.id;
+  const bool is_own = choice.channel->traits().name == offer.channel;
+  fetches_[id] = {choice, std::string(is_own ? offer.descriptor : ""), offer.size,
+                  std::string(offer.request_id), std::move(hold)};
+  environment_.FindRoom({.from = id.peer,
+                         .size = offer.size,
+                         .request_id = std::string(offer.request_id),
+                         .is_wanted = [this, id] { return fetches_.contains(id); },
+                         .done =
+                             [this, id](Region room, std::optional<Error> failure) {
+                               OnRoom(id, std::move(room), std::move(failure));
+                             }});
+}
+
+void Fetcher::OnRoom(const OfferId& id, Region room, std::optional<Error> failure) {
+  const auto found = fetches_.find(id);
+  if (found == fetches_.end()) return;
+  if (failure) {
+    // A Timeout would tell the sender that nothing was sent, and Recv's caller to try again.
+    finished_.emplace_back(id, Exhausted(failure->what()));
+    return;
+  }
+  found->second.target = std::move(room);
+  found->second.state = State::kFetching;
+  StartChannel(id, found->second);
+}
+
+void Fetcher::StartChannel(const OfferId& id, Fetch& fetch) {
+  fetch.in_channel = true;
+  try {
+    fetch.choice.channel->Fetch(fetch.Offer(id), {&fetch.target, 1});
+  } catch (const std::exception& error) {
+    Finish(id, Exhausted(error.what()));
+  }
+}
+
+void Fetcher::Abort(const OfferId& id) {
+  const auto found = fetches_.find(id);
+  if (found == fetches_.end()) return;
+  Fetch& fetch = found->second;
+  if (!fetch.in_channel) return static_cast<void>(fetches_.erase(found));
+  // The target is reused only after the channel says that its last write has ended.
+  if (std::exchange(fetch.state, State::kAborting) != State::kAborting)
+    fetch.choice.channel->Abort(id);
+}
+
+void Fetcher::Finish(const OfferId& id, std::optional<Error> failure) {
+  const auto found = fetches_.find(id);
+  if (found != fetches_.end() && std::exchange(found->second.in_channel, false))
+    finished_.emplace_back(id, std::move(failure));
+}
+
+bool Fetcher::FallBack(const OfferId& id, Fetch& fetch) {
+  const Channel& failed = *fetch.choice.channel;
+  const auto next = FallbackFor(failed, fetch.Offer(id));
+  if (!next) return false;
+  environment_.CountFallback(std::string(failed.traits().name) + "_failed", 1);
+  fetch.choice = *next;
+  fetch.descriptor.clear();
+  StartChannel(id, fetch);
+  return true;
+}
+
+bool Fetcher::Advance(const protocol::SessionTable& sessions) {
+  if (finished_.empty()) return false;
+  for (auto& [id, failure] : std::exchange(finished_, {})) {
+    const auto found = fetches_.find(id);
+    if (found == fetches_.end()) continue;
+    Fetch& fetch = found->second;
+    if (failure && fetch.state == State::kFetching && FallBack(id, fetch)) continue;
+    const bool is_wanted = fetch.state != State::kAborting;
+    protocol::FetchResult result{std::move(fetch.target), fetch.choice.path,
+                                 fetch.choice.channel->traits().needs_confirmation,
+                                 std::move(failure)};
+    fetches_.erase(found);
+    protocol::Session* session = sessions.Find(id.peer, id.epoch);
+    if (is_wanted && session != nullptr) session->OnFetched(id.seq, std::move(result));
+  }
+  return true;
+}
+
+void Fetcher::Clear() {
+  fetches_.clear();
+  finished_.clear();
+}
+
+}  // namespace tensorferry::channel

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "channel/environment.h"
+#include "channel/route.h"
+#include "protocol/session/session_table.h"
+
+namespace tensorferry::channel {
+
+// The payloads that are on their way into this endpoint's memory. It finds each its target, falls
+// to the next channel after a failure, and holds the target until the channel has stopped writing.
+class Fetcher {
+ public:
+  using Routes = std::map<PeerId, Route>;
+
+  Fetcher(const Profile& self, const Routes& routes, Environment& environment)
+      : self_(self), routes_(routes), environment_(environment) {}
+
+  // The first channel after `failed` that can stand in for it.
+  std::optional<Route::Choice> FallbackFor(const Channel& failed, const ReceivedOffer& offer) const;
+
+  // `hold` is kept until the fetch ends.
+  void Start(const ReceivedOffer& offer, Route::Choice choice, std::shared_ptr<void> hold);
+  void Abort(const OfferId& id);
+  void Finish(const OfferId& id, std::optional<Error> failure);
+  // Passes on the fetches that have finished. Returns whether there was any.
+  bool Advance(const protocol::SessionTable& sessions);
+  // Only once no channel can write any more.
+  void Clear();
+
+ private:
+  enum class State : std::uint8_t { kFindingRoom, kFetching, kAborting };
+
+  struct Fetch {
+    ReceivedOffer Offer(const OfferId& id) const {
+      return {id, choice.channel->traits().name, descriptor, size, request_id};
+    }
+
+    Route::Choice choice;
+    std::string descriptor;
+    std::uint64_t size = 0;
+    std::string request_id;
+    std::shared_ptr<void> hold;
+    Region target;
+    State state = State::kFindingRoom;
+    bool in_channel = false;  // The channel has yet to call Finish.
+  };
+
+  void OnRoom(const OfferId& id, Region room, std::optional<Error> failure);
+  void StartChannel(const OfferId& id, Fetch& fetch);
+  bool FallBack(const OfferId& id, Fetch& fetch);
+
+  const Profile& self_;
+  const Routes& routes_;
+  Environment& environment_;
+  std::map<OfferId, Fetch> fetches_;
+  std::vector<std::pair<OfferId, std::optional<Error>>> finished_;
+};
+
+}  // namespace tensorferry::channel

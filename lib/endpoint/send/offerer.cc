@@ -1,0 +1,38 @@
+#include "endpoint/send/offerer.h"
+
+#include <utility>
+
+namespace tensorferry::internal {
+
+protocol::OutboundMessage Offerer::Prepare(protocol::PeerId to, protocol::StagedMessage staged,
+                                           bool exclusive, base::Time started,
+                                           protocol::OnOutcome on_outcome) {
+  const protocol::Region& payload = staged.payload;
+  const channel::Route::Choice choice =
+      channels_.RouteTo(to)->Choose({payload.size, payload.kind, payload.origin}).value();
+  if (payload.slot != nullptr && payload.slot->use.kind != "ticket")
+    payload.slot->use = {"sent", staged.header->request_id, to};
+
+  const bool waits_in_arena = !choice.channel->traits().lends &&
+                              payload.origin == protocol::Origin::kSlot &&
+                              payload.kind == protocol::MemoryKind::kArena;
+  const auto unfetched = static_cast<std::int64_t>(waits_in_arena ? payload.size : 0);
+  protocol::OutboundMessage message{.offer = choice.channel->MakeOffer(to, {&payload, 1}, exclusive)};
+  if (unfetched != 0) staging_.AddUnfetched(unfetched);
+  message.on_outcome = [this, path = choice.path, started, unfetched,
+                        bytes = staged.header->layout.nbytes(),
+                        then = std::move(on_outcome)](const std::optional<Error>& failure) TF_LOCKED {
+    if (unfetched != 0) staging_.AddUnfetched(-unfetched);
+    if (failure) {
+      counters_.Count(failure->code());
+    } else {
+      counters_.of(path).sent_bytes += bytes;
+      counters_.of(path).transfers.Observe(sessions_.now() - started);
+    }
+    if (then) then(failure);
+  };
+  message.header = std::move(staged.header);
+  return message;
+}
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "channel/route.h"
+#include "endpoint/endpoint_state.h"
+#include "endpoint/tensors/buffer_state.h"
+#include "endpoint/tensors/duplex_staging.h"
+#include "endpoint/tensors/packing.h"
+
+namespace tensorferry::internal {
+
+// Marks a message's Buffers as sent, and unmarks them if it is not sent after all.
+class BufferClaim {
+ public:
+  // Throws InvalidArgument for one that has been sent before.
+  explicit BufferClaim(TensorList tensors);
+  BufferClaim(BufferClaim&&) = default;
+  BufferClaim& operator=(BufferClaim&&) = delete;
+  ~BufferClaim() { Undo(); }
+
+  void Keep() { buffers_.clear(); }
+  void Undo();
+
+ private:
+  std::vector<std::shared_ptr<BufferState>> buffers_;
+};
+
+// All of a slot. A null one gives an empty region.
+protocol::Region RegionOf(std::shared_ptr<memory::Slot> slot);
+
+// Where a payload of `size` bytes may be staged for the peer of that route.
+memory::Tiers TiersFor(const channel::Route& route, std::uint64_t size);
+
+// Puts callers' tensors into slots. Call it without the endpoint's lock.
+class Stager {
+ public:
+  Stager(const EndpointState& state, DuplexStaging& staging, io::TaskQueues& task_queues,
+         const channel::Route& own_route);
+
+  // Make it on the caller's thread. `header` must outlive it.
+  Packer NewPacker(TensorList tensors, const protocol::MessageHeader& header) {
+    return {tensors, header, copier_};
+  }
+
+  // The slot that already holds the whole message, if its tensors lie in one Buffer of this
+  // endpoint just as the layout has them, and no writable view of it is left. Otherwise an empty
+  // region. The Buffer must be claimed.
+  protocol::Region FindInPlace(TensorList tensors, const protocol::Layout& layout) const;
+  // Reserves room and copies the tensors into it. Empty if they have no bytes.
+  protocol::Region Stage(TensorList tensors, Packer& packer, const protocol::MessageHeader& header,
+                         memory::Request request);
+  Buffer MakeEmpty(std::vector<std::int64_t> shape, DType dtype, base::Time deadline);
+
+  // Where bytes may rest before it is known who will read them.
+  const memory::Tiers& own_tiers() const { return own_tiers_; }
+
+ private:
+  const EndpointState& state_;
+  DuplexStaging& staging_;
+  ParallelCopier copier_;
+  const memory::Tiers own_tiers_;
+};
+
+}  // namespace tensorferry::internal

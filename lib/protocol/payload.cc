@@ -1,0 +1,19 @@
+#include "protocol/payload.h"
+
+#include <utility>
+
+#include "protocol/limits.h"
+
+namespace tensorferry::protocol {
+
+Region Region::OnHeap(std::uint64_t size) {
+  if (size == 0) return {};
+  // Aligning by hand is several times as fast as glibc's aligned allocation.
+  std::size_t room = size + kTensorAlignment;
+  void* data = ::operator new(room);
+  std::shared_ptr<void> keep(data, [](void* block) { ::operator delete(block); });
+  std::align(kTensorAlignment, size, data, room);
+  return {std::move(keep), static_cast<std::byte*>(data), size};
+}
+
+}  // namespace tensorferry::protocol
