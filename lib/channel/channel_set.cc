@@ -111,8 +111,10 @@ const Route& ChannelSet::Connect(const Profile& peer) {
     const bool is_shared = self_.channels.contains(name) && peer.channels.contains(name);
     if (reach.usable && !is_shared) {
       reach.reason = "forbidden";
-      reach.detail = fmt::format("{} leaves out {}", self_.channels.contains(name)
-                                     ? "its `channels` setting" : "the `channels` setting here", name);
+      reach.detail = fmt::format(
+          "{} leaves out {}",
+          self_.channels.contains(name) ? "its `channels` setting" : "the `channels` setting here",
+          name);
     }
     // A channel that ranks below one in use is not missed.
     if (!reach.reason.empty() && !route.Best()) {
@@ -153,8 +155,9 @@ OpenedOffer ChannelSet::Open(const ReceivedOffer& offer) {
     environment_.CountFallback(opened.fallback_reason, 1);
     const auto fallback = fetcher_.FallbackFor(*channel, offer);
     if (!fallback) {
-      throw Exhausted(fmt::format("the channel {} cannot take it ({}), and `paths` forbids the rest",
-                                  offer.channel, opened.fallback_reason));
+      throw Exhausted(
+          fmt::format("the channel {} cannot take it ({}), and `paths` forbids the rest",
+                      offer.channel, opened.fallback_reason));
     }
     opened.path = fallback->path;
   }
@@ -176,7 +179,8 @@ void ChannelSet::Fetch(const ReceivedOffer& offer, OpenedOffer opened) {
 
 void ChannelSet::OnFrame(const OfferId& offer, const pb::ChannelFrame& frame, const Region& bytes) {
   Channel* channel = Find(frame.channel());
-  if (channel == nullptr) return environment_.OnMalformed(offer.peer, "a frame is of no known channel");
+  if (channel == nullptr)
+    return environment_.OnMalformed(offer.peer, "a frame is of no known channel");
   channel->OnFrame(offer, frame.body(), frame.has_bytes() ? &bytes : nullptr);
 }
 

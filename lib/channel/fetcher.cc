@@ -10,7 +10,8 @@ std::optional<Route::Choice> Fetcher::FallbackFor(const Channel& failed,
   if (route == routes_.end()) return std::nullopt;
   const std::vector<Channel*>& ranked = route->second.channels;
   const auto place = std::ranges::find(ranked, &failed);
-  for (auto next = place == ranked.end() ? ranked.begin() : place + 1; next != ranked.end(); ++next) {
+  for (auto next = place == ranked.end() ? ranked.begin() : place + 1; next != ranked.end();
+       ++next) {
     Channel& channel = **next;
     if (!channel.traits().fetches_any_offer) continue;
     const Path path = channel.Open({offer.id, channel.traits().name, {}, offer.size}).path;

@@ -2,8 +2,8 @@
 
 // Each channel's folder defines a function `Make<Name>Channel` in this namespace, which may return
 // null if the settings turn it off. A line here declares it and calls it.
-#define TF_ADD_CHANNEL(make)                                                    \
-  std::unique_ptr<Channel> make(const Resources& resources);                    \
+#define TF_ADD_CHANNEL(make)                                 \
+  std::unique_ptr<Channel> make(const Resources& resources); \
   if (auto channel = make(resources)) channels.push_back(std::move(channel));
 
 namespace tensorferry::channel {

@@ -45,7 +45,8 @@ class Transfer {
  public:
   // Checks the tensors' addresses, and marks the present end of their streams: the copies follow
   // that work. Throws InvalidArgument, DeviceError, or ConfigError without a driver or the device.
-  static std::unique_ptr<Transfer> Plan(Direction direction, std::vector<Move> moves, StreamOrder later);
+  static std::unique_ptr<Transfer> Plan(Direction direction, std::vector<Move> moves,
+                                        StreamOrder later);
 
   virtual ~Transfer() = default;
 

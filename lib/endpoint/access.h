@@ -34,8 +34,8 @@ struct Access {
     return tensor.body_;
   }
   static BufferState& StateOf(const Buffer& buffer) { return *buffer.state_; }
-  static Delivery MakeDelivery(std::shared_ptr<Engine> engine, std::shared_ptr<DeliveryState> state);
+  static Delivery MakeDelivery(std::shared_ptr<Engine> engine,
+                               std::shared_ptr<DeliveryState> state);
 };
-
 
 }  // namespace tensorferry::internal

@@ -25,7 +25,8 @@ enum class Phase : std::uint8_t {
 struct EndpointState {
   // Throws Closed if the endpoint is past `latest`.
   void RequirePhase(Phase latest = Phase::kOpen) const {
-    if (phase > latest) throw Closed(fmt::format("the endpoint {} is closed", base::Quote(self.name)));
+    if (phase > latest)
+      throw Closed(fmt::format("the endpoint {} is closed", base::Quote(self.name)));
   }
 
   base::Time Deadline(std::optional<Duration> timeout) const {

@@ -67,10 +67,25 @@ Engine::Engine(std::string name, const Config& config)
       send_order_(state_, finder_, peers_, node_.sessions, node_.requests),
       sending_{state_,  loop_,     task_queues_,   stager_,        counters_,   offerer_,
                finder_, channels_, node_.sessions, node_.requests, send_order_, deliveries_},
-      receiving_{state_,         loop_,          finder_,             peers_,
-                 node_.sessions, node_.requests, node_.receive_queue, node_.ticket_calls},
-      ticketing_{state_,  loop_,     task_queues_,   stager_,       offerer_,            receiving_,
-                 finder_, channels_, node_.requests, node_.tickets, node_.ticket_replies} {
+      receiving_{state_,
+                 loop_,
+                 finder_,
+                 peers_,
+                 node_.sessions,
+                 node_.requests,
+                 node_.receive_queue,
+                 node_.ticket_calls},
+      ticketing_{state_,
+                 loop_,
+                 task_queues_,
+                 stager_,
+                 offerer_,
+                 receiving_,
+                 finder_,
+                 channels_,
+                 node_.requests,
+                 node_.tickets,
+                 node_.ticket_replies} {
   if (config_.cuda_device) device::StartRegistration(*config_.cuda_device);
   if (config_.arena_max) staging_.Warm();
   try {
@@ -119,7 +134,8 @@ EventLoop::Step Engine::Advance() {
   step.more = channels_.Advance() || step.more;
   if (state_.phase < Phase::kStopping) step.next = std::min(step.next, send_order_.Advance());
   step.more = node_.coordinator.Advance() || step.more || zmq_->has_work();
-  if (!task_queues_.StartMissing()) step.next = std::min(step.next, node_.context.now + kThreadRetry);
+  if (!task_queues_.StartMissing())
+    step.next = std::min(step.next, node_.context.now + kThreadRetry);
   step.next = std::min({step.next, channels_.next_tick(), node_.context.next_tick});
 
   const bool readable = !node_.receive_queue.inbox().empty() || state_.phase != Phase::kOpen;

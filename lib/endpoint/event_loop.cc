@@ -99,9 +99,7 @@ bool EventLoop::RunPending() {
   return true;
 }
 
-EventLoop::Lock::Lock(EventLoop& loop) : loop_(loop), lock_(loop.mutex_) {
-  loop.ReadClock();
-}
+EventLoop::Lock::Lock(EventLoop& loop) : loop_(loop), lock_(loop.mutex_) { loop.ReadClock(); }
 
 EventLoop::Lock::~Lock() { loop_.RunPending(); }
 
@@ -118,8 +116,8 @@ bool EventLoop::Lock::CheckInterrupt() {
 // Watches the rings, without the lock, for `spin` in all. False if it is time to sleep instead.
 bool EventLoop::Lock::Spin(base::Time deadline) {
   EventLoop& loop = loop_;
-  if (loop.spin_ == Duration::zero() || loop.driver_ == nullptr ||
-      loop.caller_is_spinning_ || spin_until_ == base::kNever)
+  if (loop.spin_ == Duration::zero() || loop.driver_ == nullptr || loop.caller_is_spinning_ ||
+      spin_until_ == base::kNever)
     return false;
   if (spin_until_ == base::Time::min()) spin_until_ = loop.now_ + loop.spin_;
   const auto rings = loop.now_ < spin_until_ ? loop.driver_->BeginSpin(loop.spin_) : nullptr;
@@ -137,7 +135,7 @@ bool EventLoop::Lock::Spin(base::Time deadline) {
     return ring->HasInput();
   };
   for (unsigned looks = 1; !loop.spinner_must_look_.load(std::memory_order_relaxed) &&
-                          std::ranges::none_of(*rings, has_input);
+                           std::ranges::none_of(*rings, has_input);
        ++looks) {
     if (looks % 64 == 0 && base::Clock::now() >= deadline) break;
 #ifdef __x86_64__

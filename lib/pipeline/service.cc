@@ -100,7 +100,8 @@ void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& ha
 void Service::Tell(const Target& to, const pb::Envelope& envelope, Done done) {
   if (!done) done = [](const std::optional<Error>&) {};
   try {
-    internal::SendNotice(*endpoint_, to, envelope.SerializeAsString(), config_.peer_timeout).OnDone(done);
+    internal::SendNotice(*endpoint_, to, envelope.SerializeAsString(), config_.peer_timeout)
+        .OnDone(done);
   } catch (const Error& error) {
     done(error);
   }

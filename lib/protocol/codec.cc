@@ -162,7 +162,8 @@ std::shared_ptr<const MessageHeader> DecodeHeader(pb::MessageDescriptor& descrip
   }
   Require(descriptor.meta().size() <= kMaxMetaBytes, "its meta is past the limit");
   Require(descriptor.size() == header->layout.end(), "its size is not that of its tensors");
-  Require(descriptor.cost() >= descriptor.size() + descriptor.meta().size() && descriptor.cost() <= 2 * kMaxPayloadBytes,
+  Require(descriptor.cost() >= descriptor.size() + descriptor.meta().size() &&
+              descriptor.cost() <= 2 * kMaxPayloadBytes,
           "it took the wrong credit");
   header->request_id = descriptor.request_id();
   header->key = descriptor.key();
@@ -188,16 +189,17 @@ void Encode(const TicketRequest& request, pb::TicketRequest& out) {
 
 TicketRequest Decode(const pb::TicketRequest& request) {
   const int count = request.select().sizes_size();
-  Require(request.verb() >= pb::TicketRequest::VERB_GET && request.verb() <= pb::TicketRequest::VERB_FORGET,
+  Require(request.verb() >= pb::TicketRequest::VERB_GET &&
+              request.verb() <= pb::TicketRequest::VERB_FORGET,
           "its verb is unknown");
   Require(request.key().size() <= kMaxNameBytes, "its key is too long");
   Require(std::cmp_less_equal(count, kMaxTensors) && request.bounds_size() == 2 * count,
           "its selection is malformed");
   TicketRequest out{.verb = static_cast<TicketRequest::Verb>(request.verb()),
-          .call = request.call(),
-          .ticket = request.ticket(),
-          .key = request.key(),
-          .at_once = request.at_once()};
+                    .call = request.call(),
+                    .ticket = request.ticket(),
+                    .key = request.key(),
+                    .at_once = request.at_once()};
   if (request.has_ttl_ns()) out.ttl = DecodeDuration(request.ttl_ns());
   const auto bound = [&](int index) {
     return request.bounds(index) == kNoBound ? std::nullopt : std::optional(request.bounds(index));

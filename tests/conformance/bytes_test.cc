@@ -297,6 +297,7 @@ TEST_P(Conformance, CountsBytesByPath) {
   EXPECT_EQ(peers[0].peer.name, "receiver");
   EXPECT_TRUE(peers[0].up);
   EXPECT_EQ(peers[0].path, path());
+  EXPECT_EQ(peers[0].channel, GetParam().channel);
   EXPECT_EQ(peers[0].reason.empty(), path() == Path::kShm);
   EXPECT_EQ(peers[0].held_bytes, path() == Path::kInline ? 0 : kMiB);
 }

@@ -27,7 +27,8 @@ class BadInput : public Faults {
   }
 
   // The same for a descriptor, which also leaves a gap and gets a rejection.
-  void ExpectRefused(const char* complaint, const std::function<void(pb::MessageDescriptor&)>& spoil) {
+  void ExpectRefused(const char* complaint,
+                     const std::function<void(pb::MessageDescriptor&)>& spoil) {
     ExpectCounted(complaint, [&] {
       pb::MessageDescriptor descriptor = FakePeer::GoodDescriptor(kSize, 0);
       spoil(descriptor);
@@ -77,7 +78,8 @@ void Claim(pb::MessageDescriptor& descriptor, std::uint64_t size) {
   descriptor.set_cost(size);
 }
 
-void Lend(pb::MessageDescriptor& descriptor, std::uint64_t id, std::uint64_t segment, std::uint64_t offset) {
+void Lend(pb::MessageDescriptor& descriptor, std::uint64_t id, std::uint64_t segment,
+          std::uint64_t offset) {
   pb::Loan loan;
   loan.set_id(id);
   loan.set_segment(segment);
@@ -147,34 +149,56 @@ TEST_F(BadInput, DescriptorsThatContradictThemselves) {
     descriptor.mutable_tensors()->set_ranks("\3");
     for (int i = 0; i < 2; ++i) descriptor.mutable_tensors()->add_extents(kHuge);
   });
-  ExpectRefused("extent -1", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->set_extents(0, -1); });
-  ExpectRefused("bits", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->set_dtypes(0, 1); });
-  ExpectRefused("limit", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->set_offsets(0, -kSize); });
-  ExpectRefused("size", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->set_offsets(0, 256); });
-  ExpectRefused("too short", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->set_ranks("\2"); });
-  ExpectRefused("too long", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->add_extents(1); });
-  ExpectRefused("differ", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->add_offsets(0); });
+  ExpectRefused("extent -1", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->set_extents(0, -1);
+  });
+  ExpectRefused("bits", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->set_dtypes(0, 1);
+  });
+  ExpectRefused("limit", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->set_offsets(0, -kSize);
+  });
+  ExpectRefused("size", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->set_offsets(0, 256);
+  });
+  ExpectRefused("too short", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->set_ranks("\2");
+  });
+  ExpectRefused("too long", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->add_extents(1);
+  });
+  ExpectRefused("differ", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->add_offsets(0);
+  });
   ExpectRefused("too short", [](pb::MessageDescriptor& descriptor) {
     descriptor.mutable_tensors()->mutable_names()->set_sizes(0, UINT32_MAX);
   });
-  ExpectRefused("embedded", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_offer()->pop_back(); });
-  ExpectRefused("'pigeon'", [](pb::MessageDescriptor& descriptor) { descriptor.set_channel("pigeon"); });
+  ExpectRefused("embedded",
+                [](pb::MessageDescriptor& descriptor) { descriptor.mutable_offer()->pop_back(); });
+  ExpectRefused("'pigeon'",
+                [](pb::MessageDescriptor& descriptor) { descriptor.set_channel("pigeon"); });
   ExpectRefused("credit", [](pb::MessageDescriptor& descriptor) { descriptor.set_cost(1); });
-  ExpectRefused("credit", [](pb::MessageDescriptor& descriptor) { descriptor.set_cost(UINT64_MAX); });
+  ExpectRefused("credit",
+                [](pb::MessageDescriptor& descriptor) { descriptor.set_cost(UINT64_MAX); });
 }
 
 TEST_F(BadInput, DescriptorsPastALimitAllocateNothing) {
   fake.Greet();
-  ExpectRefused("limit of 64 GiB", [](pb::MessageDescriptor& descriptor) { Claim(descriptor, 64 * kGiB + 1); });
-  ExpectRefused("limit is 1024",
-                [](pb::MessageDescriptor& descriptor) { descriptor.set_request_id(std::string(1025, 'r')); });
-  ExpectRefused("meta", [](pb::MessageDescriptor& descriptor) { descriptor.mutable_meta()->resize(16 * kMiB + 1); });
+  ExpectRefused("limit of 64 GiB",
+                [](pb::MessageDescriptor& descriptor) { Claim(descriptor, 64 * kGiB + 1); });
+  ExpectRefused("limit is 1024", [](pb::MessageDescriptor& descriptor) {
+    descriptor.set_request_id(std::string(1025, 'r'));
+  });
+  ExpectRefused("meta", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_meta()->resize(16 * kMiB + 1);
+  });
   ExpectRefused("limit is 32", [](pb::MessageDescriptor& descriptor) {
     descriptor.mutable_tensors()->set_ranks(std::string(1, 33));
     descriptor.mutable_tensors()->mutable_extents()->Resize(33, 1);
   });
-  ExpectRefused("limit is 65536",
-                [](pb::MessageDescriptor& descriptor) { descriptor.mutable_tensors()->mutable_dtypes()->Resize(65537, 0); });
+  ExpectRefused("limit is 65536", [](pb::MessageDescriptor& descriptor) {
+    descriptor.mutable_tensors()->mutable_dtypes()->Resize(65537, 0);
+  });
 
   // Within the limits of a message, but not within this sender's credit.
   fake.Send(FakePeer::GoodDescriptor(kSize, 1000));
@@ -201,14 +225,18 @@ TEST_F(BadInput, AnOversizeFrameEndsItsConnectionUnread) {
 
 TEST_F(BadInput, LoansOutsideTheirSegments) {
   fake.Greet();
-  ExpectRefused("no handoff socket", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 1, 1, 0); });
+  ExpectRefused("no handoff socket",
+                [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 1, 1, 0); });
   const io::Fd file = io::Fd::Open([] { return ::memfd_create("segment", 0); });
   ASSERT_EQ(::write(file.get(), PatternTensor(kMiB, 5).data, kMiB), kMiB);
   fake.PassSegment(1, file.get());
 
   ExpectRefused("unknown", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 1, 2, 0); });
-  ExpectRefused("outside", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 2, 1, kMiB - kSize + 1); });
-  ExpectRefused("outside", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 3, 1, -kSize); });
+  ExpectRefused("outside", [](pb::MessageDescriptor& descriptor) {
+    Lend(descriptor, 2, 1, kMiB - kSize + 1);
+  });
+  ExpectRefused("outside",
+                [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 3, 1, -kSize); });
   ExpectRefused("outside", [](pb::MessageDescriptor& descriptor) {
     Claim(descriptor, kMiB + 1);
     Lend(descriptor, 4, 1, 0);
@@ -264,7 +292,8 @@ TEST_F(BadInput, APullFromOutsideAMessageGetsNoBytes) {
   ExpectCounted("wrapping", [&] { pull(UINT64_MAX, 2); });
   ExpectCounted("too much", [&] { pull(0, kHuge); });
   pull(7, 1);
-  const pb::Frame chunk = fake.Await([](const pb::Frame& any) { return any.channel().has_bytes(); });
+  const pb::Frame chunk =
+      fake.Await([](const pb::Frame& any) { return any.channel().has_bytes(); });
   EXPECT_EQ(Parsed<pb::ChunkRange>(chunk.channel().body()).offset(), 7U);
 }
 

@@ -31,8 +31,7 @@ struct FakePeer::Zmq {
 
 FakePeer::FakePeer(const Config& config)
     : run_dir_(config),
-      handoff_listener_(
-          transport::ListenUnix(run_dir_, HandoffFile(kInstance), SOCK_SEQPACKET)),
+      handoff_listener_(transport::ListenUnix(run_dir_, HandoffFile(kInstance), SOCK_SEQPACKET)),
       zmq_(std::make_unique<Zmq>()) {
   zmq_->socket.set(zmq::sockopt::linger, 0);
   zmq_->socket.set(zmq::sockopt::rcvtimeo, 100);
@@ -143,9 +142,7 @@ channel::HandoffSocket& FakePeer::lending() {
   if (!lending_) {
     pb::Handoff packet;
     packet.set_lender_instance(kInstance);
-    lending_
-        .emplace(transport::ConnectUnix(run_dir_, HandoffFile(peer_instance_)),
-                 poller_, [] {})
+    lending_.emplace(transport::ConnectUnix(run_dir_, HandoffFile(peer_instance_)), poller_, [] {})
         .Send(packet);
   }
   return *lending_;

@@ -37,7 +37,9 @@ void CopyPastCaches(const Region& from, const Region& to) {
 }  // namespace
 
 ChunkedChannel::ChunkedChannel(Host& host, CopyChunk copy)
-    : Channel({.name = "chunked", .fetches_any_offer = true}), host_(host), copy_(std::move(copy)) {}
+    : Channel({.name = "chunked", .fetches_any_offer = true}),
+      host_(host),
+      copy_(std::move(copy)) {}
 
 Reach ChunkedChannel::Connect(const Profile& peer) {
   stall_times_[peer.peer.instance] =

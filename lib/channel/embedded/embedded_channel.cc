@@ -18,7 +18,8 @@ class EmbeddedOffer final : public Offer {
 
   std::string_view channel() const override { return "embedded"; }
   void Describe(std::string& descriptor) const override {
-    if (bytes_.size != 0) descriptor.assign(reinterpret_cast<const char*>(bytes_.data), bytes_.size);
+    if (bytes_.size != 0)
+      descriptor.assign(reinterpret_cast<const char*>(bytes_.data), bytes_.size);
   }
   Payload source() const override { return {&bytes_, 1}; }
 

@@ -5,11 +5,11 @@
 #include <memory>
 #include <unordered_map>
 
+#include "channel/registry.h"
 #include "channel/shm/handoff_socket.h"
 #include "channel/shm/lender.h"
-#include "memory/staging.h"
-#include "channel/registry.h"
 #include "channel/shm/loans.h"
+#include "memory/staging.h"
 
 namespace tensorferry::channel {
 

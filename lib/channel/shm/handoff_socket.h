@@ -7,9 +7,9 @@
 #include <optional>
 #include <string>
 
+#include "channel/shm/loans.h"
 #include "io/fd.h"
 #include "io/poller.h"
-#include "channel/shm/loans.h"
 #include "protocol/wire_fwd.h"
 #include "transport/ring/ring.h"
 

@@ -41,7 +41,8 @@ void Lender::OfferRings(transport::RingTransport& transport, PeerId borrower) {
   }
   ring_.emplace(transport, borrower, rings, std::move(wake), [this](std::string_view record) {
     pb::Handoff packet;
-    Handle(packet.ParseFromArray(record.data(), static_cast<int>(record.size())) ? &packet : nullptr);
+    Handle(packet.ParseFromArray(record.data(), static_cast<int>(record.size())) ? &packet
+                                                                                 : nullptr);
   });
 }
 

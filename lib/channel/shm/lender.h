@@ -10,10 +10,10 @@
 #include <string_view>
 
 #include "channel/shm/handoff_socket.h"
-#include "transport/ring/ring_ends.h"
-#include "memory/staging.h"
 #include "channel/shm/loans.h"
+#include "memory/staging.h"
 #include "protocol/messages.h"
+#include "transport/ring/ring_ends.h"
 
 namespace tensorferry::channel {
 

@@ -171,8 +171,9 @@ void ShmChannel::Accept() {
       continue;
     }
     const std::uint64_t number = ++accepted_;
-    borrowers_.emplace(number, std::make_unique<Borrower>(std::move(socket), resources_,
-                                                          [this, number] { PumpBorrower(number); }));
+    borrowers_.emplace(number,
+                       std::make_unique<Borrower>(std::move(socket), resources_,
+                                                  [this, number] { PumpBorrower(number); }));
     PumpBorrower(number);
   }
 }
@@ -232,8 +233,8 @@ void ShmChannel::EndHungUpPeers() {
     const auto [peer, hung_up_at] = *it;
     if (const std::optional<base::Time> heard = host_.LastHeard(peer)) {
       // The upper bound is for a peer that hangs up and talks on.
-      const base::Time end =
-          std::clamp(*heard, hung_up_at, hung_up_at + 20 * kSilenceAfterHangUp) + kSilenceAfterHangUp;
+      const base::Time end = std::clamp(*heard, hung_up_at, hung_up_at + 20 * kSilenceAfterHangUp) +
+                             kSilenceAfterHangUp;
       if (host_.now() < end) {
         host_.TickBy(end);
         ++it;

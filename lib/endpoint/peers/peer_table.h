@@ -13,7 +13,9 @@
 namespace tensorferry::internal {
 
 // An address without the CURVE key that may end it.
-inline std::string_view WithoutKey(std::string_view address) { return address.substr(0, address.find('?')); }
+inline std::string_view WithoutKey(std::string_view address) {
+  return address.substr(0, address.find('?'));
+}
 
 // The peers that an endpoint knows, and the last few that it has lost.
 class PeerTable {

@@ -23,14 +23,14 @@ Message MessageWait::Open() {
   const protocol::MessageHeader& header = *message.header;
   bool intact = true;
   try {
-    if (header.checksum)
-      intact = *header.checksum == Checksum(header, message.payload.data);
+    if (header.checksum) intact = *header.checksum == Checksum(header, message.payload.data);
   } catch (const Timeout&) {
     PutBack();
     throw;
   }
   if (intact)
-    return Access::MakeMessage({message.sender, message.header, message.payload, message.path, message.writable});
+    return Access::MakeMessage(
+        {message.sender, message.header, message.payload, message.path, message.writable});
 
   const Corrupt error(fmt::format("{} from {} fails its checksum at {}, on the path {}",
                                   header.Describe(), base::Quote(message.sender->name),

@@ -17,7 +17,8 @@ RecvWait::RecvWait(ReceiveContext& context, const RecvOptions& options, bool end
   if (!options.sender) return;
   const Destination& sender = sender_.emplace(*options.sender, context.state.self.group);
   filter_.sender_name = sender.name();
-  filter_.sender = [&sender, &context](const Peer& peer) TF_LOCKED { return context.finder.Matches(sender, peer); };
+  filter_.sender = [&sender, &context](const Peer& peer)
+                       TF_LOCKED { return context.finder.Matches(sender, peer); };
 }
 
 std::optional<protocol::InboundMessage> RecvWait::Take() {
@@ -60,7 +61,8 @@ void RecvWait::RequireSender(const Destination& sender, std::uint64_t since) {
 void RecvWait::RequireSendersOfRequest(std::string_view request_id, std::uint64_t since) {
   using Participant = protocol::RequestTable::Participant;
   std::vector<Participant>* known = context_.requests.ParticipantsOf(request_id);
-  const std::span<Participant> participants = known != nullptr ? std::span(*known) : std::span<Participant>();
+  const std::span<Participant> participants =
+      known != nullptr ? std::span(*known) : std::span<Participant>();
   for (const Participant& participant : participants) {
     if (participant.is_sender && std::ranges::count(request_senders_, participant.peer) == 0)
       request_senders_.push_back(participant.peer);

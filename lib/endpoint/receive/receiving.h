@@ -29,8 +29,8 @@ class RecvWait final : public MessageWait {
   std::optional<Destination> sender_;
   protocol::Filter filter_;
   std::optional<std::uint64_t> since_;  // The peer table's clock at the first look.
-  // Who has sent messages of the request. The request table forgets that after `ttl`, and a wait may be
-  // longer.
+  // Who has sent messages of the request. The request table forgets that after `ttl`, and a wait
+  // may be longer.
   std::vector<protocol::PeerId> request_senders_;
 };
 

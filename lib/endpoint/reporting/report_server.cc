@@ -66,7 +66,8 @@ void AddSegments(const memory::Survey& survey, Report& report) {
   }
 }
 
-void AddSlots(const ReportContext& context, const memory::Survey& survey, const std::vector<PeerStatus>& peers, Report& report) TF_LOCKED {
+void AddSlots(const ReportContext& context, const memory::Survey& survey,
+              const std::vector<PeerStatus>& peers, Report& report) TF_LOCKED {
   const auto name_of = [&](std::uint64_t instance) {
     const auto found =
         std::ranges::find(peers, instance, [](const PeerStatus& one) { return one.peer.instance; });
@@ -89,8 +90,9 @@ void AddSlots(const ReportContext& context, const memory::Survey& survey, const 
     // One that is not lent is kept until its receiver has fetched it.
     const protocol::Session* session =
         old.use.kind == "sent" ? context.node.sessions.Find(old.use.peer) : nullptr;
-    slot.add_holders(session != nullptr && session->outbox().unacknowledged() != 0 ? name_of(old.use.peer)
-                                                                    : context.state.self.name);
+    slot.add_holders(session != nullptr && session->outbox().unacknowledged() != 0
+                         ? name_of(old.use.peer)
+                         : context.state.self.name);
   }
 }
 

@@ -12,7 +12,8 @@ namespace tensorferry::internal {
 // It reads nothing from them. Destroy it once the task queues have finished.
 class ReportServer {
  public:
-  ReportServer(const ReportContext& context, transport::Presence& presence, io::TaskQueues& task_queues);
+  ReportServer(const ReportContext& context, transport::Presence& presence,
+               io::TaskQueues& task_queues);
 
  private:
   void AnswerAll();

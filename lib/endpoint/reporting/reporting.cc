@@ -59,11 +59,11 @@ std::vector<PeerStatus> ListPeers(const ReportContext& context) {
         !entry.up && !bytes && lock.now() - entry.changed > context.state.config.ttl;
     if (entry.up_since == 0 || long_lost) continue;
     const channel::Route& route = *context.channels.RouteTo(id);
-    PeerStatus& status = peers.emplace_back(
-        PeerStatus{.peer = entry.peer,
-                   .up = entry.up && !context.channels.HasHungUp(id),
-                   .reason = route.detail,
-                   .held_bytes = bytes ? bytes.mapped() : 0});
+    PeerStatus& status =
+        peers.emplace_back(PeerStatus{.peer = entry.peer,
+                                      .up = entry.up && !context.channels.HasHungUp(id),
+                                      .reason = route.detail,
+                                      .held_bytes = bytes ? bytes.mapped() : 0});
     if (const auto best = route.Best()) {
       status.path = best->path;
       status.channel = best->channel->traits().name;

@@ -17,20 +17,21 @@ protocol::OutboundMessage Offerer::Prepare(protocol::PeerId to, protocol::Staged
                               payload.origin == protocol::Origin::kSlot &&
                               payload.kind == protocol::MemoryKind::kArena;
   const auto unfetched = static_cast<std::int64_t>(waits_in_arena ? payload.size : 0);
-  protocol::OutboundMessage message{.offer = choice.channel->MakeOffer(to, {&payload, 1}, exclusive)};
+  protocol::OutboundMessage message{.offer =
+                                        choice.channel->MakeOffer(to, {&payload, 1}, exclusive)};
   if (unfetched != 0) staging_.AddUnfetched(unfetched);
-  message.on_outcome = [this, path = choice.path, started, unfetched,
-                        bytes = staged.header->layout.nbytes(),
-                        then = std::move(on_outcome)](const std::optional<Error>& failure) TF_LOCKED {
-    if (unfetched != 0) staging_.AddUnfetched(-unfetched);
-    if (failure) {
-      counters_.Count(failure->code());
-    } else {
-      counters_.of(path).sent_bytes += bytes;
-      counters_.of(path).transfers.Observe(sessions_.now() - started);
-    }
-    if (then) then(failure);
-  };
+  message.on_outcome =
+      [this, path = choice.path, started, unfetched, bytes = staged.header->layout.nbytes(),
+       then = std::move(on_outcome)](const std::optional<Error>& failure) TF_LOCKED {
+        if (unfetched != 0) staging_.AddUnfetched(-unfetched);
+        if (failure) {
+          counters_.Count(failure->code());
+        } else {
+          counters_.of(path).sent_bytes += bytes;
+          counters_.of(path).transfers.Observe(sessions_.now() - started);
+        }
+        if (then) then(failure);
+      };
   message.header = std::move(staged.header);
   return message;
 }

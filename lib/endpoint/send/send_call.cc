@@ -68,7 +68,8 @@ SendCall::SendCall(SendContext& context, std::span<const Target> to, TensorList 
 
 void SendCall::RequireWanted() const {
   context_.state.RequirePhase(blocking_ ? Phase::kOpen : Phase::kFlushing);
-  if (const auto cancelled = context_.requests.Cancellation(header_->request_id)) cancelled->Raise();
+  if (const auto cancelled = context_.requests.Cancellation(header_->request_id))
+    cancelled->Raise();
 }
 
 // One of several receivers that is known to be lost fails alone, and does not hold up the rest.
@@ -184,9 +185,9 @@ void SendCall::ChooseStaging() {
     const memory::Tiers tiers = TiersFor(route, size);
     tiers_ = {tiers_.arena && tiers.arena, tiers_.spill && tiers.spill, tiers_.heap && tiers.heap};
     if (tiers_.arena || tiers_.spill || tiers_.heap) continue;
-    throw ConfigError(fmt::format(
-        "no path to {} is allowed by the `paths` settings of all concerned{}{}",
-        receiver.destination.Quoted(), route.detail.empty() ? "" : ": ", route.detail));
+    throw ConfigError(
+        fmt::format("no path to {} is allowed by the `paths` settings of all concerned{}{}",
+                    receiver.destination.Quoted(), route.detail.empty() ? "" : ": ", route.detail));
   }
 }
 
@@ -240,7 +241,8 @@ void SendCall::SendDescriptors() {
     DeliveryState::Receiver& outcome = delivery_->receivers[i];
     const bool is_last = i + 1 == receivers_.size();
     protocol::OutboundMessage message = context_.offerer.Prepare(
-        receiver.peer, {header_, is_last ? std::move(payload_) : payload_}, reachable == 1, started_,
+        receiver.peer, {header_, is_last ? std::move(payload_) : payload_}, reachable == 1,
+        started_,
         [&deliveries, &outcome](const auto& failure) { deliveries.Decide(outcome, failure); });
     message.ttl = ttl_;
     receiver.has_credit = false;
@@ -333,9 +335,8 @@ std::shared_ptr<DeliveryState> SendCall::Enqueue(std::shared_ptr<SendCall> self,
   const auto delivery = self->delivery_ = context.deliveries.Begin(self->receivers_.size());
   SendCall& call = *self;
   call.in_queue_ = context.queues[call.queue_key_].by_deadline.emplace(call.deadline_, self);
-  context.task_queues.Post(call.queue_key_, [&context, queued = std::weak_ptr(self)] {
-    RunQueued(context, queued);
-  });
+  context.task_queues.Post(
+      call.queue_key_, [&context, queued = std::weak_ptr(self)] { RunQueued(context, queued); });
   self = nullptr;  // The queue's is then the last reference, so the caller never destroys it.
   return delivery;
 }
@@ -406,7 +407,8 @@ void SendCall::FinishQueued(const std::optional<Error>& failure) {
       Fail(i, receivers_[i].failure.value_or(*failure));
   }
   delivery_->staged = true;
-  for (const Receiver& receiver : receivers_) context_.order.Release(position_, receiver.destination);
+  for (const Receiver& receiver : receivers_)
+    context_.order.Release(position_, receiver.destination);
 }
 
 }  // namespace tensorferry::internal

@@ -148,7 +148,8 @@ bool SendOrder::SendOwedGaps(bool closing) {
       continue;
     }
     if (!IsNext(position, owed.to)) continue;
-    if (!closing && session->outbox().credit().waiting().messages >= protocol::kMaxWaitingMessages) {
+    if (!closing &&
+        session->outbox().credit().waiting().messages >= protocol::kMaxWaitingMessages) {
       session->RequestAck();
       continue;
     }

@@ -46,6 +46,7 @@ std::shared_ptr<DeliveryState> Send(SendContext& context, std::span<const Target
                                     OnFailure on_failure = OnFailure::kLeaveGap);
 
 // Waits for the sends so far, and returns what Endpoint::Flush must throw.
-std::optional<Error> Flush(SendContext& context, EventLoop::Lock& lock, base::Time deadline) TF_LOCKED;
+std::optional<Error> Flush(SendContext& context, EventLoop::Lock& lock,
+                           base::Time deadline) TF_LOCKED;
 
 }  // namespace tensorferry::internal

@@ -122,8 +122,7 @@ bool Message::contains(std::string_view name) const {
 Tensor Message::operator[](std::string_view name) const {
   const auto index = body_->header->layout.Find(name);
   if (!index) {
-    throw InvalidArgument(fmt::format("{} from {} has no tensor {}",
-                                      body_->header->Describe(),
+    throw InvalidArgument(fmt::format("{} from {} has no tensor {}", body_->header->Describe(),
                                       base::Quote(sender().name), base::Quote(name)));
   }
   return at(*index);

@@ -18,17 +18,20 @@ Target OwnerOf(const protocol::TicketId& ticket) {
 
 }  // namespace
 
-TicketCall::TicketCall(ReceiveContext& context, const Target& owner, protocol::TicketRequest request)
+TicketCall::TicketCall(ReceiveContext& context, const Target& owner,
+                       protocol::TicketRequest request)
     : MessageWait(context), owner_(owner, context.state.self.group), request_(std::move(request)) {
   protocol::CheckName("key", request_.key);
   if (request_.select.size() > protocol::kMaxTensors) {
     throw InvalidArgument(fmt::format("{} tensors are selected, and the limit is {}",
                                       request_.select.size(), protocol::kMaxTensors));
   }
-  for (const Selection& selection : request_.select) protocol::CheckName("tensor name", selection.name);
+  for (const Selection& selection : request_.select)
+    protocol::CheckName("tensor name", selection.name);
 }
 
-TicketCall::TicketCall(ReceiveContext& context, std::string_view ticket, protocol::TicketRequest request)
+TicketCall::TicketCall(ReceiveContext& context, std::string_view ticket,
+                       protocol::TicketRequest request)
     : TicketCall(context, OwnerOf(protocol::DecodeTicket(ticket)), std::move(request)) {
   request_.ticket = protocol::DecodeTicket(ticket).id;
 }
@@ -58,8 +61,8 @@ void TicketCall::Return(protocol::InboundMessage message) {
 }
 
 Error TicketCall::ExplainTimeout() {
-  const std::string what =
-      request_.ticket != 0 ? fmt::format("ticket {}", request_.ticket) : "the key " + base::Quote(request_.key);
+  const std::string what = request_.ticket != 0 ? fmt::format("ticket {}", request_.ticket)
+                                                : "the key " + base::Quote(request_.key);
   if (call_ != 0)
     return Timeout(fmt::format("{} has not come from {} in time", what, owner_.Quoted()));
   const Error error = context_.finder.Unreached(owner_);

@@ -71,7 +71,8 @@ std::string Put(TicketContext& context, TensorList tensors, const PutOptions& op
   BufferClaim buffers(tensors);
   const auto require_wanted = [&]() TF_LOCKED {
     state.RequirePhase();
-    if (const auto cancelled = context.requests.Cancellation(options.request_id)) cancelled->Raise();
+    if (const auto cancelled = context.requests.Cancellation(options.request_id))
+      cancelled->Raise();
   };
   const auto check = [&] {
     const EventLoop::Lock lock(context.loop);
@@ -99,7 +100,8 @@ std::string Put(TicketContext& context, TensorList tensors, const PutOptions& op
         "cannot put {}: the tickets of {} hold {} of meta and tables, and the limit is {} "
         "(heap.max)",
         header->Describe(), base::Quote(state.self.name),
-        base::FormatBytes(tickets.descriptor_bytes()), base::FormatBytes(state.descriptor_limit())));
+        base::FormatBytes(tickets.descriptor_bytes()),
+        base::FormatBytes(state.descriptor_limit())));
   }
   if (payload.slot != nullptr) payload.slot->use = {"ticket", options.request_id};
   const std::uint64_t id = tickets.Put({header, std::move(payload)}, terms, lock.now());
@@ -143,7 +145,8 @@ void ServeGrant(TicketContext& context, protocol::Grant grant) {
   }
   // If the reader has to fetch it, a selection in place would drag along all that lies before it.
   const auto choice = route->Choose({payload.size, payload.kind});
-  const bool restage = has_bytes && (!choice || (grant.partial && !choice->channel->traits().lends));
+  const bool restage =
+      has_bytes && (!choice || (grant.partial && !choice->channel->traits().lends));
   const bool checksum = route->checksum && !grant.header->checksum;
   if (!restage && !checksum) return Reply(context, grant);
 

@@ -95,7 +95,7 @@ struct PeerStatus {
   std::optional<Path> path;      // The best path to it. Unset if the two allow none in common.
   std::string reason;            // Why that is not shm.
   std::uint64_t held_bytes = 0;  // Of ours, that it has yet to release.
-  std::string channel;  // The channel behind that path.
+  std::string channel;           // The channel behind that path.
 };
 
 // The outcome of one send. Dropping it loses nothing: Flush and Close report what nobody saw.

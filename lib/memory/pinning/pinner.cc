@@ -41,7 +41,8 @@ Mapping UnlockedAlias(Pages pages, bool locked) {
 
 }  // namespace
 
-PinnedRange::PinnedRange(const PinRequest& request) : pages_(Widen(request.range)), owner_(request.owner) {
+PinnedRange::PinnedRange(const PinRequest& request)
+    : pages_(Widen(request.range)), owner_(request.owner) {
   if (pages_.empty()) return;
   Pinner& pinner = Pinner::Get();
   const std::vector<Pages> newly_locked = pinner.Acquire(*this, request);

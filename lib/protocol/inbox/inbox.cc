@@ -26,7 +26,8 @@ void Inbox::PutBack(InboundMessage message) { Insert(std::move(message)); }
 Inbox::Place Inbox::Insert(InboundMessage&& message) {
   const std::uint64_t serial = message.serial;
   const auto older = [&](const Entry& entry) { return entry.message.serial < serial; };
-  const auto place = entries_.emplace(std::find_if(entries_.rbegin(), entries_.rend(), older).base(), std::move(message));
+  const auto place = entries_.emplace(
+      std::find_if(entries_.rbegin(), entries_.rend(), older).base(), std::move(message));
   const auto terms = Terms(place->message);
   for (std::size_t i = 0; i < kIndexes; ++i) {
     auto found = indexes_[i].find(terms[i]);
@@ -136,9 +137,9 @@ std::string Inbox::Describe() const {
   std::size_t shown = 0;
   for (const auto& [expiry, place] : by_expiry_) {
     if (shown == kShown) return text + "; ...";
-    text += fmt::format("{} {} from {}", shown++ == 0 ? ":" : ";",
-                        place->message.header->Describe(),
-                        base::Quote(place->message.sender->name));
+    text +=
+        fmt::format("{} {} from {}", shown++ == 0 ? ":" : ";", place->message.header->Describe(),
+                    base::Quote(place->message.sender->name));
   }
   return text;
 }

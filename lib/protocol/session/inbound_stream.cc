@@ -69,8 +69,8 @@ bool InboundStream::Receive(pb::Entry& entry) {
 
 InboundStream::Queued& InboundStream::Enqueue(std::uint64_t seq, std::uint64_t call,
                                               std::uint64_t cost) {
-  Queued& queued = queue_.emplace_back(Queued{
-      .message = {.sender = peer_, .epoch = epoch_, .seq = seq, .call = call}});
+  Queued& queued = queue_.emplace_back(
+      Queued{.message = {.sender = peer_, .epoch = epoch_, .seq = seq, .call = call}});
   if (call == 0) {
     credit_.Take(cost);
     queued.message.credit = cost;

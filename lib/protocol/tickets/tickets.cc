@@ -136,7 +136,8 @@ bool Tickets::TryGet(const Caller& caller) try {
   const TicketRequest& request = caller.request;
   std::uint64_t id = request.ticket;
   if (id == 0) {
-    if (ended_keys_.Find(request.key) != nullptr) throw HasEnded("the key " + base::Quote(request.key));
+    if (ended_keys_.Find(request.key) != nullptr)
+      throw HasEnded("the key " + base::Quote(request.key));
     const auto keyed = by_key_.find(request.key);
     if (keyed == by_key_.end() && request.at_once) answers_.push_back({caller, std::nullopt});
     if (keyed == by_key_.end()) return request.at_once;
@@ -155,14 +156,14 @@ bool Tickets::TryGet(const Caller& caller) try {
               .call = request.call,
               .ticket = id,
               .header = ticket.staged.header,
-.payload = ticket.staged.payload,
+              .payload = ticket.staged.payload,
               .partial = !request.select.empty(),
               .exclusive = limit == 1U,
               .counted = limit.has_value()};
   if (grant.partial) {
     const MessageHeader& whole = *ticket.staged.header;
-    grant.header = std::make_shared<MessageHeader>(
-        MessageHeader{whole.request_id, whole.key, whole.meta, whole.layout.Select(request.select)});
+    grant.header = std::make_shared<MessageHeader>(MessageHeader{
+        whole.request_id, whole.key, whole.meta, whole.layout.Select(request.select)});
   }
   if (takes_a_place) ticket.sending.insert(caller.peer);
   grants_.push_back(std::move(grant));

@@ -129,7 +129,9 @@ class Assembler {
     if (left_ > 0) return nb::none();
     return Wrap(
         internal::Access::MakeMessage({.sender = std::make_shared<Peer>(Peer{.name = "gateway"}),
-                                       .header = header_, .payload = payload_, .path = Path::kInline,
+                                       .header = header_,
+                                       .payload = payload_,
+                                       .path = Path::kInline,
                                        .writable = true}));
   }
 

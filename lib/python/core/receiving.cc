@@ -52,10 +52,10 @@ class Watch {
 };
 
 // Runs `step` of `wait`, and returns its message or None. Python would drop the result of a call
-// during which a signal came, so the handlers run here, while a message or gap can still be put back.
+// during which a signal came, so the handlers run here, while a message or gap can still be put
+// back.
 template <typename Step>
-nb::object Drive(Engine& engine, MessageWait& wait, const Step& step,
-                 nb::handle check = Py_None) {
+nb::object Drive(Engine& engine, MessageWait& wait, const Step& step, nb::handle check = Py_None) {
   std::optional<Message> message;
   try {
     message = WithoutGil(
@@ -82,14 +82,16 @@ base::Time DeadlineOf(const ReceiveContext& context, const RecvOptions& options)
 }
 
 // By key if there is one, and then `source` is its owner. Otherwise `source` is the ticket.
-std::unique_ptr<internal::TicketCall> NewGet(ReceiveContext& context, nb::handle source, nb::handle key,
-                                             const std::vector<Rows>& select, bool at_once) {
+std::unique_ptr<internal::TicketCall> NewGet(ReceiveContext& context, nb::handle source,
+                                             nb::handle key, const std::vector<Rows>& select,
+                                             bool at_once) {
   protocol::TicketRequest request{.at_once = at_once};
   for (const auto& [name, begin, end] : select)
     request.select.push_back({Text(name, "a tensor's name"), begin, end});
   if (key.is_none() && !at_once) {
     const std::string ticket = Bytes(source, "without a key, the ticket");
-    return std::make_unique<internal::TicketCall>(context, std::string_view(ticket), std::move(request));
+    return std::make_unique<internal::TicketCall>(context, std::string_view(ticket),
+                                                  std::move(request));
   }
   request.key = Text(key, "key");
   return std::make_unique<internal::TicketCall>(context, ToTarget(source, "with a key, the owner"),
@@ -102,7 +104,8 @@ nb::object Recv(OwnedEndpoint& self, nb::handle request_id, nb::handle key, nb::
   Engine& engine = EngineOf(self);
   ReceiveContext& context = engine.receiving();
   internal::RecvWait wait(context, options, must_have && !options.timeout);
-  if (must_have) return Drive(engine, wait, [&] { return wait.Await(DeadlineOf(context, options)); });
+  if (must_have)
+    return Drive(engine, wait, [&] { return wait.Await(DeadlineOf(context, options)); });
   return Drive(engine, wait, [&] {
     return wait.Poll(context.state.Deadline(options.timeout.value_or(Duration::zero())));
   });
@@ -134,8 +137,8 @@ class PolledWait {
         engine_(EngineOf(endpoint)),
         options_(std::make_unique<RecvOptions>(ToRecvOptions(request_id, key, sender, timeout))),
         deadline_(DeadlineOf(engine_.receiving(), *options_)),
-        wait_(std::make_unique<internal::RecvWait>(engine_.receiving(), *options_, !options_->timeout)) {
-  }
+        wait_(std::make_unique<internal::RecvWait>(engine_.receiving(), *options_,
+                                                   !options_->timeout)) {}
 
   PolledWait(OwnedEndpoint& endpoint, nb::handle source, nb::handle key,
              const std::vector<Rows>& select, nb::handle timeout)

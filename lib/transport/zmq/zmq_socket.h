@@ -55,7 +55,7 @@ class ZmqSocket {
   };
 
   struct Incoming {
-    std::string route;        // Of a ROUTER: which connection.
+    std::string route;       // Of a ROUTER: which connection.
     protocol::Region bytes;  // The second part.
     const char* malformed = nullptr;
   };

@@ -139,7 +139,8 @@ void ZmqTransport::ReceiveOne(ZmqSocket& socket, Dialer* dialer, Dialer::Socket*
   if (incoming.malformed != nullptr) {
     on_malformed_(peer, incoming.malformed);
   } else if (frame.has_hello()) {
-    OnHello(connection, frame.hello(), dialer, dialer != nullptr ? dialed->bulk : frame.hello().bulk());
+    OnHello(connection, frame.hello(), dialer,
+            dialer != nullptr ? dialed->bulk : frame.hello().bulk());
   } else if (frame.has_hello_required()) {
     // ZeroMQ has reconnected unseen, or the peer has forgotten us.
     if (dialer != nullptr && peer != 0) OnBroken(*dialer, *dialed);
@@ -179,7 +180,8 @@ void ZmqTransport::OnHello(const Connection& connection, const pb::Hello& hello,
   protocol::Profile profile;
   try {
     profile = protocol::Decode(hello);
-    if (sessions_.all().size() >= kMaxSessions && sessions_.Find(profile.peer.instance) == nullptr) {
+    if (sessions_.all().size() >= kMaxSessions &&
+        sessions_.Find(profile.peer.instance) == nullptr) {
       throw Exhausted(fmt::format("this endpoint has {} peers, which is the limit", kMaxSessions));
     }
   } catch (const Error& error) {
@@ -243,7 +245,8 @@ base::Time ZmqTransport::Maintain(Dialer& dialer) {
 
 base::Time ZmqTransport::Tick() {
   retired_.clear();
-  base::Time next = std::min(run_dir_keeper_->Tick(sessions_.now()), retained_chunk_.Tick(sessions_.now()));
+  base::Time next =
+      std::min(run_dir_keeper_->Tick(sessions_.now()), retained_chunk_.Tick(sessions_.now()));
   for (auto it = dialers_.begin(); it != dialers_.end();) {
     Dialer& dialer = *it->second;
     next = std::min(next, Maintain(dialer));

@@ -7,7 +7,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
-#include <string>
 
 namespace tensorferry::diagnostics::soak {
 
@@ -86,7 +85,8 @@ inline std::string ProcessName(std::size_t rank) { return "player-" + std::to_st
 // Each start of the process on TCP gets a host of its own. At an address that had been used before,
 // it would be sent the gaps that its predecessor there is owed, from long ago.
 inline std::string LoopbackAddress(std::uint64_t host, std::uint64_t port) {
-  return fmt::format("tcp://127.{}.{}.{}:{}", 1 + (host >> 16U) % 254, (host >> 8U) % 256, host % 256, port);
+  return fmt::format("tcp://127.{}.{}.{}:{}", 1 + (host >> 16U) % 254, (host >> 8U) % 256,
+                     host % 256, port);
 }
 
 }  // namespace tensorferry::diagnostics::soak

@@ -20,8 +20,8 @@
 namespace tensorferry::fuzz {
 namespace {
 
-using protocol::Region;
 using protocol::PeerId;
+using protocol::Region;
 using protocol::Session;
 
 constexpr std::uint64_t kRoom = 3 * protocol::kChunkBytes;
@@ -62,7 +62,8 @@ class ScriptedChannel final : public channel::Channel {
     if (how == 'u') return {.payload = {Bytes(0).keep}, .fallback_reason = "unmapped"};
     if (how == 'r' || how == 'x') return {.path = Path::kInline};
     if (offer.size > kRoom) throw Corrupt("outside its segment");
-    return {.payload = Bytes(offer.size), .path = how == 'f' ? Path::kFile : Path::kShm, .here = true};
+    return {
+        .payload = Bytes(offer.size), .path = how == 'f' ? Path::kFile : Path::kShm, .here = true};
   }
 
   void Fetch(const channel::ReceivedOffer& offer, channel::Payload target) override {
@@ -82,8 +83,8 @@ class Victim : private protocol::Host, private channel::Environment {
       std::vector<std::unique_ptr<channel::Channel>> all;
       all.push_back(std::make_unique<channel::EmbeddedChannel>());
       all.push_back(std::make_unique<ScriptedChannel>(host));
-      all.push_back(std::make_unique<channel::ChunkedChannel>(
-          host, [](const Region& from, const Region& to) {
+      all.push_back(
+          std::make_unique<channel::ChunkedChannel>(host, [](const Region& from, const Region& to) {
             TF_CHECK(from.size == to.size);
             RequireInside(to);
           }));
@@ -120,7 +121,8 @@ class Victim : private protocol::Host, private channel::Environment {
         return;
       case WireStep::kPut:
         Accepts<InvalidArgument>([&] {
-          node_.tickets.Put(NewStaged(argument % 64), {argument % 2 == 0, 1, kTtl}, node_.context.now);
+          node_.tickets.Put(NewStaged(argument % 64), {argument % 2 == 0, 1, kTtl},
+                            node_.context.now);
         });
         return;
       case WireStep::kGet:

@@ -11,8 +11,8 @@
 namespace tensorferry::fuzz {
 namespace {
 
-using protocol::TicketRequest;
 using protocol::kChunkBytes;
+using protocol::TicketRequest;
 
 std::string Record(WireStep step, const std::string& bytes) {
   return std::string{static_cast<char>(step), static_cast<char>(bytes.size()),
@@ -43,11 +43,12 @@ std::string Described(std::int64_t size, const std::string& channel, const std::
       protocol::MessageHeader{"r", "k", "meta", protocol::Layout(2), 42});
   header->layout.Add("none", kFloat32, std::array<std::int64_t, 2>{0, 7});
   header->layout.Add("t", kUInt8, std::array{size});
-  const protocol::OutboundMessage message{.header = header,
-                                          .offer = std::make_shared<testing::TextOffer>(channel, offer),
-                                          .ttl = Duration(20'000'000),
-                                          .call = call,
-                                          .commits = commits};
+  const protocol::OutboundMessage message{
+      .header = header,
+      .offer = std::make_shared<testing::TextOffer>(channel, offer),
+      .ttl = Duration(20'000'000),
+      .call = call,
+      .commits = commits};
   return Entry([&](pb::Entry& entry) { protocol::Encode(message, *entry.mutable_message()); });
 }
 
@@ -74,7 +75,8 @@ std::string Chunk(std::uint64_t seq, std::uint64_t offset, std::uint64_t size) {
 }
 
 std::string Call(const TicketRequest& request) {
-  return Entry([&](pb::Entry& entry) { protocol::Encode(request, *entry.mutable_ticket_request()); });
+  return Entry(
+      [&](pb::Entry& entry) { protocol::Encode(request, *entry.mutable_ticket_request()); });
 }
 
 }  // namespace
@@ -83,7 +85,8 @@ std::vector<std::string> WireSeeds() {
   const protocol::Profile peer{.peer = {"peer", "group", "local://group/peer", 2},
                                .inbox_max = kGiB,
                                .paths = protocol::PathSet(7),
-                               .peer_timeout = std::chrono::seconds(1), .channels = {{"embedded", ""}, {"scripted", ""}, {"chunked", ""}}};
+                               .peer_timeout = std::chrono::seconds(1),
+                               .channels = {{"embedded", ""}, {"scripted", ""}, {"chunked", ""}}};
   const std::string hello =
       Frame([&](pb::Frame& frame) { protocol::Encode(peer, *frame.mutable_hello()); }) +
       Frame([](pb::Frame&) {});
@@ -115,7 +118,8 @@ std::vector<std::string> WireSeeds() {
   });
   const std::string cancel =
       Entry([](pb::Entry& entry) { entry.mutable_cancel()->set_request_id("r"); });
-  const std::string answer = Entry([](pb::Entry& entry) { entry.mutable_ticket_reply()->set_call(2); });
+  const std::string answer =
+      Entry([](pb::Entry& entry) { entry.mutable_ticket_reply()->set_call(2); });
   const std::string bye = Frame([](pb::Frame& frame) { frame.mutable_bye(); });
   const std::string new_epoch =
       Frame([](pb::Frame& frame) { frame.set_epoch(2); }, WireStep::kFrame);
@@ -123,16 +127,21 @@ std::vector<std::string> WireSeeds() {
   const std::string wait = Do(WireStep::kWait, 3);
 
   return {
-      hello + provisional + confirm + Described(20000, "scripted", "r", 0, 1) + take + provisional + retract + Described(20000, "scripted", "x") + revoke + take,
+      hello + provisional + confirm + Described(20000, "scripted", "r", 0, 1) + take + provisional +
+          retract + Described(20000, "scripted", "x") + revoke + take,
       hello + Embedded(8) + Embedded(0) + take + wait + take + withdrawn + cancel + bye,
-      hello + Described(20000, "scripted", "s") + Described(20000, "scripted", "u") + Chunk(2, 0, 20000) + take,
-      hello + Described(kChunkBytes + 1, "chunked", "") + Chunk(1, 0, kChunkBytes) + wait + Chunk(1, kChunkBytes, 1),
-      hello + Described(kChunkBytes, "chunked", "") + Do(WireStep::kCancel) + wait + new_epoch + take,
-      hello + Do(WireStep::kSend, 20) + Do(WireStep::kSend) + pull + confirm_request + rejection + status +
-          Do(WireStep::kClose) + bye,
+      hello + Described(20000, "scripted", "s") + Described(20000, "scripted", "u") +
+          Chunk(2, 0, 20000) + take,
+      hello + Described(kChunkBytes + 1, "chunked", "") + Chunk(1, 0, kChunkBytes) + wait +
+          Chunk(1, kChunkBytes, 1),
+      hello + Described(kChunkBytes, "chunked", "") + Do(WireStep::kCancel) + wait + new_epoch +
+          take,
+      hello + Do(WireStep::kSend, 20) + Do(WireStep::kSend) + pull + confirm_request + rejection +
+          status + Do(WireStep::kClose) + bye,
       hello + Call({.call = 1, .key = "k", .select = {{"t", 1, 2}, {"packed", 2}}}) +
-          Do(WireStep::kPut, 2) + Call({TicketRequest::Verb::kRenew, 2, 1, "", Duration(5)}) + status +
-          Call({TicketRequest::Verb::kDrop, 3, 1}) + Call({TicketRequest::Verb::kForget, 1}),
+          Do(WireStep::kPut, 2) + Call({TicketRequest::Verb::kRenew, 2, 1, "", Duration(5)}) +
+          status + Call({TicketRequest::Verb::kDrop, 3, 1}) +
+          Call({TicketRequest::Verb::kForget, 1}),
       hello + Do(WireStep::kGet) + Embedded(8, 1) + take + Do(WireStep::kGet) + answer + take,
   };
 }

@@ -30,7 +30,8 @@ channel::Loan Handoff::Lend(Region slot, bool exclusive) {
     if (!passing.passed) {
       ToLender([this, &passing] {
         passing.passed = true;
-        if (protocol::Session* session = lender_.node().sessions.Find(borrower_.id())) session->outbox().Flush();
+        if (protocol::Session* session = lender_.node().sessions.Find(borrower_.id()))
+          session->outbox().Flush();
       });
     }
   }

@@ -4,7 +4,8 @@
 
 namespace tensorferry::simulation {
 
-protocol::OnOutcome Ledger::OnSent(PeerId sender, PeerId receiver, const protocol::OutboundMessage& message) {
+protocol::OnOutcome Ledger::OnSent(PeerId sender, PeerId receiver,
+                                   const protocol::OutboundMessage& message) {
   Stream& stream = streams_[{sender, receiver}];
   const protocol::MessageHeader& header = *message.header;
   stream.push_back({header.request_id, header.key, message.ttl, ++clock_});
@@ -130,8 +131,9 @@ void Ledger::OnTaken(PeerId receiver, const protocol::InboundMessage& message) {
   } else {
     const bool expired = world_.now() >= record->expires;
     if (expired) world_.Count("gap of an expired message");
-    world_.Require(expired ? message.gap && message.gap->code() == ErrorCode::kExpired : !message.gap,
-                   "promise 2: message {} and its TTL disagree", record->key);
+    world_.Require(
+        expired ? message.gap && message.gap->code() == ErrorCode::kExpired : !message.gap,
+        "promise 2: message {} and its TTL disagree", record->key);
     world_.Require(record->arrived_at > UnwantedAt(receiver, *record),
                    "promise 2: message {} outlived a cancel or a discard", record->key);
   }

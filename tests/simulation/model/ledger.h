@@ -21,7 +21,8 @@ class Ledger {
   explicit Ledger(World& world) : world_(world) {}
 
   // Returns the message's `on_outcome`.
-  protocol::OnOutcome OnSent(PeerId sender, PeerId receiver, const protocol::OutboundMessage& message);
+  protocol::OnOutcome OnSent(PeerId sender, PeerId receiver,
+                             const protocol::OutboundMessage& message);
   void OnPosted(PeerId sender, const protocol::EntryId& entry);
   // A send that its caller was told had been accepted will never be posted.
   void OnFailed(PeerId sender, PeerId receiver, const protocol::MessageHeader& header);

@@ -67,7 +67,8 @@ Region Arena::Reserve(std::uint64_t size) {
     Paint({.data = segment->data, .size = size}, kPoison);
     free_.push_back(segment);
   };
-  return {std::shared_ptr<Segment>(reserved, release), reserved->data, size, protocol::MemoryKind::kArena, protocol::Origin::kSlot};
+  return {std::shared_ptr<Segment>(reserved, release), reserved->data, size,
+          protocol::MemoryKind::kArena, protocol::Origin::kSlot};
 }
 
 const Arena::Segment& Arena::SegmentOf(const Region& slot) const {

@@ -14,8 +14,8 @@
 // Promise 1: right bytes, and no memory reused under a reader.
 namespace tensorferry::simulation {
 
-using protocol::Region;
 using protocol::PeerId;
+using protocol::Region;
 
 // More chunks than a receiver asks for at once.
 inline constexpr std::uint64_t kLargestPayload = 10 * protocol::kChunkBytes;

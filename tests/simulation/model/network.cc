@@ -12,9 +12,9 @@ std::uint64_t Rate(World& world) { return world.Percent(40) ? 0 : world.Below(25
 
 std::string Describe(const pb::Frame& frame) {
   const pb::Status& status = frame.status();
-  std::string text = fmt::format("epochs {}/{} sent {} received {} acknowledged {}{}", frame.epoch(),
-                                 frame.peer_epoch(), status.sent(), status.received(),
-                                 status.acknowledged(), status.resend() ? " resend" : "");
+  std::string text = fmt::format(
+      "epochs {}/{} sent {} received {} acknowledged {}{}", frame.epoch(), frame.peer_epoch(),
+      status.sent(), status.received(), status.acknowledged(), status.resend() ? " resend" : "");
   if (frame.has_entry()) {
     text += fmt::format(", entry {} of kind {} {}", frame.entry().seq(),
                         static_cast<int>(frame.entry().body_case()), frame.entry().message().key());

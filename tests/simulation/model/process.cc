@@ -74,8 +74,7 @@ void Process::RunPending() {
     more = node_->coordinator.Advance() || more;
   }
   const std::uint64_t losses = node_->receive_queue.unknown_losses();
-  if (std::exchange(unknown_losses_, losses) != losses)
-    ledger_.OnUnknownLoss(id(), kRequestTtl);
+  if (std::exchange(unknown_losses_, losses) != losses) ledger_.OnUnknownLoss(id(), kRequestTtl);
 
   if (state_ == State::kClosing && (node_->sessions.all().empty() || world_.now() >= close_by_)) {
     node_->coordinator.Close();
@@ -135,14 +134,16 @@ void Process::OnHello(const Process& peer) {
   if (state_ != State::kOpen) return;
   world_.Trace("{} hears the hello of {}", id(), peer.id());
   PeerId& last = last_of_name_[peer.name()];
-  if (last != 0 && last < peer.id()) node_->sessions.End(last, PeerState::kGone, "has been restarted");
+  if (last != 0 && last < peer.id())
+    node_->sessions.End(last, PeerState::kGone, "has been restarted");
   last = std::max(last, peer.id());
   node_->sessions.Connect(peer.profile_);
 }
 
 void Process::OnHangUp(PeerId peer) {
   hung_up_.insert(peer);
-  At(world_.now() + kSilenceAfterHangUp, [this, peer] { node_->sessions.End(peer, PeerState::kGone, "has died"); });
+  At(world_.now() + kSilenceAfterHangUp,
+     [this, peer] { node_->sessions.End(peer, PeerState::kGone, "has died"); });
 }
 
 protocol::Session* Process::Usable(PeerId peer) {

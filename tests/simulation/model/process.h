@@ -12,8 +12,8 @@
 
 #include "channel/channel_set.h"
 #include "protocol/node.h"
-#include "simulation/model/loan_channel.h"
 #include "simulation/model/ledger.h"
+#include "simulation/model/loan_channel.h"
 #include "simulation/model/memory.h"
 #include "simulation/model/network.h"
 #include "simulation/model/world.h"

@@ -47,8 +47,9 @@ void Process::Reply(protocol::Grant& grant) {
   if (session == nullptr || session->epoch() != grant.epoch) {
     return node_->ticket_replies.Deny(grant, PeerLost("the owner lost touch with the reader"));
   }
-  node_->ticket_replies.Reply(*session, grant,
-               Prepare(grant.reader, {grant.header, std::exchange(grant.payload, {})}, grant.exclusive));
+  node_->ticket_replies.Reply(
+      *session, grant,
+      Prepare(grant.reader, {grant.header, std::exchange(grant.payload, {})}, grant.exclusive));
 }
 
 void Process::OnPeer(const protocol::Profile& peer, PeerState state, std::string_view why) {

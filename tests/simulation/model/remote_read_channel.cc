@@ -66,8 +66,8 @@ channel::OpenedOffer RemoteReadChannel::Open(const channel::ReceivedOffer& /*off
 void RemoteReadChannel::Fetch(const channel::ReceivedOffer& offer, channel::Payload target) {
   const Region& place = target.front();
   const Network::Exposed& source = network_.exposed.at(std::stoull(std::string(offer.descriptor)));
-  ReadNextPiece(reads_[offer.id] = std::make_shared<Read>(Read{
-                    offer.id, source, {.data = place.data, .size = place.size}, place.keep}));
+  ReadNextPiece(reads_[offer.id] = std::make_shared<Read>(
+                    Read{offer.id, source, {.data = place.data, .size = place.size}, place.keep}));
 }
 
 void RemoteReadChannel::Abort(const channel::OfferId& offer) {
@@ -96,7 +96,8 @@ void RemoteReadChannel::LandPiece(const std::shared_ptr<Read>& read) {
   if (!fails && !read->aborted && read->landed < read->target.size) return ReadNextPiece(read);
   own_.At(world_.now(), [this, offer = read->offer, fails] {
     reads_.erase(offer);
-    host_.FinishFetch(offer, fails ? std::optional<Error>(PeerLost("a read failed")) : std::nullopt);
+    host_.FinishFetch(offer,
+                      fails ? std::optional<Error>(PeerLost("a read failed")) : std::nullopt);
   });
 }
 

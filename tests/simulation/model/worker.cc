@@ -77,8 +77,10 @@ void Worker::SendProvisionally(PeerId to, std::shared_ptr<protocol::MessageHeade
   Session& session = *node().sessions.Find(to);
   const Region slot = process_.arena().Reserve(header->layout.end());
   const auto offer = process_.remote_reads().MakeProvisionalOffer(to, {&slot, 1});
-  const std::uint64_t seq = session.outbox().OfferProvisionally(offer, slot.size, header->request_id);
-  world_.Trace("{} offers message {} to {} provisionally, as entry {}", process_.id(), header->key, to, seq);
+  const std::uint64_t seq =
+      session.outbox().OfferProvisionally(offer, slot.size, header->request_id);
+  world_.Trace("{} offers message {} to {} provisionally, as entry {}", process_.id(), header->key,
+               to, seq);
   const Time staged_at = world_.now() + world_.UpTo(world_.Percent(10) ? 2 * kPeerTimeout : 10ms);
   const bool raises = !accepted && board_.is_stormy && world_.Percent(30);
   if (!raises || world_.Percent(50)) {
@@ -92,7 +94,8 @@ void Worker::SendProvisionally(PeerId to, std::shared_ptr<protocol::MessageHeade
     --provisional_sends_;
     Session* same = node().sessions.Find(to, epoch);
     if (same == nullptr) return;
-    if (!raises && process_.Usable(to) != nullptr && !node().requests.Cancellation(header->request_id)) {
+    if (!raises && process_.Usable(to) != nullptr &&
+        !node().requests.Cancellation(header->request_id)) {
       world_.Count("provisional offer committed");
       return SendDescriptor(*same, {.header = header, .offer = offer, .ttl = ttl, .commits = seq});
     }
@@ -112,8 +115,8 @@ void Worker::Fail(PeerId to, const protocol::MessageHeader& header, const Error&
   node().requests.Send(*session, protocol::FailedSend{header.request_id, header.key, error});
 }
 
-void Worker::SendStaged(const std::map<PeerId, std::uint64_t>& epochs, const protocol::StagedMessage& staged,
-                  Duration ttl, bool accepted) {
+void Worker::SendStaged(const std::map<PeerId, std::uint64_t>& epochs,
+                        const protocol::StagedMessage& staged, Duration ttl, bool accepted) {
   const protocol::MessageHeader& header = *staged.header;
   for (const auto& [peer, epoch] : epochs) {
     Session* session = node().sessions.Find(peer, epoch);

@@ -72,10 +72,11 @@ class Worker {
   protocol::Node& node() { return process_.node(); }
   std::shared_ptr<protocol::MessageHeader> NewHeader(const std::string& request_id);
   Region Stage(const protocol::MessageHeader& header);
-  void SendProvisionally(PeerId to, std::shared_ptr<protocol::MessageHeader> header, Duration ttl, bool accepted);
+  void SendProvisionally(PeerId to, std::shared_ptr<protocol::MessageHeader> header, Duration ttl,
+                         bool accepted);
   void SendDescriptor(protocol::Session& session, protocol::OutboundMessage message);
-  void SendStaged(const std::map<PeerId, std::uint64_t>& epochs, const protocol::StagedMessage& staged,
-            Duration ttl, bool accepted);
+  void SendStaged(const std::map<PeerId, std::uint64_t>& epochs,
+                  const protocol::StagedMessage& staged, Duration ttl, bool accepted);
   void Fail(PeerId to, const protocol::MessageHeader& header, const Error& error);
   bool Take(const protocol::Filter& filter);
   bool TakeAnswer(std::uint64_t call);

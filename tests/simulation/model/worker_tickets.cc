@@ -18,8 +18,7 @@ void Worker::Put(const std::optional<std::string>& key) {
   protocol::Tickets::Terms terms{.keyed = key.has_value(), .ttl = world_.UpTo(2 * kPeerTimeout)};
   if (world_.Percent(80)) terms.readers = 1 + world_.Below(2);
   try {
-    const std::uint64_t id =
-        node().tickets.Put({header, Stage(*header)}, terms, world_.now());
+    const std::uint64_t id = node().tickets.Put({header, Stage(*header)}, terms, world_.now());
     world_.Trace("{} puts payload {} as ticket {} with key '{}'", process_.id(), header->meta, id,
                  header->key);
     board_.tickets.push_back({process_.id(), id, TagOf(*header), terms.readers == 1U});
@@ -38,9 +37,11 @@ void Worker::Call(PeerId owner) {
     const Board::Ticket& ticket = board_.tickets[board_.tickets.size() - 1 - age];
     owner = ticket.owner;
     request.ticket = ticket.id;
-    if (world_.Percent(20)) request.verb = world_.Percent(50) ? TicketRequest::Verb::kRenew : TicketRequest::Verb::kDrop;
+    if (world_.Percent(20))
+      request.verb = world_.Percent(50) ? TicketRequest::Verb::kRenew : TicketRequest::Verb::kDrop;
   }
-  if (request.verb == TicketRequest::Verb::kGet && world_.Percent(20)) request.select = {{"t", 1, 4000}};
+  if (request.verb == TicketRequest::Verb::kGet && world_.Percent(20))
+    request.select = {{"t", 1, 4000}};
   protocol::Session* session = process_.Usable(owner);
   if (session == nullptr) return;
   const std::uint64_t call = node().ticket_calls.Start(*session, request);
@@ -83,9 +84,9 @@ void Worker::CheckAnswer(const PendingCall& call, const protocol::MessageHeader&
   const auto ticket =
       std::find_if(board_.tickets.begin(), board_.tickets.end(),
                    [&](const Board::Ticket& one) { return one.tag == TagOf(header); });
-  const bool asked_for =
-      ticket != board_.tickets.end() && ticket->owner == call.owner &&
-      (call.request.ticket == 0 ? header.key == call.request.key : ticket->id == call.request.ticket);
+  const bool asked_for = ticket != board_.tickets.end() && ticket->owner == call.owner &&
+                         (call.request.ticket == 0 ? header.key == call.request.key
+                                                   : ticket->id == call.request.ticket);
   world_.Require(asked_for, "promise 1: {} got payload {} in answer to a get of another",
                  process_.id(), header.meta);
   if (!asked_for) return;

@@ -211,5 +211,18 @@ TEST_F(EndpointTest, MayBeDestroyedByItsOwnCallback) {
   EXPECT_EQ(Endpoint("a", config).name(), "a");
 }
 
+TEST_F(EndpointTest, AChannelThatEitherSideLeavesOutIsPassedOverWithTheReason) {
+  Endpoint sender("sender", config);
+  config.Set("channels", "chunked");
+  Endpoint receiver("receiver", config);
+  EXPECT_TRUE(Crosses(sender, "receiver", receiver));
+  EXPECT_EQ(sender.peers().at(0).channel, "chunked");
+  EXPECT_EQ(sender.peers().at(0).reason, "its `channels` setting leaves out shm");
+  EXPECT_EQ(sender.stats().at("path_fallbacks_total"), 1);
+
+  config.Set("channels", "shm, pigeon");
+  EXPECT_TRUE(Raises<ConfigError>([&] { Endpoint("other", config); }, {"'pigeon'", "chunked"}));
+}
+
 }  // namespace
 }  // namespace tensorferry::testing

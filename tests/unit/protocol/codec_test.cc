@@ -35,8 +35,9 @@ template <typename Message, typename Refusal = Corrupt>
 
 TEST(Codec, RefusesAMalformedTable) {
   const auto refuses = [](std::string_view why, void (*spoil)(pb::Tensors&)) {
-    return Refuses<pb::MessageDescriptor>(SampleMessage(), why,
-                             [&](pb::MessageDescriptor& descriptor) { spoil(*descriptor.mutable_tensors()); });
+    return Refuses<pb::MessageDescriptor>(
+        SampleMessage(), why,
+        [&](pb::MessageDescriptor& descriptor) { spoil(*descriptor.mutable_tensors()); });
   };
   EXPECT_TRUE(refuses("differ in length", [](auto& t) { t.add_dtypes(1); }));
   EXPECT_TRUE(refuses("differ in length", [](auto& t) { t.clear_offsets(); }));
@@ -70,7 +71,8 @@ TEST(Codec, RefusesAMalformedTicketRequest) {
     return Refuses<pb::TicketRequest>(SampleRequest(), why, spoil);
   };
   EXPECT_TRUE(refuses("verb", [](auto& a) { a.clear_verb(); }));
-  EXPECT_TRUE(refuses("verb", [](auto& a) { a.set_verb(static_cast<pb::TicketRequest::Verb>(5)); }));
+  EXPECT_TRUE(
+      refuses("verb", [](auto& a) { a.set_verb(static_cast<pb::TicketRequest::Verb>(5)); }));
   EXPECT_TRUE(refuses("key", [](auto& a) { a.set_key(LongName()); }));
   EXPECT_TRUE(refuses("selection", [](auto& a) { a.add_bounds(0); }));
   EXPECT_TRUE(refuses("too short", [](auto& a) { a.mutable_select()->set_sizes(0, 2); }));

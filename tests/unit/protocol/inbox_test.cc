@@ -74,8 +74,7 @@ TEST(Inbox, BoundsTheMergedGapsOfManySenders) {
 TEST(Inbox, AMergedGapIsStillFoundOnceByItsRequestOrKey) {
   Inbox inbox;
   InboundMessage gap = Gap("a", "r");
-  gap.header =
-      std::make_shared<MessageHeader>(MessageHeader{.request_id = "r", .key = "k"});
+  gap.header = std::make_shared<MessageHeader>(MessageHeader{.request_id = "r", .key = "k"});
   inbox.Add(gap, Time());
   inbox.Add(Message("a", "r"), Time());
   AddGaps(inbox, Inbox::kMaxGaps);
@@ -104,7 +103,8 @@ TEST(Inbox, ExpiryLeavesAGapInPlaceAndCanTipItPastTheBound) {
   AddGaps(inbox, Inbox::kMaxGaps);
   inbox.Add(Message("a", "r", 2 * kTtl), Time());
   inbox.Add(Message("a", "r"), Time());
-  inbox.Expire(Time() + kTtl, [](InboundMessage& message) { message.BecomeGap(Expired("expired")); });
+  inbox.Expire(Time() + kTtl,
+               [](InboundMessage& message) { message.BecomeGap(Expired("expired")); });
 
   EXPECT_EQ(inbox.messages(), 1U);
   EXPECT_EQ(inbox.next_expiry(), Time() + 2 * kTtl);

@@ -15,7 +15,7 @@ inline Profile SampleProfile() {
           .paths = PathSet().With(Path::kShm).With(Path::kInline),
           .checksum = true,
           .peer_timeout = Duration(1000),
-.channels = {{"c", "ad"}}};
+          .channels = {{"c", "ad"}}};
 }
 
 inline OutboundMessage SampleMessage() {
@@ -29,6 +29,8 @@ inline OutboundMessage SampleMessage() {
           .commits = 2};
 }
 
-inline TicketRequest SampleRequest() { return {TicketRequest::Verb::kGet, 3, 4, "k", Duration(0), {{"a", 1}}}; }
+inline TicketRequest SampleRequest() {
+  return {TicketRequest::Verb::kGet, 3, 4, "k", Duration(0), {{"a", 1}}};
+}
 
 }  // namespace tensorferry::protocol

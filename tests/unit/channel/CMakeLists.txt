@@ -1,0 +1,1 @@
+tensorferry_suite(channel . LINKS tensorferry_channel)

@@ -1,0 +1,1 @@
+tensorferry_suite(transport . LINKS tensorferry_transport)
