@@ -7,9 +7,14 @@
 
 #include "base/text.h"
 #include "endpoint/tensors/strings.h"
-#include "protocol/limits.h"
 
 namespace tensorferry::gateway {
+namespace {
+
+// Up to this size a send copies the inputs anyway, so a buffer in the arena would save nothing.
+constexpr std::uint64_t kSmallRequestBytes = 16 * kKiB;
+
+}  // namespace
 
 std::vector<std::int64_t> OuterShape(std::string_view name, DType dtype,
                                      std::span<const std::int64_t> shape, std::string_view& bytes) {
@@ -30,7 +35,7 @@ Inputs::Inputs(protocol::Layout layout, const pipeline::Signature& signature,
       throw InvalidArgument(fmt::format("the input {} is missing", base::Quote(wanted.name)));
   }
   reservation.Charge(layout_.end());
-  if (layout_.end() <= protocol::kMaxEmbeddedBytes) {
+  if (layout_.end() <= kSmallRequestBytes) {
     small_.resize(layout_.end());
     data_ = small_.data();
     return;

@@ -19,7 +19,7 @@ Delivery SendKey(Self& self, const Target& to, std::uint64_t seed, Duration time
 
 void FailToSend(Worker& sender, const Text& to, std::uint64_t seed) {
   sender.Run([=](Self& self) {
-    EXPECT_TRUE(Raises<Error>([&] { SendKey(self, to.str(), seed, 20ms).Wait(); }));
+    EXPECT_THROW(SendKey(self, to.str(), seed, 20ms).Wait(), Error);
   });
 }
 
@@ -108,7 +108,7 @@ TEST_F(Faults, ASendBehindOneThatWaitsKeepsItsOwnTimeoutAndCancel) {
 }
 
 TEST_P(OwedGap, ACloseWithNoTimeStillTellsOfEveryUnreadMessage) {
-  constexpr int kCount = 1000;
+  static constexpr int kCount = 1000;
   const Sandbox& place = GetParam() == Path::kShm ? node : other_node;
   Worker sender("sender", sending);
   // In the sender's process, so that it can hold the deliveries while the other closes.
