@@ -72,7 +72,7 @@ groups:
           summary: "{{ $labels.endpoint }} has no ready replica of {{ $labels.stage }}"
           runbook: docs/troubleshooting.md#a-stage-has-no-ready-replica
 
-      # Not by pipeline: a request that is refused at the door has named none.
+      # Not by pipeline: a request that is refused on arrival has named none.
       - alert: TensorferryGatewayErrors
         expr: >-
           sum by (namespace, group) (rate(tensorferry_gateway_requests_total{status=~"INTERNAL|UNAVAILABLE|DATA_LOSS|RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED"}[5m]))

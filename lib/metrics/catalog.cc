@@ -68,6 +68,8 @@ constexpr std::array kCatalog = {
     Metric{"held_bytes", &Snapshot::held_bytes, "peer",
            "Bytes of this endpoint that a peer has yet to release."},
     Metric{"peer_up", &Snapshot::peer_up, "peer", "1 while a peer is connected, and otherwise 0."},
+    Metric{"channel_peers", &Snapshot::channel_peers, "channel",
+           "Connected peers whose large messages take this channel."},
     Metric{"backpressure_seconds_total", &Snapshot::backpressure_seconds_total, "",
            "Time that sends have waited for credit or room."},
     Metric{"expired_total", &Snapshot::expired_total, "",

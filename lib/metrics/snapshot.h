@@ -62,8 +62,9 @@ struct Snapshot {
   std::uint64_t tickets = 0;
   std::uint64_t ticket_descriptor_bytes = 0;
   std::uint64_t tracked_requests = 0;
-  Labelled held_bytes;  // peer
-  Labelled peer_up;     // peer
+  Labelled held_bytes;     // peer
+  Labelled peer_up;        // peer
+  Labelled channel_peers;  // channel
   double backpressure_seconds_total = 0;
   std::uint64_t expired_total = 0;
   std::uint64_t cancelled_total = 0;

@@ -127,11 +127,12 @@ std::vector<cli::Row> SlotRows(const std::vector<EndpointSample>& all) {
 }
 
 std::vector<cli::Row> PeerRows(const std::vector<EndpointSample>& all) {
-  std::vector<cli::Row> rows = {{"ENDPOINT", "PEER", "PATH", "HOLDS", "WHY NOT SHM"}};
+  std::vector<cli::Row> rows = {{"ENDPOINT", "PEER", "PATH", "CHANNEL", "HOLDS", "WHY NOT SHM"}};
   for (const EndpointSample& one : all) {
     for (const auto& peer : one.now->peers()) {
       rows.push_back({one.label, base::Escape(peer.name()), peer.up() ? peer.path() : "down",
-                      base::FormatBytes(peer.held_bytes()), base::Printable(peer.reason())});
+                      peer.channel(), base::FormatBytes(peer.held_bytes()),
+                      base::Printable(peer.reason())});
     }
   }
   return rows;
@@ -159,6 +160,7 @@ Json EndpointJson(const EndpointSample& one) {
     json["peers"].push_back({{"name", peer.name()},
                              {"up", peer.up()},
                              {"path", peer.path()},
+                             {"channel", peer.channel()},
                              {"reason", peer.reason()},
                              {"held_bytes", peer.held_bytes()}});
   }

@@ -48,6 +48,7 @@ void AddPeers(std::vector<PeerStatus> peers, Report& report) {
     auto& peer = *report.add_peers();
     peer.set_name(status.peer.name.substr(0, kReportedText));
     peer.set_up(status.up);
+    peer.set_channel(status.channel);
     peer.set_path(std::string(status.path ? ToString(*status.path) : ""));
     peer.set_reason(status.reason.substr(0, kReportedText));
     peer.set_held_bytes(status.held_bytes);

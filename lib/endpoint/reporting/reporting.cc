@@ -90,10 +90,13 @@ metrics::Snapshot TakeSnapshot(const ReportContext& context) {
   for (const PeerStatus& status : ListPeers(context)) {
     out.held_bytes[status.peer.name] += status.held_bytes;
     out.peer_up[status.peer.name] |= status.up ? 1 : 0;
+    if (status.up && status.path) ++out.channel_peers[status.channel];
   }
   const EventLoop::Lock lock(context.loop);
   AddCounters(context.counters, out);
   const protocol::Node& node = context.node;
+  for (const auto& [name, advertisement] : node.context.self.channels)
+    out.channel_peers.try_emplace(name);
   out.inbox_bytes = node.receive_queue.inbox().bytes();
   out.inbox_messages = node.receive_queue.inbox().messages();
   out.tickets = node.tickets.size();

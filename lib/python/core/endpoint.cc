@@ -71,7 +71,7 @@ nb::list Peers(OwnedEndpoint& self) {
   for (const PeerStatus& status : WithoutGil([&] { return self->peers(); })) {
     peers.append(nb::make_tuple(Peer(status.peer), status.up,
                                 status.path ? nb::object(Str(ToString(*status.path))) : nb::none(),
-                                Str(status.reason), status.held_bytes));
+                                Str(status.reason), status.held_bytes, Str(status.channel)));
   }
   return peers;
 }

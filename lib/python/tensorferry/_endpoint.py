@@ -28,6 +28,8 @@ class PeerStatus:
     """Why that is not shm."""
     held_bytes: int
     """Of ours, that it has yet to release."""
+    channel: str
+    """The channel behind that path."""
 
 
 class Endpoint:

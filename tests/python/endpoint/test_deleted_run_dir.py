@@ -80,7 +80,7 @@ def test_a_stream_goes_on_whole(run_dir, sender, receiver):
     path_between(sender, receiver)
     shutil.rmtree(run_dir)
     count = 0
-    while sum(name.endswith(".door") for name in files(run_dir)) < 2 or count % 100:
+    while sum(name.endswith(".gate") for name in files(run_dir)) < 2 or count % 100:
         assert count < 100_000, "the files never came back"
         sender.send("receiver", {}, key=str(count))
         assert receiver.recv(timeout=PATIENT).key == str(count)

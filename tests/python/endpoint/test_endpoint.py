@@ -46,6 +46,8 @@ def test_a_message_is_a_mapping_with_an_envelope(sender, receiver):
     slots_return(sender)
     (status,) = receiver.peers()
     assert {status.peer: status.path} == {message.sender: "shm"}
+    assert status.channel == "shm"
+    assert receiver.stats()["channel_peers"] == 1
 
 
 def test_a_message_with_no_tensors_is_true(sender, receiver):

@@ -53,9 +53,10 @@ TEST(Exporter, PromtoolAcceptsALiveScrapeOfSeveralEndpoints) {
   std::string every_byte;
   for (int c = 0; c < 256; ++c) every_byte += static_cast<char>(c);
   Snapshot full{.endpoint = every_byte, .group = "\\"};
-  for (Labelled* values : {&full.pinned_bytes, &full.pin_failures_total, &full.spills_total,
-                           &full.sent_bytes_total, &full.received_bytes_total, &full.held_bytes,
-                           &full.path_fallbacks_total, &full.peer_up, &full.errors_total}) {
+  for (Labelled* values :
+       {&full.pinned_bytes, &full.pin_failures_total, &full.spills_total, &full.sent_bytes_total,
+        &full.received_bytes_total, &full.held_bytes, &full.path_fallbacks_total, &full.peer_up,
+        &full.channel_peers, &full.errors_total}) {
     *values = {{every_byte, 1}, {"plain", 2}};
   }
   full.transfer_seconds["shm"].Observe(std::chrono::milliseconds(3));
