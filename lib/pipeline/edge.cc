@@ -31,7 +31,7 @@ void EdgeSender::SendData(pb::Data data, TensorList tensors) {
   data.set_serial(serial_);
   data.set_position(setup_.position);
   *data.mutable_gateway() = setup_.gateway;
-  pb::Envelope envelope = About(setup_.request);
+  pb::Envelope envelope = EnvelopeFor(setup_.request);
   *envelope.mutable_data() = std::move(data);
   const Config& config = service_.config();
   if (receiver_) return SendTo(*receiver_, envelope, tensors, config.send_timeout);
@@ -91,7 +91,7 @@ std::optional<Message> EdgeReceiver::Accept(const pb::Data& data, const Message&
 std::optional<pb::Envelope> EdgeReceiver::Take(const std::string& request, const Message& message) {
   taken_ += kMessageCost + message.meta().size() + message.nbytes();
   if (taken_ < kEdgeCreditBytes / 2) return std::nullopt;
-  pb::Envelope envelope = About(request);
+  pb::Envelope envelope = EnvelopeFor(request);
   envelope.mutable_credit()->set_bytes(std::exchange(taken_, 0));
   return envelope;
 }

@@ -34,7 +34,7 @@ pb::Party ToParty(const Peer& peer) {
   return party;
 }
 
-pb::Envelope About(const std::string& request) {
+pb::Envelope EnvelopeFor(const std::string& request) {
   pb::Envelope envelope;
   envelope.set_request(request);
   return envelope;
@@ -97,7 +97,7 @@ void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& ha
   }
 }
 
-void Service::Tell(const Target& to, const pb::Envelope& envelope, Done done) {
+void Service::SendEnvelope(const Target& to, const pb::Envelope& envelope, Done done) {
   if (!done) done = [](const std::optional<Error>&) {};
   try {
     internal::SendNotice(*endpoint_, to, envelope.SerializeAsString(), config_.peer_timeout)
@@ -136,10 +136,10 @@ bool Service::IsCancelled(const std::string& request) {
   return internal::IsCancelled(*endpoint_, request);
 }
 
-void Service::Close(Duration patience) {
+void Service::Close(Duration timeout) {
   ready_ = false;
   try {
-    endpoint_->Close(patience);
+    endpoint_->Close(timeout);
   } catch (const Error& error) {
     base::Log(LogLevel::kDebug, "at close: {}", error.what());
   }

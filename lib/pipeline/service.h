@@ -20,7 +20,7 @@ namespace pb = v1;
 
 Peer ToPeer(const pb::Party& party);
 pb::Party ToParty(const Peer& peer);
-pb::Envelope About(const std::string& request);
+pb::Envelope EnvelopeFor(const std::string& request);
 
 // "request 'r1' (traceparent 00-...)"
 std::string DescribeRequest(const std::string& client_id, const std::string& traceparent);
@@ -47,7 +47,7 @@ class Service {
 
   // Sends an envelope alone, and never waits. `done` runs later, or at once.
   using Done = std::function<void(const std::optional<Error>&)>;
-  void Tell(const Target& to, const pb::Envelope& envelope, Done done = nullptr);
+  void SendEnvelope(const Target& to, const pb::Envelope& envelope, Done done = nullptr);
 
   // The instances of the peers that are up.
   std::set<std::uint64_t> LivePeers();
@@ -63,7 +63,7 @@ class Service {
   bool IsCancelled(const std::string& request);
 
   // Gives what has been sent a moment to arrive, and closes. No callback runs after this.
-  void Close(Duration patience);
+  void Close(Duration timeout);
 
  private:
   Config config_;

@@ -75,9 +75,9 @@ void Dispatcher::Fail(const std::string& id, const Failure& failure) {
 }
 
 void Dispatcher::TellToCancel(const pb::Party& party, const std::string& id) {
-  pb::Envelope envelope = pipeline::About(id);
+  pb::Envelope envelope = pipeline::EnvelopeFor(id);
   envelope.mutable_cancel();
-  service_.Tell(pipeline::ToPeer(party), envelope);
+  service_.SendEnvelope(pipeline::ToPeer(party), envelope);
 }
 
 Dispatcher::RoutedRequest::RoutedRequest(Dispatcher& dispatcher,
@@ -143,7 +143,7 @@ std::optional<Message> Dispatcher::RoutedRequest::Next() {
   Message message = std::move(outputs_.front());
   outputs_.pop_front();
   if (const auto credit = input_.Take(id(), message); credit && !ended_)
-    dispatcher_.service_.Tell(input_.sender(), *credit);
+    dispatcher_.service_.SendEnvelope(input_.sender(), *credit);
   return message;
 }
 

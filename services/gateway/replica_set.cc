@@ -70,7 +70,7 @@ void ReplicaSet::Tick(const std::function<bool(std::uint64_t)>& needed) {
       continue;
     pb::Envelope envelope;
     envelope.mutable_release();
-    service_.Tell(pipeline::ToPeer(replica.party), envelope);
+    service_.SendEnvelope(pipeline::ToPeer(replica.party), envelope);
     replica.released = true;
   }
   if (base::Clock::now() >= next_probe_) Probe();
@@ -90,14 +90,15 @@ void ReplicaSet::Probe() {
     if (under_way->exchange(true)) continue;
     pb::Envelope envelope;
     envelope.mutable_probe()->set_address(address);
-    service_.Tell(address, envelope, [under_way, stage = stage](const std::optional<Error>& error) {
-      static base::RateLimit complaints(std::chrono::seconds(10));
-      *under_way = false;
-      if (error && error->code() != ErrorCode::kClosed && complaints.Allow()) {
-        base::Log(LogLevel::kWarning, "waiting for a replica of {}: {}", base::Quote(stage),
-                  error->what());
-      }
-    });
+    service_.SendEnvelope(
+        address, envelope, [under_way, stage = stage](const std::optional<Error>& error) {
+          static base::RateLimit complaints(std::chrono::seconds(10));
+          *under_way = false;
+          if (error && error->code() != ErrorCode::kClosed && complaints.Allow()) {
+            base::Log(LogLevel::kWarning, "waiting for a replica of {}: {}", base::Quote(stage),
+                      error->what());
+          }
+        });
   }
 }
 

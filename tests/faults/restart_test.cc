@@ -1,5 +1,7 @@
 // Peers that start late, exit and come back.
 
+#include <thread>
+
 #include "faults/fixture.h"
 
 namespace tensorferry::testing {
@@ -37,6 +39,8 @@ TEST_P(Restart, FiftyRestartsUnderOneNameLeaveNothingBehind) {
     peer.Run([batch](Self& self) { self.Send(self.held.back().sender(), batch).Wait(); });
     EXPECT_EQ(survivor.Receive(batch), path());
     life % 3 == 2 ? peer.Exit() : peer.Kill();
+    // Over TCP, a send that overtakes the news of the hang-up rightly fails with PeerLost.
+    if (path() == Path::kInline) std::this_thread::sleep_for(30ms);
   };
   const auto is_bare = [&] {
     return survivor.Stat("pinned_bytes") == 0 && MappedSegments(survivor) == 0;

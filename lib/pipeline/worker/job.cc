@@ -15,11 +15,11 @@ void ReportFailure(Service& service, const pb::Party& gateway, const std::string
   constexpr std::size_t kLongestText = 4 * kKiB;
   const std::string_view why = std::string_view(failure.what()).substr(0, kLongestText);
   base::Log(LogLevel::kWarning, "{} fails with {}: {}", described, NameOf(failure.code()), why);
-  pb::Envelope envelope = About(request);
+  pb::Envelope envelope = EnvelopeFor(request);
   envelope.mutable_failure()->set_code(static_cast<std::uint32_t>(failure.code()));
   envelope.mutable_failure()->set_text(fmt::format(
       "stage {} ({}): {}", base::Quote(stage), base::Printable(service.endpoint().name()), why));
-  service.Tell(ToPeer(gateway), envelope);
+  service.SendEnvelope(ToPeer(gateway), envelope);
 }
 
 std::shared_ptr<Job> Job::Start(std::shared_ptr<Service> service, std::string stage,
@@ -55,9 +55,9 @@ void Job::Receive(const pb::Data& data, const Message& message) {
     return Fail(failure);
   }
   if (!data.end() || data.position() == 0) return;
-  pb::Envelope envelope = About(id());
+  pb::Envelope envelope = EnvelopeFor(id());
   envelope.mutable_complete()->set_position(data.position() - 1);
-  service_->Tell(ToPeer(gateway()), envelope);
+  service_->SendEnvelope(ToPeer(gateway()), envelope);
 }
 
 void Job::Grant(std::uint64_t bytes) {
@@ -100,10 +100,11 @@ std::optional<Job::Item> Job::Take() {
   if (credit && !end_received_) {
     // If the credit is lost the sender would wait for ever, so the job fails. That does not apply
     // to a sender that has sent its end, which may already have exited.
-    service_->Tell(sender, *credit, [weak = weak_from_this()](const std::optional<Error>& error) {
-      const auto job = error ? weak.lock() : nullptr;
-      if (job && !job->end_received_) job->Fail(Failure::Of(*error));
-    });
+    service_->SendEnvelope(sender, *credit,
+                           [weak = weak_from_this()](const std::optional<Error>& error) {
+                             const auto job = error ? weak.lock() : nullptr;
+                             if (job && !job->end_received_) job->Fail(Failure::Of(*error));
+                           });
   }
   return item;
 }
@@ -147,10 +148,10 @@ void Job::Forward(const std::function<void()>& send) {
     throw;
   }
   if (!is_first || std::cmp_equal(setup_.position, route().hops_size())) return;
-  pb::Envelope envelope = About(id());
+  pb::Envelope envelope = EnvelopeFor(id());
   envelope.mutable_passed()->set_position(setup_.position);
   *envelope.mutable_passed()->mutable_replica() = *output_.receiver();
-  service_->Tell(ToPeer(gateway()), envelope);
+  service_->SendEnvelope(ToPeer(gateway()), envelope);
 }
 
 void Job::Emit(TensorList tensors, const std::string& meta) {

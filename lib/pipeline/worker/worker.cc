@@ -59,7 +59,7 @@ void Worker::SendStatus(const KnownGateway& gateway) {
   status.set_other_requests(std::ranges::count_if(entries_, [&](const auto& entry) {
     return entry.second.job->gateway().instance() != gateway.peer.instance;
   }));
-  service_->Tell(gateway.peer, envelope);
+  service_->SendEnvelope(gateway.peer, envelope);
 }
 
 void Worker::Handle(const pb::Envelope& envelope, const Message& message) {

@@ -249,10 +249,10 @@ void ZmqSocket::Open(ZmqContext& context, bool tcp, const std::function<void()>&
     socket_->set(zmq::sockopt::tcp_keepalive_idle, 30);
     socket_->set(zmq::sockopt::tcp_keepalive_intvl, 10);
     // Ends a connection whose queued chunks would hold their slots for as long as TCP retries.
-    const auto patience =
+    const auto timeout =
         std::chrono::ceil<std::chrono::milliseconds>(context.peer_timeout_).count();
     socket_->set(zmq::sockopt::tcp_maxrt,
-                 static_cast<int>(std::clamp<std::int64_t>(2 * patience, 1000, 3'600'000)));
+                 static_cast<int>(std::clamp<std::int64_t>(2 * timeout, 1000, 3'600'000)));
   }
   watch_.emplace(context.poller_, socket_->get(zmq::sockopt::fd), true, std::move(on_ready));
   attach();

@@ -55,7 +55,8 @@ TEST(Settings, EachKeySetsItsOwnField) {
                            .log_format = LogFormat::kJson,
                            .lane = Lane::kRing,
                            .spin = 2ms,
-                           .copy_threads = 3};
+                           .copy_threads = 3,
+                           .channels = {"chunked", "shm"}};
   EXPECT_EQ(Describe(expected), R"(shm_dir=/a
 spill_dir=/b
 run_dir=/c
@@ -71,6 +72,7 @@ on_full=wait
 pin.max=5
 cuda.device=6
 paths=inline,shm
+channels=chunked,shm
 inbox.max=7
 ttl=8s
 send_timeout=9s
