@@ -15,6 +15,9 @@
 namespace tensorferry::protocol {
 namespace {
 
+// Up to this many tensors, comparing names is quicker than hashing them.
+constexpr std::size_t kMaxUnindexed = 8;
+
 [[noreturn]] void Refuse(std::string_view name, std::string_view why) {
   throw InvalidArgument(fmt::format("tensor {}: {}", base::Quote(name), why));
 }
@@ -34,12 +37,12 @@ Layout::Layout(std::size_t count) {
   }
   rows_.reserve(count);
   extents_.reserve(2 * count);
-  if (count > 0) by_name_.resize(std::bit_ceil(2 * count));
+  if (count > kMaxUnindexed) by_name_.resize(std::bit_ceil(2 * count));
 }
 
 void Layout::Add(std::string_view name, DType dtype, std::span<const std::int64_t> shape,
                  std::optional<std::uint64_t> offset) {
-  TF_CHECK(2 * rows_.size() < by_name_.size());
+  TF_CHECK(rows_.size() < std::max(kMaxUnindexed, by_name_.size() / 2));
   CheckName("tensor name", name);
   if (shape.size() > kMaxRank) {
     Refuse(name, fmt::format("its rank is {}, and the limit is {}", shape.size(), kMaxRank));
@@ -57,8 +60,9 @@ void Layout::Add(std::string_view name, DType dtype, std::span<const std::int64_
     Refuse(name, fmt::format("its {} take the message past the limit of {}",
                              base::FormatBytes(nbytes), base::FormatBytes(kMaxPayloadBytes)));
   }
-  std::uint32_t& bucket = by_name_[Bucket(name)];
-  if (bucket != 0) Refuse(name, "two tensors have this name");
+  std::uint32_t* const bucket = by_name_.empty() ? nullptr : &by_name_[Bucket(name)];
+  if (bucket != nullptr ? *bucket != 0 : Find(name).has_value())
+    Refuse(name, "two tensors have this name");
 
   rows_.push_back({.offset = begin,
                    .nbytes = nbytes,
@@ -67,7 +71,7 @@ void Layout::Add(std::string_view name, DType dtype, std::span<const std::int64_
                    .dtype = dtype,
                    .name_size = static_cast<std::uint16_t>(name.size()),
                    .rank = static_cast<std::uint8_t>(shape.size())});
-  bucket = static_cast<std::uint32_t>(rows_.size());
+  if (bucket != nullptr) *bucket = static_cast<std::uint32_t>(rows_.size());
   names_ += name;
   extents_.insert(extents_.end(), shape.begin(), shape.end());
   end_ = begin + nbytes;
@@ -94,7 +98,13 @@ std::size_t Layout::Bucket(std::string_view name) const {
 }
 
 std::optional<std::size_t> Layout::Find(std::string_view name) const {
-  const std::uint32_t found = rows_.empty() ? 0 : by_name_[Bucket(name)];
+  if (by_name_.empty()) {
+    for (std::size_t index = 0; index < rows_.size(); ++index) {
+      if ((*this)[index].name == name) return index;
+    }
+    return std::nullopt;
+  }
+  const std::uint32_t found = by_name_[Bucket(name)];
   if (found == 0) return std::nullopt;
   return found - 1;
 }

@@ -65,7 +65,8 @@ class Layout {
   std::vector<Row> rows_;
   std::string names_;
   std::vector<std::int64_t> extents_;
-  std::vector<std::uint32_t> by_name_;  // Open addressing. Each is a row's index + 1, or 0.
+  // Open addressing. Each is a row's index + 1, or 0. A small table has none.
+  std::vector<std::uint32_t> by_name_;
   std::uint64_t end_ = 0;
   std::uint64_t nbytes_ = 0;
 };
