@@ -36,10 +36,11 @@ struct PayloadType {
   std::uint64_t backlog = 0;  // Our messages that the receiver has yet to read.
 };
 
-// Whether a channel can take our payloads to one peer.
+// Whether a channel can take our payloads to one peer. The endpoint itself checks that both list
+// it.
 struct Reach {
   bool usable = true;
-  bool same_node = false;  // Set it only if the channel has proof.
+  bool same_node = false;  // Lets the peer be found by its bare name. Set it only with proof.
   // Set these if it cannot, or only in part: a label of path_fallbacks_total, and text for people.
   std::string reason;
   std::string detail;
@@ -48,7 +49,8 @@ struct Reach {
 
 // What the endpoint does for its channels. Call it only under the endpoint's lock: from a method of
 // Channel, a handler of the poller, or the `then` of RunInBackground. It never calls a channel back
-// before it returns, except for Offer::ready and Offer::Describe.
+// before it returns, except for Offer::ready and Offer::Describe. So Fetch may call FinishFetch at
+// once, and a `then` may start another job.
 class Host {
  public:
   virtual ~Host() = default;
@@ -97,6 +99,9 @@ class Channel {
     bool needs_confirmation = false;
     // Fetch needs no descriptor, so it can stand in for another channel that has failed.
     bool fetches_any_offer = false;
+    // It carries small payloads that were never staged, and so is always on. No other channel is
+    // asked about Origin::kScratch.
+    bool takes_scratch = false;
   };
 
   explicit Channel(Traits traits) : traits_(traits) {}

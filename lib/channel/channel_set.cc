@@ -83,7 +83,7 @@ void ChannelSet::Start(protocol::SessionTable& sessions, const Factory& make,
   for (const auto& channel : channels_) {
     const std::string_view name = names.emplace_back(channel->traits().name);
     // Messages with no bytes must always be able to go.
-    const bool is_needed = channel->PathFor({.origin = Origin::kScratch}).has_value();
+    const bool is_needed = channel->traits().takes_scratch;
     if (!allowed.empty() && !is_needed && std::ranges::count(allowed, name) == 0) continue;
     self_.channels.emplace(name, channel->Advertise());
     own_route_.channels.push_back(channel.get());
@@ -117,10 +117,12 @@ const Route& ChannelSet::Connect(const Profile& peer) {
           name);
     }
     // A channel that ranks below one in use is not missed.
-    if (!reach.reason.empty() && !route.Best()) {
-      route.reasons.push_back(reach.reason);
-      if (route.detail.empty()) route.detail = reach.detail;
-      route.is_fault = route.is_fault || reach.is_fault;
+    const bool is_missed = !reach.reason.empty() && !route.Best();
+    // The first cause is the one reported, unless a later one is a fault.
+    if (is_missed && (route.reason.empty() || (reach.is_fault && !route.is_fault))) {
+      route.reason = reach.reason;
+      route.detail = reach.detail;
+      route.is_fault = reach.is_fault;
     }
     if (reach.usable && is_shared) route.channels.push_back(channel.get());
   }

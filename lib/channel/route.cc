@@ -5,6 +5,7 @@ namespace {
 
 // An empty payload takes no path at all, so `paths` cannot forbid it.
 std::optional<Route::Choice> Try(const Route& route, Channel* channel, const PayloadType& type) {
+  if (type.origin == Origin::kScratch && !channel->traits().takes_scratch) return std::nullopt;
   const std::optional<Path> path = channel->PathFor(type);
   if (!path || (type.size != 0 && !route.paths.Has(*path))) return std::nullopt;
   return Route::Choice{channel, *path};

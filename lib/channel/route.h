@@ -33,8 +33,8 @@ struct Route {
   bool checksum = false;
   bool same_node = false;
   std::string detail;  // Why a better channel is not used, if there is one.
+  std::string reason;  // The same, as a label of path_fallbacks_total.
   bool is_fault = false;
-  std::vector<std::string> reasons;  // The same, as labels of path_fallbacks_total.
 };
 
 }  // namespace tensorferry::channel

@@ -164,9 +164,8 @@ void Engine::OnPeer(const protocol::Profile& profile, protocol::PeerState state,
   }
   const PeerTable::Entry& entry = *peers_.Find(id);
   const channel::Route& route = *channels_.RouteTo(id);
-  if (state == protocol::PeerState::kUp && entry.up_since == 0) {
-    for (const std::string& reason : route.reasons) environment_.CountFallback(reason, 1);
-  }
+  if (state == protocol::PeerState::kUp && entry.up_since == 0 && !route.reason.empty())
+    environment_.CountFallback(route.reason, 1);
   LogPeerChange(state_, entry, route, state, why);
   peers_.Update(id, state, why, node_.context.now);
   if (state != protocol::PeerState::kGone) return;

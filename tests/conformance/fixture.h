@@ -45,6 +45,8 @@ struct Way {
   const Placement* placement = nullptr;
 };
 
+inline void PrintTo(const Way& way, std::ostream* out) { *out << way.name; }
+
 std::vector<Way> Ways(const Placement* placement);
 inline std::string NameOfWay(const ::testing::TestParamInfo<Way>& info) { return info.param.name; }
 

@@ -66,6 +66,26 @@ TEST_P(Conformance, CancelsARequestOnBothSides) {
   sender().Flush();
 }
 
+// The room of a payload that is given up half way is soon reused, and must then stay as it is.
+TEST_P(Conformance, NothingWritesToTheRoomOfACancelledMessage) {
+  receiver_config.arena_max = receiver_config.arena_segment = 16 * kMiB;
+  receiver_config.spill_after = kPatient;
+  for (std::uint64_t round = 0; round < 4; ++round) {
+    const std::string request = std::to_string(round);
+    Send(16 * kMiB, 1, {.request_id = request});
+    std::this_thread::sleep_for(round * 1ms);
+    receiver().Cancel(request);
+    const Buffer next = receiver().Empty({16 * kMiB}, kUInt8);
+    const std::span bytes(static_cast<char*>(next.data()), 16 * kMiB);
+    std::ranges::fill(bytes, 7);
+    Send(kKiB, 2).Wait();
+    EXPECT_TRUE(Receives(kKiB, 2));
+    std::this_thread::sleep_for(20ms);
+    const std::vector<char> expected(bytes.size(), 7);
+    EXPECT_TRUE(std::ranges::equal(bytes, expected));
+  }
+}
+
 TEST_P(Conformance, DropsALateArrivalOfACancelledRequest) {
   receiver().Cancel("r");
   for (const std::uint64_t size : {kKiB, 4 * kMiB}) {

@@ -11,10 +11,12 @@ void LogPeerChange(const EndpointState& own, const PeerTable::Entry& entry,
   const std::string peer = base::Quote(entry.peer.name);
   if (state == protocol::PeerState::kUp && entry.up_since == 0) {
     const auto best = route.Best();
+    std::string way(best ? ToString(best->path) : "no path that both allow");
+    if (best && best->channel->traits().name != way)
+      way += fmt::format(" ({})", best->channel->traits().name);
     base::Log(!best || route.is_fault ? LogLevel::kWarning : LogLevel::kInfo,
-              "{} reaches {} by {}{}{}", self, peer,
-              best ? ToString(best->path) : "no path that both allow",
-              route.detail.empty() ? "" : ": ", route.detail);
+              "{} reaches {} by {}{}{}", self, peer, way, route.detail.empty() ? "" : ": ",
+              route.detail);
   } else if (state == protocol::PeerState::kUp) {
     base::Log(LogLevel::kInfo, "{} is back in touch with {}", self, peer);
   } else if (entry.up && own.phase < Phase::kStopping) {

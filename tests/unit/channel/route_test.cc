@@ -8,14 +8,14 @@
 namespace tensorferry::channel {
 namespace {
 
-// Takes slots on the given kinds of memory, each under its own path.
+// Takes any payload on the given kinds of memory, each under its own path.
 class KindsChannel final : public Channel {
  public:
   KindsChannel(std::string_view name, std::map<MemoryKind, Path> paths)
       : Channel({.name = name}), paths_(std::move(paths)) {}
 
   std::optional<Path> PathFor(const PayloadType& type) const override {
-    if (type.origin != Origin::kSlot || !paths_.contains(type.kind)) return std::nullopt;
+    if (!paths_.contains(type.kind)) return std::nullopt;
     return paths_.at(type.kind);
   }
   std::shared_ptr<Offer> MakeOffer(PeerId, Payload, bool) override { return nullptr; }
