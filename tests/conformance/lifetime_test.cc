@@ -1,6 +1,8 @@
 // TTL, cancel and discard.
 
+#include <algorithm>
 #include <future>
+#include <thread>
 
 #include "conformance/fixture.h"
 
