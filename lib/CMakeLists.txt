@@ -7,7 +7,7 @@ tensorferry_layer(memory USES config)
 add_subdirectory(device)
 tensorferry_layer(protocol USES base wire)
 tensorferry_layer(transport USES config protocol LINKS PkgConfig::zmq)
-tensorferry_layer(channel USES device transport)
+tensorferry_layer(channel USES device transport LINKS OpenSSL::SSL)
 tensorferry_layer(endpoint USES metrics device channel LINKS PkgConfig::xxhash)
 tensorferry_layer(pipeline USES endpoint LINKS yaml-cpp nlohmann_json::nlohmann_json)
 

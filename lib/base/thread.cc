@@ -1,6 +1,7 @@
 #include "base/thread.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -78,6 +79,11 @@ void RequireThreads(const char* name, int count) {
     }
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+std::size_t UsableCores() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
 }
 
 }  // namespace tensorferry::base

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <thread>
 
@@ -12,5 +13,8 @@ std::thread StartThread(const char* name, std::function<void()> body);
 // Throws Exhausted unless the system would start `count` more threads now. It is for threads that a
 // library starts with no way to report a failure.
 void RequireThreads(const char* name, int count);
+
+// The cores that this thread may run on.
+std::size_t UsableCores();
 
 }  // namespace tensorferry::base

@@ -116,6 +116,8 @@ class Channel {
   virtual std::string Advertise() const { return {}; }
   // A session with the peer opens. This is called even if the peer lacks the channel.
   virtual Reach Connect(const Profile& /*peer*/) { return {}; }
+  // Why it cannot carry payloads to or from a connected peer for now, or empty. For reports only.
+  virtual std::string Trouble(PeerId /*peer*/) const { return {}; }
   // The peer is gone for good.
   virtual void Disconnect(PeerId /*peer*/) {}
 

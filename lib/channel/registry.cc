@@ -12,6 +12,7 @@ std::vector<std::unique_ptr<Channel>> MakeChannels(const Resources& resources) {
   std::vector<std::unique_ptr<Channel>> channels;
   TF_ADD_CHANNEL(MakeEmbeddedChannel)
   TF_ADD_CHANNEL(MakeShmChannel)
+  TF_ADD_CHANNEL(MakeTcpChannel)
   TF_ADD_CHANNEL(MakeChunkedChannel)
   return channels;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -19,6 +20,7 @@ struct Resources {
   transport::Presence& presence;  // Gives listening sockets in run_dir.
   memory::Staging& staging;
   transport::RingTransport& rings;
+  std::function<transport::TcpContact(PeerId)> contact_with;  // It needs the endpoint's lock.
 };
 
 // Every channel of this build, best first.

@@ -38,6 +38,8 @@ void Config::Validate() const {
   if (!advertise.empty() && listen.empty()) {
     throw ConfigError("advertise is set without listen, so nobody would answer there. Set listen");
   }
+  if (!tcp_listen.empty() && listen.empty())
+    throw ConfigError("tcp.listen is set without listen, so no peer could use it. Set listen");
   if (!curve_allow.empty() && curve_key.empty()) {
     throw ConfigError(
         "curve.allow is set without curve.key, so no peer would be checked. Set curve.key");

@@ -79,6 +79,12 @@ constexpr std::array kTable = {
                                      "Accept peers at tcp://HOST:PORT. Port 0 picks one."),
     Row<&Config::advertise, TextOrAuto>(
         "advertise", "ADDRESS", "The tcp://HOST[:PORT] that peers are told. auto follows listen."),
+    Row<&Config::tcp_listen, TextOrAuto>(
+        "tcp.listen", "ADDRESS",
+        "The tcp://HOST:PORT for those peers' payloads. auto is a free port beside listen."),
+    Row<&Config::tcp_streams, OrAuto<Threads>>(
+        "tcp.streams",
+        "The most connections that carry one peer's payloads. auto follows the cores."),
     Row<&Config::insecure, Bool>("insecure", "Allow listening beyond loopback without CURVE."),
     Row<&Config::curve_key, TextOrNone>("curve.key", "FILE",
                                         "The file with this endpoint's secret CURVE key."),

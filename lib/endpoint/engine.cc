@@ -107,7 +107,10 @@ Engine::~Engine() { Close(Duration::zero()); }
 // No other thread is there yet.
 const channel::Route& Engine::StartChannels() {
   const auto make = [this](channel::Host& host) TF_NO_THREAD_SAFETY_ANALYSIS {
-    return channel::MakeChannels({host, config_, loop_.poller(), *presence_, staging_, rings_});
+    const auto contact_with = [this](protocol::PeerId peer)
+                                  TF_LOCKED { return zmq_->ContactWith(peer); };
+    return channel::MakeChannels(
+        {host, config_, loop_.poller(), *presence_, staging_, rings_, contact_with});
   };
   channels_.Start(node_.sessions, make, config_.channels);
   return channels_.own_route();

@@ -13,6 +13,7 @@ class MessageDescriptor;
 class ProvisionalOffer;
 class Rejection;
 class Status;
+class TcpSetup;
 class TicketReply;
 class TicketRequest;
 }  // namespace tensorferry::wire::v1

@@ -106,6 +106,38 @@ std::string WildcardHost(int family) {
   return HostName();
 }
 
+bool IsWildcard(const std::string& numeric) { return numeric == "0.0.0.0" || numeric == "::"; }
+
+// Its address is the one bound. `key` and `text` are the setting, for errors.
+TcpListener Bind(const char* key, const std::string& text, const Address& wanted,
+                 const Config& config) {
+  const std::string quoted = base::Quote(text);
+  if (!wanted.port)
+    throw ConfigError(fmt::format("{}: {} needs a port; 0 picks a free one", key, quoted));
+  const auto hosts = Resolve(wanted.host == "*" ? "0.0.0.0" : wanted.host, false);
+  if (hosts.empty())
+    throw ConfigError(fmt::format("{}: the host of {} does not resolve", key, quoted));
+  const std::string& host = hosts.front();
+  if (!IsLoopback(host) && config.curve_key.empty() && !config.insecure) {
+    throw ConfigError(fmt::format(
+        "{}: {} is open to other machines. Set curve.key and curve.allow (see `tensorferry "
+        "keygen`), or insecure: true if the network admits only trusted peers",
+        key, quoted));
+  }
+
+  const AddressList place = Lookup(host, std::to_string(*wanted.port), AI_NUMERICHOST);
+  TcpListener listener{.socket = place ? NewSocket(place->ai_family, SOCK_STREAM) : io::Fd()};
+  const int fd = listener.socket.get();
+  const int on = 1;
+  if (fd < 0 || ::setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+      ::bind(fd, place->ai_addr, place->ai_addrlen) != 0 || ::listen(fd, SOMAXCONN) != 0) {
+    const int error = errno;
+    throw ConfigError(fmt::format("{}: cannot bind {}: {}", key, quoted, base::FormatErrno(error)));
+  }
+  listener.advertised = {.host = host, .port = BoundPort(listener.socket)};
+  return listener;
+}
+
 }  // namespace
 
 io::Fd ListenUnix(const io::RunDir& run_dir, const std::string& file, int type) {
@@ -170,38 +202,27 @@ std::vector<std::string> Resolve(const std::string& host, bool numeric_only) {
 TcpListener ListenTcp(const Config& config) {
   if (config.listen.empty()) return {};
   const Address wanted = ParseSetting("listen", config.listen);
-  const std::string quoted = base::Quote(config.listen);
-  if (!wanted.port)
-    throw ConfigError(fmt::format("listen: {} needs a port; 0 picks a free one", quoted));
-  const auto hosts = Resolve(wanted.host == "*" ? "0.0.0.0" : wanted.host, false);
-  if (hosts.empty())
-    throw ConfigError(fmt::format("listen: the host of {} does not resolve", quoted));
-  const std::string& host = hosts.front();
-  if (!IsLoopback(host) && config.curve_key.empty() && !config.insecure) {
-    throw ConfigError(fmt::format(
-        "listen: {} is open to other machines. Set curve.key and curve.allow (see `tensorferry "
-        "keygen`), or insecure: true if the network admits only trusted peers",
-        quoted));
-  }
-
-  const AddressList place = Lookup(host, std::to_string(*wanted.port), AI_NUMERICHOST);
-  TcpListener listener{.socket = place ? NewSocket(place->ai_family, SOCK_STREAM) : io::Fd()};
-  const int fd = listener.socket.get();
-  const int on = 1;
-  if (fd < 0 || ::setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-      ::bind(fd, place->ai_addr, place->ai_addrlen) != 0 || ::listen(fd, SOMAXCONN) != 0) {
-    const int error = errno;
-    throw ConfigError(fmt::format("listen: cannot bind {}: {}", quoted, base::FormatErrno(error)));
-  }
-
-  if (config.advertise.empty()) {
-    listener.advertised.host =
-        host == "0.0.0.0" || host == "::" ? WildcardHost(place->ai_family) : wanted.host;
+  TcpListener listener = Bind("listen", config.listen, wanted, config);
+  Address& advertised = listener.advertised;
+  if (!config.advertise.empty()) {
+    advertised = ParseSetting("advertise", config.advertise);
+    if (advertised.port.value_or(0) == 0) advertised.port = BoundPort(listener.socket);
+  } else if (IsWildcard(advertised.host)) {
+    advertised.host = WildcardHost(BoundAddress(listener.socket).ss_family);
   } else {
-    listener.advertised = ParseSetting("advertise", config.advertise);
+    advertised.host = wanted.host;
   }
-  if (listener.advertised.port.value_or(0) == 0)
-    listener.advertised.port = BoundPort(listener.socket);
+  return listener;
+}
+
+TcpListener ListenForPayloads(const Config& config) {
+  if (config.listen.empty()) return {};
+  const bool is_auto = config.tcp_listen.empty();
+  const std::string& text = is_auto ? config.listen : config.tcp_listen;
+  Address wanted = ParseSetting("tcp.listen", text);
+  if (is_auto) wanted.port = 0;
+  TcpListener listener = Bind("tcp.listen", text, wanted, config);
+  if (is_auto || IsWildcard(listener.advertised.host)) listener.advertised.host.clear();
   return listener;
 }
 

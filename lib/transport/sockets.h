@@ -31,6 +31,9 @@ struct TcpListener {
 // ConfigError.
 TcpListener ListenTcp(const Config& config);
 
+// The same for `tcp.listen`. Its advertised host is empty unless that setting names one.
+TcpListener ListenForPayloads(const Config& config);
+
 sockaddr_storage BoundAddress(const io::Fd& socket);
 // Of an address that has a numeric host and a port.
 sockaddr_storage NumericAddress(const Address& address);

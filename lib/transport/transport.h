@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <string_view>
 
 #include "protocol/messages.h"
@@ -10,6 +11,12 @@ namespace tensorferry::transport {
 
 // `from` is 0 when the sender is not known.
 using OnPeerMalformed = std::function<void(protocol::PeerId from, std::string_view why)>;
+
+// How a peer is connected over TCP, if it is.
+struct TcpContact {
+  std::string dialled_host;  // Numeric. Empty unless we have dialled it.
+  bool has_dialled_us = false;
+};
 
 // One way for frames to travel. A transport gives what it receives to protocol::SessionTable. It
 // promises nothing: the protocol recovers whatever is lost, repeated or reordered.

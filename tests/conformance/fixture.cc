@@ -25,6 +25,8 @@ void UseRings(Config& config) {
   config.spin = 20us;
 }
 
+void UseThreeStreams(Config& config) { config.tcp_streams = 3; }
+
 void ForbidShm(Config& config) { config.paths = {Path::kFile, Path::kInline}; }
 
 }  // namespace
@@ -36,6 +38,7 @@ std::vector<Way> Ways(const Placement* placement) {
       {"File", "shm", Path::kFile, true, ForbidShm},
       {"InlineOnOneNode", "chunked", Path::kInline, true},
       {"InlineOverTcp", "chunked", Path::kInline, false},
+      {"Tcp", "tcp", Path::kInline, false, UseThreeStreams},
   };
   for (Way& way : ways) way.placement = placement;
   return ways;

@@ -93,6 +93,7 @@ TEST_P(Cancels, ThatRaceWithSendsLeaveNothingBehind) {
 
 TEST_F(Faults, ACancelStopsAMessageThatIsHalfPulled) {
   Use(Path::kInline);
+  sending.channels = {"chunked"};
   SetPeerTimeout(kLongPeerTimeout);
   Worker sender("sender", sending);
   Worker receiver("receiver", receiving);

@@ -8,7 +8,10 @@ namespace {
 
 class Proxied : public Faults {
  protected:
-  Proxied() { Use(Path::kInline); }
+  Proxied() {
+    Use(Path::kInline);
+    sending.channels = {"chunked"};
+  }
 };
 
 TEST_F(Proxied, ChunksResumeOverConnectionsThatKeepBreaking) {
@@ -141,6 +144,17 @@ TEST_F(Link, ATransferResumesOnNewConnectionsAfterTheLinkWasDown) {
   EXPECT_TRUE(Raises<Timeout>([&] { sender->Flush(3200ms); }));
   near->Run("ip link set near up");
   ExpectToResume();
+}
+
+TEST_F(Link, ASlowLinkCarriesEachByteOnce) {
+  Join(kShortPeerTimeout);
+  near->Run("tc qdisc add dev near root tbf rate 12mbit burst 32kb latency 50ms");
+  const Batch batch{.size = 6 * kMiB};
+  sender->Deliver(receiver->address(), batch);
+  receiver->Receive(batch);
+  // Headers add a twentieth.
+  near->Run("test $(tc -s qdisc show dev near | awk '/Sent/ {print $2}') -lt " +
+            std::to_string(batch.size + batch.size / 8));
 }
 
 TEST_F(Link, APartitionPastPeerTimeoutIsPeerLostAndLeavesGapsInPlace) {

@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <thread>
 #include <vector>
 
@@ -28,14 +29,15 @@ int NewSocket() {
 
 }  // namespace
 
-Proxy::Proxy(const Text& target) {
+Proxy::Proxy(const Text& target, std::uint16_t port) {
   void* page =
       ::mmap(nullptr, sizeof(Orders), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   RequireCall(page != MAP_FAILED, "mmap");
   orders_.reset(new (page) Orders, [](Orders* orders) { ::munmap(orders, sizeof *orders); });
 
   const int listener = NewSocket();
-  sockaddr_in own = Loopback(0);
+  sockaddr_in own = Loopback(port);
+  own.sin_addr.s_addr = htonl(INADDR_LOOPBACK + 1);
   socklen_t size = sizeof own;
   RequireCall(::bind(listener, reinterpret_cast<sockaddr*>(&own), size) == 0 &&
                   ::getsockname(listener, reinterpret_cast<sockaddr*>(&own), &size) == 0 &&
@@ -43,6 +45,7 @@ Proxy::Proxy(const Text& target) {
               "listen");
   transport::Address address = transport::Address::ParseTcp(target.str());
   const sockaddr_in far = Loopback(address.port.value());
+  address.host = "127.0.0.2";
   address.port = ntohs(own.sin_port);
   address_ = address.ToString();
 
@@ -81,6 +84,11 @@ void Proxy::Relay(int from, int to, Orders& orders) {
       ++orders.faults;
       break;
     }
+    if (orders.wanted &&
+        ::memmem(bytes.data(), size, orders.wanted->data(), orders.wanted->size()) != nullptr) {
+      orders.seen = true;
+    }
+    orders.relayed += size;
     if (::send(to, bytes.data(), size, MSG_NOSIGNAL) != size) break;
   }
   ::shutdown(from, SHUT_RDWR);

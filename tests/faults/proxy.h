@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -13,7 +14,8 @@ namespace tensorferry::testing {
 // Offsets count the bytes that one connection has carried towards that address.
 class Proxy {
  public:
-  explicit Proxy(const Text& target);
+  // It listens on 127.0.0.2, at a free port unless one is given.
+  explicit Proxy(const Text& target, std::uint16_t port = 0);
 
   const Text& address() const { return address_; }
 
@@ -25,7 +27,12 @@ class Proxy {
   void StallAt(std::uint64_t offset) { orders_->stall_at = offset; }
   void Resume() { orders_->stall_at = kNever; }
 
-  // How often it has done any of those.
+  // Has `seen` tell whether these bytes have passed. Call it before they can.
+  void LookFor(const std::array<char, 16>& bytes) { orders_->wanted = bytes; }
+  bool seen() const { return orders_->seen; }
+  std::uint64_t relayed() const { return orders_->relayed; }
+
+  // How often it has cut, flipped or stalled.
   int faults() const { return orders_->faults; }
 
  private:
@@ -37,6 +44,9 @@ class Proxy {
     std::atomic<std::uint64_t> flip_at{kNever};
     std::atomic<std::uint64_t> stall_at{kNever};
     std::atomic<int> faults{0};
+    std::optional<std::array<char, 16>> wanted;
+    std::atomic<bool> seen{false};
+    std::atomic<std::uint64_t> relayed{0};
   };
 
   static void Relay(int from, int to, Orders& orders);

@@ -73,6 +73,7 @@ TEST_F(Security, PeersOnEachOthersListsTalkBothWays) {
 }
 
 TEST_F(Security, AFlippedByteUnderCurveIsSentAgain) {
+  sending.channels = {"chunked"};
   UseCurve(receiving, server_keys, client_keys);
   UseCurve(sending, client_keys, server_keys);
   Worker receiver("receiver", receiving);

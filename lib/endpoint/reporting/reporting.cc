@@ -44,6 +44,15 @@ void AddCounters(Counters& counters, metrics::Snapshot& out) TF_LOCKED {
   out.backpressure_seconds_total += base::Seconds(counters.waited_for_credit);
 }
 
+channel::Route WorkingPart(channel::Route route, protocol::PeerId peer) {
+  std::erase_if(route.channels, [&](const channel::Channel* channel) {
+    const std::string trouble = channel->Trouble(peer);
+    if (!trouble.empty()) route.detail += (route.detail.empty() ? "" : "; ") + trouble;
+    return !trouble.empty();
+  });
+  return route;
+}
+
 }  // namespace
 
 std::vector<PeerStatus> ListPeers(const ReportContext& context) {
@@ -58,7 +67,7 @@ std::vector<PeerStatus> ListPeers(const ReportContext& context) {
     const bool long_lost =
         !entry.up && !bytes && lock.now() - entry.changed > context.state.config.ttl;
     if (entry.up_since == 0 || long_lost) continue;
-    const channel::Route& route = *context.channels.RouteTo(id);
+    const channel::Route route = WorkingPart(*context.channels.RouteTo(id), id);
     PeerStatus& status =
         peers.emplace_back(PeerStatus{.peer = entry.peer,
                                       .up = entry.up && !context.channels.HasHungUp(id),

@@ -1,13 +1,12 @@
 #include "endpoint/tensors/parallel_copier.h"
 
 #include <fmt/core.h>
-#include <sched.h>
-
 #include <algorithm>
 #include <cstring>
 #include <memory>
 
 #include "base/interrupt.h"
+#include "base/thread.h"
 #include "device/run_copier.h"
 
 namespace tensorferry::internal {
@@ -17,11 +16,6 @@ constexpr std::size_t kPieceBytes = 128 << 10;
 constexpr int kPiecesBetweenChecks = 16;
 // A copy this large would push its own start out of the caches before the receiver reads it.
 constexpr std::size_t kPastCachesBytes = 24 << 20;
-
-std::size_t UsableCores() {
-  cpu_set_t cores;
-  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
-}
 
 }  // namespace
 
@@ -79,7 +73,7 @@ ParallelCopier::ParallelCopier(io::TaskQueues& task_queues, int threads)
 void ParallelCopier::Copy(std::span<const Run> runs) {
   const auto job = std::make_shared<Job>(runs);
   const std::size_t helpers =
-      std::min({busy_->size(), UsableCores() - 1, job->bytes() / kLeastBytes});
+      std::min({busy_->size(), base::UsableCores() - 1, job->bytes() / kLeastBytes});
   for (std::size_t i = 0; i < helpers; ++i) {
     if ((*busy_)[i].exchange(true)) continue;
     try {

@@ -81,6 +81,8 @@ struct TENSORFERRY_API Config {
   Duration spin{0};
   int copy_threads = 2;
   std::vector<std::string> channels;  // Empty: all.
+  std::string tcp_listen;             // tcp://HOST:PORT. Empty: a free port beside `listen`.
+  std::optional<int> tcp_streams;     // Unset: by the number of cores.
 
   // The defaults, then the file that TENSORFERRY_CONFIG names, then TENSORFERRY_* variables.
   static Config FromEnvironment();

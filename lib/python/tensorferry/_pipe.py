@@ -49,7 +49,7 @@ _MISSED = b"m"
 
 # A peer's end shows on the connection. One that is only paused must not be given up.
 _DEFAULTS = {"pin.max": "0", "peer_timeout": "24h"}
-_FIXED = {"listen": "", "advertise": "", "metrics.listen": ""}
+_FIXED = {"listen": "", "advertise": "", "tcp.listen": "", "metrics.listen": ""}
 
 _endpoints: weakref.WeakValueDictionary[str, Endpoint] = weakref.WeakValueDictionary()
 

@@ -41,6 +41,14 @@ protocol::PeerId Connections::PeerAt(const Connection& connection) const {
   return found == peers_.end() ? 0 : found->second;
 }
 
+std::vector<const ZmqSocket*> Connections::SocketsOf(protocol::PeerId peer) const {
+  std::vector<const ZmqSocket*> sockets;
+  if (const auto found = by_peer_.find(peer); found != by_peer_.end()) {
+    for (const Bound& bound : found->second) sockets.push_back(bound.connection.socket);
+  }
+  return sockets;
+}
+
 const Connection* Connections::Newest(protocol::PeerId peer, bool bulk) const {
   const auto found = by_peer_.find(peer);
   if (found == by_peer_.end()) return nullptr;

@@ -32,6 +32,7 @@ class Connections {
 
   // 0 if nobody has said hello on it.
   protocol::PeerId PeerAt(const Connection& connection) const;
+  std::vector<const ZmqSocket*> SocketsOf(protocol::PeerId peer) const;
   // The newest connection of that kind, or null.
   const Connection* Newest(protocol::PeerId peer, bool bulk) const;
 

@@ -117,10 +117,11 @@ void Dialer::Open(const std::vector<std::string>& hosts, base::Time now) {
   }
   if (trouble_ == HostTrouble(address_, "does not resolve")) trouble_.clear();
   const std::size_t candidate = candidate_++;
+  host_ = hosts[candidate % hosts.size()];
   const std::string endpoint =
       address_.is_local()
           ? "ipc://" + run_dir_.SocketPath(ZmqSocketFile(NameStem(address_.group, address_.name)))
-          : Address{.host = hosts[candidate % hosts.size()], .port = address_.port}.ToString();
+          : Address{.host = host_, .port = address_.port}.ToString();
   try {
     if (!address_.is_local()) RequireDescriptorsToDial();
     for (Socket& dialed : sockets_) {

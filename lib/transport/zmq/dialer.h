@@ -31,6 +31,8 @@ class Dialer {
          std::function<void(Dialer&, Socket&)> on_ready, std::function<void()> on_attempt_over);
 
   const Address& address() const { return address_; }
+  // Numeric: the one that its sockets are for. Empty for a local address.
+  const std::string& host() const { return host_; }
   // Control, and over TCP also bulk.
   std::array<Socket, 2>& sockets() { return sockets_; }
 
@@ -73,6 +75,7 @@ class Dialer {
   const std::function<void()> on_attempt_over_;  // Sooner than Advance had said.
 
   std::array<Socket, 2> sockets_;
+  std::string host_;
   std::optional<ConnectRequest> connect_request_;
   Duration gate_interval_;
   std::shared_ptr<Lookup> lookup_;

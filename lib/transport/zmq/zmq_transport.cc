@@ -73,6 +73,21 @@ std::string ZmqTransport::TroubleAt(const Address& address) const {
   return found == dialers_.end() ? "" : found->second->trouble();
 }
 
+TcpContact ZmqTransport::ContactWith(PeerId peer) const {
+  const std::vector<const ZmqSocket*> sockets = connections_.SocketsOf(peer);
+  const auto is_used = [&](const std::optional<ZmqSocket>& socket) {
+    return socket && std::ranges::count(sockets, &*socket) != 0;
+  };
+  TcpContact contact{.has_dialled_us = is_used(tcp_router_)};
+  for (const auto& [address, dialer] : dialers_) {
+    if (!dialer->host().empty() &&
+        std::ranges::any_of(dialer->sockets(), is_used, &Dialer::Socket::socket)) {
+      contact.dialled_host = dialer->host();
+    }
+  }
+  return contact;
+}
+
 PeerId ZmqTransport::PeerAt(Dialer& dialer) const {
   std::optional<ZmqSocket>& control = dialer.sockets()[0].socket;
   return control ? connections_.PeerAt({&*control}) : 0;

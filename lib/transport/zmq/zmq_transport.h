@@ -38,6 +38,7 @@ class ZmqTransport final : public Transport {
   protocol::PeerId LastPeerAt(const Address& address) const;
   // Why there is no connection to `address`, if it is being dialled and that is known.
   std::string TroubleAt(const Address& address) const;
+  TcpContact ContactWith(protocol::PeerId peer) const;
   bool IsConnected(protocol::PeerId peer) { return connections_.Newest(peer, false) != nullptr; }
 
   // Whether something since the last Advance, such as a new dial, needs another.

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/mutex.h"
+#include "channel/channel.h"
+#include "channel/tcp/piece.h"
+#include "channel/tcp/stream.h"
+
+namespace tensorferry::channel::tcp {
+
+// The receiver's side of the bytes: what is still to be fetched from one peer. A link's threads
+// take pieces from it and read them into place. It outlives the link, so the next one goes on from
+// the very byte. Thread-safe.
+class FetchQueue {
+ public:
+  using Finished = std::vector<std::pair<OfferId, std::optional<Error>>>;
+
+  // `on_finished` is called from any thread, when TakeFinished has something.
+  explicit FetchQueue(std::function<void()> on_finished) : on_finished_(std::move(on_finished)) {}
+
+  void Add(const OfferId& id, std::uint64_t number, std::span<std::byte> target);
+  // Each asks for no more. A fetch finishes once no thread has a piece of it.
+  void Abort(const OfferId& id);
+  void FailAll(const Error& error);
+
+  Finished TakeFinished();
+  bool empty() const;
+  // Whether a fetch that was given up still waits for a thread.
+  bool HasGivenUp() const;
+  // Whether any byte has come since this was last asked.
+  bool TakeProgress();
+
+  // Fetches over `stream`, until that throws or the queue is paused.
+  void Pull(Stream& stream);
+  void SetPaused(bool paused);
+
+ private:
+  struct Fetch {
+    std::span<std::byte> target;
+    std::deque<Piece> missing;  // Not asked for yet. These may be of any size.
+    std::size_t asked = 0;      // The pieces that threads have.
+    bool given_up = false;
+    std::optional<Error> failure;
+  };
+  using Fetches = std::map<OfferId, Fetch>;
+  struct Asked {
+    Fetches::iterator fetch;
+    Piece piece;
+    std::span<std::byte> place;
+    std::uint64_t done = 0;
+  };
+
+  bool TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh);
+  void Return(const Asked& asked, bool is_gone);
+  void GiveUp(Fetches::iterator fetch, std::optional<Error> failure) TF_REQUIRES(mutex_);
+  void FinishIfDone(Fetches::iterator fetch) TF_REQUIRES(mutex_);
+
+  const std::function<void()> on_finished_;
+  mutable base::Mutex mutex_;
+  std::condition_variable has_work_;
+  Fetches fetches_ TF_GUARDED_BY(mutex_);
+  Finished finished_ TF_GUARDED_BY(mutex_);
+  bool paused_ TF_GUARDED_BY(mutex_) = false;
+  bool has_progress_ TF_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace tensorferry::channel::tcp

@@ -1,0 +1,198 @@
+#include "channel/tcp/stream.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <string_view>
+#include <utility>
+
+#include "base/random.h"
+#include "base/text.h"
+#include "tensorferry/config.h"
+#include "tensorferry/error.h"
+
+namespace tensorferry::channel::tcp {
+namespace {
+
+constexpr Duration kConnectTimeout = std::chrono::seconds(2);
+
+// A TLS record holds 16 KiB. With these buffers, one system call moves sixteen.
+constexpr int kTlsBufferBytes = 256 * kKiB;
+// AES-GCM is safe for about 360 GiB with one key (RFC 8446, 5.5), and OpenSSL does not count them.
+constexpr std::uint64_t kBytesPerTlsKey = 64 * kGiB;
+constexpr std::string_view kTlsIdentity = "tensorferry";
+
+void RequireTls(bool succeeded) {
+  if (succeeded) return;
+  const char* reason = ERR_reason_error_string(ERR_get_error());
+  throw PeerLost(fmt::format("TLS failed: {}", reason != nullptr ? reason : "for no known reason"));
+}
+
+unsigned GiveTlsKey(SSL* tls, unsigned char* key, unsigned room) {
+  const auto& own = static_cast<const Secrets*>(SSL_get_app_data(tls))->tls_key;
+  if (room < own.size()) return 0;
+  std::ranges::copy(own, key);
+  return own.size();
+}
+
+// The only credential is the link's pre-shared key: there are no certificates, and none is trusted.
+struct TlsContext {
+  TlsContext() {
+    // Its clean-up at exit would pull the library from under a stream that is still open.
+    OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr);
+    context.reset(SSL_CTX_new(TLS_method()));
+    SSL_CTX* const made = context.get();
+    RequireTls(made != nullptr && SSL_CTX_set_min_proto_version(made, TLS1_3_VERSION) == 1 &&
+               SSL_CTX_set_ciphersuites(made, "TLS_AES_128_GCM_SHA256") == 1);
+    SSL_CTX_set_verify(made, SSL_VERIFY_PEER, nullptr);
+    SSL_CTX_set_num_tickets(made, 0);
+    SSL_CTX_set_session_cache_mode(made, SSL_SESS_CACHE_OFF);
+    SSL_CTX_set_options(made, SSL_OP_IGNORE_UNEXPECTED_EOF);  // Every read knows its size.
+    SSL_CTX_set_read_ahead(made, 1);
+    SSL_CTX_set_default_read_buffer_len(made, kTlsBufferBytes);
+    SSL_CTX_set_psk_client_callback(made, [](SSL* tls, const char*, char* identity, unsigned,
+                                             unsigned char* key, unsigned room) {
+      identity[kTlsIdentity.copy(identity, kTlsIdentity.size())] = '\0';
+      return GiveTlsKey(tls, key, room);
+    });
+    SSL_CTX_set_psk_server_callback(made, [](SSL* tls, const char*, unsigned char* key,
+                                             unsigned room) { return GiveTlsKey(tls, key, room); });
+  }
+
+  std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context{nullptr, &SSL_CTX_free};
+};
+
+}  // namespace
+
+Secrets Secrets::Random() {
+  std::array<std::uint64_t, sizeof(Secrets) / sizeof(std::uint64_t)> words{};
+  std::ranges::generate(words, base::RandomId);
+  return std::bit_cast<Secrets>(words);
+}
+
+Stream::Stream(io::Fd socket, bool dialled)
+    : socket_(std::move(socket)), dialled_(dialled), tls_(nullptr, &SSL_free) {
+  const int on = 1;
+  ::fcntl(socket_.get(), F_SETFL, 0);  // Blocking.
+  ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+}
+
+Stream::~Stream() = default;
+
+void Stream::SetTimeout(Duration timeout) {
+  timeout_ = timeout;
+  const auto micros = std::chrono::ceil<std::chrono::microseconds>(timeout).count();
+  const timeval value{.tv_sec = micros / 1'000'000, .tv_usec = micros % 1'000'000};
+  for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO})
+    ::setsockopt(socket_.get(), SOL_SOCKET, option, &value, sizeof value);
+}
+
+void Stream::NeverTimeOut() { SetTimeout(Duration::zero()); }
+
+void Stream::Shutdown() const { ::shutdown(socket_.get(), SHUT_RDWR); }
+
+void Stream::Fail(int error) const {
+  if (error == 0) throw PeerLost("the other end closed the connection");
+  if (error != EAGAIN) throw PeerLost(base::FormatErrno(error));
+  throw PeerLost(fmt::format("there was no answer for {}", base::FormatDuration(timeout_)));
+}
+
+// A socket with a timeout is interrupted whenever the process is stopped and continued.
+template <typename Call>
+std::size_t Stream::Plain(const Call& call) const {
+  while (true) {
+    const ssize_t size = call();
+    if (size > 0) return size;
+    if (size == 0 || errno != EINTR) Fail(size == 0 ? 0 : errno);
+  }
+}
+
+template <typename Call>
+void Stream::Tls(const Call& call) const {
+  while (true) {
+    errno = 0;
+    const int result = call();
+    if (result > 0) return;
+    const int error = errno;
+    RequireTls(SSL_get_error(tls_.get(), result) != SSL_ERROR_SSL);
+    if (error != EINTR) Fail(error);
+  }
+}
+
+void Stream::Handshake(const Secrets& secrets, bool tls, Duration timeout) {
+  if (dialled_) {
+    SetTimeout(kConnectTimeout);  // The first write waits for the connection.
+    Write(secrets.greeting);
+  }
+  SetTimeout(timeout);
+  if (dialled_) {
+    Secrets::Token answer;
+    Read(answer);
+    if (answer != secrets.answer) throw PeerLost("something else answers there");
+  } else {
+    Write(secrets.answer);
+  }
+  if (tls) StartTls(secrets, dialled_);
+}
+
+void Stream::StartTls(const Secrets& secrets, bool is_client) {
+  tls_.reset(SSL_new(base::PerProcess<TlsContext>().context.get()));
+  RequireTls(tls_ != nullptr);
+  SSL* const tls = tls_.get();
+  SSL_set_app_data(tls, const_cast<Secrets*>(&secrets));
+  SSL_set0_rbio(tls, BIO_new_socket(socket_.get(), BIO_NOCLOSE));
+  SSL_set0_wbio(tls, BIO_new(BIO_f_buffer()));
+  BIO* const buffer = SSL_get_wbio(tls);
+  RequireTls(SSL_get_rbio(tls) != nullptr && buffer != nullptr);
+  BIO_push(buffer, BIO_new_socket(socket_.get(), BIO_NOCLOSE));
+  RequireTls(BIO_next(buffer) != nullptr &&
+             BIO_set_write_buffer_size(buffer, kTlsBufferBytes) == 1);
+  Tls([&] { return is_client ? SSL_connect(tls) : SSL_accept(tls); });
+  if (SSL_session_reused(tls) != 1) throw PeerLost("the other end does not have the link's key");
+}
+
+void Stream::Read(std::span<std::byte> bytes, std::uint64_t& done) {
+  while (done < bytes.size()) {
+    const std::span rest = bytes.subspan(done);
+    std::size_t size = 0;
+    if (tls_) {
+      Tls([&] { return SSL_read_ex(tls_.get(), rest.data(), rest.size(), &size); });
+    } else {
+      size = Plain([&] { return ::recv(socket_.get(), rest.data(), rest.size(), MSG_WAITALL); });
+    }
+    done += size;
+  }
+}
+
+void Stream::Read(std::span<std::byte> bytes) {
+  std::uint64_t done = 0;
+  Read(bytes, done);
+}
+
+void Stream::Write(std::span<const std::byte> bytes, bool more) {
+  if (!tls_) {
+    const int flags = MSG_NOSIGNAL | (more ? MSG_MORE : 0);
+    while (!bytes.empty()) {
+      bytes = bytes.subspan(
+          Plain([&] { return ::send(socket_.get(), bytes.data(), bytes.size(), flags); }));
+    }
+    return;
+  }
+  if ((written_with_key_ += bytes.size()) > kBytesPerTlsKey) {
+    written_with_key_ = bytes.size();
+    RequireTls(SSL_key_update(tls_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1);
+  }
+  std::size_t size = 0;
+  Tls([&] { return SSL_write_ex(tls_.get(), bytes.data(), bytes.size(), &size); });
+  if (!more) Tls([&] { return static_cast<int>(BIO_flush(SSL_get_wbio(tls_.get()))); });
+}
+
+}  // namespace tensorferry::channel::tcp

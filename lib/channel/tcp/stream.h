@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "base/clock.h"
+#include "io/fd.h"
+
+struct ssl_st;
+
+namespace tensorferry::channel::tcp {
+
+// What lets the two ends of a link know each other. The receiver makes them afresh for each link,
+// and they reach the sender over ZeroMQ, which with keys is encrypted.
+struct Secrets {
+  using Token = std::array<std::byte, 16>;
+
+  static Secrets Random();
+
+  Token greeting;  // The first bytes from whoever dials.
+  Token answer;    // The first bytes from whoever accepts.
+  std::array<unsigned char, 32> tls_key;
+};
+
+// One TCP connection, plain or with TLS 1.3. Its calls block, and throw PeerLost with the cause.
+// One thread uses it, and any other may call Shutdown.
+class Stream {
+ public:
+  // Takes a socket that is connected or connecting. If it was accepted, its greeting has been read.
+  Stream(io::Fd socket, bool dialled);
+  ~Stream();
+
+  // `secrets` must outlive it. From here on, a call fails once it has moved no byte for `timeout`.
+  void Handshake(const Secrets& secrets, bool tls, Duration timeout);
+  void NeverTimeOut();
+
+  // Fills `bytes`. `done` counts those that have come, also when it throws.
+  void Read(std::span<std::byte> bytes, std::uint64_t& done);
+  void Read(std::span<std::byte> bytes);
+  // With `more`, the bytes may wait for the next write.
+  void Write(std::span<const std::byte> bytes, bool more = false);
+
+  // Makes the present call fail, and every later one.
+  void Shutdown() const;
+
+ private:
+  void StartTls(const Secrets& secrets, bool is_client);
+  void SetTimeout(Duration timeout);
+  // Each repeats `call` while it is only interrupted.
+  template <typename Call>
+  std::size_t Plain(const Call& call) const;
+  template <typename Call>
+  void Tls(const Call& call) const;
+  [[noreturn]] void Fail(int error) const;
+
+  io::Fd socket_;
+  const bool dialled_;
+  Duration timeout_{0};
+  std::unique_ptr<ssl_st, void (*)(ssl_st*)> tls_;
+  std::uint64_t written_with_key_ = 0;
+};
+
+}  // namespace tensorferry::channel::tcp

@@ -1,0 +1,163 @@
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <list>
+#include <map>
+#include <memory>
+#include <set>
+#include <utility>
+
+#include "channel/registry.h"
+#include "channel/tcp/peer_links.h"
+#include "tensorferry/wire/v1/wire.pb.h"
+
+namespace tensorferry::channel {
+namespace tcp {
+namespace {
+
+constexpr std::string_view kBlocked = "tcp_blocked";
+
+// Payloads go over TCP connections of their own, beside ZeroMQ's, and are read straight into place.
+class TcpChannel final : public Channel {
+ public:
+  explicit TcpChannel(const Resources& resources)
+      : Channel({.name = kName}),
+        host_(resources.host),
+        poller_(resources.poller),
+        connector_(resources, [this](const Secrets::Token& greeting) { return Find(greeting); }) {
+    host_.CountFallback(kBlocked, 0);
+  }
+
+  std::string Advertise() const override { return connector_.Advertise(); }
+
+  Reach Connect(const Profile& peer) override {
+    if (!peer.channels.contains(kName)) return {};
+    const PeerId id = peer.peer.instance;
+    auto links =
+        std::make_unique<PeerLinks>(host_, connector_, *offers_, peer, [this, id] { Wake(id); });
+    if (!links->way() || !OpenWakeEvent()) return {.usable = false};
+    peers_[id] = std::move(links);
+    return {};
+  }
+
+  void Disconnect(PeerId peer) override {
+    if (auto entry = peers_.extract(peer))
+      leaving_.emplace_back(std::move(entry.mapped()))->Leave();
+    AdvanceLeaving();
+  }
+
+  std::string Trouble(PeerId peer) const override {
+    const PeerLinks* links = Find(peer);
+    return links != nullptr ? links->trouble() : "";
+  }
+
+  std::optional<Path> PathFor(const PayloadType& type) const override {
+    if (type.origin != Origin::kSlot || type.kind == MemoryKind::kDevice || type.regions != 1)
+      return std::nullopt;
+    return Path::kInline;
+  }
+
+  std::shared_ptr<Offer> MakeOffer(PeerId to, Payload payload, bool /*exclusive*/) override {
+    return offers_->Add(*this, to, payload.front());
+  }
+
+  OpenedOffer Open(const ReceivedOffer& offer) override {
+    OfferTable::NumberOf(offer);
+    PeerLinks* links = Find(offer.id.peer);
+    const bool works = links != nullptr && links->CanFetch(offer.id);
+    return {.path = Path::kInline, .fallback_reason = works ? "" : kBlocked};
+  }
+
+  void Fetch(const ReceivedOffer& offer, Payload target) override {
+    peers_.at(offer.id.peer)
+        ->Fetch(offer.id, OfferTable::NumberOf(offer), {target.front().data, target.front().size});
+  }
+
+  void Abort(const OfferId& offer) override {
+    if (PeerLinks* links = Find(offer.peer)) links->Abort(offer);
+  }
+
+  void OnFrame(const OfferId& offer, std::string_view body, const Region* /*bytes*/) override {
+    pb::TcpSetup frame;
+    if (!frame.ParseFromArray(body.data(), static_cast<int>(body.size())))
+      return host_.OnMalformed(offer.peer, "a frame of the tcp channel is malformed");
+    if (PeerLinks* links = Find(offer.peer)) return links->OnFrame(offer, frame);
+  }
+
+  void OnRevoke(PeerId peer) override {
+    if (PeerLinks* links = Find(peer)) links->CloseLinks();
+  }
+
+  void Tick() override {
+    connector_.RetryAccept();
+    for (const auto& [id, links] : peers_) links->Advance();
+  }
+
+ private:
+  PeerLinks* Find(PeerId peer) const {
+    const auto found = peers_.find(peer);
+    return found != peers_.end() ? found->second.get() : nullptr;
+  }
+
+  Link* Find(const Secrets::Token& greeting) const {
+    for (const auto& [id, links] : peers_) {
+      if (Link* link = links->FindLink(greeting)) return link;
+    }
+    return nullptr;
+  }
+
+  // Only once there is a peer across TCP, since most endpoints never have one.
+  bool OpenWakeEvent() {
+    if (wake_watch_) return true;
+    wake_event_ = io::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+    if (wake_event_) wake_watch_.emplace(poller_, wake_event_.get(), true, [this] { OnWake(); });
+    return wake_watch_.has_value();
+  }
+
+  // The one method for any thread.
+  void Wake(PeerId peer) {
+    {
+      const base::MutexLock lock(mutex_);
+      woken_.insert(peer);
+    }
+    ::eventfd_write(wake_event_.get(), 1);
+  }
+
+  void OnWake() {
+    eventfd_t ignored = 0;
+    ::eventfd_read(wake_event_.get(), &ignored);
+    base::MutexLock lock(mutex_);
+    const std::set<PeerId> woken = std::exchange(woken_, {});
+    lock.unlock();
+    for (const PeerId peer : woken) {
+      if (PeerLinks* links = Find(peer)) links->Advance();
+    }
+    AdvanceLeaving();
+  }
+
+  void AdvanceLeaving() {
+    for (const auto& links : leaving_) links->Advance();
+    leaving_.remove_if([](const auto& links) { return links->is_bare(); });
+  }
+
+  Host& host_;
+  io::Poller& poller_;
+  base::Mutex mutex_;
+  std::set<PeerId> woken_ TF_GUARDED_BY(mutex_);
+  io::Fd wake_event_;
+  std::optional<io::Poller::Watch> wake_watch_;
+  const std::shared_ptr<OfferTable> offers_ = std::make_shared<OfferTable>();
+  Connector connector_;
+  // Last, so that their threads have ended before the rest goes.
+  std::map<PeerId, std::unique_ptr<PeerLinks>> peers_;
+  std::list<std::unique_ptr<PeerLinks>> leaving_;
+};
+
+}  // namespace
+}  // namespace tcp
+
+std::unique_ptr<Channel> MakeTcpChannel(const Resources& resources) {
+  return std::make_unique<tcp::TcpChannel>(resources);
+}
+
+}  // namespace tensorferry::channel

@@ -1,0 +1,275 @@
+// The tcp channel, plain and with keys, over connections that break, stall or cannot be made.
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+
+#include "faults/fixture.h"
+#include "faults/proxy.h"
+#include "transport/keys.h"
+#include "transport/sockets.h"
+
+namespace tensorferry::testing {
+namespace {
+
+// The port of `tcp.listen`. Its socket is the only one that defers accepts.
+std::uint16_t PayloadPort(Worker& worker) {
+  return worker.Run([](Self&) -> std::uint16_t {
+    for (int fd = 0; fd < 1024; ++fd) {
+      int seconds = 0;
+      socklen_t size = sizeof seconds;
+      if (::getsockopt(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, &size) != 0 || seconds == 0)
+        continue;
+      sockaddr_in address{};
+      size = sizeof address;
+      ::getsockname(fd, reinterpret_cast<sockaddr*>(&address), &size);
+      return ntohs(address.sin_port);
+    }
+    return 0;
+  });
+}
+
+std::string ChannelOf(Worker& worker) {
+  return worker.Run([](Self& self) { return Text(self->peers().at(0).channel); }).str();
+}
+
+// The sender dials the receiver through a proxy, and so looks for its payload port at that host
+// too.
+class Tcp : public Faults, public ::testing::WithParamInterface<bool> {
+ protected:
+  Tcp() {
+    Use(Path::kInline);
+    sending.tcp_streams = receiving.tcp_streams = 2;
+    if (!has_keys()) return;
+    const auto keys = transport::KeyPair::Generate();
+    sending.curve_key = receiving.curve_key = keys_.path() + "/key";
+    sending.curve_allow = receiving.curve_allow = keys_.path() + "/allowed";
+    std::ofstream(sending.curve_key) << "secret " << transport::ToHex(keys.secret) << '\n';
+    std::ofstream(sending.curve_allow) << "public " << transport::ToHex(keys.public_key) << '\n';
+  }
+
+  static bool has_keys() { return GetParam(); }
+
+  void StartBlocked() {
+    sender.emplace("sender", sending);
+    receiver.emplace("receiver", receiving);
+    to = frames_.emplace(receiver->address()).address();
+  }
+
+  void OpenThePort() {
+    const std::uint16_t port = PayloadPort(*receiver);
+    payloads.emplace("tcp://127.0.0.1:" + std::to_string(port), port);
+  }
+
+  void Start() {
+    StartBlocked();
+    OpenThePort();
+  }
+
+  void ExpectNoChunks() {
+    EXPECT_EQ(receiver->Stat("path_fallbacks_total", "tcp_blocked"), 0);
+    EXPECT_EQ(receiver->Logged({"slower chunks"}), 0);
+    EXPECT_LT(frames_->relayed(), 64 * kKiB);
+    EXPECT_TRUE(Drains(*sender));
+  }
+
+  std::optional<Worker> sender;
+  std::optional<Worker> receiver;
+  std::optional<Proxy> payloads;
+  Text to;
+
+ private:
+  std::optional<Proxy> frames_;
+  TempDir keys_;
+};
+INSTANTIATE_TEST_SUITE_P(, Tcp, ::testing::Bool(),
+                         [](const auto& run) { return run.param ? "keys" : "plain"; });
+
+TEST_P(Tcp, ResumesOverConnectionsThatKeepBreaking) {
+  Start();
+  payloads->CutAt(1500 * kKiB + 1);
+  const Batch batch{.size = 10 * kMiB + 3, .count = 3};
+  sender->Deliver(to, batch);
+  receiver->Receive(batch);
+  EXPECT_GE(payloads->faults(), 10);
+  ExpectNoChunks();
+}
+
+TEST_P(Tcp, TheNetworkSeesThePayloadOnlyWithoutKeys) {
+  Start();
+  const Batch batch{.size = 3 * kMiB};
+  std::array<char, 16> start{};
+  std::memcpy(start.data(), PatternTensor(batch.size, batch.first).data, start.size());
+  payloads->LookFor(start);
+  sender->Deliver(to, batch);
+  receiver->Receive(batch);
+  EXPECT_GT(payloads->relayed(), batch.size);
+  EXPECT_EQ(payloads->seen(), !has_keys());
+  EXPECT_EQ(ChannelOf(*sender), "tcp");
+}
+
+TEST_P(Tcp, AFlippedByteIsSentAgainOrIsCorrupt) {
+  receiving.checksum = !has_keys();
+  Start();
+  payloads->FlipAt(kMiB / 2);
+  sender->Deliver(to);
+  if (has_keys()) {
+    receiver->Receive();
+  } else {
+    EXPECT_TRUE(Raises<Corrupt>([&] { receiver->Receive(); }, {"checksum"}));
+  }
+  EXPECT_EQ(payloads->faults(), 1);
+  ExpectNoChunks();
+}
+
+TEST_P(Tcp, AConnectionThatHangsAloneIsReplaced) {
+  SetPeerTimeout(kShortPeerTimeout);
+  Start();
+  payloads->StallAt(3 * kMiB);
+  const Batch batch{.size = 8 * kMiB};
+  sender->Deliver(to, batch);
+  receiver->Receive(batch);
+  EXPECT_GE(payloads->faults(), 1);
+  ExpectNoChunks();
+}
+
+TEST_P(Tcp, ADipCostsNoByteTwice) {
+  Start();
+  payloads->StallAt(3 * kMiB);
+  const Batch batch{.size = 16 * kMiB};
+  sender->Send(to, batch);
+  EXPECT_TRUE(Raises<Timeout>([&] { sender->Flush(6s); }));
+  payloads->Resume();
+  receiver->Receive(batch);
+  EXPECT_LT(payloads->relayed(), batch.size + 64 * kKiB);
+  ExpectNoChunks();
+}
+
+TEST_P(Tcp, ACancelFreesTheRoomOfAMessageThatHangsAndTheNextStillComes) {
+  SetPeerTimeout(kLongPeerTimeout);
+  Start();
+  payloads->StallAt(3 * kMiB);
+  sender->Send(to, {.size = 24 * kMiB, .request = "r"});
+  sender->Send(to, {.first = 1});
+  ASSERT_TRUE(Eventually([&] { return payloads->faults() > 0; }));
+  receiver->Run([](Self& self) { self->Cancel("r"); });
+  receiver->Receive({.first = 1});
+  EXPECT_TRUE(Drains(*receiver));
+  ExpectNoChunks();
+}
+
+TEST_P(Tcp, AnEndThatIsKilledHalfWayLeavesNoSlotOrThread) {
+  SetPeerTimeout(kShortPeerTimeout);
+  for (const bool kill_sender : {true, false}) {
+    Start();
+    payloads->StallAt(3 * kMiB);
+    sender->Send(to, {.size = 24 * kMiB});
+    ASSERT_TRUE(Eventually([&] { return payloads->faults() > 0; }));
+    Worker& survivor = kill_sender ? *receiver : *sender;
+    const auto streams = [&] {
+      int count = 0;
+      for (const auto& task : std::filesystem::directory_iterator(
+               "/proc/" + std::to_string(survivor.pid()) + "/task")) {
+        std::string name;
+        std::ifstream(task.path() / "comm") >> name;
+        count += name == "tf-tcp" ? 1 : 0;
+      }
+      return count;
+    };
+    EXPECT_TRUE(Eventually([&] { return streams() == 2; }));
+    (kill_sender ? sender : receiver)->Kill();
+    if (kill_sender) {
+      EXPECT_EQ(receiver->ReceiveOrMiss({}), 1U);
+    } else {
+      EXPECT_TRUE(Raises<PeerLost>([&] { sender->Flush(); }));
+    }
+    EXPECT_TRUE(Drains(survivor));
+    EXPECT_TRUE(Eventually([&] { return streams() == 0; }));
+  }
+}
+
+TEST_P(Tcp, AReaderThatDoesNotListenDialsForItsPayloads) {
+  Start();
+  sender->Deliver(to, {.size = 100});
+  const Batch batch{.size = 9 * kMiB, .count = 2};
+  receiver->Run([=](Self& self) { self.Send(self->Recv().sender(), batch).Wait(); });
+  sender->Receive(batch);
+  EXPECT_GT(payloads->relayed(), 0U);
+  EXPECT_EQ(sender->Logged({"slower chunks"}), 0);
+}
+
+TEST_P(Tcp, ChunksServeWhileThePortIsBlockedAndBothEndsSaySoOnce) {
+  StartBlocked();
+  const Batch batch{.size = 2 * kMiB, .count = 3};
+  for (int round = 0; round < 2; ++round) {
+    sender->Deliver(to, batch);
+    receiver->Receive(batch);
+  }
+  EXPECT_GE(receiver->Stat("path_fallbacks_total", "tcp_blocked"), 3);
+  for (Worker* each : {&*sender, &*receiver}) {
+    EXPECT_EQ(ChannelOf(*each), "chunked");
+    EXPECT_EQ(each->Logged({"slower chunks", "tcp.listen", "127.0.0.2", "ECONNREFUSED"}), 1);
+  }
+
+  OpenThePort();
+  EXPECT_TRUE(Eventually([&] {
+    sender->Deliver(to, {.size = 32 * kKiB});
+    receiver->Receive({.size = 32 * kKiB});
+    return ChannelOf(*sender) == "tcp" && ChannelOf(*receiver) == "tcp";
+  }));
+}
+
+TEST_P(Tcp, AnotherServiceAtThatPortIsNotTakenForThePeer) {
+  SetPeerTimeout(kShortPeerTimeout);
+  StartBlocked();
+  payloads.emplace(receiver->address(), PayloadPort(*receiver));
+  sender->Deliver(to);
+  receiver->Receive();
+  EXPECT_EQ(ChannelOf(*receiver), "chunked");
+}
+
+TEST_P(Tcp, AStrangerGetsNothingAndHoldsNoDescriptor) {
+  Start();
+  sender->Deliver(to);
+  receiver->Receive();
+  const std::size_t descriptors = OpenDescriptors(*receiver);
+  const sockaddr_storage place =
+      transport::NumericAddress({.host = "127.0.0.1", .port = PayloadPort(*receiver)});
+  std::vector<io::Fd> strangers;
+  for (std::size_t size = 0; size < 100; ++size) {
+    const int fd =
+        strangers.emplace_back(io::Fd::Open([] { return ::socket(AF_INET, SOCK_STREAM, 0); }))
+            .get();
+    ASSERT_EQ(::connect(fd, reinterpret_cast<const sockaddr*>(&place), sizeof place), 0);
+    if (size % 2 == 1) continue;  // These say nothing.
+    std::string text(size + 2, '\0');
+    ASSERT_EQ(::send(fd, text.data(), text.size(), 0), std::ssize(text));
+    EXPECT_LE(::recv(fd, text.data(), text.size(), 0), 0);
+  }
+  EXPECT_LE(OpenDescriptors(*receiver), descriptors + 1);
+  sender->Deliver(to);
+  receiver->Receive();
+  ExpectNoChunks();
+}
+
+TEST_F(Faults, TcpListenMayNameAnotherHostButNeedsKeysBeyondLoopback) {
+  receiving.tcp_listen = "tcp://127.0.0.3:0";
+  const auto start = [&] { const Worker receiver("receiver", receiving); };
+  EXPECT_TRUE(Raises<ConfigError>(start, {"tcp.listen", "without listen"}));
+  Use(Path::kInline);
+  receiving.tcp_listen = "tcp://0.0.0.0:0";
+  EXPECT_TRUE(Raises<ConfigError>(start, {"tcp.listen", "curve.key"}));
+
+  receiving.tcp_listen = "tcp://127.0.0.3:0";
+  Worker sender("sender", sending);
+  Worker receiver("receiver", receiving);
+  ExpectToWork(sender, receiver);
+  EXPECT_EQ(ChannelOf(receiver), "tcp");
+}
+
+}  // namespace
+}  // namespace tensorferry::testing
