@@ -21,7 +21,7 @@ groups:
           summary: "The arena of {{ $labels.endpoint }} is at its cap, and fragmented"
           runbook: docs/troubleshooting.md#the-arena-is-fragmented
 
-      # This and the next often happen once, before the first scrape, which increase() would miss.
+      # This and PinBudgetReached often happen once, before the first scrape, which increase() would miss.
       - alert: TensorferryUnexpectedFallback
         expr: >-
           tensorferry_path_fallbacks_total{reason=~"handoff_failed|segment_refused"}
@@ -30,6 +30,14 @@ groups:
         annotations:
           summary: "{{ $labels.endpoint }} cannot use shm with a peer on its node: {{ $labels.reason }}"
           runbook: docs/troubleshooting.md#a-peer-on-the-same-node-is-not-on-shm
+
+      - alert: TensorferryPayloadPortBlocked
+        expr: increase(tensorferry_path_fallbacks_total{reason="tcp_blocked"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.endpoint }} gets payloads from another node in ZeroMQ's slower chunks"
+          runbook: docs/troubleshooting.md#the-payload-port-is-blocked
 
       - alert: TensorferryPinBudgetReached
         expr: >-

@@ -105,6 +105,10 @@ CASES = {
         {'path_fallbacks_total{reason="handoff_failed"}': "1x40"},
         {'path_fallbacks_total{reason="remote"}': "0+1x40"},
     ),
+    "PayloadPortBlocked": (
+        {'path_fallbacks_total{reason="tcp_blocked"}': "0+1x40"},
+        {'path_fallbacks_total{reason="tcp_blocked"}': "0x20 3x20"},
+    ),
     "PinBudgetReached": (
         {'pin_failures_total{reason="budget"}': "0x10 1x30"},
         {'pin_failures_total{reason="mlock"}': "0+1x40"},

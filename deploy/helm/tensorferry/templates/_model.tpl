@@ -62,6 +62,7 @@
 {{- include "tensorferry.size" (dict "process" $stage "requests" 0 "what" (print "stage " .name)) -}}
 {{- $_ := set $stage "pool" $pool.name -}}
 {{- $_ = set $stage "port" (add 7000 $index) -}}
+{{- $_ = set $stage "payloadPort" (add 7100 $index) -}}
 {{- $_ = set $stage "metricsPort" (add 9464 $index) -}}
 {{- $_ = set $stages .name $stage -}}
 {{- end -}}

@@ -18,6 +18,7 @@ spec:
       ports:
         {{- range until (int $most) }}
         - port: {{ add 7000 . }}
+        - port: {{ add 7100 . }}
         {{- end }}
     {{- /* An empty `from` would let everyone in. */}}
     {{- with .Values.networkPolicy.clients }}

@@ -14,10 +14,11 @@ spec:
     {{- include "tensorferry.pod" (dict "root" $ "pod" $pool) | nindent 4 }}
       containers:
         {{- range $index, $stage := .stages }}
-        - args: [worker, /etc/tensorferry/pipelines.yaml, "--stage={{ .name }}", "--name={{ .name }}@$(NODE_NAME)"]
+        - args: [worker, /etc/tensorferry/pipelines.yaml, "--stage={{ .name }}", "--name={{ .name }}@$(NODE_NAME)", "--tcp-listen=tcp://0.0.0.0:{{ int .payloadPort }}"]
           ports:
             - {name: transport-{{ $index }}, containerPort: {{ int .port }}}
             - {name: metrics-{{ $index }}, containerPort: {{ int .metricsPort }}}
+            - {name: payload-{{ $index }}, containerPort: {{ int .payloadPort }}}
           {{- include "tensorferry.container" (dict "root" $ "process" $stage) | nindent 10 }}
         {{- end }}
 ---
