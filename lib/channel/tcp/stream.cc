@@ -52,7 +52,6 @@ struct TlsContext {
     SSL_CTX* const made = context.get();
     RequireTls(made != nullptr && SSL_CTX_set_min_proto_version(made, TLS1_3_VERSION) == 1 &&
                SSL_CTX_set_ciphersuites(made, "TLS_AES_128_GCM_SHA256") == 1);
-    SSL_CTX_set_verify(made, SSL_VERIFY_PEER, nullptr);
     SSL_CTX_set_num_tickets(made, 0);
     SSL_CTX_set_session_cache_mode(made, SSL_SESS_CACHE_OFF);
     SSL_CTX_set_options(made, SSL_OP_IGNORE_UNEXPECTED_EOF);  // Every read knows its size.
@@ -155,6 +154,7 @@ void Stream::StartTls(const Secrets& secrets, bool is_client) {
   BIO_push(buffer, BIO_new_socket(socket_.get(), BIO_NOCLOSE));
   RequireTls(BIO_next(buffer) != nullptr &&
              BIO_set_write_buffer_size(buffer, kTlsBufferBytes) == 1);
+  if (is_client) SSL_set_verify(tls, SSL_VERIFY_PEER, nullptr);
   Tls([&] { return is_client ? SSL_connect(tls) : SSL_accept(tls); });
   if (SSL_session_reused(tls) != 1) throw PeerLost("the other end does not have the link's key");
 }
