@@ -71,7 +71,7 @@ TEST_P(Conformance, CancelsARequestOnBothSides) {
 // The room of a payload that is given up half way is soon reused, and must then stay as it is.
 TEST_P(Conformance, NothingWritesToTheRoomOfACancelledMessage) {
   receiver_config.arena_max = receiver_config.arena_segment = 16 * kMiB;
-  receiver_config.spill_after = kPatient;
+  receiver_config.on_full = OnFull::kWait;
   for (std::uint64_t round = 0; round < 4; ++round) {
     const std::string request = std::to_string(round);
     Send(16 * kMiB, 1, {.request_id = request});
