@@ -93,6 +93,11 @@ void ChannelSet::Start(protocol::SessionTable& sessions, const Factory& make,
     throw ConfigError(fmt::format("channels: there is no channel {}. There are {}",
                                   base::Quote(name), fmt::join(names, ", ")));
   }
+  if (!allowed.empty() && !own_route_.Best()) {
+    throw ConfigError(
+        fmt::format("channels: none of {} can carry a large payload by a path that `paths` allows",
+                    fmt::join(allowed, ", ")));
+  }
 }
 
 void ChannelSet::Stop() {
@@ -157,9 +162,9 @@ OpenedOffer ChannelSet::Open(const ReceivedOffer& offer) {
     environment_.CountFallback(opened.fallback_reason, 1);
     const auto fallback = fetcher_.FallbackFor(*channel, offer);
     if (!fallback) {
-      throw Exhausted(
-          fmt::format("the channel {} cannot take it ({}), and `paths` forbids the rest",
-                      offer.channel, opened.fallback_reason));
+      throw Exhausted(fmt::format(
+          "the channel {} cannot take it ({}), and `paths` or `channels` forbids the rest",
+          offer.channel, opened.fallback_reason));
     }
     opened.path = fallback->path;
   }

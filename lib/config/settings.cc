@@ -55,8 +55,9 @@ constexpr std::array kTable = {
                                       "The GPU to register segments with from the start."),
 
     Row<&Config::paths, Paths>("paths", "The paths allowed. Leave one out to forbid it."),
-    Row<&Config::channels, ListOrAuto>(
-        "channels", "The channels that may carry payloads, such as shm,chunked. auto allows all."),
+    Row<&Config::channels, ListOrAuto>("channels",
+                                       "The channels that may carry payloads, such as shm,chunked. "
+                                       "auto, or none listed, allows all."),
     Row<&Config::inbox_max, Size<1>>("inbox.max",
                                      "The most that one sender may have waiting in this inbox."),
     Row<&Config::ttl, Interval<1>>("ttl", "How long a message or ticket may wait to be read."),

@@ -219,6 +219,14 @@ std::optional<Error> Engine::Close(std::optional<Duration> timeout) {
   return failure;
 }
 
+bool Engine::IsAnyPeerOwedNews() {
+  for (const auto& [id, session] : node_.sessions.all()) {
+    if (finder_.Usable(id) != nullptr && session->outbox().has_news() && zmq_->IsConnected(id))
+      return true;
+  }
+  return false;
+}
+
 std::optional<Error> Engine::Stop(base::Time deadline) {
   std::optional<Error> failure;
   {
@@ -249,6 +257,8 @@ std::optional<Error> Engine::Stop(base::Time deadline) {
     const base::Time until = lock.now() + kGoodbyeWait;
     lock.WaitUntil(owes_gaps || unread != 0 ? until : std::min(deadline, until),
                    [&]() TF_LOCKED { return node_.sessions.all().empty(); });
+    // ZeroMQ drops what a slow or stopped peer has not read by the time that we disconnect.
+    lock.WaitUntil(deadline, [&]() TF_LOCKED { return !IsAnyPeerOwedNews(); });
     node_.coordinator.Close();
   }
   loop_.Stop();

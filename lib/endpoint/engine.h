@@ -56,6 +56,7 @@ class Engine : private protocol::Host, private EventLoop::Driver {
   transport::OnPeerMalformed MalformedHandler();
   const channel::Route& StartChannels() TF_NO_THREAD_SAFETY_ANALYSIS;
   std::optional<Error> Stop(base::Time deadline);
+  bool IsAnyPeerOwedNews() TF_LOCKED;
 
   void SetTime(base::Time now) override TF_LOCKED { node_.context.now = now; }
   EventLoop::Step Advance() override TF_LOCKED;

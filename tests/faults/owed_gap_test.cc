@@ -18,9 +18,7 @@ Delivery SendKey(Self& self, const Target& to, std::uint64_t seed, Duration time
 }
 
 void FailToSend(Worker& sender, const Text& to, std::uint64_t seed) {
-  sender.Run([=](Self& self) {
-    EXPECT_THROW(SendKey(self, to.str(), seed, 20ms).Wait(), Error);
-  });
+  sender.Run([=](Self& self) { EXPECT_THROW(SendKey(self, to.str(), seed, 20ms).Wait(), Error); });
 }
 
 class OwedGap : public OnEveryPath {
@@ -126,6 +124,18 @@ TEST_P(OwedGap, ACloseWithNoTimeStillTellsOfEveryUnreadMessage) {
                   deliveries, [](const Delivery& one) { return one.Outcomes()[0].has_value(); }),
               kCount);
   });
+}
+
+TEST_P(OwedGap, ASenderThatIsStoppedDuringACloseStillHearsOfItsUnreadMessages) {
+  Worker sender("sender", sending);
+  Worker receiver("receiver", receiving);
+  sender.Deliver(receiver.address(), {.size = 100, .count = 10});
+  sender.Stop();
+  receiver.Start([](Self& self) { self->Close(); });
+  std::this_thread::sleep_for(1500ms);
+  sender.Continue();
+  receiver.Finish();
+  EXPECT_TRUE(Raises<PeerLost>([&] { sender.Flush(); }, {"'receiver'", "closed"}));
 }
 
 }  // namespace

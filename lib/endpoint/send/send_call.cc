@@ -185,9 +185,9 @@ void SendCall::ChooseStaging() {
     const memory::Tiers tiers = TiersFor(route, size);
     tiers_ = {tiers_.arena && tiers.arena, tiers_.spill && tiers.spill, tiers_.heap && tiers.heap};
     if (tiers_.arena || tiers_.spill || tiers_.heap) continue;
-    throw ConfigError(
-        fmt::format("no path to {} is allowed by the `paths` settings of all concerned{}{}",
-                    receiver.destination.Quoted(), route.detail.empty() ? "" : ": ", route.detail));
+    throw ConfigError(fmt::format(
+        "no path to {} is allowed by the `paths` and `channels` settings of all concerned{}{}",
+        receiver.destination.Quoted(), route.detail.empty() ? "" : ": ", route.detail));
   }
 }
 

@@ -141,7 +141,9 @@ void ServeGrant(TicketContext& context, protocol::Grant grant) {
   const bool has_bytes = payload.size != 0;
   if (has_bytes && !route->Best()) {
     return context.replies.Deny(
-        grant, ConfigError("no path from the ticket's owner is allowed by both `paths` settings"));
+        grant,
+        ConfigError(
+            "no path from the ticket's owner is allowed by both sides' `paths` and `channels`"));
   }
   // If the reader has to fetch it, a selection in place would drag along all that lies before it.
   const auto choice = route->Choose({payload.size, payload.kind});

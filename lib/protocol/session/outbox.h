@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -63,6 +64,8 @@ class Outbox {
 
   std::uint64_t last() const { return acknowledged_ + items_.size(); }
   std::uint64_t last_message() const { return last_message_; }
+  // Whether the peer has yet to hear of a message, a gap, or a message of its own that goes unread.
+  bool has_news() const { return std::max(last_message_, last_late_rejection_) > acknowledged_; }
   std::size_t unacknowledged() const { return items_.size(); }
 
  private:

@@ -222,6 +222,9 @@ TEST_F(EndpointTest, AChannelThatEitherSideLeavesOutIsPassedOverWithTheReason) {
 
   config.Set("channels", "shm, pigeon");
   EXPECT_TRUE(Raises<ConfigError>([&] { Endpoint("other", config); }, {"'pigeon'", "chunked"}));
+  config.Set("channels", "chunked");
+  config.Set("paths", "shm");
+  EXPECT_TRUE(Raises<ConfigError>([&] { Endpoint("other", config); }, {"channels", "`paths`"}));
 }
 
 }  // namespace
