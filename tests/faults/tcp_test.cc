@@ -162,6 +162,28 @@ TEST_P(Tcp, ACancelFreesTheRoomOfAMessageThatHangsAndTheNextStillComes) {
   ExpectNoChunks();
 }
 
+TEST_P(Tcp, ASenderGetsTheSlotOfACancelledMessageBackFromALinkThatStillHangs) {
+  SetPeerTimeout(kShortPeerTimeout);
+  Start();
+  payloads->StallAt(kKiB);
+  sender->Send(to, {.size = 24 * kMiB, .request = "r"});
+  ASSERT_TRUE(Eventually([&] { return payloads->faults() > 0; }));
+  receiver->Run([](Self& self) { self->Cancel("r"); });
+  EXPECT_TRUE(Drains(*receiver));
+  EXPECT_TRUE(Drains(*sender));
+}
+
+TEST_P(Tcp, ChunksServeWhenLinksOpenButBringNothing) {
+  SetPeerTimeout(kShortPeerTimeout);
+  Start();
+  payloads->StallAt(has_keys() ? 2 * kKiB : 32);
+  const Batch batch{.size = 8 * kMiB};
+  sender->Deliver(to, batch);
+  receiver->Receive(batch);
+  EXPECT_EQ(receiver->Logged({"slower chunks", "no answer"}), 1);
+  EXPECT_TRUE(Drains(*sender));
+}
+
 TEST_P(Tcp, AnEndThatIsKilledHalfWayLeavesNoSlotOrThread) {
   SetPeerTimeout(kShortPeerTimeout);
   for (const bool kill_sender : {true, false}) {

@@ -35,6 +35,7 @@ Connector::Connector(const Resources& resources, std::function<Link*(const Secre
       find_(std::move(find)),
       tls_(resources.presence.keys().has_value()),
       streams_(resources.config.tcp_streams.value_or(DefaultStreams(tls_))) {
+  if (tls_) PrepareTls();
   const std::vector<std::string>& allowed = resources.config.channels;
   if (allowed.empty() || std::ranges::count(allowed, kName) != 0)
     listener_ = transport::ListenForPayloads(resources.config);

@@ -47,7 +47,7 @@ Region OfferTable::Find(PeerId peer, std::uint64_t number) const {
 }
 
 void OfferTable::Serve(PeerId peer, Stream& stream) const {
-  stream.NeverTimeOut();  // It is the receiver that replaces a link which has stalled.
+  stream.TimeOutOnlyWrites();
   while (true) {
     Piece piece;
     stream.Read(std::as_writable_bytes(std::span(&piece, 1)));

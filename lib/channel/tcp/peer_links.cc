@@ -15,7 +15,9 @@ namespace {
 
 constexpr Duration kRepeatInterval = std::chrono::milliseconds(250);
 constexpr Duration kIdleLinkLife = std::chrono::seconds(30);
-constexpr Duration kRetryWhenBlocked = std::chrono::seconds(10);
+// How long chunks serve before a link is tried again.
+constexpr Duration kShortestBlock = std::chrono::seconds(10);
+constexpr Duration kLongestBlock = std::chrono::hours(1);
 // The pieces of an aborted fetch get this long to arrive, before the link is closed to end them.
 constexpr Duration kAbortTime = std::chrono::milliseconds(500);
 constexpr int kMaxFruitlessLinks = 2;
@@ -61,14 +63,14 @@ std::string PeerLinks::Explain(const std::string& failure) const {
   return dialled_.empty() ? failure : fmt::format("{}: {}", base::Quote(dialled_), failure);
 }
 
-void PeerLinks::SetTrouble(std::string trouble) {
-  const bool is_news = trouble.empty() != trouble_.empty();
-  trouble_ = trouble.empty() ? "" : "no connection to `tcp.listen` can be made: " + trouble;
-  if (!is_news) return;
+void PeerLinks::SetTrouble(std::string& which, const std::string& cause) {
+  const bool was_fine = trouble().empty();
+  which = cause.empty() ? "" : "the connection to `tcp.listen` fails: " + cause;
+  if (was_fine == trouble().empty()) return;
   const std::string both =
       fmt::format("{} and {}", base::Quote(host_.self().peer.name), base::Quote(peer_.name));
-  if (trouble_.empty()) return base::Log(LogLevel::kInfo, "{} use the tcp channel again", both);
-  base::Log(LogLevel::kWarning, "{} use ZeroMQ's slower chunks, because {}", both, trouble_);
+  if (!was_fine) return base::Log(LogLevel::kInfo, "{} use the tcp channel again", both);
+  base::Log(LogLevel::kWarning, "{} use ZeroMQ's slower chunks, because {}", both, which);
 }
 
 Link* PeerLinks::FindLink(const Secrets::Token& greeting) {
@@ -82,8 +84,9 @@ void PeerLinks::OnFrame(const OfferId& offer, const pb::TcpSetup& frame) {
   last_offer_ = offer;
   if (frame.has_secrets()) return OnSecrets(frame);
   if (frame.has_gave_up()) {
-    if (frame.attempt() >= outgoing_attempt_)
-      SetTrouble(base::Printable(frame.gave_up().substr(0, kMaxFailureBytes)));
+    if (frame.attempt() < outgoing_attempt_) return;
+    if (outgoing_) outgoing_->Close();
+    SetTrouble(outgoing_trouble_, base::Printable(frame.gave_up().substr(0, kMaxFailureBytes)));
     return;
   }
   if (!incoming_ || incoming_is_open_ || frame.attempt() != incoming_attempt_) return;
@@ -125,9 +128,9 @@ bool PeerLinks::CanFetch(const OfferId& offer) {
 }
 
 void PeerLinks::Fetch(const OfferId& offer, std::uint64_t number, std::span<std::byte> target) {
-  if (!CanFetch(offer)) return host_.FinishFetch(offer, PeerLost(trouble_));
-  fetches_.Add(offer, number, target);
+  if (!CanFetch(offer)) return host_.FinishFetch(offer, PeerLost(incoming_trouble_));
   if (!incoming_) AskForLink();
+  fetches_.Add(offer, number, target);  // Last, since a Fetch that throws must not keep the target.
 }
 
 void PeerLinks::Abort(const OfferId& offer) {
@@ -178,7 +181,7 @@ void PeerLinks::AdvanceIncoming() {
   }
   if (!std::exchange(incoming_is_open_, true)) {
     blocked_until_.reset();
-    SetTrouble({});
+    SetTrouble(incoming_trouble_, {});
   }
   if (!fetches_.empty()) last_used_ = host_.now();
   if (host_.now() >= last_used_ + kIdleLinkLife) return incoming_->Close();
@@ -188,20 +191,24 @@ void PeerLinks::AdvanceIncoming() {
 void PeerLinks::OnIncomingEnded(const Link::Status& status) {
   incoming_.reset();
   if (has_left_) return;
-  const bool was_fine = fetches_.TakeProgress() || status.failure.empty();
-  fruitless_links_ = was_fine ? 0 : fruitless_links_ + 1;
-  if (was_fine || (status.has_opened && fruitless_links_ < kMaxFruitlessLinks)) {
+  const bool brought_bytes = fetches_.TakeProgress();
+  if (brought_bytes) last_block_ = Duration::zero();
+  // One failure may mean only that the peer has died or was stopped, so a second link is tried.
+  fruitless_links_ = brought_bytes || status.failure.empty() ? 0 : fruitless_links_ + 1;
+  if (fruitless_links_ < kMaxFruitlessLinks) {
     if (!fetches_.empty()) AskForLink();
     return;
   }
-  fruitless_links_ = 0;
-  blocked_until_ = host_.now() + kRetryWhenBlocked;
+  // A link that opens and then brings nothing holds messages up, so that is tried ever more rarely.
+  last_block_ =
+      std::clamp(status.has_opened ? 4 * last_block_ : last_block_, kShortestBlock, kLongestBlock);
+  blocked_until_ = host_.now() + last_block_;
   pb::TcpSetup frame;
   frame.set_attempt(incoming_attempt_);
   frame.set_gave_up(Explain(status.failure));
   Send(frame);
-  SetTrouble(frame.gave_up());
-  fetches_.FailAll(PeerLost(trouble_));
+  SetTrouble(incoming_trouble_, frame.gave_up());
+  fetches_.FailAll(PeerLost(incoming_trouble_));
 }
 
 // As the sender.
@@ -241,7 +248,8 @@ void PeerLinks::AdvanceOutgoing() {
   replaced_.remove_if([](const auto& link) { return link->status().has_ended; });
   if (!outgoing_) return;
   const Link::Status status = outgoing_->status();
-  if (status.has_opened && !std::exchange(outgoing_is_open_, true)) SetTrouble({});
+  if (status.has_opened && !std::exchange(outgoing_is_open_, true))
+    SetTrouble(outgoing_trouble_, {});
   if (!status.has_ended) return;
   outgoing_.reset();
   // Empty if it was not for want of a connection, so that the receiver just asks again.

@@ -24,7 +24,9 @@ class PeerLinks {
   // Unset if the two do not talk over TCP.
   std::optional<Connector::Way> way() const;
   // Why no link could be made, or empty.
-  const std::string& trouble() const { return trouble_; }
+  const std::string& trouble() const {
+    return incoming_trouble_.empty() ? outgoing_trouble_ : incoming_trouble_;
+  }
   // False while the peer's payloads must take another channel. It then tries again now and then.
   bool CanFetch(const OfferId& offer);
 
@@ -50,7 +52,7 @@ class PeerLinks {
   Link::Options OptionsFor(const Secrets& secrets, std::size_t streams) const;
   void Dial(Link& link, const Connector::Way& way);
   std::string Explain(const std::string& failure) const;
-  void SetTrouble(std::string trouble);
+  void SetTrouble(std::string& which, const std::string& cause);
   void Send(const pb::TcpSetup& frame);
 
   Host& host_;
@@ -62,7 +64,6 @@ class PeerLinks {
   const std::function<void()> wake_;
   OfferId last_offer_;   // A frame must name one.
   std::string dialled_;  // The address, if we have dialled.
-  std::string trouble_;
   bool has_left_ = false;
 
   FetchQueue fetches_;
@@ -74,12 +75,15 @@ class PeerLinks {
   base::Time last_used_;
   base::Time aborts_due_ = base::kNever;
   std::optional<base::Time> blocked_until_;
+  Duration last_block_{0};  // How long that was for. 0 once a link has brought bytes.
+  std::string incoming_trouble_;
   std::uint64_t incoming_attempt_ = 0;
 
   std::unique_ptr<Link> outgoing_;
   bool outgoing_is_open_ = false;
   std::uint64_t outgoing_attempt_ = 0;
   std::string outgoing_failure_;
+  std::string outgoing_trouble_;
   std::list<std::unique_ptr<Link>> replaced_;  // Until their threads have ended.
 };
 

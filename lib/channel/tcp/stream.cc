@@ -6,10 +6,12 @@
 #include <netinet/tcp.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <bit>
+#include <climits>
 #include <cstring>
 #include <string_view>
 #include <utility>
@@ -30,6 +32,11 @@ constexpr int kTlsBufferBytes = 256 * kKiB;
 constexpr std::uint64_t kBytesPerTlsKey = 64 * kGiB;
 constexpr std::string_view kTlsIdentity = "tensorferry";
 
+int Milliseconds(Duration duration) {
+  return static_cast<int>(std::min<std::int64_t>(
+      std::chrono::ceil<std::chrono::milliseconds>(duration).count(), INT_MAX));
+}
+
 void RequireTls(bool succeeded) {
   if (succeeded) return;
   const char* reason = ERR_reason_error_string(ERR_get_error());
@@ -46,8 +53,6 @@ unsigned GiveTlsKey(SSL* tls, unsigned char* key, unsigned room) {
 // The only credential is the link's pre-shared key: there are no certificates, and none is trusted.
 struct TlsContext {
   TlsContext() {
-    // Its clean-up at exit would pull the library from under a stream that is still open.
-    OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr);
     context.reset(SSL_CTX_new(TLS_method()));
     SSL_CTX* const made = context.get();
     RequireTls(made != nullptr && SSL_CTX_set_min_proto_version(made, TLS1_3_VERSION) == 1 &&
@@ -70,6 +75,10 @@ struct TlsContext {
 };
 
 }  // namespace
+
+// OpenSSL's clean-up at exit would pull it from under a stream that is still open. If the program
+// has already asked for that, it at least runs after the destructor of a static endpoint.
+void PrepareTls() { OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr); }
 
 Secrets Secrets::Random() {
   std::array<std::uint64_t, sizeof(Secrets) / sizeof(std::uint64_t)> words{};
@@ -94,7 +103,12 @@ void Stream::SetTimeout(Duration timeout) {
     ::setsockopt(socket_.get(), SOL_SOCKET, option, &value, sizeof value);
 }
 
-void Stream::NeverTimeOut() { SetTimeout(Duration::zero()); }
+void Stream::TimeOutOnlyWrites() {
+  // Unlike a timeout on `send`, this counts acknowledgements, so a slow link does not trip it.
+  const int millis = Milliseconds(timeout_);
+  ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &millis, sizeof millis);
+  SetTimeout(Duration::zero());
+}
 
 void Stream::Shutdown() const { ::shutdown(socket_.get(), SHUT_RDWR); }
 
@@ -142,7 +156,8 @@ void Stream::Handshake(const Secrets& secrets, bool tls, Duration timeout) {
   if (tls) StartTls(secrets, dialled_);
 }
 
-void Stream::StartTls(const Secrets& secrets, bool is_client) {
+void Stream::NewTls(const Secrets& secrets, bool is_client) {
+  const base::ForkGuard guard;
   tls_.reset(SSL_new(base::PerProcess<TlsContext>().context.get()));
   RequireTls(tls_ != nullptr);
   SSL* const tls = tls_.get();
@@ -155,7 +170,30 @@ void Stream::StartTls(const Secrets& secrets, bool is_client) {
   RequireTls(BIO_next(buffer) != nullptr &&
              BIO_set_write_buffer_size(buffer, kTlsBufferBytes) == 1);
   if (is_client) SSL_set_verify(tls, SSL_VERIFY_PEER, nullptr);
-  Tls([&] { return is_client ? SSL_connect(tls) : SSL_accept(tls); });
+}
+
+// A handshake takes OpenSSL's global locks, which a forked child would find held for good. So its
+// steps keep fork waiting, and must not block.
+void Stream::StartTls(const Secrets& secrets, bool is_client) {
+  NewTls(secrets, is_client);
+  SSL* const tls = tls_.get();
+  ::fcntl(socket_.get(), F_SETFL, O_NONBLOCK);
+  while (true) {
+    pollfd wanted{.fd = socket_.get()};
+    {
+      const base::ForkGuard guard;
+      errno = 0;
+      const int result = is_client ? SSL_connect(tls) : SSL_accept(tls);
+      if (result > 0) break;
+      const int error = errno;
+      const int kind = SSL_get_error(tls, result);
+      RequireTls(kind != SSL_ERROR_SSL);
+      if (kind != SSL_ERROR_WANT_READ && kind != SSL_ERROR_WANT_WRITE) Fail(error);
+      wanted.events = kind == SSL_ERROR_WANT_READ ? POLLIN : POLLOUT;
+    }
+    if (::poll(&wanted, 1, Milliseconds(timeout_)) == 0) Fail(EAGAIN);
+  }
+  ::fcntl(socket_.get(), F_SETFL, 0);
   if (SSL_session_reused(tls) != 1) throw PeerLost("the other end does not have the link's key");
 }
 

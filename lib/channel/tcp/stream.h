@@ -25,6 +25,9 @@ struct Secrets {
   std::array<unsigned char, 32> tls_key;
 };
 
+// Call it before the first stream with TLS, on the thread that makes the endpoint.
+void PrepareTls();
+
 // One TCP connection, plain or with TLS 1.3. Its calls block, and throw PeerLost with the cause.
 // One thread uses it, and any other may call Shutdown.
 class Stream {
@@ -35,7 +38,9 @@ class Stream {
 
   // `secrets` must outlive it. From here on, a call fails once it has moved no byte for `timeout`.
   void Handshake(const Secrets& secrets, bool tls, Duration timeout);
-  void NeverTimeOut();
+  // For the end that waits to be asked: it now fails only when the other takes no byte for that
+  // long.
+  void TimeOutOnlyWrites();
 
   // Fills `bytes`. `done` counts those that have come, also when it throws.
   void Read(std::span<std::byte> bytes, std::uint64_t& done);
@@ -48,6 +53,7 @@ class Stream {
 
  private:
   void StartTls(const Secrets& secrets, bool is_client);
+  void NewTls(const Secrets& secrets, bool is_client);
   void SetTimeout(Duration timeout);
   // Each repeats `call` while it is only interrupted.
   template <typename Call>

@@ -31,11 +31,18 @@ class TcpChannel final : public Channel {
   std::string Advertise() const override { return connector_.Advertise(); }
 
   Reach Connect(const Profile& peer) override {
-    if (!peer.channels.contains(kName)) return {};
     const PeerId id = peer.peer.instance;
+    Disconnect(id);  // This session may be replacing another.
+    if (!peer.channels.contains(kName)) return {};
     auto links =
         std::make_unique<PeerLinks>(host_, connector_, *offers_, peer, [this, id] { Wake(id); });
-    if (!links->way() || !OpenWakeEvent()) return {.usable = false};
+    if (!links->way()) return {.usable = false};
+    if (!OpenWakeEvent()) {
+      return {.usable = false,
+              .reason = std::string(kBlocked),
+              .detail = "there was no file descriptor for the tcp channel (ulimit -n)",
+              .is_fault = true};
+    }
     peers_[id] = std::move(links);
     return {};
   }
