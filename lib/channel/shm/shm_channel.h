@@ -36,7 +36,7 @@ class ShmChannel final : public Channel {
   class LoanOffer;
 
   // Returns 0 or errno: ENOENT means that the peer is on another node.
-  int ConnectLender(const Profile& peer);
+  int ConnectLender(const Profile& profile);
   Lender* LenderTo(PeerId peer) const;
   void Accept();
   void PumpLender(PeerId peer);

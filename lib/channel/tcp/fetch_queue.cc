@@ -87,7 +87,8 @@ bool FetchQueue::TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh)
         ++fetch->second.asked;
         bytes += piece.size;
         rest.offset += piece.size;
-        if ((rest.size -= piece.size) == 0) missing.pop_front();
+        rest.size -= piece.size;
+        if (rest.size == 0) missing.pop_front();
         fresh.push_back(piece);
       }
     }

@@ -224,7 +224,8 @@ void Stream::Write(std::span<const std::byte> bytes, bool more) {
     }
     return;
   }
-  if ((written_with_key_ += bytes.size()) > kBytesPerTlsKey) {
+  written_with_key_ += bytes.size();
+  if (written_with_key_ > kBytesPerTlsKey) {
     written_with_key_ = bytes.size();
     RequireTls(SSL_key_update(tls_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1);
   }

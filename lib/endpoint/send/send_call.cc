@@ -240,10 +240,11 @@ void SendCall::SendDescriptors() {
     }
     DeliveryState::Receiver& outcome = delivery_->receivers[i];
     const bool is_last = i + 1 == receivers_.size();
-    protocol::OutboundMessage message = context_.offerer.Prepare(
-        receiver.peer, {header_, is_last ? std::move(payload_) : payload_}, reachable == 1,
-        started_,
-        [&deliveries, &outcome](const auto& failure) { deliveries.Decide(outcome, failure); });
+    protocol::OutboundMessage message =
+        context_.offerer.Prepare(receiver.peer, {header_, is_last ? std::move(payload_) : payload_},
+                                 reachable == 1, started_,
+                                 [&deliveries, &outcome](const std::optional<Error>& failure)
+                                     TF_LOCKED { deliveries.Decide(outcome, failure); });
     message.ttl = ttl_;
     receiver.has_credit = false;
     receiver.has_outcome = true;

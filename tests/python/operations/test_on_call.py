@@ -55,7 +55,7 @@ def test_top_shows_who_holds_what():
         assert seen["owner"]["pid"] == os.getpid()
         assert seen["owner"]["segments"][0]["used_percent"] == [100] * 32 + [0] * 32
         assert {peer["path"] for peer in seen["owner"]["peers"]} == {"shm", "inline"}
-        assert {peer["channel"] for peer in seen["owner"]["peers"]} == {"shm", "tcp"}
+        assert {peer["channel"] for peer in seen["owner"]["peers"]} == {"shm", "chunked"}
         text = top()
         assert "#" * 32 + "." * 32 in text
         assert r"'old\x0a'" in text
