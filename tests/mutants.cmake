@@ -59,6 +59,12 @@ tensorferry_mutant(non_blocking_send_leaves_no_gap soak 20s endpoint/send/send_c
 tensorferry_mutant(fan_out_leaves_no_gap soak 20s endpoint/send/send_call.cc
                    "if (!gone_for_good &&" "if (!receiver.failure && !gone_for_good &&")
 
+# Overtaking.
+tensorferry_mutant(message_passes_its_own_request simulation *Promises
+                   protocol/session/arrival_queue.cc "(*waiting.request)->second.front() == seq &&" "")
+tensorferry_mutant(overtaken_message_counts_as_delivered simulation *Promises
+                   protocol/session/outbox.cc "item->is_overtaken = true;" "item->is_overtaken = false;")
+
 # The three rules of docs/channels.md.
 tensorferry_mutant(uncommitted_offer_leaves_a_gap simulation *Promises
                    protocol/session/inbound_stream.cc

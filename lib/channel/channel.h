@@ -65,7 +65,8 @@ class Host {
                                std::function<void()> then) = 0;
 
   // Ends a fetch, whether it succeeded, failed or was aborted. Nothing may write to its target
-  // afterwards. After a failure, the next channel that fetches any offer is tried.
+  // afterwards. After a failure, the next channel that fetches any offer is tried, unless that is
+  // Expired, which says that the sender no longer holds the offer.
   virtual void FinishFetch(const OfferId& offer, std::optional<Error> failure) = 0;
   // An offer that we made, or null once it is no longer held.
   virtual Offer* FindOffer(const OfferId& offer) = 0;

@@ -208,7 +208,7 @@ bool ChannelSet::Advance() {
   return fetcher_.Advance(host_->sessions);
 }
 
-base::Time ChannelSet::next_tick() const { return host_->next_tick; }
+base::Time ChannelSet::next_tick() const { return std::min(host_->next_tick, fetcher_.next_due()); }
 
 void ChannelSet::OnSegmentRetired(std::uint64_t segment) {
   for (const auto& channel : channels_) channel->OnSegmentRetired(segment);

@@ -48,6 +48,7 @@ class ChannelSet final : public protocol::Channels {
   OpenedOffer Open(const ReceivedOffer& offer) override;
   void Fetch(const ReceivedOffer& offer, OpenedOffer opened) override;
   void Abort(const OfferId& offer) override { fetcher_.Abort(offer); }
+  bool LacksRoom(const OfferId& offer) const override { return fetcher_.LacksRoom(offer); }
   void OnFrame(const OfferId& offer, const pb::ChannelFrame& frame, const Region& bytes) override;
   void OnReconnect(PeerId peer) override;
   void OnRevoke(PeerId peer) override;

@@ -17,6 +17,8 @@ class Environment {
     PeerId from = 0;
     std::uint64_t size = 0;
     std::string request_id;
+    base::Time since;      // Its wait is timed from here.
+    bool on_heap = false;  // It takes the heap or nothing, and does not wait.
     // These two are called later, under the lock. A wait for room ends once it is not wanted.
     std::function<bool()> is_wanted;
     std::function<void(Region room, std::optional<Error> failure)> done;
@@ -24,9 +26,13 @@ class Environment {
 
   virtual ~Environment() = default;
 
-  // Reserves room for a payload that is to be fetched. Each peer's requests are served in order.
+  // Reserves room for a payload that is to be fetched. Requests of different peers or ranges of sizes
+  // do not wait for each other.
   virtual void FindRoom(RoomRequest request) = 0;
+  // Whether `on_full` is `wait`.
+  virtual bool WaitsWhenFull() const = 0;
   // These are as in Host.
+  virtual base::Time now() const = 0;
   virtual void RunInBackground(const std::string& queue, std::function<void()> work,
                                std::function<void()> then) = 0;
   virtual void CountFallback(std::string_view reason, std::uint64_t count) = 0;

@@ -1,6 +1,7 @@
 #include "channel/fetcher.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace tensorferry::channel {
 
@@ -21,23 +22,50 @@ std::optional<Route::Choice> Fetcher::FallbackFor(const Channel& failed,
 }
 
 void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, std::shared_ptr<void> hold) {
-  const OfferId id = offer.id;
+  const base::Time now = environment_.now();
   const bool is_own = choice.channel->traits().name == offer.channel;
-  fetches_[id] = {choice, std::string(is_own ? offer.descriptor : ""), offer.size,
-                  std::string(offer.request_id), std::move(hold)};
-  environment_.FindRoom({.from = id.peer,
-                         .size = offer.size,
-                         .request_id = std::string(offer.request_id),
-                         .is_wanted = [this, id] { return fetches_.contains(id); },
-                         .done =
-                             [this, id](Region room, std::optional<Error> failure) {
-                               OnRoom(id, std::move(room), std::move(failure));
-                             }});
+  const Fetch& fetch = fetches_[offer.id] = {choice, std::string(is_own ? offer.descriptor : ""),
+                                             offer.size, std::string(offer.request_id),
+                                             std::move(hold), now};
+  room_queues_.try_emplace(offer.id.peer, environment_.WaitsWhenFull())
+      .first->second.Add(offer.id, fetch.request_id, offer.size, now);
 }
 
-void Fetcher::OnRoom(const OfferId& id, Region room, std::optional<Error> failure) {
+bool Fetcher::LacksRoom(const OfferId& id) const {
+  const auto found = fetches_.find(id);
+  return found != fetches_.end() && found->second.state == State::kFindingRoom;
+}
+
+void Fetcher::GiveTurns() {
+  next_due_ = base::kNever;
+  for (auto& [peer, queue] : room_queues_) {
+    while (const std::optional<RoomQueue::Turn> turn = queue.Next(environment_.now())) {
+      const Fetch& fetch = fetches_.at(turn->id);
+      environment_.FindRoom({.from = peer,
+                             .size = fetch.size,
+                             .request_id = fetch.request_id,
+                             .since = fetch.since,
+                             .on_heap = turn->on_heap,
+                             .is_wanted = [this, id = turn->id] { return fetches_.contains(id); },
+                             .done = std::bind_front(&Fetcher::OnRoom, this, *turn)});
+    }
+    next_due_ = std::min(next_due_, queue.next_due(environment_.now()));
+  }
+}
+
+void Fetcher::LeaveRoomQueue(const OfferId& id) {
+  const auto queue = room_queues_.find(id.peer);
+  if (queue == room_queues_.end()) return;
+  queue->second.Remove(id, environment_.now());
+  if (queue->second.empty()) room_queues_.erase(queue);
+}
+
+void Fetcher::OnRoom(const RoomQueue::Turn& turn, Region room, std::optional<Error> failure) {
+  const OfferId& id = turn.id;
   const auto found = fetches_.find(id);
   if (found == fetches_.end()) return;
+  if (failure && turn.on_heap) return room_queues_.at(id.peer).Retry(id, environment_.now());
+  LeaveRoomQueue(id);
   if (failure) {
     // A Timeout would tell the sender that nothing was sent, and Recv's caller to try again.
     finished_.emplace_back(id, Exhausted(failure->what()));
@@ -60,6 +88,7 @@ void Fetcher::StartChannel(const OfferId& id, Fetch& fetch) {
 void Fetcher::Abort(const OfferId& id) {
   const auto found = fetches_.find(id);
   if (found == fetches_.end()) return;
+  LeaveRoomQueue(id);
   Fetch& fetch = found->second;
   if (!fetch.in_channel) return static_cast<void>(fetches_.erase(found));
   // The target is reused only after the channel says that its last write has ended.
@@ -85,12 +114,17 @@ bool Fetcher::FallBack(const OfferId& id, Fetch& fetch) {
 }
 
 bool Fetcher::Advance(const protocol::SessionTable& sessions) {
+  GiveTurns();
   if (finished_.empty()) return false;
   for (auto& [id, failure] : std::exchange(finished_, {})) {
     const auto found = fetches_.find(id);
     if (found == fetches_.end()) continue;
     Fetch& fetch = found->second;
-    if (failure && fetch.state == State::kFetching && FallBack(id, fetch)) continue;
+    if (failure && failure->code() == ErrorCode::kExpired) {
+      failure = PeerLost(failure->what());
+    } else if (failure && fetch.state == State::kFetching && FallBack(id, fetch)) {
+      continue;
+    }
     const bool is_wanted = fetch.state != State::kAborting;
     protocol::FetchResult result{std::move(fetch.target), fetch.choice.path,
                                  fetch.choice.channel->traits().needs_confirmation,
@@ -104,6 +138,7 @@ bool Fetcher::Advance(const protocol::SessionTable& sessions) {
 
 void Fetcher::Clear() {
   fetches_.clear();
+  room_queues_.clear();
   finished_.clear();
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "channel/environment.h"
+#include "channel/room_queue.h"
 #include "channel/route.h"
 #include "protocol/session/session_table.h"
 
@@ -28,9 +29,12 @@ class Fetcher {
   // `hold` is kept until the fetch ends.
   void Start(const ReceivedOffer& offer, Route::Choice choice, std::shared_ptr<void> hold);
   void Abort(const OfferId& id);
+  bool LacksRoom(const OfferId& id) const;
   void Finish(const OfferId& id, std::optional<Error> failure);
-  // Passes on the fetches that have finished. Returns whether there was any.
+  // Passes on the fetches that have finished, and looks for room for those whose turn it is.
+  // Returns whether to call it again at once.
   bool Advance(const protocol::SessionTable& sessions);
+  base::Time next_due() const { return next_due_; }
   // Only once no channel can write any more.
   void Clear();
 
@@ -47,12 +51,15 @@ class Fetcher {
     std::uint64_t size = 0;
     std::string request_id;
     std::shared_ptr<void> hold;
+    base::Time since;
     Region target;
     State state = State::kFindingRoom;
     bool in_channel = false;  // The channel has yet to call Finish.
   };
 
-  void OnRoom(const OfferId& id, Region room, std::optional<Error> failure);
+  void GiveTurns();
+  void OnRoom(const RoomQueue::Turn& turn, Region room, std::optional<Error> failure);
+  void LeaveRoomQueue(const OfferId& id);
   void StartChannel(const OfferId& id, Fetch& fetch);
   bool FallBack(const OfferId& id, Fetch& fetch);
 
@@ -60,6 +67,8 @@ class Fetcher {
   const Routes& routes_;
   Environment& environment_;
   std::map<OfferId, Fetch> fetches_;
+  std::map<PeerId, RoomQueue> room_queues_;
+  base::Time next_due_ = base::kNever;
   std::vector<std::pair<OfferId, std::optional<Error>>> finished_;
 };
 

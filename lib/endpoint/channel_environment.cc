@@ -7,12 +7,14 @@
 
 #include "base/text.h"
 #include "endpoint/tensors/stager.h"
+#include "protocol/overtaking.h"
 
 namespace tensorferry::internal {
 
 void ChannelEnvironment::FindRoom(RoomRequest request) {
-  const std::string queue = fmt::format("room {}", request.from);
-  task_queues_.Post(queue, [this, request = std::move(request), deadline = state_.Deadline({})] {
+  const std::string queue = fmt::format("room {} {}", request.from, protocol::SizeRangeOf(request.size));
+  task_queues_.Post(queue, [this, request = std::move(request)] {
+    const base::Time deadline = base::After(request.since, state_.config.send_timeout);
     const auto require_wanted = [&] {
       const EventLoop::Lock lock(loop_);
       if (!request.is_wanted()) throw Cancelled("no longer wanted");
@@ -21,13 +23,14 @@ void ChannelEnvironment::FindRoom(RoomRequest request) {
     std::optional<Error> failure;
     try {
       require_wanted();
-      room = RegionOf(staging_.ReserveIncoming(
+      room = RegionOf(request.on_heap ? staging_.ReserveOnHeap(request.size) : staging_.ReserveIncoming(
           {.bytes = request.size, .deadline = deadline, .on_wait = require_wanted}));
     } catch (const std::exception& error) {
       failure = Exhausted(error.what());
     }
     const EventLoop::Lock lock(loop_);
     if (room.slot != nullptr) room.slot->use = {"received", request.request_id, request.from};
+    if (room.slot != nullptr && request.on_heap) CountFallback("overtaking", 1);
     request.done(std::move(room), std::move(failure));
   });
 }

@@ -23,6 +23,8 @@ class ChannelEnvironment final : public channel::Environment {
         counters_(counters) {}
 
   void FindRoom(RoomRequest request) override;
+  bool WaitsWhenFull() const override { return state_.config.on_full == OnFull::kWait; }
+  base::Time now() const override { return base::Clock::now(); }
   void RunInBackground(const std::string& queue, std::function<void()> work,
                        std::function<void()> then) override;
   void CountFallback(std::string_view reason, std::uint64_t count) override TF_LOCKED;

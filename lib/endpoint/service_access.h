@@ -25,8 +25,10 @@ Reachability ReachabilityOf(const Endpoint& endpoint, std::uint64_t instance);
 bool IsCancelled(const Endpoint& endpoint, const std::string& request_id);
 
 // A non-blocking send of meta alone, which leaves its receiver no gap if it cannot go. For messages
-// that are repeated, or whose sender deals with the failure.
-Delivery SendNotice(const Endpoint& endpoint, const Target& to, std::string meta, Duration timeout);
+// that are repeated, or whose sender deals with the failure. It follows the earlier messages of
+// `request_id`, which may be empty.
+Delivery SendNotice(const Endpoint& endpoint, const Target& to, std::string request_id,
+                    std::string meta, Duration timeout);
 
 // The same message with other meta.
 Message WithMeta(const Message& message, std::string meta);

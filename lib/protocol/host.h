@@ -90,6 +90,8 @@ class Channels {
   virtual void Fetch(const ReceivedOffer& offer, OpenedOffer opened) = 0;
   // After this, OnFetched is not called for that offer.
   virtual void Abort(const EntryId& offer) = 0;
+  // Whether its fetch has yet to be given a target.
+  virtual bool LacksRoom(const EntryId& offer) const = 0;
 
   virtual void OnFrame(const EntryId& offer, const pb::ChannelFrame& frame,
                        const Region& bytes) = 0;

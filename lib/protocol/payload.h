@@ -58,7 +58,8 @@ class Offer {
   // The bytes, for whichever channel the receiver asks. Empty if they are not all staged yet, or
   // are no longer held.
   virtual Payload source() const = 0;
-  // For a provisional offer: its first `size` bytes are now in place, and may travel.
+  // For a provisional offer: its first `size` bytes are now in place, and may travel. This one
+  // method is called without the endpoint's lock, from any thread.
   virtual void OnStaged(std::uint64_t /*size*/) {}
 };
 

@@ -81,6 +81,8 @@ TEST(Simulation, ReachesTheSituationsThatMatter) {
                                   "loan that had to be pulled",
                                   "loan released unopened",
                                   "no credit",
+"message overtaken",
+"room found out of turn",
                                   "delivered",
                                   "peer_lost",
                                   "cancelled",

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "channel/registry.h"
 #include "device/run_copier.h"
@@ -98,18 +99,32 @@ void ChunkedChannel::AskForMore(PeerId peer) {
   if (pulls.by_offer.empty()) return static_cast<void>(pulls_.erase(found));
 
   std::uint64_t in_flight = 0;
-  std::size_t count = 0;
-  bool awaits_chunks = false;
-  for (auto& [offer, pull] : pulls.by_offer) {
-    if (++count > kMaxPullsInFlight) break;
-    in_flight += pull.asked - pull.copied;
-    while (!pull.aborted && pull.asked < pull.target.size && in_flight < kMaxBytesInFlight) {
+  std::vector<std::pair<const OfferId, Pull>*> oldest;
+  for (auto& entry : pulls.by_offer) {
+    if (oldest.size() == kMaxPullsInFlight) break;
+    oldest.push_back(&entry);
+    in_flight += entry.second.asked - entry.second.copied;
+  }
+  const auto has_more = [](const Pull& pull) { return !pull.aborted && pull.asked < pull.target.size; };
+  const auto ask = [&](const OfferId& offer, Pull& pull, std::uint64_t share) {
+    while (has_more(pull) && in_flight < kMaxBytesInFlight && pull.asked - pull.copied < share) {
       const std::uint64_t size = std::min(kChunkBytes, pull.target.size - pull.asked);
       host_.SendFrame(traits().name, offer, EncodeRange(pull.asked, size), nullptr);
       pull.asked += size;
       in_flight += size;
     }
-    awaits_chunks = awaits_chunks || pull.asked > pull.arrived;
+  };
+  // The oldest is sure of a quarter of the window, and the smallest comes next.
+  const auto size_of = [&](const auto* one) {
+    return has_more(one->second) ? one->second.target.size : UINT64_MAX;
+  };
+  ask(oldest.front()->first, oldest.front()->second, kMaxBytesInFlight / 4);
+  auto& [smallest, smallest_pull] = **std::ranges::min_element(oldest, {}, size_of);
+  ask(smallest, smallest_pull, kMaxBytesInFlight);
+  bool awaits_chunks = false;
+  for (auto* one : oldest) {
+    ask(one->first, one->second, kMaxBytesInFlight);
+    awaits_chunks = awaits_chunks || one->second.asked > one->second.arrived;
   }
   const auto stall_time = stall_times_.find(peer);
   if (!awaits_chunks || stall_time == stall_times_.end()) {

@@ -15,7 +15,8 @@ constexpr std::size_t kMaxPiecesAsked = 64;
 void FetchQueue::Add(const OfferId& id, std::uint64_t number, std::span<std::byte> target) {
   {
     const base::MutexLock lock(mutex_);
-    fetches_[id] = {.target = target, .missing = {{number, 0, target.size()}}};
+    Reindex(
+        fetches_.emplace(id, Fetch{.target = target, .missing = {{number, 0, target.size()}}}).first);
   }
   has_work_.notify_all();
 }
@@ -33,6 +34,7 @@ void FetchQueue::FailAll(const Error& error) {
 void FetchQueue::GiveUp(Fetches::iterator fetch, std::optional<Error> failure) {
   if (!std::exchange(fetch->second.given_up, true)) fetch->second.failure = std::move(failure);
   fetch->second.missing.clear();
+  Reindex(fetch);
   FinishIfDone(fetch);
 }
 
@@ -71,7 +73,38 @@ void FetchQueue::SetPaused(bool paused) {
   has_work_.notify_all();
 }
 
-// Adds pieces to both lists, oldest fetch first, and waits for one if `asked` is empty. False once
+void FetchQueue::Reindex(Fetches::iterator fetch) {
+  const auto& [id, state] = *fetch;
+  if (state.missing.empty()) {
+    by_age_.erase(id);
+    by_size_.erase({state.target.size(), id});
+  } else {
+    by_age_.insert(id);
+    by_size_.insert({state.target.size(), id});
+  }
+}
+
+// The oldest payload and the smallest share the link evenly. So a small one passes a large one, and
+// none starves.
+FetchQueue::Asked FetchQueue::TakePiece() {
+  const OfferId& oldest = *by_age_.begin();
+  const OfferId& smallest = by_size_.begin()->second;
+  const bool takes_oldest = lead_of_oldest_ < 0;
+  const auto fetch = fetches_.find(takes_oldest ? oldest : smallest);
+  std::deque<Piece>& missing = fetch->second.missing;
+  Piece& rest = missing.front();
+  const Piece piece{rest.offer, rest.offset, std::min(rest.size, Piece::kMaxBytes)};
+  const auto size = static_cast<std::int64_t>(piece.size);
+  lead_of_oldest_ = oldest == smallest ? 0 : lead_of_oldest_ + (takes_oldest ? size : -size);
+  ++fetch->second.asked;
+  rest.offset += piece.size;
+  rest.size -= piece.size;
+  if (rest.size == 0) missing.pop_front();
+  Reindex(fetch);
+  return {fetch, piece, fetch->second.target.subspan(piece.offset, piece.size)};
+}
+
+// Adds pieces to both lists, and waits for one if `asked` is empty. False once
 // the queue is paused.
 bool FetchQueue::TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh) {
   std::uint64_t bytes = 0;
@@ -79,18 +112,9 @@ bool FetchQueue::TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh)
   const auto has_room = [&] { return bytes < kMaxBytesAsked && asked.size() < kMaxPiecesAsked; };
   base::MutexLock lock(mutex_);
   while (!paused_) {
-    for (auto fetch = fetches_.begin(); fetch != fetches_.end() && has_room(); ++fetch) {
-      for (std::deque<Piece>& missing = fetch->second.missing; !missing.empty() && has_room();) {
-        Piece& rest = missing.front();
-        const Piece piece{rest.offer, rest.offset, std::min(rest.size, Piece::kMaxBytes)};
-        asked.push_back({fetch, piece, fetch->second.target.subspan(piece.offset, piece.size)});
-        ++fetch->second.asked;
-        bytes += piece.size;
-        rest.offset += piece.size;
-        rest.size -= piece.size;
-        if (rest.size == 0) missing.pop_front();
-        fresh.push_back(piece);
-      }
+    while (!by_age_.empty() && has_room()) {
+      fresh.push_back(asked.emplace_back(TakePiece()).piece);
+      bytes += fresh.back().size;
     }
     if (!asked.empty()) return true;
     has_work_.wait(lock);
@@ -103,10 +127,11 @@ void FetchQueue::Return(const Asked& asked, bool is_gone) {
   Fetch& fetch = asked.fetch->second;
   --fetch.asked;
   has_progress_ = has_progress_ || asked.done != 0;
-  if (is_gone) return GiveUp(asked.fetch, PeerLost("its sender no longer holds it"));
+  if (is_gone) return GiveUp(asked.fetch, Expired("its sender no longer holds it"));
   const Piece& piece = asked.piece;
   if (asked.done < piece.size && !fetch.given_up)
     fetch.missing.push_front({piece.offer, piece.offset + asked.done, piece.size - asked.done});
+  Reindex(asked.fetch);
   FinishIfDone(asked.fetch);
 }
 

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <utility>
 #include <vector>
@@ -59,6 +60,9 @@ class FetchQueue {
     std::uint64_t done = 0;
   };
 
+  Asked TakePiece() TF_REQUIRES(mutex_);
+  // Call it whenever `missing` may have become empty, or has stopped being so.
+  void Reindex(Fetches::iterator fetch) TF_REQUIRES(mutex_);
   bool TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh);
   void Return(const Asked& asked, bool is_gone);
   void GiveUp(Fetches::iterator fetch, std::optional<Error> failure) TF_REQUIRES(mutex_);
@@ -68,6 +72,10 @@ class FetchQueue {
   mutable base::Mutex mutex_;
   std::condition_variable has_work_;
   Fetches fetches_ TF_GUARDED_BY(mutex_);
+  // The fetches that have pieces to ask for, and how far the oldest is ahead of the smallest.
+  std::set<OfferId> by_age_ TF_GUARDED_BY(mutex_);
+  std::set<std::pair<std::uint64_t, OfferId>> by_size_ TF_GUARDED_BY(mutex_);
+  std::int64_t lead_of_oldest_ TF_GUARDED_BY(mutex_) = 0;
   Finished finished_ TF_GUARDED_BY(mutex_);
   bool paused_ TF_GUARDED_BY(mutex_) = false;
   bool has_progress_ TF_GUARDED_BY(mutex_) = false;

@@ -33,7 +33,7 @@ void Link::Close(std::string failure) {
     const base::MutexLock lock(mutex_);
     if (std::exchange(closed_, true)) return;
     failure_ = std::move(failure);
-    for (const Stream& stream : streams_) stream.Shutdown();
+    for (Stream& stream : streams_) stream.Shutdown();
     options_.on_close();
   }
   options_.on_change();

@@ -4,8 +4,6 @@
 #include <string>
 #include <utility>
 
-#include "channel/tcp/piece.h"
-
 namespace tensorferry::channel::tcp {
 
 class OfferTable::Listed final : public PlainOffer {
@@ -20,6 +18,19 @@ class OfferTable::Listed final : public PlainOffer {
   ~Listed() override {
     const base::MutexLock lock(table_->mutex_);
     table_->entries_.erase(number_);
+    table_->changed_.notify_all();
+  }
+
+  Payload source() const override {
+    const base::MutexLock lock(table_->mutex_);
+    const Entry& entry = table_->entries_.at(number_);
+    return entry.staged == entry.payload.size ? PlainOffer::source() : Payload();
+  }
+
+  void OnStaged(std::uint64_t size) override {
+    const base::MutexLock lock(table_->mutex_);
+    table_->entries_.at(number_).staged = size;
+    table_->changed_.notify_all();
   }
 
  private:
@@ -27,9 +38,9 @@ class OfferTable::Listed final : public PlainOffer {
   const std::uint64_t number_;
 };
 
-std::shared_ptr<Offer> OfferTable::Add(const Channel& channel, PeerId to, const Region& payload) {
+std::shared_ptr<Offer> OfferTable::Add(const Channel& channel, PeerId to, const Region& payload, std::uint64_t staged) {
   const base::MutexLock lock(mutex_);
-  entries_[++last_number_] = {to, payload};
+  entries_[++last_number_] = {to, payload, staged};
   return std::make_shared<Listed>(channel, payload, shared_from_this(), last_number_);
 }
 
@@ -40,10 +51,24 @@ std::uint64_t OfferTable::NumberOf(const ReceivedOffer& offer) {
   return number;
 }
 
-Region OfferTable::Find(PeerId peer, std::uint64_t number) const {
+void OfferTable::WakeAll() const {
   const base::MutexLock lock(mutex_);
-  const auto found = entries_.find(number);
-  return found != entries_.end() && found->second.to == peer ? found->second.payload : Region();
+  changed_.notify_all();
+}
+
+Region OfferTable::Await(PeerId peer, const Piece& piece, const Stream& stream) const {
+  base::MutexLock lock(mutex_);
+  while (true) {
+    const auto found = entries_.find(piece.offer);
+    if (found == entries_.end() || found->second.to != peer || stream.is_shut_down()) return {};
+    const auto& [to, payload, staged] = found->second;
+    if (piece.size > Piece::kMaxBytes || piece.offset > payload.size ||
+        piece.size > payload.size - piece.offset) {
+      throw Corrupt("it asked for bytes from outside a message");
+    }
+    if (piece.offset + piece.size <= staged) return payload.Part(piece.offset, piece.size);
+    changed_.wait(lock);
+  }
 }
 
 void OfferTable::Serve(PeerId peer, Stream& stream) const {
@@ -53,15 +78,10 @@ void OfferTable::Serve(PeerId peer, Stream& stream) const {
     stream.Read(std::as_writable_bytes(std::span(&piece, 1)));
     // This keeps the slot from reuse until the kernel has its own copy, so no confirmation is
     // needed.
-    const Region payload = Find(peer, piece.offer);
-    if (payload.size == 0) {
-      piece.size = 0;
-    } else if (piece.size > Piece::kMaxBytes || piece.offset > payload.size ||
-               piece.size > payload.size - piece.offset) {
-      throw Corrupt("it asked for bytes from outside a message");
-    }
+    const Region bytes = Await(peer, piece, stream);
+    piece.size = bytes.size;
     stream.Write(std::as_bytes(std::span(&piece, 1)), piece.size != 0);
-    if (piece.size != 0) stream.Write({payload.data + piece.offset, piece.size});
+    if (piece.size != 0) stream.Write({bytes.data, bytes.size});
   }
 }
 

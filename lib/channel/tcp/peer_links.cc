@@ -46,7 +46,6 @@ Link::Options PeerLinks::OptionsFor(const Secrets& secrets, std::size_t streams)
           .streams = streams,
           .tls = connector_.tls(),
           .timeout = timeout_,
-          .on_close = [] {},
           .on_change = wake_};
 }
 
@@ -226,6 +225,7 @@ void PeerLinks::OnSecrets(const pb::TcpSetup& frame) {
     std::memcpy(&secrets, frame.secrets().data(), sizeof secrets);
     Link::Options options = OptionsFor(secrets, frame.streams());
     options.work = [this](Stream& stream) { offers_.Serve(peer_.instance, stream); };
+    options.on_close = [this] { offers_.WakeAll(); };
     outgoing_ = std::make_unique<Link>(std::move(options));
     outgoing_is_open_ = false;
     Connector::CheckRoomFor(*outgoing_);

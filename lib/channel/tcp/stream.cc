@@ -110,7 +110,10 @@ void Stream::TimeOutOnlyWrites() {
   SetTimeout(Duration::zero());
 }
 
-void Stream::Shutdown() const { ::shutdown(socket_.get(), SHUT_RDWR); }
+void Stream::Shutdown() {
+  ::shutdown(socket_.get(), SHUT_RDWR);
+  is_shut_down_ = true;
+}
 
 void Stream::Fail(int error) const {
   if (error == 0) throw PeerLost("the other end closed the connection");

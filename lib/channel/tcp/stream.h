@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -49,7 +50,8 @@ class Stream {
   void Write(std::span<const std::byte> bytes, bool more = false);
 
   // Makes the present call fail, and every later one.
-  void Shutdown() const;
+  void Shutdown();
+  bool is_shut_down() const { return is_shut_down_; }
 
  private:
   void StartTls(const Secrets& secrets, bool is_client);
@@ -64,6 +66,7 @@ class Stream {
 
   io::Fd socket_;
   const bool dialled_;
+  std::atomic<bool> is_shut_down_{false};
   Duration timeout_{0};
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> tls_;
   std::uint64_t written_with_key_ = 0;

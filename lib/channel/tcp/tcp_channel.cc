@@ -65,7 +65,13 @@ class TcpChannel final : public Channel {
   }
 
   std::shared_ptr<Offer> MakeOffer(PeerId to, Payload payload, bool /*exclusive*/) override {
-    return offers_->Add(*this, to, payload.front());
+    return offers_->Add(*this, to, payload.front(), payload.front().size);
+  }
+
+  std::shared_ptr<Offer> MakeProvisionalOffer(PeerId to, Payload payload) override {
+    // Chunks can be served only once all is staged.
+    if (!Trouble(to).empty()) return nullptr;
+    return offers_->Add(*this, to, payload.front(), 0);
   }
 
   OpenedOffer Open(const ReceivedOffer& offer) override {

@@ -24,7 +24,7 @@ struct Counters {
   void Count(ErrorCode code) { ++errors[static_cast<std::size_t>(code)]; }
 
   std::array<OfPath, kAllPaths.size()> paths TF_UNDER_LOCK;
-  metrics::Labelled fallbacks TF_UNDER_LOCK = {{"two_way", 0}};
+  metrics::Labelled fallbacks TF_UNDER_LOCK = {{"overtaking", 0}, {"two_way", 0}};
   Duration waited_for_credit TF_UNDER_LOCK{0};
   std::array<std::atomic<std::uint64_t>, static_cast<std::size_t>(ErrorCode::kDevice) + 1> errors{};
 };

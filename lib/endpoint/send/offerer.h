@@ -8,6 +8,12 @@
 
 namespace tensorferry::internal {
 
+// An offer that has gone ahead of its message, under that seq. It is null if none has.
+struct ProvisionalOffer {
+  std::shared_ptr<protocol::Offer> offer;
+  std::uint64_t seq = 0;
+};
+
 // Offers staged payloads to their receivers, each on the best channel, and counts what becomes of
 // them.
 class Offerer {
@@ -16,10 +22,13 @@ class Offerer {
           DuplexStaging& staging, Counters& counters)
       : channels_(channels), sessions_(sessions), staging_(staging), counters_(counters) {}
 
+  // Offers a payload that is yet to be staged, if its channel can move it meanwhile.
+  ProvisionalOffer OfferProvisionally(protocol::Session& to, const protocol::MessageHeader& header,
+                                      const protocol::Region& payload) TF_LOCKED;
   // The route to `to` must have a channel for the payload, and the message must then be sent.
   // `started` is for transfer_seconds.
   protocol::OutboundMessage Prepare(protocol::PeerId to, protocol::StagedMessage staged,
-                                    bool exclusive, base::Time started,
+                                    bool exclusive, ProvisionalOffer provisional, base::Time started,
                                     protocol::OnOutcome on_outcome) TF_LOCKED;
 
  private:

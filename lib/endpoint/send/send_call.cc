@@ -3,12 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <exception>
 #include <utility>
 
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "protocol/limits.h"
+#include "protocol/overtaking.h"
 
 namespace tensorferry::internal {
 namespace {
@@ -16,34 +16,17 @@ namespace {
 using protocol::Session;
 
 constexpr std::size_t kMaxReceivers = 1024;
-constexpr std::size_t kMaxQueuedSends = 65536;
 
 // A peer on another node may have restarted unseen. So among several receivers it fails only once a
 // dial has had this long, or if a dial is still going on from its last failure.
 constexpr Duration kTimeToRedial = std::chrono::milliseconds(250);
 constexpr Duration kDialLasts = std::chrono::seconds(4);
 
-// How often a non-blocking send that has to wait looks after those behind it.
-constexpr Duration kQueueCheckInterval = std::chrono::milliseconds(50);
+// A smaller payload is staged before a receiver could ask for any of it.
+constexpr std::uint64_t kLeastProvisionalBytes = 4 * kMiB;
 
 // Up to this much is checksummed under the lock.
 constexpr std::uint64_t kQuickChecksumBytes = 64 * kKiB;
-
-bool HasCredit(const Session& session, std::uint64_t cost) {
-  return session.outbox().credit().Admits(cost, session.profile().inbox_max);
-}
-
-template <typename Step>
-std::optional<Error> Attempt(const Step& step) TF_NO_THREAD_SAFETY_ANALYSIS {
-  try {
-    step();
-    return std::nullopt;
-  } catch (const Error& error) {
-    return error;
-  } catch (const std::exception& error) {
-    return Exhausted(error.what());
-  }
-}
 
 }  // namespace
 
@@ -67,7 +50,7 @@ SendCall::SendCall(SendContext& context, std::span<const Target> to, TensorList 
 }
 
 void SendCall::RequireWanted() const {
-  context_.state.RequirePhase(blocking_ ? Phase::kOpen : Phase::kFlushing);
+  context_.state.RequirePhase(queue_ == nullptr ? Phase::kOpen : Phase::kFlushing);
   if (const auto cancelled = context_.requests.Cancellation(header_->request_id))
     cancelled->Raise();
 }
@@ -81,7 +64,7 @@ Session* SendCall::Reach(Receiver& receiver) {
   try {
     if (Session* session = finder.Reach(to)) return session;
     const base::Time now = context_.sessions.now();
-    const bool redialling = to.is_remote_address() && now < redial_ends_ &&
+    const bool redialling = to.is_remote_address() && now < *redial_ends_ &&
                             context_.order.LastFailure(to) < now - kDialLasts;
     if (!redialling && finder.IsDown(to)) receiver.failure = PeerLost(finder.Unreached(to).what());
   } catch (const PeerLost& error) {
@@ -90,24 +73,83 @@ Session* SendCall::Reach(Receiver& receiver) {
   return nullptr;
 }
 
-bool SendCall::CanAdmit() {
-  RequireWanted();
-  bool ready = true;
+// Credit is taken in the order of the calls, or later sends could keep an earlier one out for good.
+// Only what fits in a reserve passes.
+SendCall::Readiness SendCall::Check(base::Time& room_wanted_since) {
+  const SendOrder& order = context_.order;
+  Readiness readiness = Readiness::kAdmitted;
+  const auto note = [&](bool applies, Readiness reason) {
+    if (applies && (readiness == Readiness::kAdmitted || reason < readiness)) readiness = reason;
+  };
   for (Receiver& receiver : receivers_) {
     Session* session = Reach(receiver);
     receiver.peer = session != nullptr ? session->id() : 0;
     if (receiver.failure) continue;
-    ready = ready && session != nullptr && context_.order.IsNext(position_, receiver.destination);
-    if (session != nullptr && !HasCredit(*session, cost_)) {
-      session->RequestAck();
-      lacked_credit_ = true;
-      ready = false;
-    }
+    const HeldSends::Ahead ahead =
+        order.AheadOf(position_, receiver.destination, header_->request_id);
+    room_wanted_since = std::min(room_wanted_since, ahead.lacks_room_since);
+    note(ahead.of_request, Readiness::kBehindItsRequest);
+    note(session == nullptr, Readiness::kWaits);
+    if (session == nullptr) continue;
+    const protocol::Credit& credit = session->outbox().credit();
+    note(ahead.lacks_credit && !credit.FitsReserve(cost_), Readiness::kBehindOthers);
+    note(order.IsBehindGap(position_, receiver.destination), Readiness::kBehindOthers);
+    if (credit.Admits(cost_)) continue;
+    session->RequestAck();
+    lacked_credit_ = true;
+    note(true, Readiness::kWaits);
   }
-  return ready;
+  return readiness;
+}
+
+// Credit comes before staging, so that a stalled peer holds no more memory than its inbox allows.
+SendCall::Readiness SendCall::TryAdmit() {
+  RequireWanted();
+  if (!redial_ends_) {
+    redial_ends_ = std::min(deadline_, context_.sessions.now() + kTimeToRedial);
+    if (queue_ != nullptr) payload_ = context_.stager.FindInPlace(held_, header_->layout);
+  }
+  base::Time room_wanted_since = base::kNever;
+  if (const Readiness readiness = Check(room_wanted_since); readiness != Readiness::kAdmitted)
+    return readiness;
+  ChooseStaging();
+  const bool needs_room = needs_slot_ && !is_in_place_;
+  if (needs_room && room_wanted_since != base::kNever &&
+      context_.state.config.on_full == OnFull::kWait && !TryPassOnHeap(room_wanted_since)) {
+    return Readiness::kBehindOthers;
+  }
+  CountWaitForCredit();
+  for (Receiver& receiver : receivers_) {
+    if (queue_ != nullptr) context_.order.OnCredit(position_, receiver.destination);
+    if (receiver.failure) continue;
+    Session& session = *context_.sessions.Find(receiver.peer);
+    session.outbox().credit().Take(cost_);
+    receiver.epoch = session.epoch();
+    receiver.has_credit = true;
+  }
+  return Readiness::kAdmitted;
+}
+
+bool SendCall::TryPassOnHeap(base::Time room_wanted_since) {
+  const base::Time now = context_.sessions.now();
+  if (!tiers_.heap || now < room_wanted_since + protocol::kWaitBeforePassing ||
+      now < next_try_on_heap_) {
+    return false;
+  }
+  next_try_on_heap_ = now + protocol::kWaitBeforePassing;
+  payload_ = context_.stager.TryReserveOnHeap(header_->layout.end());
+  if (payload_.slot == nullptr) return false;
+  ++context_.counters.fallbacks["overtaking"];
+  return true;
+}
+
+void SendCall::CountWaitForCredit() {
+  if (std::exchange(lacked_credit_, false))
+    context_.counters.waited_for_credit += context_.sessions.now() - started_;
 }
 
 void SendCall::ExplainRefusal() {
+  CountWaitForCredit();
   std::optional<ErrorCode> code;
   std::string why;
   const auto add = [&](const Error& error) {
@@ -117,13 +159,13 @@ void SendCall::ExplainRefusal() {
   for (const Receiver& receiver : receivers_) {
     const Session* session = context_.finder.Usable(
         receiver.peer != 0 ? receiver.peer : context_.finder.Known(receiver.destination));
-    if (session == nullptr || (receiver.peer == 0 && !in_queue_)) {
+    if (session == nullptr || (receiver.peer == 0 && redial_ends_)) {
       if (!receiver.failure) add(context_.finder.Unreached(receiver.destination));
-    } else if (!HasCredit(*session, cost_)) {
+    } else if (!session->outbox().credit().Admits(cost_)) {
       const auto waiting = session->outbox().credit().waiting();
       add(Timeout(fmt::format(
           "{} has {} unread messages of ours, of {}, and takes at most {} and {} (inbox.max)",
-          base::Quote(session->peer().name), waiting.messages, base::FormatBytes(waiting.bytes),
+          base::Quote(session->peer().name), waiting.messages, base::FormatBytes(waiting.bytes()),
           protocol::kMaxWaitingMessages, base::FormatBytes(session->profile().inbox_max))));
     }
   }
@@ -134,34 +176,11 @@ void SendCall::ExplainRefusal() {
       .Raise();
 }
 
-// Credit comes before staging, so that a stalled peer holds no more memory than its inbox allows.
-void SendCall::Admit(EventLoop::Lock& lock) {
-  if (blocking_) position_ = context_.order.NextPosition();
-  redial_ends_ = std::min(deadline_, lock.now() + kTimeToRedial);
-  bool admitted = false;
-  while (true) {
-    base::Time until = lock.now() < redial_ends_ ? redial_ends_ : deadline_;
-    if (!blocking_) until = std::min(until, lock.now() + kQueueCheckInterval);
-    admitted = lock.WaitUntil(until, [&]() TF_LOCKED { return CanAdmit(); });
-    if (admitted || lock.interrupted() || lock.now() >= deadline_) break;
-    FailOverdueBehind(lock);
-  }
-  if (lacked_credit_) context_.counters.waited_for_credit += lock.now() - started_;
-  if (!admitted) ExplainRefusal();
-  ChooseStaging();
-  for (Receiver& receiver : receivers_) {
-    if (receiver.failure) continue;
-    Session& session = *context_.sessions.Find(receiver.peer);
-    session.outbox().credit().Take(cost_);
-    receiver.epoch = session.epoch();
-    receiver.has_credit = true;
-  }
-}
-
 // Finds what suits every receiver's route, before anything is copied.
 void SendCall::ChooseStaging() {
   const std::uint64_t size = header_->layout.end();
   bool any = false;
+  needs_slot_ = false;
   for (auto receiver = receivers_.begin(); receiver != receivers_.end(); ++receiver) {
     if (receiver->failure) continue;
     any = true;
@@ -174,8 +193,10 @@ void SendCall::ChooseStaging() {
     const auto waiting = context_.sessions.Find(receiver->peer)->outbox().credit().waiting();
     needs_slot_ = needs_slot_ || !route.TakesScratch(size, waiting.messages);
     checksum_ = checksum_ || route.checksum;
+    may_travel_early_ = may_travel_early_ || !route.same_node;
     if (payload_.slot != nullptr && !route.Choose({size, payload_.kind})) payload_ = {};
   }
+  is_in_place_ = payload_.slot != nullptr;
   if (!any) receivers_.front().failure->Raise();
   if (!needs_slot_) return;
 
@@ -194,7 +215,7 @@ void SendCall::ChooseStaging() {
 void SendCall::RequireWorthStaging() {
   EventLoop::Lock lock(context_.loop);
   RequireWanted();
-  FailOverdueBehind(lock);
+  if (queue_ != nullptr) queue_->FailOverdue(context_, lock);
   for (const Receiver& receiver : receivers_) {
     if (context_.finder.Usable(receiver.peer) != nullptr) return;
   }
@@ -202,14 +223,46 @@ void SendCall::RequireWorthStaging() {
                              receivers_.front().destination.Quoted(), header_->Describe()));
 }
 
-void SendCall::StagePayload(TensorList tensors) {
-  const auto on_wait = [this] { RequireWorthStaging(); };
-  if (payload_.slot == nullptr && needs_slot_) {
-    payload_ = context_.stager.Stage(tensors, packer_, *header_,
-                                     {.tiers = tiers_, .deadline = deadline_, .on_wait = on_wait});
-  } else if (payload_.slot == nullptr) {
+void SendCall::Reserve() {
+  if (!needs_slot_) {
     payload_ = protocol::Region::OnHeap(header_->layout.end());
-    packer_.Pack(tensors, payload_, {deadline_, on_wait});
+    return;
+  }
+  if (payload_.slot == nullptr) {
+    payload_ = context_.stager.Reserve(
+        *header_,
+        {.tiers = tiers_, .deadline = deadline_, .on_wait = [this] { RequireWorthStaging(); }});
+  }
+  if (queue_ == nullptr || context_.state.config.on_full != OnFull::kWait) return;
+  EventLoop::Lock lock(context_.loop);
+  for (const Receiver& receiver : receivers_)
+    context_.order.OnRoom(position_, receiver.destination);
+  lock.Changed();
+}
+
+void SendCall::OfferProvisionally() {
+  const EventLoop::Lock lock(context_.loop);
+  RequireWanted();
+  for (Receiver& receiver : receivers_) {
+    Session* session = receiver.has_credit ? context_.finder.Usable(receiver.peer) : nullptr;
+    if (session != nullptr && session->epoch() == receiver.epoch)
+      receiver.provisional = context_.offerer.OfferProvisionally(*session, *header_, payload_);
+  }
+}
+
+void SendCall::OnStaged(std::uint64_t size) {
+  for (const Receiver& receiver : receivers_) {
+    if (receiver.provisional.offer) receiver.provisional.offer->OnStaged(size);
+  }
+}
+
+void SendCall::Stage(TensorList tensors) {
+  if (!is_in_place_) {
+    Reserve();
+    Packer::Progress progress;
+    if (payload_.size >= kLeastProvisionalBytes && may_travel_early_)
+      progress = {[this] { OfferProvisionally(); }, [this](std::uint64_t size) { OnStaged(size); }};
+    packer_.Pack(tensors, payload_, {deadline_, [this] { RequireWorthStaging(); }}, progress);
   }
   if (checksum_) header_->checksum = Checksum(*header_, payload_.data);
 }
@@ -231,7 +284,7 @@ void SendCall::SendDescriptors() {
   buffers_.Keep();
   Deliveries& deliveries = context_.deliveries;
   if (!delivery_) delivery_ = deliveries.Begin(receivers_.size());
-  delivery_->staged = blocking_;
+  delivery_->staged = queue_ == nullptr;
   for (std::size_t i = 0; i < receivers_.size(); ++i) {
     Receiver& receiver = receivers_[i];
     if (receiver.failure) {
@@ -242,7 +295,7 @@ void SendCall::SendDescriptors() {
     const bool is_last = i + 1 == receivers_.size();
     protocol::OutboundMessage message =
         context_.offerer.Prepare(receiver.peer, {header_, is_last ? std::move(payload_) : payload_},
-                                 reachable == 1, started_,
+                                 reachable == 1, std::exchange(receiver.provisional, {}), started_,
                                  [&deliveries, &outcome](const std::optional<Error>& failure)
                                      TF_LOCKED { deliveries.Decide(outcome, failure); });
     message.ttl = ttl_;
@@ -253,7 +306,7 @@ void SendCall::SendDescriptors() {
     if (!delivery_->callbacks.empty()) session.RequestAck();
   }
   payload_ = {};
-  Refund();
+  Undo();
 }
 
 // The caller has been told that the send was accepted, so the receiver is owed a gap in its place.
@@ -272,11 +325,14 @@ void SendCall::Fail(std::size_t index, const Error& error) {
   context_.deliveries.Decide(delivery_->receivers[index], error);
 }
 
-void SendCall::Refund() {
+void SendCall::Undo() {
   for (Receiver& receiver : receivers_) {
+    const ProvisionalOffer provisional = std::exchange(receiver.provisional, {});
     if (!std::exchange(receiver.has_credit, false)) continue;
-    if (Session* session = context_.sessions.Find(receiver.peer, receiver.epoch))
-      session->outbox().credit().Refund(cost_);
+    Session* session = context_.sessions.Find(receiver.peer, receiver.epoch);
+    if (session == nullptr) continue;
+    session->outbox().credit().Refund(cost_);
+    session->outbox().Retract(provisional.seq);
   }
 }
 
@@ -285,123 +341,57 @@ std::shared_ptr<DeliveryState> SendCall::Run(TensorList tensors) {
   try {
     {
       EventLoop::Lock lock(context_.loop);
-      Admit(lock);
+      position_ = context_.order.NextPosition();
+      const auto admit = [&]() TF_LOCKED { return TryAdmit() == Readiness::kAdmitted; };
+      // Some of its reasons to wait end with time alone.
+      while (!lock.WaitUntil(std::min(deadline_, lock.now() + SendQueue::kCheckInterval), admit)) {
+        if (lock.interrupted() || lock.now() >= deadline_) ExplainRefusal();
+      }
       // With next to nothing to copy, letting go of the lock would cost more than it saves.
-      const bool copies_little =
-          payload_.slot != nullptr || (!needs_slot_ && !packer_.uses_device());
-      if (blocking_ && copies_little && (!checksum_ || cost_ <= kQuickChecksumBytes)) {
-        StagePayload(tensors);
+      const bool copies_little = is_in_place_ || (!needs_slot_ && !packer_.uses_device());
+      if (copies_little && (!checksum_ || cost_ <= kQuickChecksumBytes)) {
+        Stage(tensors);
         SendDescriptors();
         return delivery_;
       }
     }
-    StagePayload(tensors);
-    if (!blocking_) return delivery_;
+    Stage(tensors);
     base::Interrupt::CheckLast();
     const EventLoop::Lock lock(context_.loop);
     SendDescriptors();
     return delivery_;
   } catch (...) {
     EventLoop::Lock lock(context_.loop);
-    Refund();
+    Undo();
     lock.Changed();
     throw;
   }
 }
 
-std::shared_ptr<DeliveryState> SendCall::Enqueue(std::shared_ptr<SendCall> self,
-                                                 TensorList tensors) {
-  SendContext& context = self->context_;
-  self->held_.assign(tensors.begin(), tensors.end());
-  self->queue_key_ = "send " + self->receivers_.front().destination.Key();
-  EventLoop::Lock lock(context.loop);
-  SendOrder& order = context.order;
-  if (!lock.WaitUntil(self->deadline_, [&]() TF_LOCKED {
-        self->RequireWanted();
-        return order.held() < kMaxQueuedSends &&
-               order.held_descriptor_bytes() < context.state.descriptor_limit();
-      })) {
-    throw Timeout(fmt::format(
-        "cannot send {}: {} non-blocking sends are waiting, with {} of meta and tables, and the "
-        "limits are {} and {} (heap.max)",
-        self->header_->Describe(), order.held(), base::FormatBytes(order.held_descriptor_bytes()),
-        kMaxQueuedSends, base::FormatBytes(context.state.descriptor_limit())));
+std::uint64_t SendCall::Accept(SendQueue& queue) {
+  queue_ = &queue;
+  position_ = context_.order.NextPosition();
+  for (const Receiver& receiver : receivers_) {
+    context_.order.Hold(position_, receiver.destination,
+                        {header_, on_failure_ == OnFailure::kLeaveGap});
   }
-  self->blocking_ = false;
-  self->position_ = order.NextPosition();
-  for (const Receiver& receiver : self->receivers_) {
-    order.Hold(self->position_, receiver.destination,
-               self->on_failure_ == OnFailure::kLeaveGap ? self->header_ : nullptr);
-  }
-  const auto delivery = self->delivery_ = context.deliveries.Begin(self->receivers_.size());
-  SendCall& call = *self;
-  call.in_queue_ = context.queues[call.queue_key_].by_deadline.emplace(call.deadline_, self);
-  context.task_queues.Post(
-      call.queue_key_, [&context, queued = std::weak_ptr(self)] { RunQueued(context, queued); });
-  self = nullptr;  // The queue's is then the last reference, so the caller never destroys it.
-  return delivery;
+  delivery_ = context_.deliveries.Begin(receivers_.size());
+  return position_;
 }
 
-std::shared_ptr<SendCall> SendCall::LeaveQueue() {
-  const auto queue = context_.queues.find(queue_key_);
-  auto self = std::move(queue->second.by_deadline.extract(*in_queue_).mapped());
-  in_queue_.reset();
-  if (queue->second.by_deadline.empty()) context_.queues.erase(queue);
-  return self;
-}
-
-void SendCall::RunQueued(SendContext& context, const std::weak_ptr<SendCall>& queued) {
-  std::shared_ptr<SendCall> self = queued.lock();
-  if (!self) return;
-  {
-    const EventLoop::Lock lock(context.loop);
-    if (!self->in_queue_) return;
-    self->LeaveQueue();
-  }
-  auto failure = Attempt([&] { self->Run(self->held_); });
-  // An owner's destructor is the user's code. It may close this endpoint, which waits for this
-  // send.
+// An owner's destructor is the user's code. It may close this endpoint, which waits for this send.
+void SendCall::ReleaseTensors() {
   std::vector<std::shared_ptr<const void>> owners;
-  for (TensorRef& tensor : self->held_) {
+  for (TensorRef& tensor : held_) {
     if (tensor.owner) owners.push_back(std::move(tensor.owner));
   }
-  self->held_.clear();
-  if (!owners.empty()) context.task_queues.Post("owners", [owners = std::move(owners)] {});
-
-  EventLoop::Lock lock(context.loop);
-  if (!failure) failure = Attempt([&]() TF_LOCKED { self->SendDescriptors(); });
-  self->FinishQueued(failure);
-  lock.Changed();
+  held_.clear();
+  if (!owners.empty()) context_.task_queues.Post("owners", [owners = std::move(owners)] {});
 }
 
-// The sends behind this one cannot run until it has finished, but their timeouts and cancels hold.
-void SendCall::FailOverdueBehind(EventLoop::Lock& lock) {
-  const auto found = blocking_ ? context_.queues.end() : context_.queues.find(queue_key_);
-  if (found == context_.queues.end()) return;
-  SendQueue& queue = found->second;
-  const std::uint64_t cancels = context_.requests.cancels();
-  const bool any_cancel = std::exchange(queue.seen_cancels, cancels) != cancels;
-  std::vector<std::pair<SendCall*, Error>> overdue;
-  for (const auto& [deadline, call] : queue.by_deadline) {
-    const bool is_late = deadline <= lock.now();
-    if (!is_late && !any_cancel) break;
-    const auto failure = Attempt([&]() TF_LOCKED {
-      call->RequireWanted();
-      if (is_late) call->ExplainRefusal();
-    });
-    if (failure) overdue.emplace_back(call.get(), *failure);
-  }
-  for (const auto& [call, failure] : overdue) {
-    std::shared_ptr<SendCall> owned = call->LeaveQueue();
-    call->FinishQueued(failure);
-    context_.task_queues.Post("owners", [owned = std::move(owned)] {});
-    lock.Changed();
-  }
-}
-
-void SendCall::FinishQueued(const std::optional<Error>& failure) {
+void SendCall::Finish(const std::optional<Error>& failure) {
   if (failure) {
-    Refund();
+    Undo();
     payload_ = {};
     buffers_.Undo();
     for (std::size_t i = 0; i < receivers_.size(); ++i)

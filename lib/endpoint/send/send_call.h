@@ -14,13 +14,41 @@ namespace tensorferry::internal {
 // stages the tensors, and offers them to each receiver.
 class SendCall {
  public:
+  // Of several reasons, the first counts.
+  enum class Readiness : std::uint8_t {
+    kAdmitted,
+    kWaits,  // For a receiver, or for credit.
+    kBehindItsRequest,
+    kBehindOthers,
+  };
+
   SendCall(SendContext& context, std::span<const Target> to, TensorList tensors,
            const SendOptions& options, OnFailure on_failure);
 
-  // Does it all on this thread.
+  // A blocking send.
   std::shared_ptr<DeliveryState> Run(TensorList tensors);
-  // Leaves it to the task queue of its first receiver.
-  static std::shared_ptr<DeliveryState> Enqueue(std::shared_ptr<SendCall> self, TensorList tensors);
+
+  // The steps of a non-blocking one, in order. SendQueue takes them from Accept on.
+  void HoldTensors(TensorList tensors) { held_.assign(tensors.begin(), tensors.end()); }
+  std::uint64_t Accept(SendQueue& queue) TF_LOCKED;  // Returns its position.
+  Readiness TryAdmit() TF_LOCKED;                    // Takes its credit, if it can go.
+  void Stage(TensorList tensors);
+  void ReleaseTensors();
+  void SendDescriptors() TF_LOCKED;
+  void Finish(const std::optional<Error>& failure) TF_LOCKED;
+
+  // Throws if it is cancelled, or the endpoint has closed.
+  void RequireWanted() const TF_LOCKED;
+  // Throws why it has not been admitted by its deadline.
+  [[noreturn]] void ExplainRefusal() TF_LOCKED;
+
+  const protocol::MessageHeader& header() const { return *header_; }
+  const Destination& first_receiver() const { return receivers_.front().destination; }
+  base::Time deadline() const { return deadline_; }
+  std::uint64_t cost() const { return cost_; }
+  std::uint64_t position() const { return position_; }
+  TensorList held_tensors() const { return held_; }
+  std::shared_ptr<DeliveryState> delivery() const { return delivery_; }
 
  private:
   struct Receiver {
@@ -30,25 +58,21 @@ class SendCall {
     bool has_credit = false;
     bool has_outcome = false;  // Or will get it from the protocol.
     std::optional<Error> failure;
+    ProvisionalOffer provisional;
   };
 
-  void RequireWanted() const TF_LOCKED;
   protocol::Session* Reach(Receiver& receiver) TF_LOCKED;
-  bool CanAdmit() TF_LOCKED;
-  [[noreturn]] void ExplainRefusal() TF_LOCKED;
-  void Admit(EventLoop::Lock& lock) TF_LOCKED;
+  Readiness Check(base::Time& room_wanted_since) TF_LOCKED;
   void ChooseStaging() TF_LOCKED;
+  bool TryPassOnHeap(base::Time room_wanted_since) TF_LOCKED;
+  void CountWaitForCredit() TF_LOCKED;
   void RequireWorthStaging();
-  void StagePayload(TensorList tensors);
-  void SendDescriptors() TF_LOCKED;
+  void Reserve();
+  void OfferProvisionally();
+  void OnStaged(std::uint64_t size);
   void Fail(std::size_t index, const Error& error) TF_LOCKED;
-  void Refund() TF_LOCKED;
-
-  // These are for non-blocking sends.
-  static void RunQueued(SendContext& context, const std::weak_ptr<SendCall>& queued);
-  std::shared_ptr<SendCall> LeaveQueue() TF_LOCKED;
-  void FailOverdueBehind(EventLoop::Lock& lock) TF_LOCKED;
-  void FinishQueued(const std::optional<Error>& failure) TF_LOCKED;
+  // Returns the credit and retracts the offers that no descriptor has used.
+  void Undo() TF_LOCKED;
 
   SendContext& context_;
   const base::Time started_ = base::Clock::now();
@@ -62,18 +86,19 @@ class SendCall {
   BufferClaim buffers_;
 
   std::uint64_t position_ = 0;
-  base::Time redial_ends_;
+  std::optional<base::Time> redial_ends_;
+  base::Time next_try_on_heap_;
   bool lacked_credit_ = false;
   std::shared_ptr<DeliveryState> delivery_;
 
-  bool blocking_ = true;
-  std::string queue_key_;
-  std::optional<decltype(SendQueue::by_deadline)::iterator> in_queue_;
+  SendQueue* queue_ = nullptr;  // Null for a blocking send.
   std::vector<TensorRef> held_;
 
   memory::Tiers tiers_;
   bool needs_slot_ = false;
   bool checksum_ = false;
+  bool is_in_place_ = false;  // `payload_` has the bytes from the start.
+  bool may_travel_early_ = false;  // Some receiver may fetch the bytes while they are staged.
   protocol::Region payload_;
 };
 

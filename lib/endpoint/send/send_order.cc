@@ -20,44 +20,71 @@ constexpr std::size_t kMaxOwedReceivers = 4096;
 constexpr Duration kDialInterval = std::chrono::seconds(1);
 constexpr std::size_t kMaxDialsAtOnce = 16;
 
+std::uint64_t DescriptorBytes(const HeldSends::Send& send) {
+  return send.leaves_gap ? send.header->DescriptorBytes() : 0;
+}
+
 }  // namespace
 
-void SendOrder::Hold(std::uint64_t position, const Destination& to,
-                     std::shared_ptr<const protocol::MessageHeader> header) {
-  const std::uint64_t bytes = header ? header->DescriptorBytes() : 0;
+void SendOrder::Hold(std::uint64_t position, const Destination& to, HeldSends::Send send) {
+  const std::uint64_t bytes = DescriptorBytes(send);
   Held& queue = queues_.try_emplace(to.Key(), Held{to}).first->second;
-  if (!queue.positions.emplace(position, std::move(header)).second) return;
+  if (!queue.sends.Add(position, std::move(send), sessions_.now())) return;
   ++held_;
   held_descriptor_bytes_ += bytes;
 }
 
-void SendOrder::Release(std::uint64_t position, const Destination& to) {
+HeldSends* SendOrder::Find(const Destination& to) {
   const auto queue = queues_.find(to.Key());
-  if (queue == queues_.end()) return;
-  if (const auto released = queue->second.positions.extract(position)) {
-    --held_;
-    if (released.mapped()) held_descriptor_bytes_ -= released.mapped()->DescriptorBytes();
-  }
-  if (queue->second.positions.empty()) queues_.erase(queue);
+  return queue != queues_.end() ? &queue->second.sends : nullptr;
 }
 
-bool SendOrder::IsNext(std::uint64_t position, const Destination& to) const {
-  if (queues_.empty()) return true;
+void SendOrder::OnCredit(std::uint64_t position, const Destination& to) {
+  if (HeldSends* sends = Find(to)) sends->OnCredit(position);
+}
+
+void SendOrder::OnRoom(std::uint64_t position, const Destination& to) {
+  if (HeldSends* sends = Find(to)) sends->OnRoom(position, sessions_.now());
+}
+
+void SendOrder::Release(std::uint64_t position, const Destination& to) {
+  HeldSends* sends = Find(to);
+  if (sends == nullptr || !sends->all().contains(position)) return;
+  --held_;
+  held_descriptor_bytes_ -= DescriptorBytes(sends->all().at(position));
+  sends->Remove(position, sessions_.now());
+  if (sends->all().empty()) queues_.erase(to.Key());
+}
+
+HeldSends::Ahead SendOrder::AheadOf(std::uint64_t position, const Destination& to,
+                                    const std::string& request_id) const {
+  HeldSends::Ahead ahead;
+  if (queues_.empty()) return ahead;
   const std::string key = to.Key();
   const protocol::PeerId peer = finder_.Known(to);
-  return std::none_of(queues_.begin(), queues_.end(), [&](const auto& entry) {
-    const Held& queue = entry.second;
-    return queue.positions.begin()->first < position &&
-           (entry.first == key || (peer != 0 && finder_.Known(queue.to) == peer));
-  });
+  for (const auto& [other, queue] : queues_) {
+    if (queue.sends.all().begin()->first >= position) continue;
+    if (other == key || (peer != 0 && finder_.Known(queue.to) == peer))
+      queue.sends.AddTo(ahead, position, request_id);
+  }
+  return ahead;
+}
+
+bool SendOrder::IsBehindGap(std::uint64_t position, const Destination& to) const {
+  if (maybe_reachable_.empty()) return false;
+  const protocol::PeerId peer = finder_.Known(to);
+  return peer != 0 && std::ranges::any_of(maybe_reachable_, [&](const std::string& key) {
+           const Owed& owed = owed_.at(key);
+           return owed.gaps.begin()->first < position && finder_.Known(owed.to) == peer;
+         });
 }
 
 bool SendOrder::IsHeldBetween(const std::string& key, std::uint64_t after,
                               std::uint64_t before) const {
   const auto queue = queues_.find(key);
   if (queue == queues_.end()) return false;
-  const auto next = queue->second.positions.upper_bound(after);
-  return next != queue->second.positions.end() && next->first < before;
+  const auto next = queue->second.sends.all().upper_bound(after);
+  return next != queue->second.sends.all().end() && next->first < before;
 }
 
 void SendOrder::OweGap(std::uint64_t position, const Destination& to,
@@ -147,7 +174,9 @@ bool SendOrder::SendOwedGaps(bool closing) {
       maybe_reachable_.erase(key);
       continue;
     }
-    if (!IsNext(position, owed.to)) continue;
+    const protocol::FailedSend& gap = owed.gaps.begin()->second;
+    const HeldSends::Ahead ahead = AheadOf(position, owed.to, gap.request_id);
+    if ((gap.many ? ahead.any : ahead.of_request) || IsBehindGap(position, owed.to)) continue;
     if (!closing &&
         session->outbox().credit().waiting().messages >= protocol::kMaxWaitingMessages) {
       session->RequestAck();
@@ -166,8 +195,8 @@ bool SendOrder::SendOwedGaps(bool closing) {
 
 bool SendOrder::GiveUp(const Error& error) {
   for (const auto& [key, queue] : std::exchange(queues_, {})) {
-    for (const auto& [position, header] : queue.positions) {
-      if (header) OweGap(position, queue.to, *header, error);
+    for (const auto& [position, send] : queue.sends.all()) {
+      if (send.leaves_gap) OweGap(position, queue.to, *send.header, error);
     }
   }
   held_ = held_descriptor_bytes_ = 0;

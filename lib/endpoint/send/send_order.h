@@ -8,11 +8,13 @@
 #include <string>
 
 #include "endpoint/peers/peer_finder.h"
+#include "endpoint/send/held_sends.h"
 #include "protocol/request_table.h"
 
 namespace tensorferry::internal {
 
-// Keeps the accepted sends to each receiver in the order of their calls. Each send has a position.
+// Keeps the accepted sends to each receiver in the order of their calls, so that each can see what
+// is ahead of it. Each send has a position.
 // A non-blocking one holds its position until its descriptor goes, and one that fails leaves a gap
 // there, which waits here until the receiver can take it. It needs the endpoint's lock.
 class SendOrder {
@@ -24,13 +26,17 @@ class SendOrder {
   // A position after all so far. Later ones wait for it only where it is held.
   std::uint64_t NextPosition() { return ++last_position_; }
 
-  // `header` is null for a send that leaves no gap.
-  void Hold(std::uint64_t position, const Destination& to,
-            std::shared_ptr<const protocol::MessageHeader> header);
+  void Hold(std::uint64_t position, const Destination& to, HeldSends::Send send);
+  // These three do nothing for a position that is not held.
+  void OnCredit(std::uint64_t position, const Destination& to);
+  void OnRoom(std::uint64_t position, const Destination& to);
   void Release(std::uint64_t position, const Destination& to);
-  // Whether every earlier position has been released. One peer can be named in several ways, and
-  // which are the same shows only as they connect. So this asks afresh each time.
-  bool IsNext(std::uint64_t position, const Destination& to) const;
+  // The earlier positions that are held. One peer can be named in several ways, and which are the
+  // same shows only as they connect. So this asks afresh each time.
+  HeldSends::Ahead AheadOf(std::uint64_t position, const Destination& to,
+                           const std::string& request_id) const;
+  // Whether an earlier gap has yet to go. Nothing may pass one.
+  bool IsBehindGap(std::uint64_t position, const Destination& to) const;
 
   // Notes that a send which was accepted will never reach `to`.
   void OweGap(std::uint64_t position, const Destination& to, const protocol::MessageHeader& header,
@@ -38,7 +44,7 @@ class SendOrder {
   // When that last happened, if the gap is still owed.
   base::Time LastFailure(const Destination& to) const;
   // Sends the gaps that can go, and looks for the receivers of the others. Returns when it is next
-  // needed. The engine calls it before any waiting send looks again, so none can overtake a gap.
+  // needed. The engine calls it before any waiting send looks again.
   base::Time Advance() { return owed_.empty() ? base::kNever : SendOrDial(); }
   // For a goodbye: turns every held position into a gap, and sends all, with or without credit.
   // Returns whether there was any.
@@ -50,7 +56,7 @@ class SendOrder {
  private:
   struct Held {
     Destination to;
-    std::map<std::uint64_t, std::shared_ptr<const protocol::MessageHeader>> positions;
+    HeldSends sends;
   };
   struct Owed {
     Destination to;
@@ -58,6 +64,7 @@ class SendOrder {
     base::Time last_failure;
   };
 
+  HeldSends* Find(const Destination& to);
   bool IsHeldBetween(const std::string& key, std::uint64_t after, std::uint64_t before) const;
   void Forget(const std::string& key);
   base::Time SendOrDial();

@@ -12,8 +12,12 @@ std::shared_ptr<DeliveryState> Send(SendContext& context, std::span<const Target
                                     OnFailure on_failure) {
   context.state.RequirePhase();
   if (options.blocking) return SendCall(context, to, tensors, options, on_failure).Run(tensors);
-  return SendCall::Enqueue(std::make_shared<SendCall>(context, to, tensors, options, on_failure),
-                           tensors);
+  auto call = std::make_shared<SendCall>(context, to, tensors, options, on_failure);
+  call->HoldTensors(tensors);
+  EventLoop::Lock lock(context.loop);
+  SendQueue::Add(context, lock, call);
+  // The queue's is then the last reference, so the caller never destroys it.
+  return std::exchange(call, nullptr)->delivery();
 }
 
 std::optional<Error> Flush(SendContext& context, EventLoop::Lock& lock, base::Time deadline) {

@@ -8,17 +8,10 @@
 #include "endpoint/send/deliveries.h"
 #include "endpoint/send/offerer.h"
 #include "endpoint/send/send_order.h"
+#include "endpoint/send/send_queue.h"
 #include "endpoint/tensors/stager.h"
 
 namespace tensorferry::internal {
-
-class SendCall;
-
-// The non-blocking sends that wait behind an earlier one to the same receiver.
-struct SendQueue {
-  std::multimap<base::Time, std::shared_ptr<SendCall>> by_deadline;
-  std::uint64_t seen_cancels = 0;
-};
 
 // What sends work with.
 struct SendContext {
@@ -34,7 +27,7 @@ struct SendContext {
   protocol::RequestTable& requests TF_UNDER_LOCK;
   SendOrder& order TF_UNDER_LOCK;
   Deliveries& deliveries TF_UNDER_LOCK;
-  std::map<std::string, SendQueue> queues TF_UNDER_LOCK;  // By the key of the task queue.
+  std::map<std::string, SendQueue> queues TF_UNDER_LOCK;  // By Destination::Key.
 };
 
 // Whether a send that is accepted and then fails owes its receiver a gap.

@@ -24,6 +24,10 @@ class DuplexStaging {
   // As Staging::Reserve.
   std::shared_ptr<memory::Slot> ReserveOutgoing(const memory::Request& request);
   std::shared_ptr<memory::Slot> ReserveIncoming(const memory::Request& request);
+  // For a message that passes one that waits for the arena. It throws rather than wait.
+  std::shared_ptr<memory::Slot> ReserveOnHeap(std::uint64_t bytes) {
+    return staging_.Reserve({bytes, {.arena = false, .spill = false}, base::Clock::now()});
+  }
 
   // Counts the bytes of the arena that wait for a peer to fetch them.
   void AddUnfetched(std::int64_t bytes) { counts_->in_arena[kOutgoing] += bytes; }

@@ -57,7 +57,7 @@ Packer::Packer(TensorList tensors, const protocol::MessageHeader& header, Parall
                                      device::StreamOrder::kRunsFreely);
 }
 
-void Packer::PackHostTensors(TensorList tensors, std::byte* payload) const {
+void Packer::PackHostTensors(TensorList tensors, std::byte* payload, const Progress& progress) const {
   const bool is_large = header_.layout.end() >= ParallelCopier::kLeastBytes;
   std::vector<ParallelCopier::Run> shared;
   std::uint64_t end = 0;
@@ -76,12 +76,16 @@ void Packer::PackHostTensors(TensorList tensors, std::byte* payload) const {
       std::memcpy(payload + item.offset, view.data, item.nbytes);
     }
   }
-  if (!shared.empty()) copier_.Copy(shared);
+  if (shared.empty()) return;
+  if (!progress.on_start) return copier_.Copy(shared);
+  progress.on_start();
+  copier_.Copy(shared, [&](const std::byte* missing) { progress.on_staged(missing - payload); });
+  progress.on_staged(header_.layout.end());
 }
 
 void Packer::Pack(TensorList tensors, const protocol::Region& payload,
-                  const device::WaitLimit& waiting) {
-  if (!transfer_) return PackHostTensors(tensors, payload.data);
+                  const device::WaitLimit& waiting, const Progress& progress) {
+  if (!transfer_) return PackHostTensors(tensors, payload.data, progress);
   const auto completion = std::make_shared<device::Completion>(payload.keep);
   const auto give_up = [&] {
     std::vector<std::shared_ptr<const void>> owners;
@@ -93,7 +97,7 @@ void Packer::Pack(TensorList tensors, const protocol::Region& payload,
   };
   try {
     std::exchange(transfer_, nullptr)->Launch(payload.data, completion, waiting);
-    PackHostTensors(tensors, payload.data);
+    PackHostTensors(tensors, payload.data, {});
     waiting.Until(payload.size, [&](base::Time until) { return completion->WaitUntil(until); });
     completion->RaiseFailure();
   } catch (const Error& error) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -19,6 +20,12 @@ std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors, const std:
 // Copies one message's tensors to their places.
 class Packer {
  public:
+  // For a payload that travels while it is staged. Neither is called if it comes from a GPU.
+  struct Progress {
+    std::function<void()> on_start;  // The rest is a plain copy, from front to back.
+    std::function<void(std::uint64_t)> on_staged;  // The first so many bytes. From any thread.
+  };
+
   // Make it on the caller's thread: tensors on GPUs are read after the work that their streams hold
   // at this moment. `header` must outlive it.
   Packer(TensorList tensors, const protocol::MessageHeader& header, ParallelCopier& copier);
@@ -28,10 +35,11 @@ class Packer {
 
   // Returns once every byte is in place. The padding is zeroed, since it may cross the network. If
   // it throws, the payload and the tensors' owners are held for as long as a GPU may touch them.
-  void Pack(TensorList tensors, const protocol::Region& payload, const device::WaitLimit& waiting);
+  void Pack(TensorList tensors, const protocol::Region& payload, const device::WaitLimit& waiting,
+ const Progress& progress = {});
 
  private:
-  void PackHostTensors(TensorList tensors, std::byte* payload) const;
+  void PackHostTensors(TensorList tensors, std::byte* payload, const Progress& progress) const;
 
   const protocol::MessageHeader& header_;
   ParallelCopier& copier_;

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "base/interrupt.h"
+#include "base/mutex.h"
 #include "base/thread.h"
 #include "device/run_copier.h"
 
@@ -22,13 +24,14 @@ constexpr std::size_t kPastCachesBytes = 24 << 20;
 // Outlives the call: a helper that comes late finds no piece left.
 class ParallelCopier::Job {
  public:
-  explicit Job(std::span<const Run> runs) {
+  Job(std::span<const Run> runs, OnProgress on_progress) : on_progress_(std::move(on_progress)) {
     for (const Run& run : runs) {
       bytes_ += run.size;
       for (std::size_t at = 0; at < run.size; at += kPieceBytes) {
         pieces_.push_back({run.to + at, run.from + at, std::min(kPieceBytes, run.size - at)});
       }
     }
+    if (on_progress_) is_copied_.resize(pieces_.size());
   }
 
   std::size_t bytes() const { return bytes_; }
@@ -43,11 +46,14 @@ class ParallelCopier::Job {
         if (copied % kPiecesBetweenChecks == 1 && base::Interrupt::Raised()) interrupted_ = true;
         if (interrupted_) continue;
         const Run& piece = pieces_[next];
-        if (bytes_ >= kPastCachesBytes) {
-          past_caches.Add(piece.to, piece.from, piece.size);
-        } else {
+        if (bytes_ < kPastCachesBytes) {
           std::memcpy(piece.to, piece.from, piece.size);
+        } else if (on_progress_) {
+          device::RunCopier().Add(piece.to, piece.from, piece.size);
+        } else {
+          past_caches.Add(piece.to, piece.from, piece.size);
         }
+        if (on_progress_) Report(next);
       }
     }
     done_ += copied;
@@ -59,6 +65,18 @@ class ParallelCopier::Job {
   }
 
  private:
+  void Report(std::size_t piece) {
+    const base::MutexLock lock(mutex_);
+    is_copied_[piece] = true;
+    if (piece != first_missing_) return;
+    while (first_missing_ < pieces_.size() && is_copied_[first_missing_]) ++first_missing_;
+    if (first_missing_ < pieces_.size()) on_progress_(pieces_[first_missing_].to);
+  }
+
+  const OnProgress on_progress_;
+  base::Mutex mutex_;
+  std::vector<bool> is_copied_ TF_GUARDED_BY(mutex_);
+  std::size_t first_missing_ TF_GUARDED_BY(mutex_) = 0;
   std::vector<Run> pieces_;
   std::size_t bytes_ = 0;
   std::atomic<std::size_t> next_{0};
@@ -70,8 +88,8 @@ ParallelCopier::ParallelCopier(io::TaskQueues& task_queues, int threads)
     : task_queues_(task_queues),
       busy_(std::make_shared<std::vector<std::atomic<bool>>>(threads - 1)) {}
 
-void ParallelCopier::Copy(std::span<const Run> runs) {
-  const auto job = std::make_shared<Job>(runs);
+void ParallelCopier::Copy(std::span<const Run> runs, const OnProgress& on_progress) {
+  const auto job = std::make_shared<Job>(runs, on_progress);
   const std::size_t helpers =
       std::min({busy_->size(), base::UsableCores() - 1, job->bytes() / kLeastBytes});
   for (std::size_t i = 0; i < helpers; ++i) {

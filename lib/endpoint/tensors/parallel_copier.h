@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -28,7 +29,9 @@ class ParallelCopier {
   ParallelCopier(io::TaskQueues& task_queues, int threads);
 
   // No helper touches the runs' memory once this has returned, or has thrown for an interrupt.
-  void Copy(std::span<const Run> runs);
+  // `on_progress` is given the first place that is still to be written, by one thread at a time.
+  using OnProgress = std::function<void(const std::byte*)>;
+  void Copy(std::span<const Run> runs, const OnProgress& on_progress = nullptr);
 
  private:
   class Job;

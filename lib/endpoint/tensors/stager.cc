@@ -69,19 +69,28 @@ protocol::Region Stager::FindInPlace(TensorList tensors, const protocol::Layout&
   return RegionOf(buffer.slot).Part(0, layout.end());
 }
 
-protocol::Region Stager::Stage(TensorList tensors, Packer& packer,
-                               const protocol::MessageHeader& header, memory::Request request) {
+protocol::Region Stager::Reserve(const protocol::MessageHeader& header, memory::Request request) {
   request.bytes = header.layout.end();
   if (request.bytes == 0) return {};
-  protocol::Region room;
   try {
-    room = RegionOf(staging_.ReserveOutgoing(request));
+    return RegionOf(staging_.ReserveOutgoing(request));
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kExhausted && error.code() != ErrorCode::kTimeout) throw;
     Error(error.code(), fmt::format("cannot stage {}: {}", header.Describe(), error.what()))
         .Raise();
   }
-  packer.Pack(tensors, room, {request.deadline, std::move(request.on_wait)});
+}
+
+protocol::Region Stager::TryReserveOnHeap(std::uint64_t bytes) try {
+  return RegionOf(staging_.ReserveOnHeap(bytes));
+} catch (const Exhausted&) {
+  return {};
+}
+
+protocol::Region Stager::Stage(TensorList tensors, Packer& packer,
+                               const protocol::MessageHeader& header, memory::Request request) {
+  protocol::Region room = Reserve(header, request);
+  if (room.size != 0) packer.Pack(tensors, room, {request.deadline, std::move(request.on_wait)});
   return room;
 }
 

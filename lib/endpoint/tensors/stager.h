@@ -49,6 +49,10 @@ class Stager {
   // endpoint just as the layout has them, and no writable view of it is left. Otherwise an empty
   // region. The Buffer must be claimed.
   protocol::Region FindInPlace(TensorList tensors, const protocol::Layout& layout) const;
+  // Room for the message's payload. Empty if that has no bytes.
+  protocol::Region Reserve(const protocol::MessageHeader& header, memory::Request request);
+  // Empty if the heap has no room now. This one may be called with the lock.
+  protocol::Region TryReserveOnHeap(std::uint64_t bytes);
   // Reserves room and copies the tensors into it. Empty if they have no bytes.
   protocol::Region Stage(TensorList tensors, Packer& packer, const protocol::MessageHeader& header,
                          memory::Request request);

@@ -32,7 +32,7 @@ void Reply(TicketContext& context, protocol::Grant& grant) TF_LOCKED {
   }
   context.replies.Reply(*session, grant,
                         context.offerer.Prepare(grant.reader, {grant.header, std::move(payload)},
-                                                grant.exclusive, base::Clock::now(), nullptr));
+                                                grant.exclusive, {}, base::Clock::now(), nullptr));
 }
 
 // Copies the grant's tensors, with no gaps, to where its reader can reach them.

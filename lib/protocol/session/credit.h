@@ -1,48 +1,54 @@
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
-
-#include "protocol/limits.h"
 
 namespace tensorferry::protocol {
 
 // Credit between one sender and one receiver. Both keep one; the receiver's `freed` counts are
 // copied to the sender's.
+//
+// Small and medium messages each have a reserve beside the limit. Larger messages cannot take it,
+// and do not count what is in it. So a message that fits in its reserve neither waits for a larger
+// one, nor can keep that one out.
 class Credit {
  public:
+  enum SizeClass : std::uint8_t { kSmall, kMedium, kLarge };
+
   struct Amount {
-    std::uint64_t bytes = 0;
+    std::uint64_t bytes() const { return by_class[kSmall] + by_class[kMedium] + by_class[kLarge]; }
+
+    std::array<std::uint64_t, 3> by_class{};
     std::uint64_t messages = 0;
   };
 
-  // One message larger than `limit` passes when nothing else is waiting.
-  bool Admits(std::uint64_t cost, std::uint64_t limit) const {
-    const Amount now = waiting();
-    if (now.messages == 0) return true;
-    return now.messages < kMaxWaitingMessages && now.bytes <= limit && cost <= limit - now.bytes;
-  }
+  // `limit` is the receiver's inbox.max.
+  explicit Credit(std::uint64_t limit) : limit_(limit), reserve_(limit / 16) {}
 
-  void Take(std::uint64_t cost) { taken_ = {taken_.bytes + cost, taken_.messages + 1}; }
+  // One message larger than the limit passes when nothing is waiting outside the reserves.
+  bool Admits(std::uint64_t cost) const;
+  bool FitsReserve(std::uint64_t cost) const;
+  // The receiver's check. It is looser, as descriptors need not go in the order of their credit.
+  bool Tolerates(std::uint64_t cost) const;
+
+  void Take(std::uint64_t cost) { Add(taken_, cost); }
   // Undoes a Take whose message was never sent.
-  void Refund(std::uint64_t cost) { taken_ = {taken_.bytes - cost, taken_.messages - 1}; }
-  void Free(std::uint64_t cost) { freed_ = {freed_.bytes + cost, freed_.messages + 1}; }
-
+  void Refund(std::uint64_t cost);
+  void Free(std::uint64_t cost) { Add(freed_, cost); }
   // False if this is no news, or cannot be true.
-  bool Update(Amount freed) {
-    if (freed.messages <= freed_.messages || freed.messages > taken_.messages ||
-        freed.bytes < freed_.bytes || freed.bytes > taken_.bytes) {
-      return false;
-    }
-    freed_ = freed;
-    return true;
-  }
+  bool Update(const Amount& freed);
 
-  Amount freed() const { return freed_; }
-  Amount waiting() const {
-    return {taken_.bytes - freed_.bytes, taken_.messages - freed_.messages};
-  }
+  const Amount& freed() const { return freed_; }
+  Amount waiting() const;
 
  private:
+  SizeClass ClassOf(std::uint64_t cost) const;
+  void Add(Amount& amount, std::uint64_t cost) const;
+  bool HasReserveFor(const Amount& waiting, std::uint64_t cost) const;
+
+  const std::uint64_t limit_;
+  const std::uint64_t reserve_;
   Amount taken_;
   Amount freed_;
 };

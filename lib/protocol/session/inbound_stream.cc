@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
@@ -36,7 +37,9 @@ InboundStream::InboundStream(Context& context, const Peer& peer, std::uint64_t e
       peer_(std::make_shared<Peer>(peer)),
       epoch_(epoch),
       outbox_(outbox),
-      listener_(listener) {}
+      listener_(listener),
+      credit_(context.self.inbox_max),
+      provisional_(context.self.inbox_max) {}
 
 bool InboundStream::Receive(pb::Entry& entry) {
   ++received_;
@@ -63,19 +66,37 @@ bool InboundStream::Receive(pb::Entry& entry) {
       ReceiveConfirmation(entry.confirm());
       return true;
     default:
+      handled_ = received_;
       return false;
   }
 }
 
-InboundStream::Queued& InboundStream::Enqueue(std::uint64_t seq, std::uint64_t call,
-                                              std::uint64_t cost) {
-  Queued& queued = queue_.emplace_back(
-      Queued{.message = {.sender = peer_, .epoch = epoch_, .seq = seq, .call = call}});
+InboundMessage InboundStream::Admit(std::uint64_t seq, std::uint64_t call, std::uint64_t cost) {
+  InboundMessage message{.sender = peer_, .epoch = epoch_, .seq = seq, .call = call};
   if (call == 0) {
     credit_.Take(cost);
-    queued.message.credit = cost;
+    message.credit = cost;
   }
-  return queued;
+  return message;
+}
+
+void InboundStream::AddComplete(InboundMessage&& message) {
+  if (queue_.empty()) {
+    only_ = std::move(message);
+  } else {
+    queue_.MarkComplete(queue_.Add(std::move(message)).seq);
+  }
+}
+
+// A message that has come since the offer is delivered first. If that one is still without room, it
+// may be waiting for the offer's, which would then never come free.
+bool InboundStream::HoldsUpItsRequest(Transfers::const_iterator provisional,
+                                      std::string_view request_id) const {
+  return std::any_of(std::next(provisional), transfers_.end(), [&](const auto& later) {
+    const InboundMessage* message = later.second.message;
+    return message != nullptr && message->header->request_id == request_id &&
+           context_.channels.LacksRoom({peer_->instance, epoch_, later.first});
+  });
 }
 
 Error InboundStream::NotReceived(const InboundMessage& message, ErrorCode code,
@@ -85,13 +106,8 @@ Error InboundStream::NotReceived(const InboundMessage& message, ErrorCode code,
 }
 
 void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& descriptor) {
-  // A gap has no bytes, and can get ahead of a large message that was admitted as the only one.
-  const Credit::Amount waiting = credit_.waiting();
-  const bool has_credit = descriptor.call() != 0 ||
-                          (waiting.bytes == 0 && waiting.messages < kMaxWaitingMessages) ||
-                          credit_.Admits(descriptor.cost(), context_.self.inbox_max);
-  Queued& queued = Enqueue(seq, descriptor.call(), descriptor.cost());
-  InboundMessage& message = queued.message;
+  const bool has_credit = descriptor.call() != 0 || credit_.Tolerates(descriptor.cost());
+  InboundMessage message = Admit(seq, descriptor.call(), descriptor.cost());
   message.ttl = DecodeDuration(descriptor.ttl_ns());
   message.counted = descriptor.counted();
 
@@ -99,6 +115,8 @@ void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& 
   auto transfer = transfers_.find(descriptor.commits());
   if (transfer != transfers_.end() && transfer->second.message != nullptr)
     transfer = transfers_.end();
+  if (transfer != transfers_.end() && HoldsUpItsRequest(transfer, descriptor.request_id()))
+    Abort(std::exchange(transfer, transfers_.end()), std::nullopt);
   const ReceivedOffer offer{{peer_->instance, epoch_, seq},
                             descriptor.channel(),
                             descriptor.offer(),
@@ -124,26 +142,27 @@ void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& 
     message.BecomeGap(NotReceived(message, code, failure.what()));
   }
 
-  if (transfer != transfers_.end()) {
-    if (message.gap) return Abort(transfer, std::nullopt);
+  if (message.gap) {
+    if (transfer != transfers_.end()) Abort(transfer, std::nullopt);
+    AddComplete(std::move(message));
+  } else if (transfer != transfers_.end()) {
     provisional_.Free(transfer->second.size);
-    transfer->second.message = &message;
-    queued.transfer = transfer->first;
+    transfer->second.message = &queue_.Add(std::move(message));
     CompleteIfCommitted(transfer);
-  } else if (!message.gap && opened.here) {
+  } else if (opened.here) {
     message.payload = std::move(opened.payload);
     message.path = opened.path;
     message.writable = opened.writable;
-  } else if (!message.gap) {
-    transfers_[seq] = {.size = offer.size, .message = &message};
-    queued.transfer = seq;
+    AddComplete(std::move(message));
+  } else {
+    transfers_[seq] = {.size = offer.size, .message = &queue_.Add(std::move(message))};
     context_.channels.Fetch(offer, std::move(opened));
   }
 }
 
 void InboundStream::ReceiveWithdrawn(const pb::Entry& entry) {
   const pb::Withdrawn& marker = entry.withdrawn();
-  InboundMessage& message = Enqueue(entry.seq(), marker.call(), marker.cost()).message;
+  InboundMessage message = Admit(entry.seq(), marker.call(), marker.cost());
   message.many = marker.many();
   message.header = BareHeader(marker.request_id(), marker.key());
   if (!marker.has_failure()) {
@@ -156,13 +175,14 @@ void InboundStream::ReceiveWithdrawn(const pb::Entry& entry) {
     message.gap = NotReceived(message, GapCode(failure.code()),
                               fmt::format("its send failed: {}", failure.what()));
   }
+  AddComplete(std::move(message));
 }
 
 // Ignoring a provisional offer is always safe, since the message that commits it repeats it.
 void InboundStream::ReceiveProvisional(std::uint64_t seq, const pb::ProvisionalOffer& offer) {
   if (offer.size() == 0 || offer.size() > kMaxPayloadBytes ||
       offer.request_id().size() > kMaxNameBytes ||
-      !provisional_.Admits(offer.size(), context_.self.inbox_max)) {
+      !provisional_.Admits(offer.size())) {
     return;
   }
   const ReceivedOffer received{{peer_->instance, epoch_, seq},
@@ -212,6 +232,7 @@ void InboundStream::CompleteIfCommitted(Transfers::iterator transfer) {
   if (message == nullptr || state != Transfer::State::kComplete) return;
   message->payload = std::move(result.payload);
   message->path = result.path;
+  queue_.MarkComplete(message->seq);
   transfers_.erase(transfer);
 }
 
@@ -221,6 +242,7 @@ void InboundStream::Abort(Transfers::iterator transfer, const std::optional<Erro
   if (InboundMessage* message = transfer->second.message) {
     const bool is_unwanted = error->code() == ErrorCode::kCancelled;
     message->BecomeGap(is_unwanted ? *error : NotReceived(*message, error->code(), error->what()));
+    queue_.MarkComplete(message->seq);
   } else {
     // An offer that was never committed was never a message, so it leaves no gap.
     provisional_.Free(transfer->second.size);
@@ -245,20 +267,33 @@ void InboundStream::AbortUnwanted() {
 }
 
 bool InboundStream::DeliverComplete() {
-  bool any = false;
-  while (!queue_.empty() && !transfers_.contains(queue_.front().transfer)) {
+  handled_ = received_;
+  bool any = only_.has_value();
+  if (any) Deliver(*std::exchange(only_, std::nullopt));
+  while (std::optional<InboundMessage> message = queue_.Pop()) {
     any = true;
-    InboundMessage message = std::move(queue_.front().message);
-    queue_.pop_front();
-    if (const auto unwanted = message.gap ? std::nullopt : listener_.WhyUnwanted(message))
-      message.BecomeGap(*unwanted);
-    if (message.gap) {
-      if (const auto cost = std::exchange(message.credit, std::nullopt)) credit_.Free(*cost);
-      outbox_.Reject(message.seq, *message.gap, false);
-    }
-    listener_.Deliver(std::move(message));
+    Deliver(std::move(*message));
   }
   return any;
+}
+
+void InboundStream::Deliver(InboundMessage&& message) {
+  const std::uint64_t seq = message.seq;
+  if (const auto unwanted = message.gap ? std::nullopt : listener_.WhyUnwanted(message))
+    message.BecomeGap(*unwanted);
+  if (message.gap) {
+    if (const auto cost = std::exchange(message.credit, std::nullopt)) credit_.Free(*cost);
+    outbox_.Reject(seq, *message.gap, false);
+  } else if (seq < overtaken_through_) {
+    pb::Entry entry;
+    entry.set_delivered(seq);
+    outbox_.Send(std::move(entry));
+  }
+  listener_.Deliver(std::move(message));
+  if (const auto overtaken = queue_.Between(overtaken_through_, seq); !overtaken.empty()) {
+    overtaken_through_ = seq;
+    outbox_.ReportOvertaken(overtaken);
+  }
 }
 
 void InboundStream::ReportUnknownLoss(std::string_view why) {
@@ -270,9 +305,12 @@ void InboundStream::ReportUnknownLoss(std::string_view why) {
 
 void InboundStream::FillStatus(pb::Status& status) const {
   status.set_received(received_);
-  status.set_acknowledged(queue_.empty() ? received_ : queue_.front().message.seq - 1);
-  status.set_freed_bytes(credit_.freed().bytes);
-  status.set_freed_messages(credit_.freed().messages);
+  status.set_acknowledged(queue_.FirstAfter(overtaken_through_).value_or(handled_ + 1) - 1);
+  const Credit::Amount& freed = credit_.freed();
+  status.set_freed_small_bytes(freed.by_class[Credit::kSmall]);
+  status.set_freed_medium_bytes(freed.by_class[Credit::kMedium]);
+  status.set_freed_large_bytes(freed.by_class[Credit::kLarge]);
+  status.set_freed_messages(freed.messages);
 }
 
 }  // namespace tensorferry::protocol

@@ -1,21 +1,20 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string_view>
 
 #include "protocol/host.h"
+#include "protocol/session/arrival_queue.h"
 #include "protocol/session/credit.h"
 #include "protocol/session/outbox.h"
 
 namespace tensorferry::protocol {
 
-// The receiving half of a session: one peer's messages, from their descriptors to the inbox. They
-// leave in order, so each waits here until it and all before it have their whole payloads.
+// The receiving half of a session: one peer's messages, from their descriptors to the inbox. Each
+// waits here until it and all before it of its request have their whole payloads.
 class InboundStream {
  public:
   class Listener {
@@ -29,7 +28,8 @@ class InboundStream {
   InboundStream(Context& context, const Peer& peer, std::uint64_t epoch, Outbox& outbox,
                 Listener& listener);
 
-  // Takes the next entry. False if it is not about a message or an offer.
+  // Takes the next entry. False if it is not about a message or an offer. DeliverComplete must
+  // follow.
   bool Receive(pb::Entry& entry);
   void OnFetched(std::uint64_t seq, FetchResult result);
   // Hands over the messages that are complete. Returns whether there was any.
@@ -59,12 +59,10 @@ class InboundStream {
   // By the seq of the entry that brought the offer.
   using Transfers = std::map<std::uint64_t, Transfer>;
 
-  struct Queued {
-    InboundMessage message;
-    std::uint64_t transfer = 0;  // It waits for as long as `transfers_` has this.
-  };
-
-  Queued& Enqueue(std::uint64_t seq, std::uint64_t call, std::uint64_t cost);
+  InboundMessage Admit(std::uint64_t seq, std::uint64_t call, std::uint64_t cost);
+  void AddComplete(InboundMessage&& message);
+  void Deliver(InboundMessage&& message);
+  bool HoldsUpItsRequest(Transfers::const_iterator provisional, std::string_view request_id) const;
   void ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& descriptor);
   void ReceiveWithdrawn(const pb::Entry& entry);
   void ReceiveProvisional(std::uint64_t seq, const pb::ProvisionalOffer& offer);
@@ -82,7 +80,10 @@ class InboundStream {
 
   Credit credit_;
   std::uint64_t received_ = 0;
-  std::deque<Queued> queue_;
+  std::uint64_t handled_ = 0;  // Lags while an entry is in hand, when a channel may send a status.
+  std::optional<InboundMessage> only_;  // Spares `queue_` a complete message that nothing precedes.
+  ArrivalQueue queue_;
+  std::uint64_t overtaken_through_ = 0;  // The sender knows which up to here were left in `queue_`.
   Transfers transfers_;
   Credit provisional_;  // Bounds the offers that have no message yet, and so have taken no credit.
 };

@@ -54,7 +54,14 @@ void Outbox::Reject(std::uint64_t seq, const Error& error, bool was_delivered) {
   rejection.set_seq(seq);
   rejection.set_was_delivered(was_delivered);
   Encode(error, *rejection.mutable_failure());
-  (was_delivered ? last_late_rejection_ : last_refusal_) = last() + 1;
+  (was_delivered ? last_late_rejection_ : last_exception_) = last() + 1;
+  Send(std::move(entry));
+}
+
+void Outbox::ReportOvertaken(std::span<const std::uint64_t> seqs) {
+  pb::Entry entry;
+  entry.mutable_overtaken()->mutable_seqs()->Assign(seqs.begin(), seqs.end());
+  last_exception_ = last() + 1;
   Send(std::move(entry));
 }
 
@@ -96,13 +103,15 @@ void Outbox::Retract(std::uint64_t seq) {
 Offer* Outbox::FindOffer(std::uint64_t seq) const {
   if (const auto found = provisional_.find(seq); found != provisional_.end())
     return found->second.lock().get();
+  if (const auto found = overtaken_.find(seq); found != overtaken_.end())
+    return found->second.offer.get();
   if (seq <= acknowledged_ || seq > last()) return nullptr;
   return items_[seq - acknowledged_ - 1].message.offer.get();
 }
 
 void Outbox::FillStatus(pb::Status& status) {
   status.set_sent(sent_);
-  status.set_last_refusal(last_refusal_);
+  status.set_last_exception(last_exception_);
   status.set_urgent(std::exchange(urgent_, false));
 }
 
@@ -112,38 +121,68 @@ void Outbox::FillBye(pb::Bye& bye) const {
 }
 
 bool Outbox::OnStatus(const pb::Status& status, std::uint64_t received) {
-  // Until the peer's refusals have arrived, `acknowledged` would pass them off as deliveries.
+  // Until the peer's exceptions have arrived, `acknowledged` would pass them off as deliveries.
   const bool acknowledges =
-      status.acknowledged() > acknowledged_ && status.last_refusal() <= received;
+      status.acknowledged() > acknowledged_ && status.last_exception() <= received;
   if (acknowledges) Acknowledge(status.acknowledged());
-  const bool frees = credit_.Update({status.freed_bytes(), status.freed_messages()});
+  const bool frees = credit_.Update({{status.freed_small_bytes(), status.freed_medium_bytes(), status.freed_large_bytes()}, status.freed_messages()});
   // The resume rule: send again from the first entry that the peer lacks.
   if (status.resend()) sent_ = std::clamp(status.received(), acknowledged_, sent_);
   Flush();
   return acknowledges || frees;
 }
 
+Outbox::Item* Outbox::FindItem(std::uint64_t seq) {
+  return seq > acknowledged_ && seq <= last() ? &items_[seq - acknowledged_ - 1] : nullptr;
+}
+
 void Outbox::Acknowledge(std::uint64_t seq) {
   while (acknowledged_ < seq && !items_.empty()) {
-    OutboundMessage message = std::move(items_.front().message);
+    Item item = std::move(items_.front());
     items_.pop_front();
     sent_ = std::max(sent_, ++acknowledged_);
-    if (message.commits != 0) provisional_.erase(message.commits);
-    message.offer = nullptr;  // So that whoever hears the outcome finds the room free.
-    Decide(message, std::nullopt);
+    if (item.is_overtaken && item.message.on_outcome) {
+      overtaken_.emplace(acknowledged_, std::move(item.message));
+    } else {
+      Finish(std::move(item.message), std::nullopt);
+    }
   }
 }
 
-bool Outbox::Fail(std::uint64_t seq, const Error& failure) {
-  if (seq <= acknowledged_ || seq > last()) return false;
-  OutboundMessage& message = items_[seq - acknowledged_ - 1].message;
-  const bool undecided = message.on_outcome != nullptr;
+void Outbox::Finish(OutboundMessage message, const std::optional<Error>& failure) {
+  if (message.commits != 0) provisional_.erase(message.commits);
+  message.offer = nullptr;  // So that whoever hears the outcome finds the room free.
   Decide(message, failure);
-  return undecided;
+}
+
+void Outbox::OnOvertaken(std::uint64_t seq) {
+  if (Item* item = FindItem(seq)) item->is_overtaken = true;
+}
+
+void Outbox::OnDelivered(std::uint64_t seq) {
+  if (Item* item = FindItem(seq)) item->is_overtaken = false;
+  if (auto found = overtaken_.extract(seq)) Finish(std::move(found.mapped()), std::nullopt);
+}
+
+bool Outbox::Fail(std::uint64_t seq, const Error& failure) {
+  if (auto found = overtaken_.extract(seq)) {
+    Finish(std::move(found.mapped()), failure);
+    return true;
+  }
+  Item* item = FindItem(seq);
+  if (item == nullptr || !item->message.on_outcome) return false;
+  Decide(item->message, failure);
+  return true;
 }
 
 void Outbox::Withdraw(const Peer& peer, std::string_view why) {
-  bool any_offer = !std::exchange(provisional_, {}).empty();
+  const auto give_up = [&](OutboundMessage message) {
+    const PeerLost failure(fmt::format("{} {}, so {} may or may not have reached it",
+                                       base::Quote(peer.name), why, message.header->Describe()));
+    Finish(std::move(message), failure);
+  };
+  bool any_offer = !std::exchange(provisional_, {}).empty() || !overtaken_.empty();
+  for (auto& [seq, message] : std::exchange(overtaken_, {})) give_up(std::move(message));
   // By index: an outcome's handler may add entries.
   for (std::size_t i = 0; i < items_.size(); ++i) {  // NOLINT(modernize-loop-convert)
     if (items_[i].control) continue;
@@ -157,9 +196,7 @@ void Outbox::Withdraw(const Peer& peer, std::string_view why) {
     marker.set_cost(header.Cost());
     marker.set_call(message.call);
     items_[i].control = std::move(entry);
-    message.offer = nullptr;
-    Decide(message, PeerLost(fmt::format("{} {}, so {} may or may not have reached it",
-                                         base::Quote(peer.name), why, header.Describe())));
+    give_up(std::move(message));
   }
   if (!any_offer) return;
   // A peer that already has a descriptor will not be sent the marker in its place.

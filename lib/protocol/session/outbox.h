@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -27,7 +28,7 @@ class Outbox {
     virtual void Transmit(pb::Frame& frame) = 0;
   };
 
-  explicit Outbox(Writer& writer) : writer_(writer) {}
+  Outbox(Writer& writer, std::uint64_t peer_inbox_max) : writer_(writer), credit_(peer_inbox_max) {}
 
   // Take it before staging a message, and refund it if the message is never sent.
   Credit& credit() { return credit_; }
@@ -40,6 +41,8 @@ class Outbox {
   void Send(const FailedSend& failed);
   // Tells the peer that its message `seq` is refused, or was delivered and will never be read.
   void Reject(std::uint64_t seq, const Error& error, bool was_delivered);
+  // Tells the peer that acknowledgements no longer cover these messages of its own.
+  void ReportOvertaken(std::span<const std::uint64_t> seqs);
   // Sends whatever is queued and can go.
   void Flush();
 
@@ -56,6 +59,9 @@ class Outbox {
   // `received` is the last entry that has come from the peer. Returns whether the status brought
   // an acknowledgement or credit.
   bool OnStatus(const pb::Status& status, std::uint64_t received);
+  // The peer has let later messages pass this one, and will answer it by itself.
+  void OnOvertaken(std::uint64_t seq);
+  void OnDelivered(std::uint64_t seq);
   // Fails the message `seq`. False if it already has its outcome.
   bool Fail(std::uint64_t seq, const Error& failure);
   // Fails every undecided message with PeerLost, and leaves a marker in its place. Should the peer
@@ -65,25 +71,31 @@ class Outbox {
   std::uint64_t last() const { return acknowledged_ + items_.size(); }
   std::uint64_t last_message() const { return last_message_; }
   // Whether the peer has yet to hear of a message, a gap, or a message of its own that goes unread.
-  bool has_news() const { return std::max(last_message_, last_late_rejection_) > acknowledged_; }
-  std::size_t unacknowledged() const { return items_.size(); }
+  bool has_news() const {
+    return std::max(last_message_, last_late_rejection_) > acknowledged_ || !overtaken_.empty();
+  }
+  std::size_t unacknowledged() const { return items_.size() + overtaken_.size(); }
 
  private:
   struct Item {
     OutboundMessage message;                   // Unless there is a `control`.
     std::shared_ptr<const pb::Entry> control;  // Has no seq.
+    bool is_overtaken = false;
   };
 
+  Item* FindItem(std::uint64_t seq);
   void Acknowledge(std::uint64_t seq);
+  void Finish(OutboundMessage message, const std::optional<Error>& failure);
 
   Writer& writer_;
   Credit credit_;
-  std::deque<Item> items_;
+  std::deque<Item> items_;  // Those after `acknowledged_`.
+  std::map<std::uint64_t, OutboundMessage> overtaken_;  // Those before it that are undecided.
   std::map<std::uint64_t, std::weak_ptr<Offer>> provisional_;
   std::uint64_t acknowledged_ = 0;
   std::uint64_t sent_ = 0;
   std::uint64_t last_message_ = 0;
-  std::uint64_t last_refusal_ = 0;
+  std::uint64_t last_exception_ = 0;
   std::uint64_t last_late_rejection_ = 0;
   bool urgent_ = false;  // Goes with the next status.
 };

@@ -161,13 +161,19 @@ bool Session::ReceiveStatus(const pb::Status& status) {
 void Session::ReceiveEntry(pb::Entry& entry) {
   // Anything but the next entry is a repeat, or follows a loss and will come again.
   if (entry.seq() != inbound_.received() + 1) return;
-  if (said_bye_ && !entry.has_rejection()) return;
+  const bool is_answer = entry.has_rejection() || entry.has_overtaken() ||
+                         entry.body_case() == pb::Entry::kDelivered;
+  if (said_bye_ && !is_answer) return;
   if (inbound_.Receive(entry)) {
     DeliverComplete();
     // A message's status waits for its payload.
     if (entry.has_message() || entry.has_withdrawn()) return;
   } else if (entry.has_rejection()) {
     ReceiveRejection(entry.rejection());
+  } else if (entry.has_overtaken()) {
+    for (const std::uint64_t seq : entry.overtaken().seqs()) outbox_.OnOvertaken(seq);
+  } else if (entry.body_case() == pb::Entry::kDelivered) {
+    outbox_.OnDelivered(entry.delivered());
   } else if (entry.body_case() != pb::Entry::kConfirmRequest) {
     listener_.OnControl(*this, entry);
   } else if (outbox_.FindOffer(entry.confirm_request()) != nullptr) {

@@ -92,7 +92,7 @@ class Session : private Outbox::Writer {
   const std::uint64_t epoch_;
   const Duration ping_interval_;
   Listener& listener_;
-  Outbox outbox_{*this};
+  Outbox outbox_{*this, profile_.inbox_max};
   InboundStream inbound_{context_, profile_.peer, epoch_, outbox_, listener_};
 
   PeerState state_ = PeerState::kOpening;

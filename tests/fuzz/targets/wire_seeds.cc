@@ -103,7 +103,7 @@ std::vector<std::string> WireSeeds() {
   const std::string status = Frame([](pb::Frame& frame) {
     frame.mutable_status()->set_received(1);
     frame.mutable_status()->set_acknowledged(1);
-    frame.mutable_status()->set_freed_bytes(256);
+    frame.mutable_status()->set_freed_small_bytes(256);
     frame.mutable_status()->set_freed_messages(1);
     frame.mutable_status()->set_resend(true);
     frame.mutable_status()->set_urgent(true);

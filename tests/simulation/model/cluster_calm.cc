@@ -94,7 +94,7 @@ std::string Cluster::Unsettled(Process& sender, Process& receiver) const {
   if (session == nullptr || back == nullptr) return "no session with";
   if (session->outbox().unacknowledged() != 0) return "entries unsettled at";
   const auto waiting = session->outbox().credit().waiting();
-  if (waiting.messages != 0 || waiting.bytes != 0) return "credit out at";
+  if (waiting.messages != 0 || waiting.bytes() != 0) return "credit out at";
   if (!ledger_.AllAccountedFor(sender.id(), receiver.id())) return "a message silently missing at";
   return "";
 }

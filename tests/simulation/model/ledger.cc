@@ -102,7 +102,9 @@ void Ledger::OnArrived(PeerId receiver, const protocol::InboundMessage& message)
   world_.Require(record->outcome != Outcome::kRefused,
                  "promise 2: message {} failed, and was then delivered", record->key);
   for (const Record& other : StreamOf(message.sender->instance, receiver)) {
-    world_.Require(other.sent_at <= record->sent_at || other.arrived_at == 0,
+    if (other.sent_at <= record->sent_at || other.arrived_at == 0) continue;
+    world_.Count("message overtaken");
+    world_.Require(other.request_id != record->request_id,
                    "promise 2: message {} reached {} after {}", record->key, receiver, other.key);
   }
   record->arrived_at = ++clock_;

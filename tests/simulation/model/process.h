@@ -84,6 +84,8 @@ class Process : private protocol::Host, private channel::Environment {
   void OnMalformed(PeerId from, std::string_view why) override;
 
   void FindRoom(RoomRequest request) override;
+  bool WaitsWhenFull() const override { return id() % 2 == 0; }
+  Time now() const override { return world_.now(); }
   void RunInBackground(const std::string& queue, std::function<void()> work,
                        std::function<void()> then) override;
   void CountFallback(std::string_view reason, std::uint64_t count) override;
@@ -120,7 +122,6 @@ class Process : private protocol::Host, private channel::Environment {
   std::set<PeerId> hung_up_;
   std::set<PeerId> have_been_up_;
   std::map<std::string, PeerId> last_of_name_;
-  std::map<PeerId, OrderedDelay> rooms_;
   OrderedDelay copies_;
 };
 

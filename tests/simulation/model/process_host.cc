@@ -16,7 +16,8 @@ void Process::Transmit(PeerId to, const pb::Frame& frame, const Region* bytes) {
 void Process::FindRoom(RoomRequest request) {
   const bool full = !network_.healed() && world_.Percent(15);
   const bool fails = full && world_.Percent(50);
-  const Time when = rooms_[request.from].Next(world_, full ? kPeerTimeout : 1ms);
+  const Time when = world_.now() + world_.UpTo(full ? kPeerTimeout : 1ms);
+  if (request.on_heap) world_.Count("room found out of turn");
   At(when, [this, request = std::move(request), fails] {
     if (!request.is_wanted()) return;
     if (fails) return request.done({}, Exhausted("there is no room"));

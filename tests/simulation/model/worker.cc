@@ -50,7 +50,7 @@ void Worker::Send(const std::vector<PeerId>& to, const std::string& request_id, 
   for (const PeerId peer : to) {
     Session* session = process_.Usable(peer);
     if (session == nullptr || epochs.contains(peer)) continue;
-    if (session->outbox().credit().Admits(header->Cost(), session->profile().inbox_max)) {
+    if (session->outbox().credit().Admits(header->Cost())) {
       session->outbox().credit().Take(header->Cost());
       epochs[peer] = session->epoch();
     } else {

@@ -42,12 +42,14 @@ TEST(Version2, EpochsAndStatus) {
   status.set_sent(3);
   status.set_received(4);
   status.set_acknowledged(5);
-  status.set_last_refusal(6);
-  status.set_freed_bytes(7);
+  status.set_last_exception(6);
+  status.set_freed_small_bytes(7);
+  status.set_freed_medium_bytes(9);
+  status.set_freed_large_bytes(10);
   status.set_freed_messages(8);
   status.set_resend(true);
   status.set_urgent(true);
-  ExpectBytes(frame, "0801 1002 1a10 0803 1004 1805 2006 2807 3008 3801 4001");
+  ExpectBytes(frame, "0801 1002 1a14 0803 1004 1805 2006 2807 3008 3801 4001 4809 500a");
 }
 
 TEST(Version2, FramesOutsideTheStream) {
@@ -91,6 +93,10 @@ TEST(Version2, EntriesAboutOffers) {
   ExpectBytes(entry, "5801");
   entry.set_confirm(1);
   ExpectBytes(entry, "6001");
+  entry.mutable_overtaken()->add_seqs(1);
+  ExpectBytes(entry, "6a0a 0a08 0100000000000000");
+  entry.set_delivered(1);
+  ExpectBytes(entry, "7001");
 }
 
 TEST(Version2, BodiesOfTheBuiltInChannels) {

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/limits.h"
+
+namespace tensorferry::protocol {
+
+// Work that blocks, such as staging or finding room, has a thread for each peer and each of these
+// ranges of sizes. So a message waits only for those of about its own size, or of its own request.
+inline constexpr std::size_t kSizeRanges = 3;
+
+inline std::size_t SizeRangeOf(std::uint64_t bytes) {
+  if (bytes <= kSmallMessageBytes) return 0;
+  return bytes <= 4 * kMiB ? 1 : 2;
+}
+
+// With `on_full: wait`, a peer's messages get the arena in order: a later one could take the room
+// that an earlier one needs, and then lie unread. Once the earlier one has waited this long, later
+// ones pass it on the heap.
+inline constexpr Duration kWaitBeforePassing = std::chrono::milliseconds(200);
+
+}  // namespace tensorferry::protocol
