@@ -194,16 +194,39 @@ Finding CheckPinBudgets(const Config& config, bool is_running) {
           FormatBytes(ram / 2)));
 }
 
+// Whether the port can be bound is left to the trial start. Whether it can be reached, only a peer
+// that has tried can tell.
+Finding CheckPayloadPort(const Config& config) {
+  const std::string fix =
+      "set tcp.listen to a fixed port, and open it wherever the port of `listen` is open";
+  for (const auto& [id, report] : NodeReports::Take(config).reports) {
+    for (const report::v1::Peer& peer : report.peers()) {
+      if (!peer.up() || peer.reason().find("`tcp.listen`") == std::string::npos) continue;
+      return Warning(fmt::format("{} and {} use ZeroMQ's slower chunks: {}",
+                                 base::Quote(report.name()), base::Quote(peer.name()), peer.reason()),
+                     fix);
+    }
+  }
+  if (config.listen.empty()) return {.detail = "none is opened, since `listen` is not set"};
+  if (!config.channels.empty() && std::ranges::count(config.channels, "tcp") == 0)
+    return {.detail = "none is opened, since `channels` leaves out tcp"};
+  if (!config.tcp_listen.empty() && !config.tcp_listen.ends_with(":0"))
+    return {.detail = "peers on other nodes must be able to reach " + config.tcp_listen};
+  return Warning("payloads use a port that differs at each start, so a firewall cannot let it in",
+                 fix + ". Without a firewall, it does no harm");
+}
+
 }  // namespace
 
 std::vector<Finding> CheckMachine(const Config& config, bool is_running) {
-  const std::array<std::pair<const char*, std::function<Finding()>>, 7> checks = {
+  const std::array<std::pair<const char*, std::function<Finding()>>, 8> checks = {
       {{"shm_dir", [&] { return CheckSegmentDirectory(config, is_running); }},
        {"cgroup", [&] { return CheckCgroup(config, is_running); }},
        {"memlock", [&] { return CheckMemlock(config); }},
        {"compaction", CheckCompaction},
        {"spill_dir", [&] { return CheckSpill(config); }},
        {"gpu", [&] { return CheckGpu(config); }},
+       {"payload_port", [&] { return CheckPayloadPort(config); }},
        {"pin_budgets", [&] { return CheckPinBudgets(config, is_running); }}}};
   std::vector<Finding> findings;
   for (const auto& [name, check] : checks) {

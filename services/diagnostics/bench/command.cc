@@ -11,6 +11,7 @@
 #include "diagnostics/bench/runner.h"
 #include "diagnostics/bench/scale.h"
 #include "diagnostics/bench/trace.h"
+#include "diagnostics/bench/two_hosts.h"
 #include "diagnostics/common/subprocess.h"
 
 namespace tensorferry::diagnostics::bench {
@@ -18,12 +19,11 @@ namespace {
 
 constexpr std::uint64_t kDefaultRounds = 40;
 
-Results Measure(std::uint64_t rounds, const Config& config) {
+Results Measure(const std::vector<Workload>& workloads, std::uint64_t rounds, const Config& config) {
   Results results{.rounds = rounds, .idle = MeasureIdle(config)};
   const cli::ProgressBar bar;
-  const std::span<const Workload> workloads = Workloads();
   for (std::size_t i = 0; i < workloads.size(); ++i) {
-    results.workloads.push_back(RunWorkload(i, rounds, config, [&](std::uint64_t done) {
+    results.workloads.push_back(RunWorkload(workloads[i], rounds, config, [&](std::uint64_t done) {
       bar.Draw(
           static_cast<double>(i * rounds + done) / static_cast<double>(workloads.size() * rounds),
           workloads[i].name);
@@ -43,19 +43,25 @@ constexpr std::array kModes = {
     Mode{"--loads", kGiB, CompareLoads}, Mode{"--pages", 64 * kMiB, ComparePages},
     Mode{"--pin", 4 * kGiB, ComparePinning}};
 
-// Null unless one was asked for.
+// Null unless one of `kModes` was asked for.
 const Mode* ChooseMode(const cli::Invocation& invocation) {
-  const auto asked = [&](const Mode& mode) { return invocation.Has(mode.flag); };
-  const auto count = std::ranges::count_if(kModes, asked);
-  if (count + (invocation.Has("--scale") ? 1 : 0) + (invocation.Has("--trace") ? 1 : 0) > 1) {
-    throw cli::UsageError(
-        "give only one of --device, --gateway, --loads, --pages, --pin, --scale and --trace");
+  std::vector<std::string> given;
+  for (const char* flag : {"--call", "--scale", "--serve", "--tcp", "--trace"}) {
+    if (invocation.Has(flag)) given.emplace_back(flag);
   }
-  if (count == 1) return std::ranges::find_if(kModes, asked);
-  if (invocation.Has("--size") && !invocation.Has("--trace"))
+  const Mode* chosen = nullptr;
+  for (const Mode& mode : kModes) {
+    if (!invocation.Has(mode.flag)) continue;
+    given.emplace_back(mode.flag);
+    chosen = &mode;
+  }
+  if (given.size() > 1)
+    throw cli::UsageError(fmt::format("give only one of {} and {}", given[0], given[1]));
+  if (invocation.Has("--size") && (given.empty() || given[0] == "--scale" || given[0] == "--serve")) {
     throw cli::UsageError(
-        "--size goes with --device, --gateway, --loads, --pages, --pin or --trace");
-  return nullptr;
+        "--size goes with --call, --device, --gateway, --loads, --pages, --pin, --tcp or --trace");
+  }
+  return chosen;
 }
 
 std::uint64_t SizeFor(std::uint64_t by_default, const cli::Invocation& invocation) {
@@ -78,6 +84,16 @@ int RunBench(const cli::Invocation& invocation) {
     invocation.Has("--json") ? results.PrintJson() : results.PrintTables();
     return EXIT_SUCCESS;
   }
+  if (invocation.Has("--serve")) {
+    ServeLink(invocation.config);
+    return EXIT_SUCCESS;
+  }
+  if (invocation.Has("--call")) {
+    const Comparisons results = CompareOverLink(
+        invocation.Get("--call"), SizeFor(64 * kMiB, invocation), rounds, invocation.config);
+    invocation.Has("--json") ? results.PrintJson() : results.PrintTables();
+    return EXIT_SUCCESS;
+  }
   if (invocation.Has("--trace")) {
     ReplayTrace(invocation.Get("--trace"), SizeFor(64 * kMiB, invocation), config,
                 invocation.Has("--json"));
@@ -88,7 +104,9 @@ int RunBench(const cli::Invocation& invocation) {
     (invocation.Has("--json") ? PrintScaleJson : PrintScaleTable)(results);
     return EXIT_SUCCESS;
   }
-  const Results results = Measure(rounds, config);
+  const Results results = Measure(
+      invocation.Has("--tcp") ? TcpWorkloads(SizeFor(64 * kMiB, invocation)) : Workloads(), rounds,
+      config);
   (invocation.Has("--json") ? PrintJson : PrintTables)(results);
   return EXIT_SUCCESS;
 }
@@ -101,6 +119,9 @@ cli::Command BenchCommand() {
               {{"--json", "", "Print JSON instead of tables."},
                {"--scale", "",
                 "Instead, time large loads beside small ones, and recovery from a kill."},
+               {"--tcp", "", "Instead, time TCP and TLS on loopback beside bare connections."},
+               {"--serve", "", "Instead, answer --call from other hosts. It needs --listen."},
+               {"--call", "ADDRESS", "Instead, time the link to a host that runs --serve."},
                {"--device", "", "Instead, time copies between a GPU and the arena."},
                {"--gateway", "", "Instead, time a gateway beside bare gRPC, and overload it."},
                {"--loads", "",

@@ -54,7 +54,7 @@ void Comparisons::PrintTables() const {
     for (std::size_t i = 0; i < job.baselines; ++i) rows[0].push_back("x " + job.ways[i].name);
     for (const Comparison::Way& way : job.ways) {
       rows.push_back({"  " + way.name, cli::FormatTime(way.median), cli::FormatTime(way.p99),
-                      fmt::format("{:.1f}", GigabytesPerSecond(job, way))});
+                      job.bytes < kMiB ? "" : fmt::format("{:.3g}", GigabytesPerSecond(job, way))});
       for (std::size_t i = 0; i < job.baselines; ++i) {
         rows.back().push_back(fmt::format("{:.2f}", Speed(way, job.ways[i])));
       }

@@ -52,7 +52,7 @@ class DeviceBench {
  public:
   DeviceBench(std::uint64_t bytes, const Config& config)
       : context_(device::Context::Of(config.cuda_device.value())),
-        arena_path_(PreferredPath(config, Placement::kSameNode)),
+        arena_path_(PreferredPath(config)),
         sender_({}, config),
         receiver_({}, config),
         expected_(

@@ -138,10 +138,11 @@ class WorkloadRunner {
 
 int Follow(const cli::Invocation& invocation) {
   const ControlSocket leader = ControlSocket::ToParent();
-  std::size_t workload = 0;
-  leader.Read(workload);
-  WorkloadRunner runner({false, leader, invocation.config, invocation.Get("--scratch")},
-                        Workloads()[workload]);
+  Workload workload{.name = "a message"};
+  int pattern = 0;
+  leader.Read(pattern, workload.tensors, workload.tensor_bytes, workload.batch);
+  workload.pattern = static_cast<Pattern>(pattern);
+  WorkloadRunner runner({false, leader, invocation.config, invocation.Get("--scratch")}, workload);
   for (std::size_t contender = 0; leader.TryRead(contender);) runner.FollowBatch(contender);
   return EXIT_SUCCESS;
 }
@@ -175,6 +176,7 @@ std::vector<ContenderFactory> ContendersFor(Pattern pattern) {
       {Pattern::kRoundTrip, {zeromq, tensorferry, ring, spinning, {"futex", MakeFutex}, files}},
       {Pattern::kStream, {zeromq, tensorferry, ring, spinning}},
       {Pattern::kOverTcp, {{"socket", MakeSocket}, tensorferry}},
+      {Pattern::kOverTls, {{"openssl", MakeSocket}, tensorferry}},
       {Pattern::kAtTheCap, {files, tensorferry}}};
   std::vector<ContenderFactory> all = own.at(pattern);
   for (const auto& [wanted, factory] : OptionalContenders()) {
@@ -183,13 +185,13 @@ std::vector<ContenderFactory> ContendersFor(Pattern pattern) {
   return all;
 }
 
-WorkloadResult RunWorkload(std::size_t workload, std::uint64_t rounds, const Config& config,
+WorkloadResult RunWorkload(const Workload& workload, std::uint64_t rounds, const Config& config,
                            const std::function<void(std::uint64_t)>& on_round) {
-  const bool at_the_cap = Workloads()[workload].pattern == Pattern::kAtTheCap;
+  const bool at_the_cap = workload.pattern == Pattern::kAtTheCap;
   const ScratchDir scratch(at_the_cap ? config.spill_dir : config.shm_dir);
   Subprocess follower(kFollower, config, {"--scratch=" + scratch.path()});
-  follower.control().Write(workload);
-  WorkloadResult result{Workloads()[workload]};
+  follower.control().Write(static_cast<int>(workload.pattern), workload.tensors, workload.tensor_bytes, workload.batch);
+  WorkloadResult result{workload};
   WorkloadRunner runner({true, follower.control(), config, scratch.path()}, result.workload);
   result.series = runner.EmptySeries();
   std::vector<Series> warm_up = result.series;
@@ -197,7 +199,7 @@ WorkloadResult RunWorkload(std::size_t workload, std::uint64_t rounds, const Con
   // The order is shuffled, as each contender leaves the caches in its own way for the next.
   std::vector<std::size_t> order(result.series.size());
   std::iota(order.begin(), order.end(), 0);
-  std::mt19937_64 random(workload);
+  std::mt19937_64 random(workload.bytes());
   for (std::uint64_t round = 0; round < kWarmUpRounds + rounds; ++round) {
     const bool warming = round < kWarmUpRounds;
     on_round(warming ? 0 : round - kWarmUpRounds);

@@ -107,7 +107,7 @@ const cli::Registration kScaleRegistration(ScaleCommand);
 
 std::vector<Scaling> MeasureScaling(std::uint64_t rounds, Config config) {
   // With no other path to take, even the smallest message takes an arena slot.
-  config.paths = {PreferredPath(config, Placement::kSameNode)};
+  config.paths = {PreferredPath(config)};
   return {Compare({"live messages", "message", 100, 100'000}, rounds, kBatch,
                   [&](std::uint64_t count) { return Load(config, 2, count, 1); }),
           Compare({"peers", "message", 2, 64}, rounds, kBatch,

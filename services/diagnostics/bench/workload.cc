@@ -1,15 +1,15 @@
 #include "diagnostics/bench/workload.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
+#include "base/text.h"
 #include "diagnostics/common/helpers.h"
 
 namespace tensorferry::diagnostics::bench {
 
-std::span<const Workload> Workloads() {
-  static constexpr auto kWorkloads = std::to_array<Workload>({
+std::vector<Workload> Workloads() {
+  return {
       {"32 x 64 KiB", Pattern::kOneWay, 32, 64 * kKiB, 10, 1},
       {"4 x 2 MiB", Pattern::kOneWay, 4, 2 * kMiB, 4, 1},
       {"1 x 64 MiB", Pattern::kOneWay, 1, 64 * kMiB, 1, 1},
@@ -18,8 +18,13 @@ std::span<const Workload> Workloads() {
       {"128 B stream", Pattern::kStream, 1, 128, 1, 2000},
       {"64 MiB by TCP", Pattern::kOverTcp, 1, 64 * kMiB, 1, 1},
       {"4 x 2 MiB spilt", Pattern::kAtTheCap, 4, 2 * kMiB, 4, 1},
-  });
-  return kWorkloads;
+  };
+}
+
+std::vector<Workload> TcpWorkloads(std::uint64_t bytes) {
+  bytes -= bytes % 2;
+  return {{base::FormatBytes(bytes) + " by TCP", Pattern::kOverTcp, 1, bytes, 1, 1},
+          {base::FormatBytes(bytes) + " with keys", Pattern::kOverTls, 1, bytes, 1, 1}};
 }
 
 Payload::Payload(const Workload& workload)

@@ -1,8 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "formats/contents.h"
@@ -14,11 +13,12 @@ enum class Pattern : std::uint8_t {
   kRoundTrip,  // The same there and back.
   kStream,     // One way without a pause, as the time for each message.
   kOverTcp,    // As kOneWay, between what could be two nodes.
+  kOverTls,    // The same, with keys.
   kAtTheCap,   // As kOneWay, through spill_dir.
 };
 
 struct Workload {
-  std::string_view name;
+  std::string name;
   Pattern pattern;
   std::size_t tensors;
   std::uint64_t tensor_bytes;
@@ -28,7 +28,9 @@ struct Workload {
   std::uint64_t bytes() const { return tensors * tensor_bytes; }
 };
 
-std::span<const Workload> Workloads();
+std::vector<Workload> Workloads();
+// One tensor between nodes, plain and with keys.
+std::vector<Workload> TcpWorkloads(std::uint64_t bytes);
 
 // A workload's random data. Each process makes its own, and keeps it in step with the other's.
 class Payload {

@@ -8,7 +8,6 @@
 
 #include "base/clock.h"
 #include "cli/stop.h"
-#include "diagnostics/common/scratch_dir.h"
 
 namespace tensorferry::diagnostics {
 
@@ -30,18 +29,13 @@ std::vector<TensorRef> RandomTensors(std::size_t count, const std::vector<std::i
   return tensors;
 }
 
-Path PreferredPath(Config config, Placement placement) {
+Path PreferredPath(Config config) {
   config.paths = Config().paths;
   config.arena_max.reset();
   config.cuda_device.reset();
   config.send_timeout = config.peer_timeout = std::chrono::seconds(30);
   config.log_level = LogLevel::kError;
-  std::optional<ScratchDir> other_node;
   Endpoint sender({}, config);
-  if (placement == Placement::kOtherNode) {
-    config.run_dir = other_node.emplace(config.shm_dir).path();
-    config.listen = "tcp://127.0.0.1:0";
-  }
   Endpoint receiver({}, config);
   sender.Send(receiver.address(), {}).Wait();
   receiver.Recv();

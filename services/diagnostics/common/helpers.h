@@ -14,11 +14,9 @@ namespace tensorferry::diagnostics {
 std::vector<TensorRef> RandomTensors(std::size_t count, const std::vector<std::int64_t>& shape,
                                      std::uint64_t seed);
 
-enum class Placement : std::uint8_t { kSameNode, kOtherNode };
-
-// The path that the library prefers between two endpoints placed so, if `paths` forbids none. It
+// The path that the library prefers between two endpoints of one node, if `paths` forbids none. It
 // connects two for a moment, and asks.
-Path PreferredPath(Config config, Placement placement);
+Path PreferredPath(Config config);
 
 // A size from /proc/self/status, such as "VmRSS".
 std::uint64_t StatusBytes(const std::string& field);

@@ -72,6 +72,7 @@ class Subprocess {
   Subprocess& operator=(const Subprocess&) = delete;
 
   const ControlSocket& control() const { return control_; }
+  pid_t pid() const { return pid_; }
   void Signal(int signal) const;
 
   // Reads a line. If the process has ended instead, throws ProcessFailed.

@@ -99,8 +99,8 @@ void PrintTotals(const Controller& controller) {
   cli::Print("{} messages, {} verified", total(&ProcessState::messages),
              base::FormatBytes(total(&ProcessState::verified_bytes)));
   cli::Print(
-      "{} kills, {} stops, {} cancels, {} interrupts; {} gaps and {} errors in all were reported",
-      controller.kills(), controller.stops(), total(&ProcessState::cancels),
+      "{} kills, {} stops, {} cut connections, {} cancels, {} interrupts; {} gaps and {} errors in all were reported",
+      controller.kills(), controller.stops(), controller.cuts(), total(&ProcessState::cancels),
       total(&ProcessState::interrupts), total(&ProcessState::gaps), total(&ProcessState::errors));
   if (total(&ProcessState::messages) == 0) throw Violation("no message arrived");
 }
@@ -118,7 +118,7 @@ int RunSoak(const cli::Invocation& invocation) {
 
   TimeSeries series(invocation.Has("--out") ? invocation.Get("--out") : "soak.csv");
   Controller controller(SoakConfig(invocation.config, process_count, max_bytes), process_count,
-                        max_bytes);
+                        max_bytes, invocation.Has("--netns") ? invocation.Get("--netns") : "");
   const auto watch_until = [&](const std::function<bool()>& done) {
     do {
       std::this_thread::sleep_for(milliseconds(10));
@@ -172,6 +172,7 @@ cli::Command SoakCommand() {
                      {"--out", "FILE", "Where the time series goes, as CSV. Default: soak.csv."},
                      {"--players", "N", "Processes. Default: 4."},
                      {"--max-size", "SIZE", "Of a message. Default: 256MiB."},
+                     {"--netns", "FILE", "A network namespace for the player that stands for another node."},
                      {"--fault-interval", "DURATION",
                       "Between a kill or stop and the next. Default: 3s."}},
       .run = RunSoak};

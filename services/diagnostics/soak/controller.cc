@@ -9,7 +9,7 @@
 
 #include "base/random.h"
 #include "base/text.h"
-#include "diagnostics/common/helpers.h"
+#include "diagnostics/soak/cutting.h"
 #include "diagnostics/soak/traffic.h"
 
 namespace tensorferry::diagnostics::soak {
@@ -26,9 +26,10 @@ io::Fd NewSharedFile() {
 
 }  // namespace
 
-Controller::Controller(Config config, std::size_t process_count, std::uint64_t max_bytes)
+Controller::Controller(Config config, std::size_t process_count, std::uint64_t max_bytes, std::string remote_netns)
     : config_(std::move(config)),
-      remote_path_(PreferredPath(config_, Placement::kOtherNode)),
+      remote_netns_(std::move(remote_netns)),
+      remote_run_dir_(config_.shm_dir),
       shared_file_(NewSharedFile()),
       mapping_(shared_file_, sizeof(SharedState), PROT_READ | PROT_WRITE, "shared memory"),
       shared_(*reinterpret_cast<SharedState*>(mapping_.bytes().data())),
@@ -47,11 +48,12 @@ Controller::~Controller() {
 
 void Controller::Start(std::size_t rank) {
   Config config = config_;
-  if (rank + 1 == processes_.size()) {  // The last stands for another node.
-    config.paths = {remote_path_};
-    shared_.processes[rank].port = 0;
-    config.listen = LoopbackAddress(++shared_.processes[rank].host, 0);
-  }
+  const bool is_remote = shared_.IsRemote(rank);
+  if (is_remote) config.run_dir = remote_run_dir_.path();
+  shared_.processes[rank].port = 0;
+  shared_.processes[rank].host = ++starts_;
+  config.listen = LoopbackAddress(is_remote, starts_, 0);
+  config.tcp_listen.clear();
   if (rank % 2 == 1) config.on_full = OnFull::kWait;
   if (rank % 4 == 1) config.checksum = true;
   if (rank % 4 == 2) config.inbox_max = std::min(config.inbox_max, kMiB);
@@ -60,13 +62,15 @@ void Controller::Start(std::size_t rank) {
     for (LastSerial& last : streams) last.Set(0, 0);
   }
   const std::string shared = fmt::format("/proc/{}/fd/{}", ::getpid(), shared_file_.get());
-  processes_[rank] = {.child = std::make_unique<Subprocess>(
-                          kProcessCommand, config, std::vector{shared, std::to_string(rank)}),
+  std::vector arguments{shared, std::to_string(rank)};
+  if (is_remote && !remote_netns_.empty()) arguments.push_back("--netns=" + remote_netns_);
+  processes_[rank] = {.child = std::make_unique<Subprocess>(kProcessCommand, config, arguments),
                       .sender = {.seen = now},
                       .receiver = {.seen = now}};
 }
 
 void Controller::InjectFault() {
+  owes_cut_ = true;
   if (random_() % 3 != 0) {
     const std::size_t rank = 1 + random_() % (processes_.size() - 1);
     Watch();  // A kill must not hide a crash.
@@ -92,6 +96,10 @@ void Controller::StopFirstProcess() {
 
 void Controller::Watch() {
   const base::Time now = base::Clock::now();
+  if (owes_cut_ && shared_.pause == 0 && CutBusyConnection(processes_.back().child->pid())) {
+    owes_cut_ = false;
+    ++cuts_;
+  }
   for (std::size_t rank = 0; rank < processes_.size(); ++rank) {
     Process& process = processes_[rank];
     if (now >= process.resume_at) {

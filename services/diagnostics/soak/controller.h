@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "cli/system.h"
+#include "diagnostics/common/scratch_dir.h"
 #include "diagnostics/common/subprocess.h"
 #include "diagnostics/soak/shared_state.h"
 
@@ -23,15 +24,18 @@ class Controller {
     std::uint64_t descriptors = 0;
   };
 
-  Controller(Config config, std::size_t process_count, std::uint64_t max_bytes);
+  // The last process stands for another node. It enters `remote_netns`, unless that is empty.
+  Controller(Config config, std::size_t process_count, std::uint64_t max_bytes,
+ std::string remote_netns);
   ~Controller();
 
   const SharedState& shared() const { return shared_; }
   std::uint64_t kills() const { return kills_; }
   std::uint64_t stops() const { return stops_; }
+  std::uint64_t cuts() const { return cuts_; }
 
   // Kills and restarts a process, or stops one for a while. The first is never killed, so that
-  // what it leaks adds up.
+  // what it leaks adds up. It also has Watch cut the next TCP connection that it finds busy.
   void InjectFault();
   // Stops the first process for twice peer_timeout.
   void StopFirstProcess();
@@ -65,7 +69,8 @@ class Controller {
   std::string MissingAt(std::size_t rank) const;
 
   const Config config_;
-  const Path remote_path_;  // The only path of the process that stands for another node.
+  const std::string remote_netns_;
+  const ScratchDir remote_run_dir_;
   const io::Fd shared_file_;
   const cli::Mapping mapping_;
   SharedState& shared_;
@@ -73,6 +78,9 @@ class Controller {
   std::mt19937_64 random_;
   std::uint64_t kills_ = 0;
   std::uint64_t stops_ = 0;
+  std::uint64_t cuts_ = 0;
+  bool owes_cut_ = false;
+  std::uint64_t starts_ = 0;
   std::uint64_t pauses_ = 0;
   base::Time pause_began_;
 };

@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <malloc.h>
+#include <sched.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -79,10 +80,14 @@ int RunProcess(const cli::Invocation& invocation) {
   const std::size_t rank = std::stoul(invocation.Get("RANK"));
   ProcessState& state = shared.processes.at(rank);
 
+  if (invocation.Has("--netns")) {
+    const std::string& file = invocation.Get("--netns");
+    cli::Require(::setns(cli::OpenFile(file, O_RDONLY).get(), CLONE_NEWNET) == 0,
+                 "enter the network namespace", file);
+  }
   Endpoint endpoint(ProcessName(rank), invocation.config);
   const std::string& address = endpoint.address();
-  if (!invocation.config.listen.empty())
-    state.port = std::stoul(address.substr(address.rfind(':') + 1));
+  state.port = std::stoul(address.substr(address.rfind(':') + 1));
   state.started = base::Clock::now().time_since_epoch() / std::chrono::microseconds(1);
   Sender sender(endpoint, shared, rank);
   Receiver receiver(endpoint, shared, rank);
@@ -112,7 +117,8 @@ cli::Command ProcessCommand() {
           .summary = "One of the soak's processes",
           .examples = {"tensorferry soak"},
           .parameters = {{"MEMORY", "", "The shared memory.", cli::Arity::kRequired},
-                         {"RANK", "", "Its index among the processes.", cli::Arity::kRequired}},
+                         {"RANK", "", "Its index among the processes.", cli::Arity::kRequired},
+{"--netns", "FILE", "The network namespace to enter."}},
           .kind = cli::Kind::kSubprocess,
           .run = RunProcess};
 }

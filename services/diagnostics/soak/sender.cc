@@ -25,10 +25,10 @@ std::size_t Sender::OtherRank() {
 }
 
 Target Sender::TargetAt(std::size_t rank) const {
-  if (rank + 1 != shared_.process_count) return ProcessName(rank);
+  if (!shared_.IsRemote(rank) && !shared_.IsRemote(rank_)) return ProcessName(rank);
   const std::uint64_t port = shared_.processes[rank].port;
-  if (port == 0) throw Timeout("the player on TCP has not started");
-  return LoopbackAddress(shared_.processes[rank].host, port);
+  if (port == 0) throw Timeout("the player has not started");
+  return LoopbackAddress(shared_.IsRemote(rank), shared_.processes[rank].host, port);
 }
 
 // Most are small, and one in a thousand is as large as allowed.

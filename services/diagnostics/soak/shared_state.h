@@ -46,7 +46,7 @@ using LastSerials =
 
 // What one process publishes. The counts continue across its restarts.
 struct ProcessState {
-  Counter host;  // These two are for the process on TCP. See LoopbackAddress.
+  Counter host;  // See LoopbackAddress.
   Counter port;
   Counter started;  // When this process became reachable, in microseconds on the clock.
   LastSerials sent;
@@ -74,6 +74,8 @@ struct ProcessState {
 // Memory shared between the soak's controller and its processes. It starts as zeros, and is never
 // locked, since any process may be stopped or killed at any moment.
 struct SharedState {
+  bool IsRemote(std::size_t rank) const { return rank + 1 == process_count; }
+
   Counter process_count;
   Counter max_bytes;
   Counter pause;  // 0 while traffic runs. Otherwise the number of the pause that is under way.
@@ -82,11 +84,12 @@ struct SharedState {
 
 inline std::string ProcessName(std::size_t rank) { return "player-" + std::to_string(rank); }
 
-// Each start of the process on TCP gets a host of its own. At an address that had been used before,
-// it would be sent the gaps that its predecessor there is owed, from long ago.
-inline std::string LoopbackAddress(std::uint64_t host, std::uint64_t port) {
-  return fmt::format("tcp://127.{}.{}.{}:{}", 1 + (host >> 16U) % 254, (host >> 8U) % 256,
-                     host % 256, port);
+// Each start of a process gets a host of its own. At an address that had been used before, it would
+// be sent the gaps that its predecessor there is owed, from long ago. The process that stands for
+// another node is in 127.2/16, and the rest in 127.1/16.
+inline std::string LoopbackAddress(bool is_remote, std::uint64_t host, std::uint64_t port) {
+  return fmt::format("tcp://127.{}.{}.{}:{}", is_remote ? 2 : 1, 1 + host / 254 % 254,
+                     1 + host % 254, port);
 }
 
 }  // namespace tensorferry::diagnostics::soak

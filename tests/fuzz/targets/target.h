@@ -16,6 +16,8 @@ struct Target {
 };
 
 Target Wire();
+Target TcpRequests();
+Target TcpAnswers();
 Target Ticket();
 Target Address();
 Target Npy();
@@ -24,7 +26,7 @@ Target Units();
 Target Settings();
 
 inline auto AllTargets() {
-  return std::array{Wire(), Ticket(), Address(), Npy(), Safetensors(), Units(), Settings()};
+  return std::array{Wire(), TcpRequests(), TcpAnswers(), Ticket(), Address(), Npy(), Safetensors(), Units(), Settings()};
 }
 
 // Whether `parse` returns. Any exception but a `Refusal` is a fault.

@@ -1,5 +1,9 @@
+#include <fcntl.h>
+
+#include "cli/system.h"
 #include "diagnostics/bench/contender.h"
 #include "diagnostics/common/helpers.h"
+#include "transport/keys.h"
 
 namespace tensorferry::diagnostics::bench {
 namespace {
@@ -54,11 +58,27 @@ std::unique_ptr<Contender> MakeRing(const Side& side, Duration spin) {
   return std::make_unique<ViaTensorferry>(side, config);
 }
 
+// A key that both processes use.
+std::string ShareKey(const Side& side) {
+  std::string path = side.scratch + "/key";
+  if (!side.leads) {
+    side.other.Await();
+    return path;
+  }
+  const std::string line = "secret " + transport::ToHex(transport::KeyPair::Generate().secret);
+  cli::WriteAll(cli::OpenFile(path, O_WRONLY | O_CREAT), std::as_bytes(std::span(line)), path);
+  side.other.Write("written");
+  return path;
+}
+
 }  // namespace
 
 std::unique_ptr<Contender> MakeTensorferry(const Side& side, const Workload& workload) {
   Config config = side.config;
-  if (workload.pattern == Pattern::kOverTcp && !side.leads) {
+  const bool has_keys = workload.pattern == Pattern::kOverTls;
+  config.curve_allow.clear();
+  config.curve_key = has_keys ? ShareKey(side) : "";
+  if ((workload.pattern == Pattern::kOverTcp || has_keys) && !side.leads) {
     config.run_dir = side.scratch + "/other-node";
     config.listen = "tcp://127.0.0.1:0";
   } else if (workload.pattern == Pattern::kAtTheCap) {

@@ -2,6 +2,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include "channel/tcp/stream.h"
 #include "cli/stop.h"
 #include "cli/system.h"
 #include "diagnostics/bench/contender.h"
@@ -57,9 +58,35 @@ class ViaSocket final : public Contender {
   std::vector<std::byte> received_;
 };
 
+// The floor with keys: the same through one connection of OpenSSL, set up as the channel's are.
+class ViaTls final : public Contender {
+ public:
+  ViaTls(const Side& side, const Workload& workload)
+      : stream_(ConnectOverLoopback(side), !side.leads),
+        received_(side.leads ? 0 : workload.bytes()) {
+    channel::tcp::PrepareTls();
+    if (channel::tcp::Secrets::Token greeting; side.leads) stream_.Read(greeting);
+    stream_.Handshake(secrets_, true, kWaitTimeout);
+  }
+
+  std::optional<base::Time> Send(const Payload& payload) override {
+    stream_.Write(formats::BytesOf(payload.tensors()[0]));
+    return std::nullopt;
+  }
+
+  void Receive() override { stream_.Read(received_); }
+  std::vector<formats::Bytes> Received() const override { return {received_}; }
+
+ private:
+  const channel::tcp::Secrets secrets_{};  // All zeros: the data are random, and stay on loopback.
+  channel::tcp::Stream stream_;
+  std::vector<std::byte> received_;
+};
+
 }  // namespace
 
 std::unique_ptr<Contender> MakeSocket(const Side& side, const Workload& workload) {
+  if (workload.pattern == Pattern::kOverTls) return std::make_unique<ViaTls>(side, workload);
   return std::make_unique<ViaSocket>(side, workload);
 }
 
