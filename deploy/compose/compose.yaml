@@ -9,6 +9,9 @@ x-service: &service
   restart: unless-stopped
   stop_grace_period: 35s
   ulimits: {memlock: -1}
+  # One node needs no TCP. For stages on other machines, set `listen` to port 7000 and `tcp.listen`
+  # to 7100, and publish both under the same numbers: descriptors take one, and payloads the other.
+  expose: ["7000", "7100"]
   # Sharing the first is what makes them one node.
   volumes: ["shm:/dev/shm", "spill:/var/tmp", "./pipelines.yaml:/etc/tensorferry/pipelines.yaml:ro"]
 

@@ -26,8 +26,8 @@ class Environment {
 
   virtual ~Environment() = default;
 
-  // Reserves room for a payload that is to be fetched. Requests of different peers or ranges of sizes
-  // do not wait for each other.
+  // Reserves room for a payload that is to be fetched. Requests of different peers or ranges of
+  // sizes do not wait for each other.
   virtual void FindRoom(RoomRequest request) = 0;
   // Whether `on_full` is `wait`.
   virtual bool WaitsWhenFull() const = 0;

@@ -12,7 +12,8 @@
 namespace tensorferry::internal {
 
 void ChannelEnvironment::FindRoom(RoomRequest request) {
-  const std::string queue = fmt::format("room {} {}", request.from, protocol::SizeRangeOf(request.size));
+  const std::string queue =
+      fmt::format("room {} {}", request.from, protocol::SizeRangeOf(request.size));
   task_queues_.Post(queue, [this, request = std::move(request)] {
     const base::Time deadline = base::After(request.since, state_.config.send_timeout);
     const auto require_wanted = [&] {
@@ -23,8 +24,10 @@ void ChannelEnvironment::FindRoom(RoomRequest request) {
     std::optional<Error> failure;
     try {
       require_wanted();
-      room = RegionOf(request.on_heap ? staging_.ReserveOnHeap(request.size) : staging_.ReserveIncoming(
-          {.bytes = request.size, .deadline = deadline, .on_wait = require_wanted}));
+      room = RegionOf(request.on_heap ? staging_.ReserveOnHeap(request.size)
+                                      : staging_.ReserveIncoming({.bytes = request.size,
+                                                                  .deadline = deadline,
+                                                                  .on_wait = require_wanted}));
     } catch (const std::exception& error) {
       failure = Exhausted(error.what());
     }

@@ -7,9 +7,11 @@
 #include <utility>
 
 #include "base/text.h"
+#include "base/yield.h"
 #include "channel/registry.h"
 #include "device/registration.h"
 #include "endpoint/peers/peer_log.h"
+#include "protocol/overtaking.h"
 #include "transport/address.h"
 
 namespace tensorferry::internal {
@@ -178,6 +180,7 @@ void Engine::OnPeer(const protocol::Profile& profile, protocol::PeerState state,
 
 void Engine::OnReceived(const protocol::InboundMessage& message) {
   counters_.of(message.path).received_bytes += message.header->layout.nbytes();
+  if (protocol::IsSmallPayload(message.payload.size)) base::NoteSmallMessage(node_.context.now);
 }
 
 void Engine::OnLateFailure(const protocol::EntryId& message, const Error& error) {

@@ -21,10 +21,13 @@ bool IsCancelled(const Endpoint& endpoint, const std::string& request_id) {
   return context.requests.Cancellation(request_id).has_value();
 }
 
-Delivery SendNotice(const Endpoint& endpoint, const Target& to, std::string request_id, std::string meta,
-                    Duration timeout) {
+Delivery SendNotice(const Endpoint& endpoint, const Target& to, std::string request_id,
+                    std::string meta, Duration timeout) {
   const std::shared_ptr<Engine>& engine = Access::EngineOf(endpoint);
-  const SendOptions options{.request_id = std::move(request_id), .meta = std::move(meta), .timeout = timeout, .blocking = false};
+  const SendOptions options{.request_id = std::move(request_id),
+                            .meta = std::move(meta),
+                            .timeout = timeout,
+                            .blocking = false};
   return Access::MakeDelivery(engine, engine->Counted([&] {
     return Send(engine->sending(), {&to, 1}, {}, options, OnFailure::kLeaveNothing);
   }));

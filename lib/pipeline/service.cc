@@ -102,7 +102,8 @@ void Service::SendEnvelope(const Target& to, const pb::Envelope& envelope, Done 
   // A failure must not overtake its request's outputs. The rest need not wait for them.
   const std::string request = envelope.has_failure() ? envelope.request() : "";
   try {
-    internal::SendNotice(*endpoint_, to, request, envelope.SerializeAsString(), config_.peer_timeout)
+    internal::SendNotice(*endpoint_, to, request, envelope.SerializeAsString(),
+                         config_.peer_timeout)
         .OnDone(done);
   } catch (const Error& error) {
     done(error);

@@ -202,9 +202,10 @@ Finding CheckPayloadPort(const Config& config) {
   for (const auto& [id, report] : NodeReports::Take(config).reports) {
     for (const report::v1::Peer& peer : report.peers()) {
       if (!peer.up() || peer.reason().find("`tcp.listen`") == std::string::npos) continue;
-      return Warning(fmt::format("{} and {} use ZeroMQ's slower chunks: {}",
-                                 base::Quote(report.name()), base::Quote(peer.name()), peer.reason()),
-                     fix);
+      return Warning(
+          fmt::format("{} and {} use ZeroMQ's slower chunks: {}", base::Quote(report.name()),
+                      base::Quote(peer.name()), peer.reason()),
+          fix);
     }
   }
   if (config.listen.empty()) return {.detail = "none is opened, since `listen` is not set"};

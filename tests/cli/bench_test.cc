@@ -1,3 +1,4 @@
+#include <csignal>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -33,6 +34,37 @@ TEST_F(Bench, ReportsEveryContenderOfEveryWorkloadAsJson) {
   EXPECT_TRUE(report.at("idle").at("start_us").is_number());
   EXPECT_GT(report.at("idle").at("rss_bytes"), 0);
   EXPECT_EQ(ListDirectory(node_.shm.path()).size(), 1) << "only run_dir may stay";
+}
+
+TEST_F(Bench, ComparesTcpAndTlsWithBareConnections) {
+  const Running bench = Start({"bench", "--tcp", "--json", "--rounds", "1", "--size", "5MiB"});
+  ASSERT_TRUE(bench->Exits(0));
+  Strings baselines;
+  const auto report = nlohmann::json::parse(bench->out());
+  for (const auto& workload : report.at("workloads")) {
+    baselines.push_back(workload.at("baseline"));
+    EXPECT_EQ(workload.at("bytes"), 5 * kMiB);
+    EXPECT_EQ(workload.at("contenders").at("tensorferry").at("paths")[0], "inline");
+  }
+  EXPECT_EQ(baselines, (Strings{"socket", "openssl"}));
+}
+
+TEST_F(Bench, CallsAServerOnAnotherNode) {
+  const TempDir other_node;
+  const Running server = Start({"bench", "--serve", "--listen", "tcp://127.0.0.1:0", "--run-dir",
+                                other_node.path() + "/run"});
+  const std::string quoted =
+      server->AwaitLine("Serving. On the other host, run: tensorferry bench --call '");
+  const Running caller = Start({"bench", "--call", quoted.substr(0, quoted.find('\'')), "--json",
+                                "--rounds", "1", "--size", "5MiB"});
+  ASSERT_TRUE(caller->Exits(0));
+  const auto report = nlohmann::json::parse(caller->out());
+  EXPECT_TRUE(report.at("subject").get<std::string>().starts_with("the channel tcp"));
+  EXPECT_EQ(report.at("jobs").size(), 3);
+  EXPECT_GT(report.at("jobs").at("one tensor").at("ways").at("back").at("median_us"), 0);
+  server->Signal(SIGTERM);
+  EXPECT_TRUE(server->Exits(0));
+  EXPECT_NE(Output(64, {"bench", "--serve"}).find("--listen"), std::string::npos);
 }
 
 TEST_F(Bench, ReplaysATraceAndCountsItsSpills) {

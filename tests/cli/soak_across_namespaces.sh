@@ -5,7 +5,10 @@
 # network namespaces. The soak's addresses are in 127/8, so these are routed over the link.
 set -euo pipefail
 export PATH=$PATH:/usr/sbin
-[[ -n ${IN_OWN_NETWORK:-} ]] || IN_OWN_NETWORK=1 exec unshare --net "$0" "$@"
+if [[ -z ${IN_OWN_NETWORK:-} ]]; then
+  unshare --net ip link add type veth || exit 77 # What ctest takes for a skip.
+  IN_OWN_NETWORK=1 exec unshare --net "$0" "$@"
+fi
 rate=$1 program=$2
 shift 2
 

@@ -2,14 +2,19 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
+#include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
 
+#include "base/interrupt.h"
 #include "faults/fixture.h"
 #include "faults/proxy.h"
+#include "support/sanitizers.h"
 #include "transport/keys.h"
 #include "transport/sockets.h"
 
@@ -147,6 +152,103 @@ TEST_P(Tcp, ADipCostsNoByteTwice) {
   receiver->Receive(batch);
   EXPECT_LT(payloads->relayed(), batch.size + 64 * kKiB);
   ExpectNoChunks();
+}
+
+TEST_P(Tcp, OtherRequestsPassAMessageThatIsLandingAndItsOwnDoesNot) {
+  SetPeerTimeout(kLongPeerTimeout);
+  Start();
+  payloads->StallAt(3 * kMiB);
+  const Batch large{.size = 24 * kMiB, .request = "a"};
+  const Batch behind{.size = 128, .first = 1, .request = "a"};
+  sender->Send(to, large);
+  sender->Send(to, behind);
+#ifdef UNDER_SANITIZER
+  const int rounds = 1;
+#else
+  const int rounds = has_keys() ? 1 : 270;  // More than the entries that a session may keep.
+#endif
+  for (int round = 0; round < rounds; ++round) {
+    const Batch tokens{.size = 8, .count = 2000, .request = "b"};
+    sender->Run([tokens, address = to](Self& self) { self.Send(address.str(), tokens).Wait(); });
+    receiver->Receive(tokens);
+  }
+  EXPECT_TRUE(Raises<Timeout>([&] { sender->Flush(0s); }, {"2 sends"}));
+  payloads->Resume();
+  receiver->Receive(large);
+  receiver->Receive(behind);
+  sender->Flush();
+}
+
+TEST_P(Tcp, AnOvertakenMessageThatNeverLandsFailsItsSend) {
+  SetPeerTimeout(kShortPeerTimeout);
+  Start();
+  payloads->StallAt(3 * kMiB);
+  sender->Send(to, {.size = 24 * kMiB, .request = "a"});
+  sender->Send(to, {.size = 128, .request = "b"});
+  receiver->Receive({.size = 128, .request = "b"});
+  receiver->Kill();
+  EXPECT_TRUE(Raises<PeerLost>([&] { sender->Flush(); }, {"request 'a'"}));
+  EXPECT_TRUE(Drains(*sender));
+}
+
+// Sends a tensor whose second half cannot be read until the step is told to finish.
+void SendWithAPause(Self& self, const Text& to, const Batch& batch) {
+  static Self* paused;
+  static std::span<std::byte> locked;
+  const TensorRef tensor = PatternTensor(batch.size, batch.first);
+  const auto middle = reinterpret_cast<std::uintptr_t>(tensor.data) + batch.size / 2;
+  paused = &self;
+  locked = {reinterpret_cast<std::byte*>(middle - middle % (64 * kKiB)),
+            64 * kKiB};  // NOLINT(performance-no-int-to-ptr)
+  std::signal(SIGSEGV, [](int) {
+    ++paused->progress;
+    while (!paused->finishing) ::poll(nullptr, 0, 1);
+    ::mprotect(locked.data(), locked.size(), PROT_READ | PROT_WRITE);
+  });
+  ::mprotect(locked.data(), locked.size(), PROT_NONE);
+  self->Send(to.str(), {tensor},
+             {.request_id = batch.request.str(), .key = std::to_string(batch.first)});
+}
+
+TEST_P(Tcp, APayloadTravelsWhileItIsStagedAndIsNoMessageUntilThen) {
+  Start();
+  const Batch batch{.size = 32 * kMiB};
+  sender->Start([batch, address = to](Self& self) { SendWithAPause(self, address, batch); });
+  ASSERT_TRUE(Eventually([&] { return payloads->relayed() > 12 * kMiB; }));
+  EXPECT_EQ(receiver->Stat("inbox_messages"), 0);
+  sender->Finish();
+  receiver->Receive(batch);
+  EXPECT_LT(payloads->relayed(), batch.size + 256 * kKiB);
+  ExpectNoChunks();
+}
+
+TEST_P(Tcp, ASendThatRaisesHalfWayLeavesNeitherAMessageNorAGap) {
+  Start();
+  sender->Start([address = to](Self& self) {
+    const base::Interrupt interrupt([&] { return self.finishing.load(); });
+    EXPECT_TRUE(Raises<Timeout>([&] { SendWithAPause(self, address, {.size = 32 * kMiB}); }));
+  });
+  ASSERT_TRUE(Eventually([&] { return payloads->relayed() > 12 * kMiB; }));
+  sender->Finish();
+  EXPECT_TRUE(Drains(*receiver));
+  sender->Deliver(to, {.first = 1});
+  receiver->Receive({.first = 1});
+  EXPECT_EQ(receiver->Stat("path_fallbacks_total", "tcp_failed"), 0);
+  ExpectNoChunks();
+}
+
+TEST_P(Tcp, APayloadThatLeftEarlyGivesItsRoomToAMessageThatWasCommittedFirst) {
+  receiving.arena_max = 40 * kMiB;
+  receiving.on_full = OnFull::kWait;
+  Start();
+  const Batch early{.size = 32 * kMiB};
+  sender->Start([early, address = to](Self& self) { SendWithAPause(self, address, early); });
+  ASSERT_TRUE(Eventually([&] { return payloads->relayed() > 12 * kMiB; }));
+  const Batch first{.size = 30 * kMiB, .first = 1};
+  sender->Send(to, first);
+  sender->Finish();
+  receiver->Receive(first);
+  receiver->Receive(early);
 }
 
 TEST_P(Tcp, ACancelFreesTheRoomOfAMessageThatHangsAndTheNextStillComes) {

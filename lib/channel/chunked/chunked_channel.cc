@@ -105,7 +105,9 @@ void ChunkedChannel::AskForMore(PeerId peer) {
     oldest.push_back(&entry);
     in_flight += entry.second.asked - entry.second.copied;
   }
-  const auto has_more = [](const Pull& pull) { return !pull.aborted && pull.asked < pull.target.size; };
+  const auto has_more = [](const Pull& pull) {
+    return !pull.aborted && pull.asked < pull.target.size;
+  };
   const auto ask = [&](const OfferId& offer, Pull& pull, std::uint64_t share) {
     while (has_more(pull) && in_flight < kMaxBytesInFlight && pull.asked - pull.copied < share) {
       const std::uint64_t size = std::min(kChunkBytes, pull.target.size - pull.asked);

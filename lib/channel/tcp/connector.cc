@@ -22,9 +22,10 @@ constexpr Duration kAcceptRetry = std::chrono::milliseconds(100);
 constexpr int kMaxAcceptsAtOnce = 64;
 constexpr int kSecondsToGreet = 10;
 
-// A stream keeps a core busy at each end, and most cores belong to the model.
+// A stream keeps a core busy at each end, and most cores belong to the model. With only one
+// stream, each end would idle whenever the other lacks a core.
 std::size_t DefaultStreams(bool tls) {
-  return std::clamp<std::size_t>(base::UsableCores() / (tls ? 2 : 4), 1, tls ? 8 : 4);
+  return std::clamp<std::size_t>(base::UsableCores() / (tls ? 2 : 4), 2, tls ? 8 : 4);
 }
 
 }  // namespace

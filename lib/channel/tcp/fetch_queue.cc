@@ -15,8 +15,8 @@ constexpr std::size_t kMaxPiecesAsked = 64;
 void FetchQueue::Add(const OfferId& id, std::uint64_t number, std::span<std::byte> target) {
   {
     const base::MutexLock lock(mutex_);
-    Reindex(
-        fetches_.emplace(id, Fetch{.target = target, .missing = {{number, 0, target.size()}}}).first);
+    Reindex(fetches_.emplace(id, Fetch{.target = target, .missing = {{number, 0, target.size()}}})
+                .first);
   }
   has_work_.notify_all();
 }

@@ -38,7 +38,8 @@ class OfferTable::Listed final : public PlainOffer {
   const std::uint64_t number_;
 };
 
-std::shared_ptr<Offer> OfferTable::Add(const Channel& channel, PeerId to, const Region& payload, std::uint64_t staged) {
+std::shared_ptr<Offer> OfferTable::Add(const Channel& channel, PeerId to, const Region& payload,
+                                       std::uint64_t staged) {
   const base::MutexLock lock(mutex_);
   entries_[++last_number_] = {to, payload, staged};
   return std::make_shared<Listed>(channel, payload, shared_from_this(), last_number_);

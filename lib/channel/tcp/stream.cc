@@ -18,6 +18,7 @@
 
 #include "base/random.h"
 #include "base/text.h"
+#include "base/yield.h"
 #include "tensorferry/config.h"
 #include "tensorferry/error.h"
 
@@ -31,6 +32,10 @@ constexpr int kTlsBufferBytes = 256 * kKiB;
 // AES-GCM is safe for about 360 GiB with one key (RFC 8446, 5.5), and OpenSSL does not count them.
 constexpr std::uint64_t kBytesPerTlsKey = 64 * kGiB;
 constexpr std::string_view kTlsIdentity = "tensorferry";
+
+// Each keeps a core for about 0.1 to 0.2 ms.
+constexpr std::size_t kPlainBytesBetweenYields = 512 * kKiB;
+constexpr std::size_t kTlsBytesBetweenYields = 128 * kKiB;
 
 int Milliseconds(Duration duration) {
   return static_cast<int>(std::min<std::int64_t>(
@@ -200,9 +205,19 @@ void Stream::StartTls(const Secrets& secrets, bool is_client) {
   if (SSL_session_reused(tls) != 1) throw PeerLost("the other end does not have the link's key");
 }
 
+// How much of `size` the next call may move.
+std::size_t Stream::StepOf(std::size_t size) {
+  const std::size_t most = tls_ ? kTlsBytesBetweenYields : kPlainBytesBetweenYields;
+  if (moved_since_yield_ >= most) {
+    moved_since_yield_ = 0;
+    base::YieldToSmallMessages();
+  }
+  return size > most && base::HasSmallMessages() ? most : size;
+}
+
 void Stream::Read(std::span<std::byte> bytes, std::uint64_t& done) {
   while (done < bytes.size()) {
-    const std::span rest = bytes.subspan(done);
+    const std::span rest = bytes.subspan(done, StepOf(bytes.size() - done));
     std::size_t size = 0;
     if (tls_) {
       Tls([&] { return SSL_read_ex(tls_.get(), rest.data(), rest.size(), &size); });
@@ -210,6 +225,7 @@ void Stream::Read(std::span<std::byte> bytes, std::uint64_t& done) {
       size = Plain([&] { return ::recv(socket_.get(), rest.data(), rest.size(), MSG_WAITALL); });
     }
     done += size;
+    moved_since_yield_ += size;
   }
 }
 
@@ -219,22 +235,24 @@ void Stream::Read(std::span<std::byte> bytes) {
 }
 
 void Stream::Write(std::span<const std::byte> bytes, bool more) {
-  if (!tls_) {
-    const int flags = MSG_NOSIGNAL | (more ? MSG_MORE : 0);
-    while (!bytes.empty()) {
-      bytes = bytes.subspan(
-          Plain([&] { return ::send(socket_.get(), bytes.data(), bytes.size(), flags); }));
-    }
-    return;
-  }
   written_with_key_ += bytes.size();
-  if (written_with_key_ > kBytesPerTlsKey) {
+  if (tls_ && written_with_key_ > kBytesPerTlsKey) {
     written_with_key_ = bytes.size();
     RequireTls(SSL_key_update(tls_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1);
   }
-  std::size_t size = 0;
-  Tls([&] { return SSL_write_ex(tls_.get(), bytes.data(), bytes.size(), &size); });
-  if (!more) Tls([&] { return static_cast<int>(BIO_flush(SSL_get_wbio(tls_.get()))); });
+  const int flags = MSG_NOSIGNAL | (more ? MSG_MORE : 0);
+  while (!bytes.empty()) {
+    const std::span step = bytes.first(StepOf(bytes.size()));
+    std::size_t size = 0;
+    if (tls_) {
+      Tls([&] { return SSL_write_ex(tls_.get(), step.data(), step.size(), &size); });
+    } else {
+      size = Plain([&] { return ::send(socket_.get(), step.data(), step.size(), flags); });
+    }
+    bytes = bytes.subspan(size);
+    moved_since_yield_ += size;
+  }
+  if (tls_ && !more) Tls([&] { return static_cast<int>(BIO_flush(SSL_get_wbio(tls_.get()))); });
 }
 
 }  // namespace tensorferry::channel::tcp

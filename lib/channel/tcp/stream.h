@@ -56,6 +56,7 @@ class Stream {
  private:
   void StartTls(const Secrets& secrets, bool is_client);
   void NewTls(const Secrets& secrets, bool is_client);
+  std::size_t StepOf(std::size_t size);
   void SetTimeout(Duration timeout);
   // Each repeats `call` while it is only interrupted.
   template <typename Call>
@@ -70,6 +71,7 @@ class Stream {
   Duration timeout_{0};
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> tls_;
   std::uint64_t written_with_key_ = 0;
+  std::size_t moved_since_yield_ = 0;
 };
 
 }  // namespace tensorferry::channel::tcp

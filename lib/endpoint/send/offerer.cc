@@ -2,6 +2,9 @@
 
 #include <utility>
 
+#include "base/yield.h"
+#include "protocol/overtaking.h"
+
 namespace tensorferry::internal {
 
 ProvisionalOffer Offerer::OfferProvisionally(protocol::Session& to,
@@ -15,13 +18,15 @@ ProvisionalOffer Offerer::OfferProvisionally(protocol::Session& to,
 }
 
 protocol::OutboundMessage Offerer::Prepare(protocol::PeerId to, protocol::StagedMessage staged,
-                                           bool exclusive, ProvisionalOffer provisional, base::Time started,
-                                           protocol::OnOutcome on_outcome) {
+                                           bool exclusive, ProvisionalOffer provisional,
+                                           base::Time started, protocol::OnOutcome on_outcome) {
   const protocol::Region& payload = staged.payload;
   const channel::Route::Choice choice =
       channels_.RouteTo(to)->Choose({payload.size, payload.kind, payload.origin}).value();
   if (payload.slot != nullptr && payload.slot->use.kind != "ticket")
     payload.slot->use = {"sent", staged.header->request_id, to};
+
+  if (protocol::IsSmallPayload(payload.size)) base::NoteSmallMessage(started);
 
   const bool waits_in_arena = !choice.channel->traits().lends &&
                               payload.origin == protocol::Origin::kSlot &&

@@ -28,8 +28,8 @@ class Offerer {
   // The route to `to` must have a channel for the payload, and the message must then be sent.
   // `started` is for transfer_seconds.
   protocol::OutboundMessage Prepare(protocol::PeerId to, protocol::StagedMessage staged,
-                                    bool exclusive, ProvisionalOffer provisional, base::Time started,
-                                    protocol::OnOutcome on_outcome) TF_LOCKED;
+                                    bool exclusive, ProvisionalOffer provisional,
+                                    base::Time started, protocol::OnOutcome on_outcome) TF_LOCKED;
 
  private:
   const channel::ChannelSet& channels_ TF_UNDER_LOCK;

@@ -97,7 +97,7 @@ class SendCall {
   memory::Tiers tiers_;
   bool needs_slot_ = false;
   bool checksum_ = false;
-  bool is_in_place_ = false;  // `payload_` has the bytes from the start.
+  bool is_in_place_ = false;       // `payload_` has the bytes from the start.
   bool may_travel_early_ = false;  // Some receiver may fetch the bytes while they are staged.
   protocol::Region payload_;
 };

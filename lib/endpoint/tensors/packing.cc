@@ -57,7 +57,8 @@ Packer::Packer(TensorList tensors, const protocol::MessageHeader& header, Parall
                                      device::StreamOrder::kRunsFreely);
 }
 
-void Packer::PackHostTensors(TensorList tensors, std::byte* payload, const Progress& progress) const {
+void Packer::PackHostTensors(TensorList tensors, std::byte* payload,
+                             const Progress& progress) const {
   const bool is_large = header_.layout.end() >= ParallelCopier::kLeastBytes;
   std::vector<ParallelCopier::Run> shared;
   std::uint64_t end = 0;

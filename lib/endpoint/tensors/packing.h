@@ -22,7 +22,7 @@ class Packer {
  public:
   // For a payload that travels while it is staged. Neither is called if it comes from a GPU.
   struct Progress {
-    std::function<void()> on_start;  // The rest is a plain copy, from front to back.
+    std::function<void()> on_start;                // The rest is a plain copy, from front to back.
     std::function<void(std::uint64_t)> on_staged;  // The first so many bytes. From any thread.
   };
 
@@ -36,7 +36,7 @@ class Packer {
   // Returns once every byte is in place. The padding is zeroed, since it may cross the network. If
   // it throws, the payload and the tensors' owners are held for as long as a GPU may touch them.
   void Pack(TensorList tensors, const protocol::Region& payload, const device::WaitLimit& waiting,
- const Progress& progress = {});
+            const Progress& progress = {});
 
  private:
   void PackHostTensors(TensorList tensors, std::byte* payload, const Progress& progress) const;

@@ -9,6 +9,7 @@
 #include "base/interrupt.h"
 #include "base/mutex.h"
 #include "base/thread.h"
+#include "base/yield.h"
 #include "device/run_copier.h"
 
 namespace tensorferry::internal {
@@ -16,6 +17,7 @@ namespace {
 
 constexpr std::size_t kPieceBytes = 128 << 10;
 constexpr int kPiecesBetweenChecks = 16;
+constexpr int kPiecesBetweenYields = 8;
 // A copy this large would push its own start out of the caches before the receiver reads it.
 constexpr std::size_t kPastCachesBytes = 24 << 20;
 
@@ -54,6 +56,7 @@ class ParallelCopier::Job {
           past_caches.Add(piece.to, piece.from, piece.size);
         }
         if (on_progress_) Report(next);
+        if (copied % kPiecesBetweenYields == kPiecesBetweenYields - 1) base::YieldToSmallMessages();
       }
     }
     done_ += copied;

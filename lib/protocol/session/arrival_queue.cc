@@ -57,7 +57,8 @@ std::optional<InboundMessage> ArrivalQueue::Pop() {
 
 std::vector<std::uint64_t> ArrivalQueue::Between(std::uint64_t after, std::uint64_t before) const {
   std::vector<std::uint64_t> seqs;
-  for (auto next = by_seq_.upper_bound(after); next != by_seq_.end() && next->first < before; ++next)
+  for (auto next = by_seq_.upper_bound(after); next != by_seq_.end() && next->first < before;
+       ++next)
     seqs.push_back(next->first);
   return seqs;
 }

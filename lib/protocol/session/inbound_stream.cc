@@ -181,8 +181,7 @@ void InboundStream::ReceiveWithdrawn(const pb::Entry& entry) {
 // Ignoring a provisional offer is always safe, since the message that commits it repeats it.
 void InboundStream::ReceiveProvisional(std::uint64_t seq, const pb::ProvisionalOffer& offer) {
   if (offer.size() == 0 || offer.size() > kMaxPayloadBytes ||
-      offer.request_id().size() > kMaxNameBytes ||
-      !provisional_.Admits(offer.size())) {
+      offer.request_id().size() > kMaxNameBytes || !provisional_.Admits(offer.size())) {
     return;
   }
   const ReceivedOffer received{{peer_->instance, epoch_, seq},

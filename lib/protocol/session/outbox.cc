@@ -125,7 +125,9 @@ bool Outbox::OnStatus(const pb::Status& status, std::uint64_t received) {
   const bool acknowledges =
       status.acknowledged() > acknowledged_ && status.last_exception() <= received;
   if (acknowledges) Acknowledge(status.acknowledged());
-  const bool frees = credit_.Update({{status.freed_small_bytes(), status.freed_medium_bytes(), status.freed_large_bytes()}, status.freed_messages()});
+  const bool frees = credit_.Update(
+      {{status.freed_small_bytes(), status.freed_medium_bytes(), status.freed_large_bytes()},
+       status.freed_messages()});
   // The resume rule: send again from the first entry that the peer lacks.
   if (status.resend()) sent_ = std::clamp(status.received(), acknowledged_, sent_);
   Flush();

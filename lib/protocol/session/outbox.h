@@ -89,7 +89,7 @@ class Outbox {
 
   Writer& writer_;
   Credit credit_;
-  std::deque<Item> items_;  // Those after `acknowledged_`.
+  std::deque<Item> items_;                              // Those after `acknowledged_`.
   std::map<std::uint64_t, OutboundMessage> overtaken_;  // Those before it that are undecided.
   std::map<std::uint64_t, std::weak_ptr<Offer>> provisional_;
   std::uint64_t acknowledged_ = 0;

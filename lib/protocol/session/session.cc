@@ -161,8 +161,8 @@ bool Session::ReceiveStatus(const pb::Status& status) {
 void Session::ReceiveEntry(pb::Entry& entry) {
   // Anything but the next entry is a repeat, or follows a loss and will come again.
   if (entry.seq() != inbound_.received() + 1) return;
-  const bool is_answer = entry.has_rejection() || entry.has_overtaken() ||
-                         entry.body_case() == pb::Entry::kDelivered;
+  const bool is_answer =
+      entry.has_rejection() || entry.has_overtaken() || entry.body_case() == pb::Entry::kDelivered;
   if (said_bye_ && !is_answer) return;
   if (inbound_.Receive(entry)) {
     DeliverComplete();

@@ -19,7 +19,8 @@ namespace {
 
 constexpr std::uint64_t kDefaultRounds = 40;
 
-Results Measure(const std::vector<Workload>& workloads, std::uint64_t rounds, const Config& config) {
+Results Measure(const std::vector<Workload>& workloads, std::uint64_t rounds,
+                const Config& config) {
   Results results{.rounds = rounds, .idle = MeasureIdle(config)};
   const cli::ProgressBar bar;
   for (std::size_t i = 0; i < workloads.size(); ++i) {
@@ -57,7 +58,8 @@ const Mode* ChooseMode(const cli::Invocation& invocation) {
   }
   if (given.size() > 1)
     throw cli::UsageError(fmt::format("give only one of {} and {}", given[0], given[1]));
-  if (invocation.Has("--size") && (given.empty() || given[0] == "--scale" || given[0] == "--serve")) {
+  if (invocation.Has("--size") &&
+      (given.empty() || given[0] == "--scale" || given[0] == "--serve")) {
     throw cli::UsageError(
         "--size goes with --call, --device, --gateway, --loads, --pages, --pin, --tcp or --trace");
   }
@@ -104,9 +106,9 @@ int RunBench(const cli::Invocation& invocation) {
     (invocation.Has("--json") ? PrintScaleJson : PrintScaleTable)(results);
     return EXIT_SUCCESS;
   }
-  const Results results = Measure(
-      invocation.Has("--tcp") ? TcpWorkloads(SizeFor(64 * kMiB, invocation)) : Workloads(), rounds,
-      config);
+  const Results results =
+      Measure(invocation.Has("--tcp") ? TcpWorkloads(SizeFor(64 * kMiB, invocation)) : Workloads(),
+              rounds, config);
   (invocation.Has("--json") ? PrintJson : PrintTables)(results);
   return EXIT_SUCCESS;
 }

@@ -24,10 +24,10 @@ constexpr bool kOptimized = false;
 #endif
 
 // By Pattern.
-constexpr std::array kHeadings = {"SEND TO RECEIPT", "ROUND TRIP", "EACH MESSAGE",
+constexpr std::array kHeadings = {"SEND TO RECEIPT", "ROUND TRIP",      "EACH MESSAGE",
                                   "SEND TO RECEIPT", "SEND TO RECEIPT", "SEND TO RECEIPT"};
-constexpr std::array kMeasures = {"send_to_receipt", "round_trip", "stream", "send_to_receipt",
-                                  "send_to_receipt", "send_to_receipt"};
+constexpr std::array kMeasures = {"send_to_receipt", "round_trip",      "stream",
+                                  "send_to_receipt", "send_to_receipt", "send_to_receipt"};
 
 // By nearest rank.
 template <typename T>

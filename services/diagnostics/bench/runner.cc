@@ -190,7 +190,8 @@ WorkloadResult RunWorkload(const Workload& workload, std::uint64_t rounds, const
   const bool at_the_cap = workload.pattern == Pattern::kAtTheCap;
   const ScratchDir scratch(at_the_cap ? config.spill_dir : config.shm_dir);
   Subprocess follower(kFollower, config, {"--scratch=" + scratch.path()});
-  follower.control().Write(static_cast<int>(workload.pattern), workload.tensors, workload.tensor_bytes, workload.batch);
+  follower.control().Write(static_cast<int>(workload.pattern), workload.tensors,
+                           workload.tensor_bytes, workload.batch);
   WorkloadResult result{workload};
   WorkloadRunner runner({true, follower.control(), config, scratch.path()}, result.workload);
   result.series = runner.EmptySeries();

@@ -23,6 +23,7 @@ constexpr const char* kDrop = "drop";      // No answer.
 
 constexpr std::int64_t kTokenBytes = 128;
 constexpr std::uint64_t kTokensInRound = 100;
+constexpr int kWarmUpTensors = 6;  // These grow both arenas.
 // Tokens come one at a time, and find the threads asleep.
 constexpr Duration kTimeBetweenTokens = std::chrono::milliseconds(1);
 constexpr Duration kStopCheckInterval = std::chrono::milliseconds(100);
@@ -83,9 +84,9 @@ class Caller {
   }
 
   // Two are under way at a time, so the link never rests.
-  void SendLargeUntil(const std::stop_token& stop) {
+  void SendLargeWhile(const std::function<bool()>& more) {
     Delivery last = SendLarge(kDrop, false);
-    while (!stop.stop_requested()) Await(std::exchange(last, SendLarge(kDrop, false)));
+    while (more()) Await(std::exchange(last, SendLarge(kDrop, false)));
     Await(last);
   }
 
@@ -131,9 +132,7 @@ class Caller {
     throw cli::Stopped();
   }
 
-  void RequireNoFailure() try {
-    endpoint_.Flush(Duration::zero());
-  } catch (const Timeout&) {
+  void RequireNoFailure() try { endpoint_.Flush(Duration::zero()); } catch (const Timeout&) {
     // Sends are still under way.
   }
 
@@ -175,16 +174,17 @@ Comparisons CompareOverLink(const std::string& address, std::uint64_t bytes, std
   results.jobs.push_back(Comparison{
       "one tensor",
       bytes,
-      {{"there", [&] { return caller.There(); }}, {"back", [&] {
-         return caller.Back();
-       }}}}.Measure(rounds));
+      {{"there", [&] { return caller.There(); }}, {"back", [&] { return caller.Back(); }}}}
+                             .Measure(rounds));
   const Comparison::Way large = results.jobs[0].ways[0];
 
-  Comparison behind{"a round trip behind that tensor",
-                    kTokenBytes,
-                    {{"after a blocking send", [&] { return caller.RoundTripBehindLarge(true); }},
-                     {"after a non-blocking send", [&] { return caller.RoundTripBehindLarge(false); }}}};
-  behind.Measure(rounds).ways.insert(behind.ways.begin(), {"the tensor", {}, large.median, large.p99});
+  Comparison behind{
+      "a round trip behind that tensor",
+      kTokenBytes,
+      {{"after a blocking send", [&] { return caller.RoundTripBehindLarge(true); }},
+       {"after a non-blocking send", [&] { return caller.RoundTripBehindLarge(false); }}}};
+  behind.Measure(rounds).ways.insert(behind.ways.begin(),
+                                     {"the tensor", {}, large.median, large.p99});
   results.jobs.push_back(std::move(behind));
 
   const auto measure_tokens = [&](const char* name) {
@@ -195,8 +195,10 @@ Comparisons CompareOverLink(const std::string& address, std::uint64_t bytes, std
     return Comparison{.ways = {{name, token}}}.Measure(rounds * kTokensInRound).ways[0];
   };
   Comparison beside{"round trips", kTokenBytes, {measure_tokens("idle")}};
-  std::packaged_task<void(std::stop_token)> keep_sending(
-      [&](const std::stop_token& stop) { caller.SendLargeUntil(stop); });
+  std::packaged_task<void(std::stop_token)> keep_sending([&](const std::stop_token& stop) {
+    caller.SendLargeWhile([&] { return !stop.stop_requested(); });
+  });
+  caller.SendLargeWhile([left = kWarmUpTensors]() mutable { return left-- > 0; });
   std::future<void> outcome = keep_sending.get_future();
   std::jthread load(std::move(keep_sending));
   beside.ways.push_back(measure_tokens("beside such tensors"));

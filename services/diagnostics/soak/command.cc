@@ -99,7 +99,8 @@ void PrintTotals(const Controller& controller) {
   cli::Print("{} messages, {} verified", total(&ProcessState::messages),
              base::FormatBytes(total(&ProcessState::verified_bytes)));
   cli::Print(
-      "{} kills, {} stops, {} cut connections, {} cancels, {} interrupts; {} gaps and {} errors in all were reported",
+      "{} kills, {} stops, {} cut connections, {} cancels, {} interrupts; {} gaps and {} errors in "
+      "all were reported",
       controller.kills(), controller.stops(), controller.cuts(), total(&ProcessState::cancels),
       total(&ProcessState::interrupts), total(&ProcessState::gaps), total(&ProcessState::errors));
   if (total(&ProcessState::messages) == 0) throw Violation("no message arrived");
@@ -172,7 +173,8 @@ cli::Command SoakCommand() {
                      {"--out", "FILE", "Where the time series goes, as CSV. Default: soak.csv."},
                      {"--players", "N", "Processes. Default: 4."},
                      {"--max-size", "SIZE", "Of a message. Default: 256MiB."},
-                     {"--netns", "FILE", "A network namespace for the player that stands for another node."},
+                     {"--netns", "FILE",
+                      "A network namespace for the player that stands for another node."},
                      {"--fault-interval", "DURATION",
                       "Between a kill or stop and the next. Default: 3s."}},
       .run = RunSoak};

@@ -26,7 +26,8 @@ io::Fd NewSharedFile() {
 
 }  // namespace
 
-Controller::Controller(Config config, std::size_t process_count, std::uint64_t max_bytes, std::string remote_netns)
+Controller::Controller(Config config, std::size_t process_count, std::uint64_t max_bytes,
+                       std::string remote_netns)
     : config_(std::move(config)),
       remote_netns_(std::move(remote_netns)),
       remote_run_dir_(config_.shm_dir),

@@ -26,7 +26,7 @@ class Controller {
 
   // The last process stands for another node. It enters `remote_netns`, unless that is empty.
   Controller(Config config, std::size_t process_count, std::uint64_t max_bytes,
- std::string remote_netns);
+             std::string remote_netns);
   ~Controller();
 
   const SharedState& shared() const { return shared_; }

@@ -118,7 +118,7 @@ cli::Command ProcessCommand() {
           .examples = {"tensorferry soak"},
           .parameters = {{"MEMORY", "", "The shared memory.", cli::Arity::kRequired},
                          {"RANK", "", "Its index among the processes.", cli::Arity::kRequired},
-{"--netns", "FILE", "The network namespace to enter."}},
+                         {"--netns", "FILE", "The network namespace to enter."}},
           .kind = cli::Kind::kSubprocess,
           .run = RunProcess};
 }

@@ -26,7 +26,8 @@ Target Units();
 Target Settings();
 
 inline auto AllTargets() {
-  return std::array{Wire(), TcpRequests(), TcpAnswers(), Ticket(), Address(), Npy(), Safetensors(), Units(), Settings()};
+  return std::array{Wire(), TcpRequests(), TcpAnswers(), Ticket(),  Address(),
+                    Npy(),  Safetensors(), Units(),      Settings()};
 }
 
 // Whether `parse` returns. Any exception but a `Refusal` is a fault.

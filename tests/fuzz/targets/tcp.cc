@@ -39,7 +39,8 @@ struct Connection {
   std::string Output() {
     stream->Shutdown();
     std::string output(kMostInputBytes * kPayloadBytes, '\0');
-    output.resize(std::max<ssize_t>(::recv(other.get(), output.data(), output.size(), MSG_WAITALL), 0));
+    output.resize(
+        std::max<ssize_t>(::recv(other.get(), output.data(), output.size(), MSG_WAITALL), 0));
     return output;
   }
 
@@ -47,10 +48,13 @@ struct Connection {
   io::Fd other;
 };
 
-std::string TextOf(const Piece& piece) { return {reinterpret_cast<const char*>(&piece), sizeof piece}; }
+std::string TextOf(const Piece& piece) {
+  return {reinterpret_cast<const char*>(&piece), sizeof piece};
+}
 
 std::vector<std::string> RequestSeeds() {
-  return {TextOf({1, 0, kPayloadBytes}), TextOf({1, 10, 5}) + TextOf({2, 0, 1}) + TextOf({9, 0, 1})};
+  return {TextOf({1, 0, kPayloadBytes}),
+          TextOf({1, 10, 5}) + TextOf({2, 0, 1}) + TextOf({9, 0, 1})};
 }
 
 // Offer 1 is the peer's. Offer 2 is another's, and none of it may come out.
@@ -93,7 +97,8 @@ bool RunAnswers(std::string_view input) {
       Accepts<Corrupt>([&] { Accepts<PeerLost>([&] { queue.Pull(*connection.stream); }); });
   for (const auto& [id, failure] : queue.TakeFinished()) {
     const std::string_view bytes(reinterpret_cast<const char*>(first.data()), first.size());
-    TF_CHECK(failure || (id.seq == 1 && input.starts_with(TextOf({1, 0, kPayloadBytes}).append(bytes))));
+    TF_CHECK(failure ||
+             (id.seq == 1 && input.starts_with(TextOf({1, 0, kPayloadBytes}).append(bytes))));
   }
   return accepted;
 }

@@ -1,5 +1,6 @@
 """`top` and `doctor`."""
 
+import contextlib
 import json
 import os
 import pty
@@ -11,6 +12,7 @@ import pytest
 
 import tensorferry
 from helpers import MIB, PATIENT, ROOT, eventually, need_namespaces, run, with_tmpfs
+from relay import Relay
 from services import PROGRAM, stage
 
 
@@ -166,6 +168,26 @@ def test_doctor_passes_in_a_pod_that_runs_one_process_of_the_file(site, node, po
     assert "1 already run here, 0 would start now, and 2 belong on other nodes" in found["start"]
     assert all(found[check].startswith("ok") for check in ("shm_dir", "cgroup", "pin_budgets"))
     assert doctor(prefix=inside)["start"].startswith("ok")
+
+
+def test_doctor_knows_the_payload_port(node):
+    listen = "--listen=tcp://127.0.0.1:0"
+    assert doctor()["payload_port"].startswith("ok")
+    assert "set tcp.listen" in doctor(listen)["payload_port"]
+    assert doctor(listen, "--tcp-listen=tcp://127.0.0.1:7100")["payload_port"].startswith("ok")
+
+    # The relay passes on ZeroMQ's port alone.
+    far = {"listen": "tcp://127.0.0.2:0", "run_dir": f"{node}/far"}
+    with (
+        tensorferry.Endpoint("far", config=far) as receiver,
+        tensorferry.Endpoint("near") as sender,
+        contextlib.closing(Relay()) as relay,
+    ):
+        relay.target = ("127.0.0.2", int(receiver.address.rpartition(":")[2]))
+        relay.open.set()
+        sender.send(relay.address, {"x": np.zeros(1 << 20)}).wait()
+        found = doctor()["payload_port"]
+    assert found.startswith("warning: 'near' and 'far' use ZeroMQ's slower chunks")
 
 
 def test_doctor_on_limits_and_directories(node, tmp_path):

@@ -58,17 +58,18 @@ std::unique_ptr<Contender> MakeRing(const Side& side, Duration spin) {
   return std::make_unique<ViaTensorferry>(side, config);
 }
 
-// A key that both processes use.
-std::string ShareKey(const Side& side) {
-  std::string path = side.scratch + "/key";
-  if (!side.leads) {
-    side.other.Await();
-    return path;
-  }
-  const std::string line = "secret " + transport::ToHex(transport::KeyPair::Generate().secret);
-  cli::WriteAll(cli::OpenFile(path, O_WRONLY | O_CREAT), std::as_bytes(std::span(line)), path);
+// Gives both processes one key.
+void ShareKey(const Side& side, Config& config) {
+  config.curve_key = side.scratch + "/key";
+  config.curve_allow = side.scratch + "/allowed";
+  if (!side.leads) return side.other.Await();
+  const auto write = [](const std::string& path, const std::string& line) {
+    cli::WriteAll(cli::OpenFile(path, O_WRONLY | O_CREAT), std::as_bytes(std::span(line)), path);
+  };
+  const auto pair = transport::KeyPair::Generate();
+  write(config.curve_key, "secret " + transport::ToHex(pair.secret));
+  write(config.curve_allow, "public " + transport::ToHex(pair.public_key));
   side.other.Write("written");
-  return path;
 }
 
 }  // namespace
@@ -76,8 +77,8 @@ std::string ShareKey(const Side& side) {
 std::unique_ptr<Contender> MakeTensorferry(const Side& side, const Workload& workload) {
   Config config = side.config;
   const bool has_keys = workload.pattern == Pattern::kOverTls;
-  config.curve_allow.clear();
-  config.curve_key = has_keys ? ShareKey(side) : "";
+  config.curve_key = config.curve_allow = "";
+  if (has_keys) ShareKey(side, config);
   if ((workload.pattern == Pattern::kOverTcp || has_keys) && !side.leads) {
     config.run_dir = side.scratch + "/other-node";
     config.listen = "tcp://127.0.0.1:0";
