@@ -24,12 +24,11 @@ std::optional<Route::Choice> Fetcher::FallbackFor(const Channel& failed,
 void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, std::shared_ptr<void> hold) {
   const base::Time now = environment_.now();
   const bool is_own = choice.channel->traits().name == offer.channel;
-  const Fetch& fetch =
-      fetches_[offer.id] = {choice,          std::string(is_own ? offer.descriptor : ""),
-                            offer.size,      std::string(offer.request_id),
-                            std::move(hold), now};
+  fetches_[offer.id] = {choice,          std::string(is_own ? offer.descriptor : ""),
+                        offer.size,      std::string(offer.request_id),
+                        std::move(hold), now};
   room_queues_.try_emplace(offer.id.peer, environment_.WaitsWhenFull())
-      .first->second.Add(offer.id, fetch.request_id, offer.size, now);
+      .first->second.Add(offer, now);
 }
 
 bool Fetcher::LacksRoom(const OfferId& id) const {

@@ -147,6 +147,7 @@ void Encode(const OutboundMessage& message, pb::MessageDescriptor& out) {
   out.set_call(message.call);
   out.set_counted(message.counted);
   out.set_commits(message.commits);
+  out.set_has_passed(message.has_passed);
   out.mutable_channel()->assign(message.offer->channel());
   message.offer->Describe(*out.mutable_offer());
 }

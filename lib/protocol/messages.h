@@ -55,6 +55,7 @@ struct OutboundMessage {
   OnOutcome on_outcome;       // Called exactly once.
   bool counted = false;       // It uses up one of a ticket's limited number of readers.
   std::uint64_t commits = 0;  // The seq under which `offer` went ahead of it, if it did.
+  bool has_passed = false;  // An earlier send, which will need room at the receiver, is yet to go.
 };
 
 // A send that was accepted, and failed before it had a descriptor. Its receiver is owed a gap.

@@ -14,7 +14,6 @@
 #include "base/interrupt.h"
 #include "faults/fixture.h"
 #include "faults/proxy.h"
-#include "support/sanitizers.h"
 #include "transport/keys.h"
 #include "transport/sockets.h"
 
@@ -162,16 +161,9 @@ TEST_P(Tcp, OtherRequestsPassAMessageThatIsLandingAndItsOwnDoesNot) {
   const Batch behind{.size = 128, .first = 1, .request = "a"};
   sender->Send(to, large);
   sender->Send(to, behind);
-#ifdef UNDER_SANITIZER
-  const int rounds = 1;
-#else
-  const int rounds = has_keys() ? 1 : 270;  // More than the entries that a session may keep.
-#endif
-  for (int round = 0; round < rounds; ++round) {
-    const Batch tokens{.size = 8, .count = 2000, .request = "b"};
-    sender->Run([tokens, address = to](Self& self) { self.Send(address.str(), tokens).Wait(); });
-    receiver->Receive(tokens);
-  }
+  const Batch tokens{.size = 8, .count = 1000, .request = "b"};
+  sender->Run([tokens, address = to](Self& self) { self.Send(address.str(), tokens).Wait(); });
+  receiver->Receive(tokens);
   EXPECT_TRUE(Raises<Timeout>([&] { sender->Flush(0s); }, {"2 sends"}));
   payloads->Resume();
   receiver->Receive(large);

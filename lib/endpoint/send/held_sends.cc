@@ -15,6 +15,7 @@ bool HeldSends::Add(std::uint64_t position, Send send, base::Time now) {
   without_credit_.insert(position);
   if (header.layout.end() <= channel::kMaxEmbeddedBytes) return true;
   if (without_room_.empty()) lacks_room_since_ = now;
+  needing_slot_.insert(position);
   without_room_.insert(position);
   return true;
 }
@@ -28,6 +29,7 @@ void HeldSends::OnRoom(std::uint64_t position, base::Time now) {
 
 void HeldSends::Remove(std::uint64_t position, base::Time now) {
   const auto removed = all_.extract(position);
+  needing_slot_.erase(position);
   OnCredit(position);
   OnRoom(position, now);
   const auto request = by_request_.find(removed.mapped().header->request_id);
@@ -44,6 +46,7 @@ void HeldSends::AddTo(Ahead& ahead, std::uint64_t position, const std::string& r
   ahead.of_request =
       ahead.of_request || (request != by_request_.end() && has_earlier(request->second));
   ahead.lacks_credit = ahead.lacks_credit || has_earlier(without_credit_);
+  ahead.needs_slot = ahead.needs_slot || has_earlier(needing_slot_);
   if (has_earlier(without_room_))
     ahead.lacks_room_since = std::min(ahead.lacks_room_since, lacks_room_since_);
 }

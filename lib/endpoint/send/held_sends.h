@@ -24,6 +24,7 @@ class HeldSends {
     bool any = false;
     bool of_request = false;
     bool lacks_credit = false;
+    bool needs_slot = false;
     // When the oldest that needs a slot and has none came to be the oldest.
     base::Time lacks_room_since = base::kNever;
   };
@@ -42,6 +43,7 @@ class HeldSends {
   std::map<std::uint64_t, Send> all_;
   std::map<std::string, std::set<std::uint64_t>> by_request_;
   std::set<std::uint64_t> without_credit_;
+  std::set<std::uint64_t> needing_slot_;
   std::set<std::uint64_t> without_room_;
   base::Time lacks_room_since_;
 };

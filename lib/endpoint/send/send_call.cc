@@ -240,12 +240,16 @@ void SendCall::Reserve() {
   lock.Changed();
 }
 
+bool SendCall::Passes(const Receiver& receiver) const {
+  return context_.order.AheadOf(position_, receiver.destination, header_->request_id).needs_slot;
+}
+
 void SendCall::OfferProvisionally() {
   const EventLoop::Lock lock(context_.loop);
   RequireWanted();
   for (Receiver& receiver : receivers_) {
     Session* session = receiver.has_credit ? context_.finder.Usable(receiver.peer) : nullptr;
-    if (session != nullptr && session->epoch() == receiver.epoch)
+    if (session != nullptr && session->epoch() == receiver.epoch && !Passes(receiver))
       receiver.provisional = context_.offerer.OfferProvisionally(*session, *header_, payload_);
   }
 }
@@ -299,6 +303,7 @@ void SendCall::SendDescriptors() {
                                  [&deliveries, &outcome](const std::optional<Error>& failure)
                                      TF_LOCKED { deliveries.Decide(outcome, failure); });
     message.ttl = ttl_;
+    message.has_passed = needs_slot_ && Passes(receiver);
     receiver.has_credit = false;
     receiver.has_outcome = true;
     Session& session = *context_.sessions.Find(receiver.peer);
