@@ -29,8 +29,8 @@ class Environment {
   // Reserves room for a payload that is to be fetched. Requests of different peers or ranges of
   // sizes do not wait for each other.
   virtual void FindRoom(RoomRequest request) = 0;
-  // Whether `on_full` is `wait`.
-  virtual bool WaitsWhenFull() const = 0;
+  // Whether the arena may be the only place for a large payload.
+  virtual bool GivesRoomInOrder() const = 0;
   // These are as in Host.
   virtual base::Time now() const = 0;
   virtual void RunInBackground(const std::string& queue, std::function<void()> work,

@@ -27,7 +27,7 @@ void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, std::share
   fetches_[offer.id] = {choice,          std::string(is_own ? offer.descriptor : ""),
                         offer.size,      std::string(offer.request_id),
                         std::move(hold), now};
-  room_queues_.try_emplace(offer.id.peer, environment_.WaitsWhenFull())
+  room_queues_.try_emplace(offer.id.peer, environment_.GivesRoomInOrder())
       .first->second.Add(offer, now);
 }
 

@@ -23,7 +23,7 @@ class ChannelEnvironment final : public channel::Environment {
         counters_(counters) {}
 
   void FindRoom(RoomRequest request) override;
-  bool WaitsWhenFull() const override { return state_.config.on_full == OnFull::kWait; }
+  bool GivesRoomInOrder() const override { return staging_.gives_room_in_order(); }
   base::Time now() const override { return base::Clock::now(); }
   void RunInBackground(const std::string& queue, std::function<void()> work,
                        std::function<void()> then) override;

@@ -17,6 +17,8 @@ std::shared_ptr<Slot> Staging::Reserve(const Request& request) {
   return allocator().Reserve(request);
 }
 
+bool Staging::HasSpillArena() const { return allocator().HasSpillArena(); }
+
 void Staging::Warm() { allocator().Warm(); }
 
 void Staging::PinPeerSegment(const std::shared_ptr<Segment>& segment) {

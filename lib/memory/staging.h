@@ -120,6 +120,8 @@ class Staging {
   // request can never fit; Timeout if only growth was missing; Closed after Close.
   std::shared_ptr<Slot> Reserve(const Request& request);
 
+  bool HasSpillArena() const;
+
   // Starts preparing the first segment, if there is none. Returns at once.
   void Warm();
 

@@ -115,6 +115,11 @@ std::shared_ptr<Slot> TieredAllocator::Reserve(const Request& request) {
   return slot;
 }
 
+bool TieredAllocator::HasSpillArena() {
+  const base::MutexLock lock(mutex_);
+  return spill_.has_value();
+}
+
 void TieredAllocator::Warm() {
   const base::MutexLock lock(mutex_);
   if (!closed_) arena_.Warm();

@@ -30,6 +30,7 @@ class TieredAllocator : public std::enable_shared_from_this<TieredAllocator> {
                   const std::string& stem, const Staging::OnRetire& on_retire);
 
   std::shared_ptr<Slot> Reserve(const Request& request);
+  bool HasSpillArena();
   void Warm();
   Stats stats();
   Survey TakeSurvey(std::size_t slots);

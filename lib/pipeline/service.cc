@@ -99,8 +99,19 @@ void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& ha
 
 void Service::SendEnvelope(const Target& to, const pb::Envelope& envelope, Done done) {
   if (!done) done = [](const std::optional<Error>&) {};
-  // A failure must not overtake its request's outputs. The rest need not wait for them.
-  const std::string request = envelope.has_failure() ? envelope.request() : "";
+  SendNotice(to, "", envelope, done);
+}
+
+void Service::SendFailure(const Target& to, const pb::Envelope& envelope) {
+  SendNotice(to, envelope.request(), envelope,
+             [this, to, envelope](const std::optional<Error>& error) {
+               // The outputs of a cancelled request are dropped, but the cause must still arrive.
+               if (error && error->code() == ErrorCode::kCancelled) SendEnvelope(to, envelope);
+             });
+}
+
+void Service::SendNotice(const Target& to, const std::string& request, const pb::Envelope& envelope,
+                         const Done& done) {
   try {
     internal::SendNotice(*endpoint_, to, request, envelope.SerializeAsString(),
                          config_.peer_timeout)

@@ -48,6 +48,8 @@ class Service {
   // Sends an envelope alone, and never waits. `done` runs later, or at once.
   using Done = std::function<void(const std::optional<Error>&)>;
   void SendEnvelope(const Target& to, const pb::Envelope& envelope, Done done = nullptr);
+  // The same for a failure, which must not overtake the outputs of its request.
+  void SendFailure(const Target& to, const pb::Envelope& envelope);
 
   // The instances of the peers that are up.
   std::set<std::uint64_t> LivePeers();
@@ -66,6 +68,9 @@ class Service {
   void Close(Duration timeout);
 
  private:
+  void SendNotice(const Target& to, const std::string& request, const pb::Envelope& envelope,
+                  const Done& done);
+
   Config config_;
   metrics::Recorder recorder_;
   std::atomic<bool> ready_{false};

@@ -28,8 +28,9 @@ inline constexpr std::size_t kMaxAdvertisementBytes = 4 * kKiB;
 // From one sender, at one receiver.
 inline constexpr std::uint64_t kMaxWaitingMessages = 65536;
 
-// Up to this cost, a message has credit that no larger one can take.
+// Up to each of these costs, a message has credit that no larger one can take.
 inline constexpr std::uint64_t kSmallMessageBytes = 32 * kKiB;
+inline constexpr std::uint64_t kMediumMessageBytes = 4 * kMiB;
 
 inline constexpr std::uint64_t kTensorAlignment = 256;
 

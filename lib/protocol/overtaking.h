@@ -14,7 +14,7 @@ inline constexpr std::size_t kSizeRanges = 3;
 
 inline std::size_t SizeRangeOf(std::uint64_t bytes) {
   if (bytes <= kSmallMessageBytes) return 0;
-  return bytes <= 4 * kMiB ? 1 : 2;
+  return bytes <= kMediumMessageBytes ? 1 : 2;
 }
 
 // Such as a token. One with no payload is not, since services exchange those all the time.
@@ -22,9 +22,9 @@ inline bool IsSmallPayload(std::uint64_t bytes) {
   return bytes != 0 && bytes <= kSmallMessageBytes;
 }
 
-// With `on_full: wait`, a peer's messages get the arena in order: a later one could take the room
-// that an earlier one needs, and then lie unread. Once the earlier one has waited this long, later
-// ones pass it on the heap.
+// Where nothing can spill to a file, a peer's messages get the arena in order: a later one could
+// take the room that an earlier one needs, and then lie unread. Once the earlier one has waited
+// this long, later ones pass it on the heap.
 inline constexpr Duration kWaitBeforePassing = std::chrono::milliseconds(200);
 
 }  // namespace tensorferry::protocol

@@ -59,7 +59,7 @@ TEST_P(Conformance, WaitsForCreditBeforeStaging) {
   Send(kMiB, 2).Wait();
   const double staged = path() == Path::kInline ? 0 : 2;
   EXPECT_TRUE(Reaches(sender(), "arena_live_slots", staged));
-  EXPECT_TRUE(Raises<Timeout>([&] { Send(1, 9, {.request_id = "r", .timeout = 20ms}); },
+  EXPECT_TRUE(Raises<Timeout>([&] { Send(kMiB / 4, 9, {.request_id = "r", .timeout = 20ms}); },
                               {"'receiver'", "'r'", "inbox.max", "2 MiB"}));
   EXPECT_GT(sender().stats().at("backpressure_seconds_total"), 0);
 

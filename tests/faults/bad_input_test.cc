@@ -201,7 +201,9 @@ TEST_F(BadInput, DescriptorsPastALimitAllocateNothing) {
   });
 
   // Within the limits of a message, but not within this sender's credit.
-  fake.Send(FakePeer::GoodDescriptor(kSize, 1000));
+  pb::MessageDescriptor first = FakePeer::GoodDescriptor(kSize, 1000);
+  first.set_cost(8 * kMiB);  // Too much for a reserve.
+  fake.Send(first);
   pb::MessageDescriptor greedy = FakePeer::GoodDescriptor(kSize, 0);
   Claim(greedy, 2 * kGiB);
   fake.Send(greedy);

@@ -103,7 +103,7 @@ TEST_F(Room, AReceiverWithNoRoomRefusesAnInlineMessageInItsPlace) {
   // One could never fit, and one does not fit beside what is held.
   for (const std::uint64_t size : {9 * kMiB, 6 * kMiB}) {
     sender.Send(receiver.address(), {.size = size, .request = "large"});
-    sender.Send(receiver.address(), {.size = 100, .first = 1});
+    sender.Send(receiver.address(), {.size = 100, .first = 1, .request = "large"});
     EXPECT_TRUE(Raises<Exhausted>([&] { sender.Flush(); }, {"'receiver'", "'large'", "arena.max"}));
     EXPECT_TRUE(Raises<Exhausted>([&] { receiver.Receive(); }, {"'sender'", "'large'"}));
     receiver.Receive({.size = 100, .first = 1});

@@ -73,33 +73,31 @@ Session* SendCall::Reach(Receiver& receiver) {
   return nullptr;
 }
 
-// Credit is taken in the order of the calls, or later sends could keep an earlier one out for good.
-// Only what fits in a reserve passes.
+// Credit and room are taken in the order of the calls, or later sends could keep an earlier one out
+// for good. Only what fits in a reserve passes.
 SendCall::Readiness SendCall::Check(base::Time& room_wanted_since) {
   const SendOrder& order = context_.order;
-  Readiness readiness = Readiness::kAdmitted;
-  const auto note = [&](bool applies, Readiness reason) {
-    if (applies && (readiness == Readiness::kAdmitted || reason < readiness)) readiness = reason;
-  };
+  bool waits = false;
+  bool is_behind = false;
   for (Receiver& receiver : receivers_) {
     Session* session = Reach(receiver);
     receiver.peer = session != nullptr ? session->id() : 0;
     if (receiver.failure) continue;
+    waits = waits || session == nullptr;
+    if (session == nullptr) continue;
     const HeldSends::Ahead ahead =
         order.AheadOf(position_, receiver.destination, header_->request_id);
     room_wanted_since = std::min(room_wanted_since, ahead.lacks_room_since);
-    note(ahead.of_request, Readiness::kBehindItsRequest);
-    note(session == nullptr, Readiness::kWaits);
-    if (session == nullptr) continue;
     const protocol::Credit& credit = session->outbox().credit();
-    note(ahead.lacks_credit && !credit.FitsReserve(cost_), Readiness::kBehindOthers);
-    note(order.IsBehindGap(position_, receiver.destination), Readiness::kBehindOthers);
+    is_behind = is_behind || ahead.of_request ||
+                ((ahead.lacks_credit || ahead.needs_slot) && !credit.FitsReserve(cost_)) ||
+                order.IsBehindGap(position_, receiver.destination);
     if (credit.Admits(cost_)) continue;
     session->RequestAck();
-    lacked_credit_ = true;
-    note(true, Readiness::kWaits);
+    lacked_credit_ = waits = true;
   }
-  return readiness;
+  if (waits) return Readiness::kWaits;
+  return is_behind ? Readiness::kBehind : Readiness::kAdmitted;
 }
 
 // Credit comes before staging, so that a stalled peer holds no more memory than its inbox allows.
@@ -114,9 +112,9 @@ SendCall::Readiness SendCall::TryAdmit() {
     return readiness;
   ChooseStaging();
   const bool needs_room = needs_slot_ && !is_in_place_;
-  if (needs_room && room_wanted_since != base::kNever &&
-      context_.state.config.on_full == OnFull::kWait && !TryPassOnHeap(room_wanted_since)) {
-    return Readiness::kBehindOthers;
+  if (needs_room && room_wanted_since != base::kNever && context_.stager.gives_room_in_order() &&
+      !TryPassOnHeap(room_wanted_since)) {
+    return Readiness::kBehind;
   }
   CountWaitForCredit();
   for (Receiver& receiver : receivers_) {
@@ -233,7 +231,7 @@ void SendCall::Reserve() {
         *header_,
         {.tiers = tiers_, .deadline = deadline_, .on_wait = [this] { RequireWorthStaging(); }});
   }
-  if (queue_ == nullptr || context_.state.config.on_full != OnFull::kWait) return;
+  if (queue_ == nullptr || !context_.stager.gives_room_in_order()) return;
   EventLoop::Lock lock(context_.loop);
   for (const Receiver& receiver : receivers_)
     context_.order.OnRoom(position_, receiver.destination);

@@ -14,12 +14,10 @@ namespace tensorferry::internal {
 // stages the tensors, and offers them to each receiver.
 class SendCall {
  public:
-  // Of several reasons, the first counts.
   enum class Readiness : std::uint8_t {
     kAdmitted,
-    kWaits,  // For a receiver, or for credit.
-    kBehindItsRequest,
-    kBehindOthers,
+    kWaits,   // For a receiver, or for credit.
+    kBehind,  // Only for earlier sends.
   };
 
   SendCall(SendContext& context, std::span<const Target> to, TensorList tensors,

@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::size_t kMaxQueuedSends = 65536;
 
-// A thread looks past at most this many sends that wait for earlier ones of their own requests.
+// A thread looks past at most this many sends that cannot go.
 constexpr int kMaxSkipped = 16;
 
 template <typename Step>
@@ -87,6 +87,7 @@ std::shared_ptr<SendCall> SendQueue::Remove(SendContext& context, std::uint64_t 
 }
 
 SendQueue::Choice SendQueue::Choose(SendContext& context, const Range& range) {
+  Choice none;
   int skipped = 0;
   for (const std::uint64_t position : range.firsts) {
     SendCall& call = *calls_.at(position);
@@ -98,10 +99,11 @@ SendQueue::Choice SendQueue::Choose(SendContext& context, const Range& range) {
     });
     if (failure || readiness == SendCall::Readiness::kAdmitted)
       return {Remove(context, position), std::move(failure)};
-    if (readiness == SendCall::Readiness::kWaits) return {.waits_until = call.deadline()};
-    if (readiness == SendCall::Readiness::kBehindOthers || ++skipped == kMaxSkipped) break;
+    if (readiness == SendCall::Readiness::kWaits)
+      none.waits_until = std::min(none.waits_until.value_or(base::kNever), call.deadline());
+    if (++skipped == kMaxSkipped) break;
   }
-  return {};
+  return none;
 }
 
 bool SendQueue::IsStagingBefore(std::uint64_t position) const {
@@ -132,6 +134,7 @@ SendQueue::Choice SendQueue::Await(SendContext& context, EventLoop::Lock& lock,
 // Returns no call once the thread has no more to do. The queue may then be gone.
 SendQueue::Choice SendQueue::Take(SendContext& context, Range& range) {
   EventLoop::Lock lock(context.loop);
+  range.staging.reset();
   Choice choice = Await(context, lock, range);
   if (choice.call) {
     range.staging = choice.call->position();
@@ -154,7 +157,6 @@ void SendQueue::Serve(SendContext& context, Range& range) {
     EventLoop::Lock lock(context.loop);
     if (!failure) failure = Attempt([&]() TF_LOCKED { call.SendDescriptors(); });
     call.Finish(failure);
-    range.staging.reset();
     lock.Changed();
   }
 }

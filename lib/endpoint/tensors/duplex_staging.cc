@@ -33,6 +33,7 @@ SlotPtr WithLease(SlotPtr slot, std::shared_ptr<void> lease) {
 DuplexStaging::DuplexStaging(const Config& config, memory::Staging& staging,
                              std::function<void()> on_overflow)
     : waits_when_full_(config.on_full == OnFull::kWait),
+      gives_room_in_order_(waits_when_full_ || !staging.HasSpillArena()),
       staging_(staging),
       on_overflow_(std::move(on_overflow)) {}
 

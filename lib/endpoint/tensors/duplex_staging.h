@@ -29,6 +29,9 @@ class DuplexStaging {
     return staging_.Reserve({bytes, {.arena = false, .spill = false}, base::Clock::now()});
   }
 
+  // Whether the arena may be the only place for a large message, so that others must not take it.
+  bool gives_room_in_order() const { return gives_room_in_order_; }
+
   // Counts the bytes of the arena that wait for a peer to fetch them.
   void AddUnfetched(std::int64_t bytes) { counts_->in_arena[kOutgoing] += bytes; }
 
@@ -52,6 +55,7 @@ class DuplexStaging {
   std::shared_ptr<void> Lease(std::atomic<std::uint64_t>& count, std::uint64_t amount) const;
 
   const bool waits_when_full_;
+  const bool gives_room_in_order_;
   memory::Staging& staging_;
   const std::function<void()> on_overflow_;
   std::atomic<bool> keeps_room_{false};

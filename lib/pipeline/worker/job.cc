@@ -19,16 +19,7 @@ void ReportFailure(Service& service, const pb::Party& gateway, const std::string
   envelope.mutable_failure()->set_code(static_cast<std::uint32_t>(failure.code()));
   envelope.mutable_failure()->set_text(fmt::format(
       "stage {} ({}): {}", base::Quote(stage), base::Printable(service.endpoint().name()), why));
-  // The gateway answers with a cancel, or refuses the report if it has cancelled already.
-  service.SendEnvelope(ToPeer(gateway), envelope,
-                       [&service, request](const std::optional<Error>& error) {
-                         try {
-                           if (error && error->code() == ErrorCode::kCancelled)
-                             service.endpoint().Cancel(request);
-                         } catch (const Closed&) {
-                           // Nothing of the request is left.
-                         }
-                       });
+  service.SendFailure(ToPeer(gateway), envelope);
 }
 
 std::shared_ptr<Job> Job::Start(std::shared_ptr<Service> service, std::string stage,

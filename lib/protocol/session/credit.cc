@@ -14,7 +14,7 @@ bool Fits(std::uint64_t used, std::uint64_t cost, std::uint64_t limit) {
 }  // namespace
 
 Credit::SizeClass Credit::ClassOf(std::uint64_t cost) const {
-  if (cost > reserve_) return kLarge;
+  if (cost > std::min(reserve_, kMediumMessageBytes)) return kLarge;
   return cost > kSmallMessageBytes ? kMedium : kSmall;
 }
 
@@ -36,7 +36,8 @@ Credit::Amount Credit::waiting() const {
 }
 
 bool Credit::HasReserveFor(const Amount& waiting, std::uint64_t cost) const {
-  return Fits(waiting.by_class[ClassOf(cost)], cost, reserve_);
+  const SizeClass size = ClassOf(cost);
+  return size != kLarge && Fits(waiting.by_class[size], cost, reserve_);
 }
 
 bool Credit::FitsReserve(std::uint64_t cost) const {

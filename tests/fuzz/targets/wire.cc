@@ -182,7 +182,7 @@ class Victim : private protocol::Host, private channel::Environment {
     if (bytes != nullptr) RequireInside(*bytes);
   }
 
-  bool WaitsWhenFull() const override { return true; }
+  bool GivesRoomInOrder() const override { return true; }
   base::Time now() const override { return node_.context.now; }
   void FindRoom(RoomRequest request) override {
     TF_CHECK(request.size != 0 && request.size <= protocol::kMaxPayloadBytes);

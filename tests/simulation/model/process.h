@@ -84,7 +84,7 @@ class Process : private protocol::Host, private channel::Environment {
   void OnMalformed(PeerId from, std::string_view why) override;
 
   void FindRoom(RoomRequest request) override;
-  bool WaitsWhenFull() const override { return id() % 2 == 0; }
+  bool GivesRoomInOrder() const override { return id() % 2 == 0; }
   Time now() const override { return world_.now(); }
   void RunInBackground(const std::string& queue, std::function<void()> work,
                        std::function<void()> then) override;
