@@ -33,9 +33,9 @@ constexpr int kTlsBufferBytes = 256 * kKiB;
 constexpr std::uint64_t kBytesPerTlsKey = 64 * kGiB;
 constexpr std::string_view kTlsIdentity = "tensorferry";
 
-// Each keeps a core for about 0.1 to 0.2 ms.
-constexpr std::size_t kPlainBytesBetweenYields = 512 * kKiB;
-constexpr std::size_t kTlsBytesBetweenYields = 128 * kKiB;
+// Each keeps a core for about 0.1 ms.
+constexpr std::size_t kPlainBytesBetweenYields = 256 * kKiB;
+constexpr std::size_t kTlsBytesBetweenYields = 64 * kKiB;
 
 int Milliseconds(Duration duration) {
   return static_cast<int>(std::min<std::int64_t>(

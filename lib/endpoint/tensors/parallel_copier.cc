@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::size_t kPieceBytes = 128 << 10;
 constexpr int kPiecesBetweenChecks = 16;
-constexpr int kPiecesBetweenYields = 8;
+constexpr int kPiecesBetweenYields = 3;
 // A copy this large would push its own start out of the caches before the receiver reads it.
 constexpr std::size_t kPastCachesBytes = 24 << 20;
 

@@ -1,6 +1,7 @@
 #include "diagnostics/bench/two_hosts.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <future>
 #include <map>
@@ -195,12 +196,17 @@ Comparisons CompareOverLink(const std::string& address, std::uint64_t bytes, std
     return Comparison{.ways = {{name, token}}}.Measure(rounds * kTokensInRound).ways[0];
   };
   Comparison beside{"round trips", kTokenBytes, {measure_tokens("idle")}};
+  std::atomic<int> sent = 0;
   std::packaged_task<void(std::stop_token)> keep_sending([&](const std::stop_token& stop) {
-    caller.SendLargeWhile([&] { return !stop.stop_requested(); });
+    caller.SendLargeWhile([&] {
+      ++sent;
+      return !stop.stop_requested();
+    });
   });
-  caller.SendLargeWhile([left = kWarmUpTensors]() mutable { return left-- > 0; });
   std::future<void> outcome = keep_sending.get_future();
   std::jthread load(std::move(keep_sending));
+  while (sent < kWarmUpTensors && outcome.wait_for(kStopCheckInterval) != std::future_status::ready)
+    caller.RoundTrip();
   beside.ways.push_back(measure_tokens("beside such tensors"));
   load.request_stop();
   outcome.get();
