@@ -28,7 +28,7 @@ void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, std::share
                         offer.size,      std::string(offer.request_id),
                         std::move(hold), now};
   room_queues_.try_emplace(offer.id.peer, environment_.GivesRoomInOrder())
-      .first->second.Add(offer, now);
+      .first->second.Add(offer.id, std::string(offer.request_id), offer.size, now);
 }
 
 bool Fetcher::LacksRoom(const OfferId& id) const {

@@ -1,23 +1,22 @@
 #include "channel/room_queue.h"
 
-#include <utility>
-
 namespace tensorferry::channel {
 
-void RoomQueue::Add(const ReceivedOffer& offer, base::Time now) {
+void RoomQueue::Add(const OfferId& id, const std::string& request_id, std::uint64_t size,
+                    base::Time now) {
   if (waiting_.empty()) pass_at_ = now + protocol::kWaitBeforePassing;
-  const auto request = by_request_.try_emplace(std::string(offer.request_id)).first;
-  const std::size_t range = protocol::SizeRangeOf(offer.size);
-  waiting_[offer.id] = {request, range, in_order_ && offer.has_passed};
-  request->second.insert(offer.id);
-  if (request->second.size() == 1) ranges_.at(range).firsts.insert(offer.id);
+  const auto request = by_request_.try_emplace(request_id).first;
+  const std::size_t range = protocol::SizeRangeOf(size);
+  waiting_[id] = {request, range};
+  request->second.insert(id);
+  if (request->second.size() == 1) ranges_.at(range).firsts.insert(id);
 }
 
 void RoomQueue::Remove(const OfferId& id, base::Time now) {
   const auto found = waiting_.find(id);
   if (found == waiting_.end()) return;
   if (found == waiting_.begin()) pass_at_ = now + protocol::kWaitBeforePassing;
-  const auto [request, index, has_passed] = found->second;
+  const auto [request, index] = found->second;
   waiting_.erase(found);
   Range& range = ranges_.at(index);
   range.firsts.erase(id);
@@ -38,10 +37,9 @@ std::optional<RoomQueue::Turn> RoomQueue::Next(base::Time now) {
     if (range.has_turn || range.firsts.empty()) continue;
     const OfferId& id = *range.firsts.begin();
     const bool passes = in_order_ && id != waiting_.begin()->first;
-    const bool has_passed = std::exchange(waiting_.at(id).has_passed, false);
-    if (passes && !has_passed && now < pass_at_) continue;
+    if (passes && now < pass_at_) continue;
     range.has_turn = id;
-    return Turn{id, passes || has_passed};
+    return Turn{id, passes};
   }
   return std::nullopt;
 }

@@ -18,7 +18,7 @@ class RoomQueue {
  public:
   struct Turn {
     OfferId id;
-    bool on_heap = false;  // It passes one that needs the arena.
+    bool on_heap = false;  // It passes one that waits for the arena.
   };
 
   // `in_order`: the arena is given out in the order of arrival.
@@ -26,7 +26,7 @@ class RoomQueue {
 
   bool empty() const { return waiting_.empty(); }
 
-  void Add(const ReceivedOffer& offer, base::Time now);
+  void Add(const OfferId& id, const std::string& request_id, std::uint64_t size, base::Time now);
   // It has a target, has failed or is no longer wanted.
   void Remove(const OfferId& id, base::Time now);
   // Its turn on the heap has brought nothing.
@@ -44,7 +44,6 @@ class RoomQueue {
   struct Waiting {
     Requests::iterator request;
     std::size_t range = 0;
-    bool has_passed = false;  // At its sender. It then tries the heap once.
   };
   struct Range {
     std::set<OfferId> firsts;  // Each is the oldest of its request.

@@ -114,6 +114,7 @@ const channel::Route& Engine::StartChannels() {
     return channel::MakeChannels(
         {host, config_, loop_.poller(), *presence_, staging_, rings_, contact_with});
   };
+  profile_.gives_room_in_order = duplex_staging_.gives_room_in_order();
   channels_.Start(node_.sessions, make, config_.channels);
   return channels_.own_route();
 }

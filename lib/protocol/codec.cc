@@ -107,6 +107,7 @@ void Encode(const Profile& profile, pb::Hello& out) {
   out.set_paths(profile.paths.bits());
   out.set_checksum(profile.checksum);
   out.set_ring(profile.ring);
+  out.set_gives_room_in_order(profile.gives_room_in_order);
   out.set_peer_timeout_ns(profile.peer_timeout.count());
   for (const auto& [name, advertisement] : profile.channels) {
     AddName(name, *out.mutable_channels());
@@ -130,6 +131,7 @@ Profile Decode(const pb::Hello& hello) {
           .checksum = hello.checksum(),
           .peer_timeout = DecodeDuration(hello.peer_timeout_ns()),
           .ring = hello.ring(),
+          .gives_room_in_order = hello.gives_room_in_order(),
           .channels = DecodeChannels(hello)};
 }
 
@@ -147,7 +149,6 @@ void Encode(const OutboundMessage& message, pb::MessageDescriptor& out) {
   out.set_call(message.call);
   out.set_counted(message.counted);
   out.set_commits(message.commits);
-  out.set_has_passed(message.has_passed);
   out.mutable_channel()->assign(message.offer->channel());
   message.offer->Describe(*out.mutable_offer());
 }

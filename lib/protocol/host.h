@@ -60,7 +60,6 @@ struct ReceivedOffer {
   std::string_view descriptor;
   std::uint64_t size = 0;
   std::string_view request_id;
-  bool has_passed = false;  // As in OutboundMessage.
 };
 
 struct OpenedOffer {

@@ -55,7 +55,6 @@ struct OutboundMessage {
   OnOutcome on_outcome;       // Called exactly once.
   bool counted = false;       // It uses up one of a ticket's limited number of readers.
   std::uint64_t commits = 0;  // The seq under which `offer` went ahead of it, if it did.
-  bool has_passed = false;  // An earlier send, which will need room at the receiver, is yet to go.
 };
 
 // A send that was accepted, and failed before it had a descriptor. Its receiver is owed a gap.
@@ -137,6 +136,7 @@ struct Profile {
   bool checksum = false;
   Duration peer_timeout{0};
   bool ring = false;
+  bool gives_room_in_order = false;                          // It cannot spill to a file.
   std::map<std::string, std::string, std::less<>> channels;  // The advertisement of each, by name.
 };
 

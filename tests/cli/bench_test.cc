@@ -65,6 +65,7 @@ TEST_F(Bench, CallsAServerOnAnotherNode) {
   server->Signal(SIGTERM);
   EXPECT_TRUE(server->Exits(0));
   EXPECT_NE(Output(64, {"bench", "--serve"}).find("--listen"), std::string::npos);
+  EXPECT_NE(Output(64, {"bench", "--call", "127.0.0.1:1"}).find("tcp://"), std::string::npos);
 }
 
 TEST_F(Bench, ReplaysATraceAndCountsItsSpills) {

@@ -59,5 +59,26 @@ TEST_F(Overtaking, AtAFullReceiver) {
   ExpectToPass(false);
 }
 
+// The later ones are more than its heap holds, so they could pass only by taking the arena.
+TEST_F(Overtaking, AReceiverWithLittleRoomCanReadInTheOrderSent) {
+  Use(Path::kInline);
+  Restrict(receiving);
+  receiving.heap_max = 2 * kMiB;
+  receiving.inbox_max = 64 * kMiB;
+  Worker sender("sender", sending);
+  Worker receiver("receiver", receiving);
+  static constexpr std::array kSizes = {24 * kMiB, 24 * kMiB, 30 * kMiB, 32 * kMiB,
+                                        3 * kMiB,  20 * kKiB, kMiB};
+  sender.Run([to = receiver.address()](Self& self) {
+    for (std::size_t i = 0; i < kSizes.size(); ++i) {
+      self->Send(to.str(), {PatternTensor(kSizes.at(i), i)},
+                 {.request_id = std::to_string(i), .blocking = false});
+    }
+  });
+  for (std::size_t i = 0; i < kSizes.size(); ++i)
+    receiver.Receive({.size = kSizes.at(i), .first = i, .request = std::to_string(i)});
+  sender.Flush();
+}
+
 }  // namespace
 }  // namespace tensorferry::testing

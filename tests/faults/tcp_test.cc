@@ -188,10 +188,9 @@ void SendWithAPause(Self& self, const Text& to, const Batch& batch) {
   static Self* paused;
   static std::span<std::byte> locked;
   const TensorRef tensor = PatternTensor(batch.size, batch.first);
-  const auto middle = reinterpret_cast<std::uintptr_t>(tensor.data) + batch.size / 2;
+  auto* const middle = static_cast<std::byte*>(const_cast<void*>(tensor.data)) + batch.size / 2;
   paused = &self;
-  locked = {reinterpret_cast<std::byte*>(middle - middle % (64 * kKiB)),
-            64 * kKiB};  // NOLINT(performance-no-int-to-ptr)
+  locked = {middle - reinterpret_cast<std::uintptr_t>(middle) % (64 * kKiB), 64 * kKiB};
   std::signal(SIGSEGV, [](int) {
     ++paused->progress;
     while (!paused->finishing) ::poll(nullptr, 0, 1);

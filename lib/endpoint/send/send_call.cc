@@ -111,6 +111,7 @@ SendCall::Readiness SendCall::TryAdmit() {
   if (const Readiness readiness = Check(room_wanted_since); readiness != Readiness::kAdmitted)
     return readiness;
   ChooseStaging();
+  if (needs_slot_ && WouldTakeRoomOutOfTurn()) return Readiness::kBehind;
   const bool needs_room = needs_slot_ && !is_in_place_;
   if (needs_room && room_wanted_since != base::kNever && context_.stager.gives_room_in_order() &&
       !TryPassOnHeap(room_wanted_since)) {
@@ -126,6 +127,20 @@ SendCall::Readiness SendCall::TryAdmit() {
     receiver.has_credit = true;
   }
   return Readiness::kAdmitted;
+}
+
+// A receiver can keep its arena for an earlier message only if it has heard of that one first.
+bool SendCall::WouldTakeRoomOutOfTurn() const {
+  for (const Receiver& receiver : receivers_) {
+    if (receiver.failure ||
+        !context_.order.AheadOf(position_, receiver.destination, header_->request_id).needs_slot ||
+        !context_.sessions.Find(receiver.peer)->profile().gives_room_in_order) {
+      continue;
+    }
+    const auto best = context_.channels.RouteTo(receiver.peer)->Best();
+    if (best && !best->channel->traits().lends) return true;
+  }
+  return false;
 }
 
 bool SendCall::TryPassOnHeap(base::Time room_wanted_since) {
@@ -238,16 +253,12 @@ void SendCall::Reserve() {
   lock.Changed();
 }
 
-bool SendCall::Passes(const Receiver& receiver) const {
-  return context_.order.AheadOf(position_, receiver.destination, header_->request_id).needs_slot;
-}
-
 void SendCall::OfferProvisionally() {
   const EventLoop::Lock lock(context_.loop);
   RequireWanted();
   for (Receiver& receiver : receivers_) {
     Session* session = receiver.has_credit ? context_.finder.Usable(receiver.peer) : nullptr;
-    if (session != nullptr && session->epoch() == receiver.epoch && !Passes(receiver))
+    if (session != nullptr && session->epoch() == receiver.epoch)
       receiver.provisional = context_.offerer.OfferProvisionally(*session, *header_, payload_);
   }
 }
@@ -301,7 +312,6 @@ void SendCall::SendDescriptors() {
                                  [&deliveries, &outcome](const std::optional<Error>& failure)
                                      TF_LOCKED { deliveries.Decide(outcome, failure); });
     message.ttl = ttl_;
-    message.has_passed = needs_slot_ && Passes(receiver);
     receiver.has_credit = false;
     receiver.has_outcome = true;
     Session& session = *context_.sessions.Find(receiver.peer);

@@ -61,8 +61,8 @@ class SendCall {
 
   protocol::Session* Reach(Receiver& receiver) TF_LOCKED;
   Readiness Check(base::Time& room_wanted_since) TF_LOCKED;
-  bool Passes(const Receiver& receiver) const TF_LOCKED;
   void ChooseStaging() TF_LOCKED;
+  bool WouldTakeRoomOutOfTurn() const TF_LOCKED;
   bool TryPassOnHeap(base::Time room_wanted_since) TF_LOCKED;
   void CountWaitForCredit() TF_LOCKED;
   void RequireWorthStaging();

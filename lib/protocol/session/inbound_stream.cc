@@ -117,9 +117,11 @@ void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& 
     transfer = transfers_.end();
   if (transfer != transfers_.end() && HoldsUpItsRequest(transfer, descriptor.request_id()))
     Abort(std::exchange(transfer, transfers_.end()), std::nullopt);
-  const ReceivedOffer offer{
-      {peer_->instance, epoch_, seq}, descriptor.channel(),   descriptor.offer(), descriptor.size(),
-      descriptor.request_id(),        descriptor.has_passed()};
+  const ReceivedOffer offer{{peer_->instance, epoch_, seq},
+                            descriptor.channel(),
+                            descriptor.offer(),
+                            descriptor.size(),
+                            descriptor.request_id()};
   OpenedOffer opened;
   try {
     // The offer comes first, so that what it holds is released whatever else is wrong.

@@ -28,6 +28,7 @@ constexpr int kWarmUpTensors = 6;  // These grow both arenas.
 // Tokens come one at a time, and find the threads asleep.
 constexpr Duration kTimeBetweenTokens = std::chrono::milliseconds(1);
 constexpr Duration kStopCheckInterval = std::chrono::milliseconds(100);
+constexpr Duration kTimeToConnect = std::chrono::seconds(5);
 // A slow link is no failure, and a dead peer is noticed without this.
 constexpr Duration kLongestCall = std::chrono::hours(1);
 
@@ -52,6 +53,15 @@ class Caller {
       : endpoint_({}, config),
         address_(std::move(address)),
         large_(RandomTensors(1, {static_cast<std::int64_t>(bytes / 2)}, 1).at(0)) {}
+
+  void Connect() try {
+    endpoint_.Send(address_, {}, {.key = kDrop, .timeout = kTimeToConnect}).Wait(kTimeToConnect);
+  } catch (const Timeout& error) {
+    throw Timeout(
+        fmt::format("no `bench --serve` answers at {}. Give the port of its --listen, and keys "
+                    "that it allows: {}",
+                    base::Quote(address_), error.what()));
+  }
 
   Duration RoundTrip() {
     return Time([&] {
@@ -170,7 +180,10 @@ void ServeLink(const Config& config) {
 
 Comparisons CompareOverLink(const std::string& address, std::uint64_t bytes, std::uint64_t rounds,
                             const Config& config) {
+  if (address.find("://") == std::string::npos)
+    throw cli::UsageError("--call takes tcp://HOST:PORT, not " + base::Quote(address));
   Caller caller(address, bytes, config);
+  caller.Connect();
   Comparisons results;
   results.jobs.push_back(Comparison{
       "one tensor",

@@ -128,7 +128,6 @@ void Worker::SendStaged(const std::map<PeerId, std::uint64_t>& epochs,
     }
     protocol::OutboundMessage message = process_.Prepare(peer, staged, epochs.size() == 1);
     message.ttl = ttl;
-    message.has_passed = world_.Percent(10);
     SendDescriptor(*session, std::move(message));
   }
 }
