@@ -55,7 +55,7 @@ tensorferry_mutant(close_hides_unread_messages simulation *Promises protocol/inb
                    "if (!entry.message.gap) visit(entry.message);"
                    "static_cast<void>(entry), static_cast<void>(visit);")
 tensorferry_mutant(non_blocking_send_leaves_no_gap soak 20s endpoint/send/send_call.cc
-                   "if (!gone_for_good &&" "if (blocking_ && !gone_for_good &&")
+                   "if (!gone_for_good &&" "if (queue_ == nullptr && !gone_for_good &&")
 tensorferry_mutant(fan_out_leaves_no_gap soak 20s endpoint/send/send_call.cc
                    "if (!gone_for_good &&" "if (!receiver.failure && !gone_for_good &&")
 
