@@ -15,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import decode_step
 import numpy as np
 import torch
 from libraries import LIBRARIES
@@ -190,6 +191,8 @@ def main():
     report = {"native": json.loads(subprocess.check_output(command)), "iperf3_gb_s": iperf3()}
     show("FROM C++", {w["name"]: w["contenders"] for w in report["native"]["workloads"]})
     print(f"\niperf3 over loopback: {report['iperf3_gb_s']:.2f} GB/s", flush=True)
+    report["decode_step"] = decode_step.compare(options.rounds)
+    decode_step.show(report["decode_step"])
     report["python"] = compare_libraries(options.rounds)
     show("FROM PYTHON", report["python"]["workloads"])
     for name, why in report["python"]["skipped"].items():

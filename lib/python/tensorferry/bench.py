@@ -1,14 +1,17 @@
-"""Times what Python adds to a message, and Pipe beside the standard one."""
+"""Times what Python adds to a message, what other waiters add, and Pipe beside the standard one."""
 
 import argparse
+import asyncio
+import contextlib
 import importlib
 import importlib.util
 import json
 import multiprocessing
 import os
 import statistics
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,9 @@ from tensorferry import _core
 _TURNS_A_ROUND = 20
 _MESSAGES_A_TURN = 20
 _MANY_TENSORS = 257
+_WAITERS = 1000
+_WAITER_TURNS_A_ROUND = 3
+_WAITER_MESSAGES_A_TURN = 5
 
 
 def _numpy_views(message: tensorferry.Message, names: list[str]) -> object:
@@ -75,6 +81,75 @@ def measure_overhead(rounds: int) -> dict[str, dict[str, float]]:
             "added_tensor_us": (many_added - one_added) / (_MANY_TENSORS - 1),
         }
     return figures
+
+
+async def _take_turns(
+    message: Callable[[tensorferry.Endpoint, tensorferry.Endpoint], Awaitable[None]],
+    pairs: list[tuple[tensorferry.Endpoint, tensorferry.Endpoint]],
+    rounds: int,
+) -> dict[str, float]:
+    """Times `message` on a pair of endpoints without waiters, then on one with them.
+
+    The pairs share a core, the GIL and the loop, so waiters could slow the pair that has none, and
+    make the ratio too low. A pause lets those that a turn woke go back to sleep. Those that wake on
+    a timer can still fall in either's turn, which the median leaves out only while that is rare.
+    """
+    times: list[list[float]] = [[], []]
+    for _ in range((rounds + 1) * _WAITER_TURNS_A_ROUND):
+        for pair, samples in zip(pairs, times, strict=True):
+            await asyncio.sleep(0.02)
+            await message(*pair)  # The first after a pause is slow.
+            start = time.perf_counter()
+            for _ in range(_WAITER_MESSAGES_A_TURN):
+                await message(*pair)
+            samples.append((time.perf_counter() - start) * 1e6 / _WAITER_MESSAGES_A_TURN)
+    none, many = (statistics.median(samples[_WAITER_TURNS_A_ROUND:]) for samples in times)
+    return {"none_us": none, "waiting_us": many, "ratio": many / none}
+
+
+async def _among_waiters(in_threads: bool, rounds: int) -> dict[str, float]:
+    tensors = {"t0": np.ones((4, 8))}
+
+    async def blocking(sender: tensorferry.Endpoint, receiver: tensorferry.Endpoint) -> None:
+        sender.send(receiver.name, tensors, request_id="r")
+        receiver.recv(request_id="r").release()
+
+    async def on_the_loop(sender: tensorferry.Endpoint, receiver: tensorferry.Endpoint) -> None:
+        # It waits first. One that found its message at once would never let the other tasks run.
+        receive = asyncio.create_task(receiver.recv_async(request_id="r"))
+        await asyncio.sleep(0)
+        sender.send(receiver.name, tensors, request_id="r")
+        (await receive).release()
+
+    def wait(request_id: str) -> None:
+        with contextlib.suppress(tensorferry.Closed):
+            crowded.recv(request_id=request_id)
+
+    async def wait_async(request_id: str) -> None:
+        with contextlib.suppress(tensorferry.Closed):
+            await crowded.recv_async(request_id=request_id)
+
+    others = [f"other{i}" for i in range(_WAITERS)]
+    threads = [threading.Thread(target=wait, args=(other,)) for other in others if in_threads]
+    with contextlib.ExitStack() as stack:
+        a, b, c, crowded = (stack.enter_context(tensorferry.Endpoint()) for _ in range(4))
+        tasks = [asyncio.create_task(wait_async(other)) for other in others if not in_threads]
+        for thread in threads:
+            thread.start()
+        message = blocking if in_threads else on_the_loop
+        figures = await _take_turns(message, [(a, b), (c, crowded)], rounds)
+    for thread in threads:
+        thread.join()
+    await asyncio.gather(*tasks)
+    return figures
+
+
+def measure_waiters(rounds: int) -> dict[str, dict[str, float]]:
+    """The cost of a message while many threads, or tasks, wait for other requests."""
+    return {
+        "threads": asyncio.run(_among_waiters(True, rounds)),
+        "tasks": asyncio.run(_among_waiters(False, rounds)),
+    }
 
 
 def _serve(connection: Any, size: int) -> None:
@@ -137,16 +212,22 @@ def main() -> None:
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     overhead = measure_overhead(options.rounds)
+    waiters = measure_waiters(options.rounds)
     os.sched_setaffinity(0, cores)
     pipes = measure_pipes(options.megabytes * 10**6, options.rounds)
     if options.json:
-        print(json.dumps({"overhead": overhead, "pipes": pipes}, indent=2))
+        print(json.dumps({"overhead": overhead, "waiters": waiters, "pipes": pipes}, indent=2))
         return
     print(f"{'':8}{'A MESSAGE IN C++':>18}{'PYTHON ADDS':>14}{'EACH MORE TENSOR':>19}")
     for name, row in overhead.items():
         print(
             f"{name:8}{row['cpp_message_us']:15.1f} us{row['added_message_us']:11.1f} us"
             f"{row['added_tensor_us']:16.2f} us"
+        )
+    print(f"\n{'A MESSAGE':12}{'NO WAITERS':>14}{f'{_WAITERS:,} WAITERS':>16}{'RATIO':>11}")
+    for name, row in waiters.items():
+        print(
+            f"{name:12}{row['none_us']:11.1f} us{row['waiting_us']:13.1f} us{row['ratio']:9.2f} x"
         )
     title = f"A RESULT OF {options.megabytes} MB"
     print(f"\n{title:22}{'FIRST':>10}{'SPEED':>9}{'LATER':>11}{'SPEED':>9}")

@@ -194,3 +194,4 @@ def test_the_command_and_the_benchmark_run():
     report = json.loads(run(sys.executable, "-m", "tensorferry.bench", *options).stdout)
     assert set(report["overhead"]) == {"numpy", "torch"}
     assert report["pipes"]["multiprocessing.Pipe"]["speed"] == 1
+    assert set(report["waiters"]) == {"threads", "tasks"}
