@@ -40,11 +40,19 @@ tensorferry_mutant(release_frees_earlier_loans simulation *Promises channel/shm/
 tensorferry_mutant(release_never_recalls simulation *Promises protocol/session/session.cc
                    "context_.channels.OnRevoke(id());" "")
 tensorferry_mutant(resume_skips_an_entry simulation *Promises protocol/session/outbox.cc
-                   "std::clamp(status.received()," "std::clamp(status.received() + 1,")
+                   "std::clamp(status.received," "std::clamp(status.received + 1,")
 tensorferry_mutant(resume_takes_entries_after_a_loss simulation *Promises
                    protocol/session/session.cc
                    "if (entry.seq() != inbound_.received() + 1) return;"
                    "if (entry.seq() <= inbound_.received()) return;")
+
+# Batches.
+tensorferry_mutant(batch_follows_a_loss simulation *Promises protocol/session/inbound_stream.cc
+                   "if (batch.first_seq > received_ + 1) return;
+  for (std::size_t i = received_ + 1 - batch.first_seq;"
+                   "for (std::size_t i = received_ + 1 - std::min(batch.first_seq, received_ + 1);")
+tensorferry_mutant(withdrawal_keeps_templates simulation *Promises protocol/session/outbox.cc
+                   "templates_.Clear();" "")
 
 # Gaps.
 tensorferry_mutant(failed_send_leaves_no_gap simulation *Promises protocol/request_table.cc

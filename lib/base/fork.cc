@@ -10,6 +10,9 @@
 #include "base/mutex.h"
 
 namespace tensorferry::base {
+
+std::atomic<std::uint32_t> fork_generation{0};
+
 namespace {
 
 struct Registry {
@@ -18,7 +21,6 @@ struct Registry {
   std::unordered_map<void*, std::size_t> mappings TF_GUARDED_BY(mutex);
 };
 
-std::atomic<std::uint32_t> generation{0};
 thread_local int guard_depth = 0;
 
 Registry& TheRegistry();
@@ -39,7 +41,7 @@ void ResetInChild() {
   for (const int fd : registry.descriptors) ::close(fd);
   registry.mappings.clear();
   registry.descriptors.clear();
-  ++generation;
+  ++fork_generation;
   UnlockRegistry();
 }
 
@@ -55,7 +57,7 @@ Registry& TheRegistry() {
 
 std::uint32_t ForkGeneration() {
   TheRegistry();  // Forks are counted from the first time that anyone asks.
-  return generation.load(std::memory_order_relaxed);
+  return fork_generation.load(std::memory_order_relaxed);
 }
 
 ForkGuard::ForkGuard() {

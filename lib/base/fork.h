@@ -13,11 +13,13 @@ namespace tensorferry::base {
 
 // Differs between a process and each of its ancestors.
 std::uint32_t ForkGeneration();
+// The same, once that has been called.
+extern std::atomic<std::uint32_t> fork_generation;
 
 // Remembers the process that made it.
 class ForkStamp {
  public:
-  bool inherited() const { return generation_ != ForkGeneration(); }
+  bool inherited() const { return generation_ != fork_generation.load(std::memory_order_relaxed); }
 
  private:
   std::uint32_t generation_ = ForkGeneration();

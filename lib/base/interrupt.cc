@@ -1,9 +1,8 @@
 #include "base/interrupt.h"
 
-#include <unistd.h>
-
 #include <utility>
 
+#include "base/thread.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::base {
@@ -30,7 +29,7 @@ Time Interrupt::Due(Time now) {
 }
 
 void Interrupt::SuspectSignal() {
-  if (innermost != nullptr && ::gettid() == ::getpid()) innermost->due_ = Time::min();
+  if (innermost != nullptr && IsFirstThread()) innermost->due_ = Time::min();
 }
 
 bool Interrupt::Raised() {

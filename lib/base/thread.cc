@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "base/fork.h"
 #include "base/mutex.h"
 #include "tensorferry/error.h"
 
@@ -84,6 +85,16 @@ void RequireThreads(const char* name, int count) {
 std::size_t UsableCores() {
   cpu_set_t cores;
   return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
+
+bool IsFirstThread() {
+  struct Known {
+    ForkStamp fork_stamp;
+    bool is_first = ::gettid() == ::getpid();
+  };
+  thread_local Known known;
+  if (known.fork_stamp.inherited()) known = {};
+  return known.is_first;
 }
 
 }  // namespace tensorferry::base

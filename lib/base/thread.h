@@ -17,4 +17,7 @@ void RequireThreads(const char* name, int count);
 // The cores that this thread may run on.
 std::size_t UsableCores();
 
+// Whether the process began with the calling thread.
+bool IsFirstThread();
+
 }  // namespace tensorferry::base

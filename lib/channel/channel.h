@@ -29,11 +29,20 @@ using OfferId = protocol::EntryId;
 
 // What is known of a payload before anything has been copied.
 struct PayloadType {
+  static PayloadType Of(const Region& payload) {
+    return {payload.size, payload.kind, payload.origin, payload.runs().size()};
+  }
+
   std::uint64_t size = 0;
   MemoryKind kind = MemoryKind::kHeap;
   Origin origin = Origin::kSlot;
   std::size_t regions = 1;
   std::uint64_t backlog = 0;  // Our messages that the receiver has yet to read.
+};
+
+struct ScratchOffer {
+  std::shared_ptr<Offer> offer;
+  std::byte* data = nullptr;
 };
 
 // Whether a channel can take our payloads to one peer. The endpoint itself checks that both list
@@ -49,7 +58,7 @@ struct Reach {
 
 // What the endpoint does for its channels. Call it only under the endpoint's lock: from a method of
 // Channel, a handler of the poller, or the `then` of RunInBackground. It never calls a channel back
-// before it returns, except for Offer::ready and Offer::Describe. So Fetch may call FinishFetch at
+// before it returns, except for Offer::ready and Offer::descriptor. So Fetch may call FinishFetch at
 // once, and a `then` may start another job.
 class Host {
  public:
@@ -132,6 +141,8 @@ class Channel {
   virtual std::shared_ptr<Offer> MakeProvisionalOffer(PeerId /*to*/, Payload /*payload*/) {
     return nullptr;
   }
+  // For a channel that `takes_scratch`: an offer with room of its own, which the caller fills.
+  virtual ScratchOffer MakeScratchOffer(std::uint64_t /*size*/) { return {}; }
 
   // Checks a peer's descriptor, and says which path it takes. If the bytes can be had at once, it
   // gives them too. Throws Corrupt for a descriptor that makes no sense.
@@ -171,7 +182,7 @@ class PlainOffer : public Offer {
         descriptor_(std::move(descriptor)) {}
 
   std::string_view channel() const override { return channel_; }
-  void Describe(std::string& descriptor) const override { descriptor = descriptor_; }
+  std::string_view descriptor() const override { return descriptor_; }
   Payload source() const override { return regions_; }
 
  private:

@@ -35,6 +35,8 @@ class ChannelSet final : public protocol::Channels {
 
   // Call it after every batch of events. Returns whether to call it again at once.
   bool Advance();
+  // Whether Advance may have anything to do before `next_tick`.
+  bool has_work() const { return fetcher_.has_work(); }
   base::Time next_tick() const;
 
   // These are as in Channel, for all of them.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "base/hot_path.h"
+
 namespace tensorferry::channel {
 
 std::optional<Route::Choice> Fetcher::FallbackFor(const Channel& failed,
@@ -37,7 +39,6 @@ bool Fetcher::LacksRoom(const OfferId& id) const {
 }
 
 void Fetcher::GiveTurns() {
-  next_due_ = base::kNever;
   for (auto& [peer, queue] : room_queues_) {
     while (const std::optional<RoomQueue::Turn> turn = queue.Next(environment_.now())) {
       const Fetch& fetch = fetches_.at(turn->id);
@@ -114,6 +115,11 @@ bool Fetcher::FallBack(const OfferId& id, Fetch& fetch) {
 }
 
 bool Fetcher::Advance(const protocol::SessionTable& sessions) {
+  next_due_ = base::kNever;
+  return has_work() && AdvanceFetches(sessions);
+}
+
+TF_RARE_PATH bool Fetcher::AdvanceFetches(const protocol::SessionTable& sessions) {
   GiveTurns();
   if (finished_.empty()) return false;
   for (auto& [id, failure] : std::exchange(finished_, {})) {

@@ -34,6 +34,7 @@ class Fetcher {
   // Passes on the fetches that have finished, and looks for room for those whose turn it is.
   // Returns whether to call it again at once.
   bool Advance(const protocol::SessionTable& sessions);
+  bool has_work() const { return !finished_.empty() || !room_queues_.empty(); }
   base::Time next_due() const { return next_due_; }
   // Only once no channel can write any more.
   void Clear();
@@ -57,6 +58,7 @@ class Fetcher {
     bool in_channel = false;  // The channel has yet to call Finish.
   };
 
+  bool AdvanceFetches(const protocol::SessionTable& sessions);
   void GiveTurns();
   void OnRoom(const RoomQueue::Turn& turn, Region room, std::optional<Error> failure);
   void LeaveRoomQueue(const OfferId& id);

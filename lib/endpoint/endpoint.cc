@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "endpoint/access.h"
@@ -60,7 +61,7 @@ Delivery Endpoint::SendToAll(const std::vector<Target>& to, TensorList tensors,
       engine_, engine_->Counted([&] { return internal::Send(context, to, tensors, options); }));
 }
 
-Message Endpoint::Recv(const RecvOptions& options) {
+TF_HOT_PATH Message Endpoint::Recv(const RecvOptions& options) {
   ReceiveContext& context = engine().receiving();
   return engine_->Counted([&] {
     return internal::RecvWait(context, options, !options.timeout)
@@ -158,8 +159,9 @@ std::vector<PeerStatus> Endpoint::peers() const { return ListPeers(engine().repo
 int Endpoint::fileno() const { return engine().InboxDescriptor(); }
 
 void Endpoint::OnChange(std::function<void()> wake) const {
-  EventLoop::Lock lock(engine().receiving().loop);
-  lock.OnChange(std::move(wake));
+  EventLoop& loop = engine().receiving().loop;
+  const EventLoop::Lock lock(loop);
+  loop.waiters().Watch(std::move(wake));
 }
 
 std::map<std::string, double> Endpoint::stats() const {

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "base/clock.h"
+#include "base/hot_path.h"
 #include "base/text.h"
 #include "tensorferry/error.h"
 #include "tensorferry/message.h"
@@ -25,8 +26,10 @@ enum class Phase : std::uint8_t {
 struct EndpointState {
   // Throws Closed if the endpoint is past `latest`.
   void RequirePhase(Phase latest = Phase::kOpen) const {
-    if (phase > latest)
-      throw Closed(fmt::format("the endpoint {} is closed", base::Quote(self.name)));
+    if (phase > latest) RefuseAsClosed();
+  }
+  [[noreturn]] TF_RARE_PATH void RefuseAsClosed() const {
+    throw Closed(fmt::format("the endpoint {} is closed", base::Quote(self.name)));
   }
 
   base::Time Deadline(std::optional<Duration> timeout) const {

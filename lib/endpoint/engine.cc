@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/text.h"
 #include "base/yield.h"
 #include "channel/registry.h"
@@ -123,8 +124,7 @@ transport::OnPeerMalformed Engine::MalformedHandler() {
   return [this](protocol::PeerId from, std::string_view why) TF_LOCKED { OnMalformed(from, why); };
 }
 
-Engine& Engine::Own() {
-  if (!fork_stamp_.inherited()) return *this;
+void Engine::RefuseInChild() const {
   throw Closed(fmt::format(
       "the endpoint {} belongs to the parent of this forked process, which must make its own",
       base::Quote(self().name)));
@@ -139,19 +139,38 @@ EventLoop::Step Engine::Advance() {
   }
   step.more = channels_.Advance() || step.more;
   if (state_.phase < Phase::kStopping) step.next = std::min(step.next, send_order_.Advance());
-  step.more = node_.coordinator.Advance() || step.more || zmq_->has_work();
-  if (!task_queues_.StartMissing())
+  step.more = node_.coordinator.Advance() || step.more || zmq_->Outlook().more;
+  if (task_queues_.any_missing() && !task_queues_.StartMissing())
     step.next = std::min(step.next, node_.context.now + kThreadRetry);
-  step.next = std::min({step.next, channels_.next_tick(), node_.context.next_tick});
-
-  const bool readable = !node_.receive_queue.inbox().empty() || state_.phase != Phase::kOpen;
-  if (inbox_event_ && std::exchange(inbox_event_set_, readable) != readable) {
-    eventfd_t ignored = 0;
-    readable ? ::eventfd_write(inbox_event_.get(), 1)
-             : ::eventfd_read(inbox_event_.get(), &ignored);
-  }
-  step.changed = std::exchange(seen_activity_, node_.context.activity) != node_.context.activity;
+  step.next = std::min(step.next, NextTick());
+  if (inbox_event_) UpdateInboxEvent();
   return step;
+}
+
+TF_HOT_PATH EventLoop::Step Engine::Outlook() {
+  const transport::Transport::Progress ring = rings_.Outlook();
+  const transport::Transport::Progress zmq = zmq_->Outlook();
+  if (inbox_event_) UpdateInboxEvent();
+  return {.more = ring.more || zmq.more || channels_.has_work() || send_order_.owes_gaps() ||
+                  node_.coordinator.HasWork() || task_queues_.any_missing(),
+          .next = std::min({ring.next, zmq.next, NextTick()})};
+}
+
+base::Time Engine::NextTick() {
+  return std::min(channels_.next_tick(), node_.coordinator.NextTick());
+}
+
+void Engine::UpdateInboxEvent() {
+  const bool readable = !node_.receive_queue.inbox().empty() || state_.phase != Phase::kOpen;
+  if (std::exchange(inbox_event_set_, readable) == readable) return;
+  eventfd_t ignored = 0;
+  readable ? ::eventfd_write(inbox_event_.get(), 1) : ::eventfd_read(inbox_event_.get(), &ignored);
+}
+
+void Engine::Transmit(protocol::PeerId to, const protocol::Batch& batch) {
+  for (transport::Transport* transport : transports_) {
+    if (transport->Send(to, batch)) return;
+  }
 }
 
 void Engine::Transmit(protocol::PeerId to, const pb::Frame& frame, const protocol::Region* bytes) {
@@ -243,11 +262,11 @@ std::optional<Error> Engine::Stop(base::Time deadline) {
       return std::nullopt;
     }
     state_.phase = Phase::kFlushing;
-    lock.Changed();
+    lock.Changed(Topic::Kind::kEverything);
     failure = Flush(sending_, lock, deadline);
 
     state_.phase = Phase::kStopping;
-    lock.Changed();
+    lock.Changed(Topic::Kind::kEverything);
     zmq_->StopGreeting();
     const bool owes_gaps =
         send_order_.GiveUp(Closed(fmt::format("{} closed first", base::Quote(self().name))));
@@ -278,7 +297,7 @@ std::optional<Error> Engine::Stop(base::Time deadline) {
   rings_.Advance();  // This lets go of the rings, whose ends have gone with the channels.
   presence_.reset();
   state_.phase = Phase::kClosed;
-  lock.Changed();
+  lock.Changed(Topic::Kind::kEverything);
   auto late = deliveries_.TakeUnseen();
   if (!failure) return late;
   if (!late) return failure;

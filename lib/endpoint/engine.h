@@ -52,14 +52,22 @@ class Engine : private protocol::Host, private EventLoop::Driver {
   void KeepRoomForSends() { Own().duplex_staging_.KeepRoomForSends(); }
 
  private:
-  Engine& Own();
+  Engine& Own() {
+    if (fork_stamp_.inherited()) RefuseInChild();
+    return *this;
+  }
+  [[noreturn]] void RefuseInChild() const;
   transport::OnPeerMalformed MalformedHandler();
   const channel::Route& StartChannels() TF_NO_THREAD_SAFETY_ANALYSIS;
   std::optional<Error> Stop(base::Time deadline);
   bool IsAnyPeerOwedNews() TF_LOCKED;
+  base::Time NextTick() TF_LOCKED;
+  void UpdateInboxEvent() TF_LOCKED;
 
   void SetTime(base::Time now) override TF_LOCKED { node_.context.now = now; }
   EventLoop::Step Advance() override TF_LOCKED;
+  EventLoop::Step Outlook() override TF_LOCKED;
+  void EndBursts() override TF_LOCKED { node_.context.bursts.End(); }
   transport::RingTransport::RingList BeginSpin(Duration spin) override TF_LOCKED {
     return rings_.BeginSpin(spin);
   }
@@ -67,6 +75,11 @@ class Engine : private protocol::Host, private EventLoop::Driver {
 
   void Transmit(protocol::PeerId to, const pb::Frame& frame,
                 const protocol::Region* bytes) override TF_LOCKED;
+  void Transmit(protocol::PeerId to, const protocol::Batch& batch) override TF_LOCKED;
+  void Wake(const Topic& topic) override { loop_.waiters().Wake(topic); }
+  void WakeReceivers(const protocol::InboundMessage& message) override {
+    loop_.waiters().WakeReceivers(message);
+  }
   void Serve(protocol::Grant grant) override TF_LOCKED { ServeGrant(ticketing_, std::move(grant)); }
   void OnPeer(const protocol::Profile& profile, protocol::PeerState state,
               std::string_view why) override TF_LOCKED;
@@ -100,12 +113,11 @@ class Engine : private protocol::Host, private EventLoop::Driver {
   PeerFinder finder_ TF_UNDER_LOCK;
   Offerer offerer_;
   SendOrder send_order_ TF_UNDER_LOCK;
-  Deliveries deliveries_ TF_UNDER_LOCK{task_queues_};
+  Deliveries deliveries_ TF_UNDER_LOCK{task_queues_, loop_.waiters()};
   SendContext sending_;
   ReceiveContext receiving_;
   TicketContext ticketing_;
 
-  std::uint64_t seen_activity_ TF_UNDER_LOCK = 0;
   io::Fd inbox_event_ TF_UNDER_LOCK;
   bool inbox_event_set_ TF_UNDER_LOCK = false;
 

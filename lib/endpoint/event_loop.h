@@ -1,15 +1,13 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
-#include <functional>
 #include <mutex>
 #include <thread>
-#include <vector>
 
 #include "base/clock.h"
 #include "base/mutex.h"
+#include "endpoint/waiters.h"
 #include "io/poller.h"
 #include "transport/ring/ring_transport.h"
 
@@ -27,9 +25,8 @@ inline EndpointLock endpoint_lock;
 class EventLoop {
  public:
   struct Step {
-    bool changed = false;  // Something that a caller may be waiting for.
-    bool more = false;     // Call again at once.
-    base::Time next = base::kNever;
+    bool more = false;               // Advance is needed at once.
+    base::Time next = base::kNever;  // Otherwise, no later than this.
   };
 
   class Driver {
@@ -38,12 +35,17 @@ class EventLoop {
     virtual void SetTime(base::Time now) = 0;
     // Does whatever is due, apart from the poller's handlers.
     virtual Step Advance() = 0;
+    // When Advance is next needed. This is asked at every unlock, so it must be quick.
+    virtual Step Outlook() = 0;
+    // A caller has to wait, so nothing may be held back for a batch.
+    virtual void EndBursts() = 0;
     // These are as in RingTransport.
     virtual transport::RingTransport::RingList BeginSpin(Duration spin) = 0;
     virtual void EndSpin() = 0;
   };
 
-  // Holds the lock. Before it lets go, it does whatever its holder has left to be done.
+  // Holds the lock. Letting go runs the event loop only if the holder has left it work, which an
+  // ordinary send or receive does not.
   class TF_SCOPED_CAPABILITY Lock {
    public:
     explicit Lock(EventLoop& loop) TF_ACQUIRE(endpoint_lock) TF_NO_THREAD_SAFETY_ANALYSIS;
@@ -51,34 +53,35 @@ class EventLoop {
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;
 
-    // Waits, without the lock, until `done` holds. False at the deadline. `done` may throw.
+    // Waits, without the lock, until `done` holds. False at the deadline. `done` is asked again when
+    // `topic` is woken, and may throw or change it.
     template <typename Done>
-    bool WaitUntil(base::Time deadline, Done&& done) TF_NO_THREAD_SAFETY_ANALYSIS {
+    bool WaitUntil(base::Time deadline, Done&& done, const Topic& topic = {}) TF_NO_THREAD_SAFETY_ANALYSIS {
       while (!done()) {
         // An interrupted caller would drop what `done` takes.
-        if (!Pause(deadline)) return !interrupted_ && done();
+        if (!Pause(deadline, topic)) return !interrupted_ && done();
       }
       return true;
     }
 
-    // Has the waiting callers look again.
-    void Changed() TF_LOCKED { loop_.changed_ = true; }
-    // Calls `watcher` once, under the lock, when they next do.
-    void OnChange(std::function<void()> watcher) TF_LOCKED {
-      loop_.watchers_.push_back(std::move(watcher));
-    }
+    // Has the callers that wait for it look again.
+    void Changed(Topic::Kind kind = Topic::Kind::kProgress) TF_LOCKED { loop_.waiters_.Wake({kind}); }
     base::Time now() const TF_LOCKED { return loop_.now_; }
     bool interrupted() const { return interrupted_; }
 
    private:
-    friend class EventLoop;
+    class Sleeper;
+
     bool CheckInterrupt() TF_LOCKED;
-    bool Pause(base::Time deadline) TF_LOCKED;
-    bool Spin(base::Time deadline) TF_LOCKED;
+    bool Pause(base::Time deadline, const Topic& topic) TF_LOCKED;
+    bool Spin(Sleeper& sleeper, base::Time deadline) TF_LOCKED;
+    void Poll(Sleeper& sleeper, base::Time deadline) TF_LOCKED;
+    void Sleep(Sleeper& sleeper, base::Time deadline) TF_LOCKED;
 
     EventLoop& loop_;
     std::unique_lock<std::mutex> lock_;
     bool interrupted_ = false;
+    bool may_poll_ = true;  // Not while the messages that come are for others.
     base::Time spin_until_ = base::Time::min();
   };
 
@@ -87,27 +90,25 @@ class EventLoop {
   void Stop();
 
   io::Poller& poller() { return poller_; }
+  Waiters& waiters() { return waiters_; }  // They need the lock.
   // Whether the progress thread answers within two seconds.
   bool IsAlive();
 
  private:
-  void Run();
+  void Run() TF_NO_THREAD_SAFETY_ANALYSIS;
   void ReadClock() TF_LOCKED;
-  bool RunPending() TF_LOCKED;
+  void RunPending(bool before_wait = false) TF_LOCKED;
+  void SetTimer(base::Time when) TF_LOCKED;
 
   std::mutex mutex_;  // What `endpoint_lock` stands for.
-  std::condition_variable changes_;
   io::Poller poller_;
-  std::vector<std::function<void()>> watchers_ TF_UNDER_LOCK;
+  Waiters waiters_;
   Driver* driver_ TF_UNDER_LOCK = nullptr;
   base::Time now_ TF_UNDER_LOCK;
   base::Time timer_ TF_UNDER_LOCK = base::kNever;
-  bool changed_ TF_UNDER_LOCK = false;
   bool caller_is_polling_ TF_UNDER_LOCK = false;
   Duration spin_ TF_UNDER_LOCK{0};
   bool caller_is_spinning_ TF_UNDER_LOCK = false;
-  int sleepers_ TF_UNDER_LOCK = 0;
-  std::atomic<bool> spinner_must_look_{false};
   std::atomic<std::uint64_t> iterations_{0};  // Of the progress thread.
   std::thread thread_;
 };

@@ -18,6 +18,7 @@ class TaskQueues {
   void Post(const std::string& key, std::function<void()> task);
   // Tries again to start the threads that were refused. False if any is still missing.
   bool StartMissing();
+  bool any_missing() const { return any_missing_; }
 
   // Whether the caller is one of these tasks.
   bool IsCalledByTask() const;

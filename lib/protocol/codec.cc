@@ -150,18 +150,27 @@ void Encode(const OutboundMessage& message, pb::MessageDescriptor& out) {
   out.set_counted(message.counted);
   out.set_commits(message.commits);
   out.mutable_channel()->assign(message.offer->channel());
-  message.offer->Describe(*out.mutable_offer());
+  out.mutable_offer()->assign(message.offer->descriptor());
 }
 
-std::shared_ptr<const MessageHeader> DecodeHeader(pb::MessageDescriptor& descriptor) {
+void RequireNames(std::string_view request_id, std::string_view key) try {
+  CheckName("request_id", request_id);
+  CheckName("key", key);
+} catch (const InvalidArgument& error) {
+  throw Corrupt(error.what());
+}
+
+Layout DecodeLayout(const pb::MessageDescriptor& descriptor) try {
+  return Decode(descriptor.tensors());
+} catch (const InvalidArgument& error) {
+  throw Corrupt(error.what());
+}
+
+std::shared_ptr<const MessageHeader> DecodeHeader(pb::MessageDescriptor& descriptor,
+                                                  const Layout* decoded) {
   auto header = std::make_shared<MessageHeader>();
-  try {
-    CheckName("request_id", descriptor.request_id());
-    CheckName("key", descriptor.key());
-    header->layout = Decode(descriptor.tensors());
-  } catch (const InvalidArgument& error) {
-    throw Corrupt(error.what());
-  }
+  RequireNames(descriptor.request_id(), descriptor.key());
+  header->layout = decoded != nullptr ? *decoded : DecodeLayout(descriptor);
   Require(descriptor.meta().size() <= kMaxMetaBytes, "its meta is past the limit");
   Require(descriptor.size() == header->layout.end(), "its size is not that of its tensors");
   Require(descriptor.cost() >= descriptor.size() + descriptor.meta().size() &&

@@ -16,8 +16,11 @@ void Encode(const Profile& profile, pb::Hello& out);
 Profile Decode(const pb::Hello& hello);
 
 void Encode(const OutboundMessage& message, pb::MessageDescriptor& out);
-// Takes the meta out of `descriptor`.
-std::shared_ptr<const MessageHeader> DecodeHeader(pb::MessageDescriptor& descriptor);
+void RequireNames(std::string_view request_id, std::string_view key);
+Layout DecodeLayout(const pb::MessageDescriptor& descriptor);
+// Takes the meta out of `descriptor`. `decoded` is its layout, if the caller has that already.
+std::shared_ptr<const MessageHeader> DecodeHeader(pb::MessageDescriptor& descriptor,
+                                                  const Layout* decoded = nullptr);
 
 void Encode(const TicketRequest& request, pb::TicketRequest& out);
 TicketRequest Decode(const pb::TicketRequest& request);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "protocol/codec.h"
 #include "protocol/limits.h"
 #include "protocol/node.h"
@@ -11,12 +12,26 @@
 namespace tensorferry::protocol {
 
 bool Coordinator::Advance() {
-  if (node_.context.now >= node_.context.next_tick) Tick();
-  const bool replied = node_.ticket_replies.Drain();
-  return node_.sessions.DropGone() || replied;
+  Context& context = node_.context;
+  if (context.now >= context.bursts.next_due()) context.bursts.FlushDue(context.now);
+  if (context.now >= context.next_tick) Tick();
+  if (!HasWork()) return false;
+  node_.ticket_replies.Drain();
+  node_.sessions.DropGone();
+  return true;
 }
 
-void Coordinator::Tick() {
+bool Coordinator::HasWork() const {
+  return node_.tickets.has_decisions() || node_.sessions.any_gone();
+}
+
+Time Coordinator::NextTick() {
+  Context& context = node_.context;
+  context.TickBy(node_.tickets.next_expiry());
+  return std::min(context.next_tick, context.bursts.next_due());
+}
+
+TF_RARE_PATH void Coordinator::Tick() {
   Context& context = node_.context;
   const Duration late = context.now - std::exchange(context.next_tick, base::kNever);
   node_.receive_queue.Tick();
@@ -36,8 +51,7 @@ std::optional<Error> Coordinator::WhyUnwanted(const InboundMessage& message) {
   return node_.requests.Cancellation(message.header->request_id);
 }
 
-void Coordinator::Deliver(InboundMessage&& message) {
-  ++node_.context.activity;
+TF_HOT_PATH void Coordinator::Deliver(InboundMessage&& message) {
   const std::string_view request_id = message.header->request_id;
   const PeerId sender = message.sender->instance;
   if (!message.gap) node_.context.host.OnReceived(message);
@@ -68,7 +82,7 @@ void Coordinator::OnControl(Session& session, const pb::Entry& entry) {
 }
 
 void Coordinator::OnState(Session& session) {
-  ++node_.context.activity;
+  node_.context.host.Wake({Topic::Kind::kEverything});
   if (session.state() == PeerState::kGone) node_.sessions.OnGone(session);
   if (session.state() != PeerState::kUp) {
     node_.tickets.Forget(session.id());
@@ -79,7 +93,8 @@ void Coordinator::OnState(Session& session) {
 
 void Coordinator::Cancel(const std::string& request_id, PeerId told_by) {
   if (!node_.requests.MarkCancelled(request_id)) return;
-  ++node_.context.activity;
+  node_.context.host.Wake({Topic::Kind::kRequest, request_id});
+  node_.context.host.Wake({Topic::Kind::kProgress});
   cancelled_ += node_.receive_queue.Discard(request_id);
   cancelled_ += node_.tickets.DropRequest(request_id, node_.context.now);
   node_.ticket_calls.OnCancel(request_id);

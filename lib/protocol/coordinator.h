@@ -21,6 +21,9 @@ class Coordinator : public Session::Listener {
   // Call it after each batch of events. It runs the timers if they are due, sends what tickets owe,
   // and drops the sessions that are gone. Returns whether it should be called again at once.
   bool Advance();
+  // Whether Advance has anything to do before `NextTick`.
+  bool HasWork() const;
+  Time NextTick();
 
   void Cancel(const std::string& request_id) { Cancel(request_id, 0); }
 

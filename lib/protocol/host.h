@@ -6,7 +6,10 @@
 #include <string>
 #include <string_view>
 
+#include "protocol/batch.h"
 #include "protocol/messages.h"
+#include "protocol/session/bursts.h"
+#include "protocol/topic.h"
 #include "protocol/wire_fwd.h"
 
 // All that the protocol needs from the world. No method here may block, or call the protocol back.
@@ -43,7 +46,12 @@ class Host {
   // Frames may be lost, and may overtake each other when a connection is replaced. `bytes` is the
   // frame's second part, or null.
   virtual void Transmit(PeerId to, const pb::Frame& frame, const Region* bytes) = 0;
+  virtual void Transmit(PeerId to, const Batch& batch) = 0;
   virtual void Serve(Grant grant) = 0;
+  // What a caller may be waiting for has happened.
+  virtual void Wake(const Topic& topic) = 0;
+  // The same for every topic that a message or gap in the inbox belongs to.
+  virtual void WakeReceivers(const InboundMessage& message) = 0;
 
   virtual void OnPeer(const Profile& peer, PeerState state, std::string_view why) = 0;
   virtual void OnReceived(const InboundMessage& message) = 0;
@@ -112,8 +120,10 @@ struct Context {
   Channels& channels;
   Time now;  // The host sets it before each batch of calls.
   Time next_tick = base::kNever;
-  // Rises whenever something may have happened that a caller is waiting for.
-  std::uint64_t activity = 0;
+  Time statuses_due;  // Delayed statuses leave together, so that many peers need few ticks.
+  Bursts bursts;
+  HeaderRecycler received_headers;
+  Batch outgoing_batch;  // Only for its memory.
 };
 
 }  // namespace tensorferry::protocol

@@ -6,6 +6,7 @@
 #include <bit>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/check.h"
 #include "base/text.h"
 #include "protocol/limits.h"
@@ -35,14 +36,15 @@ Layout::Layout(std::size_t count) {
     throw InvalidArgument(
         fmt::format("the message has {} tensors, and the limit is {}", count, kMaxTensors));
   }
-  rows_.reserve(count);
-  extents_.reserve(2 * count);
-  if (count > kMaxUnindexed) by_name_.resize(std::bit_ceil(2 * count));
+  table_ = std::make_shared<Table>();
+  table_->rows.reserve(count);
+  table_->extents.reserve(2 * count);
+  if (count > kMaxUnindexed) table_->by_name.resize(std::bit_ceil(2 * count));
 }
 
 void Layout::Add(std::string_view name, DType dtype, std::span<const std::int64_t> shape,
                  std::optional<std::uint64_t> offset) {
-  TF_CHECK(rows_.size() < std::max(kMaxUnindexed, by_name_.size() / 2));
+  TF_CHECK(table_.use_count() == 1 && size() < std::max(kMaxUnindexed, table_->by_name.size() / 2));
   CheckName("tensor name", name);
   if (shape.size() > kMaxRank) {
     Refuse(name, fmt::format("its rank is {}, and the limit is {}", shape.size(), kMaxRank));
@@ -60,57 +62,58 @@ void Layout::Add(std::string_view name, DType dtype, std::span<const std::int64_
     Refuse(name, fmt::format("its {} take the message past the limit of {}",
                              base::FormatBytes(nbytes), base::FormatBytes(kMaxPayloadBytes)));
   }
-  std::uint32_t* const bucket = by_name_.empty() ? nullptr : &by_name_[Bucket(name)];
+  std::uint32_t* const bucket = table_->by_name.empty() ? nullptr : &table_->by_name[Bucket(name)];
   if (bucket != nullptr ? *bucket != 0 : Find(name).has_value())
     Refuse(name, "two tensors have this name");
 
-  rows_.push_back({.offset = begin,
+  table_->rows.push_back({.offset = begin,
                    .nbytes = nbytes,
-                   .name_begin = static_cast<std::uint32_t>(names_.size()),
-                   .shape_begin = static_cast<std::uint32_t>(extents_.size()),
+                   .name_begin = static_cast<std::uint32_t>(table_->names.size()),
+                   .shape_begin = static_cast<std::uint32_t>(table_->extents.size()),
                    .dtype = dtype,
                    .name_size = static_cast<std::uint16_t>(name.size()),
                    .rank = static_cast<std::uint8_t>(shape.size())});
-  if (bucket != nullptr) *bucket = static_cast<std::uint32_t>(rows_.size());
-  names_ += name;
-  extents_.insert(extents_.end(), shape.begin(), shape.end());
+  if (bucket != nullptr) *bucket = static_cast<std::uint32_t>(table_->rows.size());
+  table_->names += name;
+  table_->extents.insert(table_->extents.end(), shape.begin(), shape.end());
   end_ = begin + nbytes;
   nbytes_ += nbytes;
+  footprint_ += sizeof(Row) + name.size() + shape.size_bytes();
 }
 
-Layout::Item Layout::operator[](std::size_t index) const {
-  const Row& row = rows_[index];
-  return {.name = {names_.data() + row.name_begin, row.name_size},
-          .dtype = row.dtype,
-          .shape = {extents_.data() + row.shape_begin, row.rank},
-          .offset = row.offset,
-          .nbytes = row.nbytes};
+TF_RARE_PATH bool Layout::HasRowsOf(const Layout& other) const {
+  if (size() != other.size()) return false;
+  for (std::size_t i = 0; i < size(); ++i) {
+    const Item ours = (*this)[i];
+    const Item theirs = other[i];
+    if (ours.name != theirs.name || ours.dtype != theirs.dtype || ours.offset != theirs.offset ||
+        !std::ranges::equal(ours.shape, theirs.shape)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 // The bucket that holds `name`, or the empty one where it belongs.
 std::size_t Layout::Bucket(std::string_view name) const {
-  const std::size_t mask = by_name_.size() - 1;
+  const std::size_t mask = table_->by_name.size() - 1;
   std::size_t bucket = std::hash<std::string_view>()(name) & mask;
-  while (by_name_[bucket] != 0 && (*this)[by_name_[bucket] - 1].name != name) {
+  while (table_->by_name[bucket] != 0 && (*this)[table_->by_name[bucket] - 1].name != name) {
     bucket = (bucket + 1) & mask;
   }
   return bucket;
 }
 
 std::optional<std::size_t> Layout::Find(std::string_view name) const {
-  if (by_name_.empty()) {
-    for (std::size_t index = 0; index < rows_.size(); ++index) {
+  if (!table_ || table_->by_name.empty()) {
+    for (std::size_t index = 0; index < size(); ++index) {
       if ((*this)[index].name == name) return index;
     }
     return std::nullopt;
   }
-  const std::uint32_t found = by_name_[Bucket(name)];
+  const std::uint32_t found = table_->by_name[Bucket(name)];
   if (found == 0) return std::nullopt;
   return found - 1;
-}
-
-std::uint64_t Layout::footprint() const {
-  return rows_.size() * sizeof(Row) + names_.size() + extents_.size() * sizeof(std::int64_t);
 }
 
 Layout Layout::Select(std::span<const Selection> select) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -20,6 +21,7 @@ void CheckName(std::string_view what, std::string_view text);
 
 // Where each tensor of a message lies in its payload. It is valid by construction: names are
 // unique, everything is within the limits, and tensors are in order and do not overlap.
+// Copies share one table, so Add is only for a layout that has not been copied.
 class Layout {
  public:
   struct Item {
@@ -38,13 +40,24 @@ class Layout {
   void Add(std::string_view name, DType dtype, std::span<const std::int64_t> shape,
            std::optional<std::uint64_t> offset = {});
 
-  std::size_t size() const { return rows_.size(); }
-  Item operator[](std::size_t index) const;
+  std::size_t size() const { return table_ ? table_->rows.size() : 0; }
+  Item operator[](std::size_t index) const {
+    const Row& row = table_->rows[index];
+    return {.name = {table_->names.data() + row.name_begin, row.name_size},
+            .dtype = row.dtype,
+            .shape = {table_->extents.data() + row.shape_begin, row.rank},
+            .offset = row.offset,
+            .nbytes = row.nbytes};
+  }
   std::optional<std::size_t> Find(std::string_view name) const;
 
   std::uint64_t end() const { return end_; }        // Of the last tensor.
   std::uint64_t nbytes() const { return nbytes_; }  // Without the padding.
-  std::uint64_t footprint() const;                  // Of this table itself.
+  std::uint64_t footprint() const { return footprint_; }  // Of the table itself.
+
+  bool operator==(const Layout& other) const {
+    return table_ == other.table_ || (end_ == other.end_ && HasRowsOf(other));
+  }
 
   // The selected parts, where they lie in the same payload. Throws InvalidArgument.
   Layout Select(std::span<const Selection> select) const;
@@ -60,13 +73,19 @@ class Layout {
     std::uint8_t rank;
   };
 
-  std::size_t Bucket(std::string_view name) const;
+  struct Table {
+    std::vector<Row> rows;
+    std::string names;
+    std::vector<std::int64_t> extents;
+    // Open addressing. Each is a row's index + 1, or 0. A small table has none.
+    std::vector<std::uint32_t> by_name;
+  };
 
-  std::vector<Row> rows_;
-  std::string names_;
-  std::vector<std::int64_t> extents_;
-  // Open addressing. Each is a row's index + 1, or 0. A small table has none.
-  std::vector<std::uint32_t> by_name_;
+  std::size_t Bucket(std::string_view name) const;
+  bool HasRowsOf(const Layout& other) const;
+
+  std::shared_ptr<Table> table_;
+  std::uint64_t footprint_ = 0;
   std::uint64_t end_ = 0;
   std::uint64_t nbytes_ = 0;
 };

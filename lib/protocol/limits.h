@@ -25,6 +25,9 @@ inline constexpr std::size_t kMaxAddressBytes = 8 * kKiB;
 inline constexpr std::size_t kMaxChannels = 32;
 inline constexpr std::size_t kMaxAdvertisementBytes = 4 * kKiB;
 
+// A table up to this size takes no credit, and can be a template.
+inline constexpr std::uint64_t kUsualTableBytes = 4 * kKiB;
+
 // From one sender, at one receiver.
 inline constexpr std::uint64_t kMaxWaitingMessages = 65536;
 

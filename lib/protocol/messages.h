@@ -7,10 +7,13 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/clock.h"
+#include "base/recycler.h"
 #include "protocol/layout.h"
+#include "protocol/limits.h"
 #include "protocol/payload.h"
 #include "tensorferry/error.h"
 #include "tensorferry/message.h"
@@ -31,12 +34,26 @@ struct MessageHeader {
   Layout layout;
   std::optional<std::uint64_t> checksum;
 
-  // The credit that the message takes.
-  std::uint64_t Cost() const;
+  // The credit that the message takes. A table of usual size is bounded by the count of messages,
+  // and is free so that an inbox of 64 MiB takes four messages of 16 MiB.
+  std::uint64_t Cost() const {
+    const std::uint64_t table = layout.footprint();
+    return layout.end() + meta.size() + (table > kUsualTableBytes ? table : 0);
+  }
   // "a message of request 'r1' (key 'k')", for errors.
   std::string Describe() const;
   // The memory that its meta and its table take.
   std::uint64_t DescriptorBytes() const { return meta.size() + layout.footprint(); }
+};
+
+// Makes small headers in the memory of earlier ones.
+class HeaderRecycler {
+ public:
+  std::shared_ptr<MessageHeader> Make(std::string_view request_id, std::string_view key,
+                                      std::string_view meta, const Layout& layout);
+
+ private:
+  base::Recycler<MessageHeader> headers_{kMiB};
 };
 
 struct StagedMessage {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/check.h"
 #include "base/text.h"
 #include "tensorferry/wire/v1/wire.pb.h"
@@ -30,7 +31,7 @@ RequestTable::RequestTable(Context& context, const SessionTable& sessions)
       cancelled_(kMaxTrackedRequests, context.ttl),
       participants_(kMaxTrackedRequests, context.ttl) {}
 
-EntryId RequestTable::Send(Session& session, OutboundMessage message) {
+TF_HOT_PATH EntryId RequestTable::Send(Session& session, OutboundMessage&& message) {
   TF_CHECK(session.state() == PeerState::kUp && message.on_outcome);
   AddParticipant(message.header->request_id, session.id(), false);
   return {session.id(), session.epoch(), session.outbox().Send(std::move(message))};
@@ -53,16 +54,20 @@ void RequestTable::AddParticipant(std::string_view request_id, PeerId peer, bool
     if (is_sender) *known = {peer, true};
     return;
   }
+  AddNewParticipant(all, {peer, is_sender});
+}
+
+TF_RARE_PATH void RequestTable::AddNewParticipant(std::vector<Participant>& all, Participant added) const {
   const bool crowded = all.size() >= kManyParticipants;
   std::erase_if(all, [&](const Participant& old) {
     const bool loss_to_report = old.is_sender && old.loss_reported == 0;
     return sessions_.Find(old.peer) == nullptr && (crowded || !loss_to_report);
   });
-  all.push_back({peer, is_sender});
+  all.push_back(added);
 }
 
-std::optional<Error> RequestTable::Cancellation(std::string_view request_id) const {
-  if (cancelled_.size() == 0 || cancelled_.Find(request_id) == nullptr) return std::nullopt;
+TF_RARE_PATH std::optional<Error> RequestTable::FindCancellation(std::string_view request_id) const {
+  if (cancelled_.Find(request_id) == nullptr) return std::nullopt;
   return Cancelled(fmt::format("request {} has been cancelled", base::Quote(request_id)));
 }
 

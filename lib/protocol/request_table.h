@@ -26,7 +26,7 @@ class RequestTable {
   RequestTable(Context& context, const SessionTable& sessions);
 
   // The session must be up, and the caller must have taken the credit.
-  EntryId Send(Session& session, OutboundMessage message);
+  EntryId Send(Session& session, OutboundMessage&& message);
   // Puts a gap in the place of a send, or passes on the cancel of its request.
   void Send(Session& session, const FailedSend& failed);
 
@@ -37,7 +37,9 @@ class RequestTable {
   }
 
   // The error for using this request, if it has been cancelled.
-  std::optional<Error> Cancellation(std::string_view request_id) const;
+  std::optional<Error> Cancellation(std::string_view request_id) const {
+    return cancelled_.size() == 0 ? std::nullopt : FindCancellation(request_id);
+  }
   // False if it was cancelled already.
   bool MarkCancelled(std::string_view request_id);
   // Tells each of its participants but `told_by`.
@@ -48,6 +50,9 @@ class RequestTable {
   std::size_t size() const { return cancelled_.size() + participants_.size(); }
 
  private:
+  std::optional<Error> FindCancellation(std::string_view request_id) const;
+  void AddNewParticipant(std::vector<Participant>& all, Participant added) const;
+
   Context& context_;
   const SessionTable& sessions_;
   ExpiringMap<bool> cancelled_;

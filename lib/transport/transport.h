@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "protocol/batch.h"
 #include "protocol/messages.h"
 #include "protocol/wire_fwd.h"
 
@@ -34,8 +35,11 @@ class Transport {
   // `bytes` is the frame's second part, or null. False if this transport cannot take the frame to
   // that peer, in which case the next one is tried.
   virtual bool Send(protocol::PeerId to, const pb::Frame& frame, const protocol::Region* bytes) = 0;
-  // Called after every batch of events, so it must be quick when there is nothing to do.
+  virtual bool Send(protocol::PeerId to, const protocol::Batch& batch) = 0;
+  // Called after every round of events, so it must be quick when there is nothing to do.
   virtual Progress Advance() = 0;
+  // What Advance has left to do, apart from reading input.
+  virtual Progress Outlook() const = 0;
   // The peer is gone for good.
   virtual void Forget(protocol::PeerId /*peer*/) {}
 };

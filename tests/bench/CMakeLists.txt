@@ -5,3 +5,8 @@ if(ucx_FOUND)
   target_compile_options(tensorferry_with_ucx PRIVATE -O2)
   target_link_libraries(tensorferry_with_ucx PRIVATE tensorferry_commands PkgConfig::ucx)
 endif()
+
+# For `./dev bench instructions`.
+add_executable(small_messages EXCLUDE_FROM_ALL small_messages.cc)
+target_compile_options(small_messages PRIVATE -O2)
+target_link_libraries(small_messages PRIVATE tensorferry)

@@ -17,7 +17,7 @@ void Must(ucs_status_t status) {
 class ViaUcx final : public Contender {
  public:
   ViaUcx(const Side& side, const Workload& workload)
-      : workload_(workload), received_(workload.bytes()) {
+      : workload_(side.leads ? workload.Reply() : workload), received_(workload_.bytes()) {
     ucp_config_t* config = nullptr;
     Must(ucp_config_read(nullptr, nullptr, &config));
     Must(ucp_config_modify(config, "TLS", workload.pattern == Pattern::kOverTcp ? "tcp" : "sm"));
@@ -55,7 +55,7 @@ class ViaUcx final : public Contender {
   std::optional<base::Time> Send(const Payload& payload) override {
     for (const TensorRef& tensor : payload.tensors())
       requests_.push_back(
-          ucp_tag_send_nbx(endpoint_, tensor.data, workload_.tensor_bytes, 1, &plain_));
+          ucp_tag_send_nbx(endpoint_, tensor.data, formats::BytesOf(tensor).size(), 1, &plain_));
     AwaitRequests();
     return std::nullopt;
   }
@@ -92,7 +92,7 @@ class ViaUcx final : public Contender {
     requests_.clear();
   }
 
-  const Workload workload_;
+  const Workload workload_;  // That it receives.
   const ucp_request_param_t plain_{};
   std::vector<std::byte> received_;
   std::vector<void*> requests_;
@@ -106,7 +106,7 @@ const bool kRegistered = [] {
     return std::make_unique<ViaUcx>(side, workload);
   };
   for (const Pattern pattern :
-       {Pattern::kOneWay, Pattern::kRoundTrip, Pattern::kStream, Pattern::kOverTcp})
+       {Pattern::kOneWay, Pattern::kRoundTrip, Pattern::kStream, Pattern::kStep, Pattern::kOverTcp})
     OptionalContenders().push_back({pattern, {"ucx", make}});
   return true;
 }();

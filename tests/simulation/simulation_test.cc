@@ -70,7 +70,9 @@ TEST(Simulation, ReachesTheSituationsThatMatter) {
   const auto missing = [&] {
     std::string names;
     for (const char* situation : {"embedded",
-                                  "lent",
+                                  "batch of one",
+"batch of several",
+"lent",
                                   "pulled",
                                   "read remotely",
                                   "read that fell back to chunks",

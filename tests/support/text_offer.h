@@ -14,7 +14,7 @@ class TextOffer final : public protocol::Offer {
       : channel_(std::move(channel)), descriptor_(std::move(descriptor)) {}
 
   std::string_view channel() const override { return channel_; }
-  void Describe(std::string& descriptor) const override { descriptor = descriptor_; }
+  std::string_view descriptor() const override { return descriptor_; }
   protocol::Payload source() const override { return {}; }
 
  private:

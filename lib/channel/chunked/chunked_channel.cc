@@ -49,7 +49,7 @@ Reach ChunkedChannel::Connect(const Profile& peer) {
 }
 
 std::optional<Path> ChunkedChannel::PathFor(const PayloadType& type) const {
-  if (type.origin != Origin::kSlot || type.kind == MemoryKind::kDevice || type.regions != 1)
+  if (type.origin != Origin::kSlot || type.kind == MemoryKind::kDevice)
     return std::nullopt;
   return Path::kInline;
 }
@@ -148,11 +148,11 @@ void ChunkedChannel::OnFrame(const OfferId& offer, std::string_view body, const 
 void ChunkedChannel::ServePull(const OfferId& offer, std::uint64_t offset, std::uint64_t size) {
   const Offer* held = host_.FindOffer(offer);
   const Payload source = held != nullptr ? held->source() : Payload();
-  if (source.size() != 1) return;
-  const Region& whole = source.front();
+  if (source.empty()) return;
+  const Region whole = Region::Join(source);
   if (size > kChunkBytes || offset > whole.size || size > whole.size - offset)
     return host_.OnMalformed(offer.peer, "it pulled bytes from outside a message");
-  const Region chunk = whole.Part(offset, size);
+  const Region chunk = whole.Contiguous(offset, size);
   host_.SendFrame(traits().name, offer, EncodeRange(offset, size), &chunk);
 }
 

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "channel/registry.h"
 
 namespace tensorferry::channel {
@@ -12,22 +13,27 @@ namespace {
 // much is waiting, further ones are staged like any other.
 constexpr std::uint64_t kMaxBacklogBytes = 16 * kMiB;
 
-class EmbeddedOffer final : public Offer {
+}  // namespace
+
+class EmbeddedChannel::EmbeddedOffer final : public Offer {
  public:
   explicit EmbeddedOffer(Region bytes) : bytes_(std::move(bytes)) {}
 
   std::string_view channel() const override { return "embedded"; }
-  void Describe(std::string& descriptor) const override {
-    if (bytes_.size != 0)
-      descriptor.assign(reinterpret_cast<const char*>(bytes_.data), bytes_.size);
+  std::string_view descriptor() const override {
+    return {reinterpret_cast<const char*>(bytes_.data), bytes_.size};
   }
   Payload source() const override { return {&bytes_, 1}; }
 
- private:
-  const Region bytes_;
-};
+  // At most the size that it was made with.
+  std::byte* Resize(std::uint64_t size) {
+    bytes_.size = size;
+    return bytes_.data;
+  }
 
-}  // namespace
+ private:
+  Region bytes_;
+};
 
 std::optional<Path> EmbeddedChannel::PathFor(const PayloadType& type) const {
   const bool fits = type.size <= kMaxEmbeddedBytes && type.size * type.backlog < kMaxBacklogBytes;
@@ -40,12 +46,23 @@ std::shared_ptr<Offer> EmbeddedChannel::MakeOffer(PeerId /*to*/, Payload payload
   return std::make_shared<EmbeddedOffer>(payload.front());
 }
 
-OpenedOffer EmbeddedChannel::Open(const ReceivedOffer& offer) {
+TF_HOT_PATH ScratchOffer EmbeddedChannel::MakeScratchOffer(std::uint64_t size) {
+  std::shared_ptr<EmbeddedOffer> offer = offers_.Take(size, [](std::size_t bytes) {
+    return std::make_shared<EmbeddedOffer>(Region::OnHeap(bytes));
+  });
+  std::byte* const data = offer->Resize(size);
+  return {std::move(offer), data};
+}
+
+TF_HOT_PATH OpenedOffer EmbeddedChannel::Open(const ReceivedOffer& offer) {
   if (offer.descriptor.size() != offer.size || offer.size > kMaxEmbeddedBytes)
     throw Corrupt("its embedded payload has the wrong size");
-  OpenedOffer opened{.payload = Region::OnHeap(offer.size), .path = Path::kInline, .here = true};
-  if (offer.size != 0) std::memcpy(opened.payload.data, offer.descriptor.data(), offer.size);
-  return opened;
+  if (offer.size == 0) return {.path = Path::kInline, .here = true};
+  std::shared_ptr<void> block = blocks_.Take(offer.size + protocol::kTensorAlignment,
+                                             [](std::size_t bytes) { return protocol::NewBlock(bytes); });
+  std::byte* const data = protocol::AlignedStart(block.get());
+  std::memcpy(data, offer.descriptor.data(), offer.size);
+  return {.payload = {std::move(block), data, offer.size}, .path = Path::kInline, .here = true};
 }
 
 std::unique_ptr<Channel> MakeEmbeddedChannel(const Resources& /*resources*/) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "base/recycler.h"
 #include "channel/channel.h"
 
 namespace tensorferry::channel {
@@ -16,7 +17,17 @@ class EmbeddedChannel final : public Channel {
 
   std::optional<Path> PathFor(const PayloadType& type) const override;
   std::shared_ptr<Offer> MakeOffer(PeerId to, Payload payload, bool exclusive) override;
+  ScratchOffer MakeScratchOffer(std::uint64_t size) override;
   OpenedOffer Open(const ReceivedOffer& offer) override;
+
+ private:
+  class EmbeddedOffer;
+
+  // Enough for a decode step of a few hundred requests.
+  static constexpr std::size_t kRecycledBytes = 4 * kMiB;
+
+  base::Recycler<EmbeddedOffer> offers_{kRecycledBytes};
+  base::Recycler<void> blocks_{kRecycledBytes};
 };
 
 }  // namespace tensorferry::channel

@@ -2,8 +2,9 @@
 
 #include <fmt/core.h>
 
-#include <optional>
+#include <forward_list>
 #include <utility>
+#include <vector>
 
 #include "base/log.h"
 #include "tensorferry/wire/v1/wire.pb.h"
@@ -25,12 +26,12 @@ class Lease {
   Lease& operator=(const Lease&) = delete;
 
   void Hold(std::shared_ptr<memory::Segment> segment, std::uint64_t offset, std::uint64_t size) {
-    hold_.emplace(std::move(segment), offset, size);
+    holds_.emplace_front(std::move(segment), offset, size);
   }
 
  private:
   std::shared_ptr<HandoffSocket> socket_;
-  std::optional<memory::Segment::Hold> hold_;
+  std::forward_list<memory::Segment::Hold> holds_;
   std::uint64_t id_;
   base::ForkStamp fork_stamp_;
 };
@@ -136,23 +137,27 @@ OpenedOffer Borrower::Open(const Loan& loan, std::uint64_t size) {
   if (!cursor_.CanOpen(loan.id)) throw Expired("its sender had given up on it (peer_timeout)");
   if (const auto skipped = cursor_.Open(loan.id)) socket_->Release(*skipped, true);
 
-  const auto found = segments_.find(loan.segment);
-  const auto segment = found == segments_.end() ? nullptr : found->second;
-  auto lease = std::make_shared<Lease>(socket_, loan.id);
-  if (found == segments_.end())
-    throw Corrupt(fmt::format("it names segment {}, which is unknown", loan.segment));
-  if (!segment) return {.payload = {std::move(lease)}, .fallback_reason = "segment_refused"};
-  if (loan.offset > segment->size() || size > segment->size() - loan.offset) {
-    throw Corrupt(fmt::format("its {} bytes at offset {} lie outside a segment of {}", size,
-                              loan.offset, segment->size()));
+  const auto lease = std::make_shared<Lease>(socket_, loan.id);
+  std::vector<Region> runs;
+  for (const Loan::Run& run : loan.runs) {
+    const auto found = segments_.find(run.segment);
+    if (found == segments_.end())
+      throw Corrupt(fmt::format("it names segment {}, which is unknown", run.segment));
+    const std::shared_ptr<memory::Segment>& segment = found->second;
+    if (!segment) return {.payload = {lease}, .fallback_reason = "segment_refused"};
+    if (run.offset > segment->size() || run.size > segment->size() - run.offset) {
+      throw Corrupt(fmt::format("its {} bytes at offset {} lie outside a segment of {}", run.size,
+                                run.offset, segment->size()));
+    }
+    lease->Hold(segment, run.offset, run.size);
+    const bool is_spill = segment->tier() == memory::Tier::kSpill;
+    runs.push_back({lease, segment->data() + run.offset, run.size,
+                    is_spill ? MemoryKind::kSpill : MemoryKind::kArena, Origin::kPeer});
   }
-  lease->Hold(segment, loan.offset, size);
-  const bool is_spill = segment->tier() == memory::Tier::kSpill;
-  return {.payload = {std::move(lease), segment->data() + loan.offset, size,
-                      is_spill ? MemoryKind::kSpill : MemoryKind::kArena, Origin::kPeer},
-          .path = is_spill ? Path::kFile : Path::kShm,
-          .here = true,
-          .writable = loan.exclusive};
+  Region payload = Region::Join(runs);
+  if (payload.size < size) throw Corrupt("it is larger than its loan");
+  const Path path = payload.kind == MemoryKind::kSpill ? Path::kFile : Path::kShm;
+  return {.payload = std::move(payload), .path = path, .here = true, .writable = loan.exclusive};
 }
 
 }  // namespace tensorferry::channel

@@ -47,13 +47,18 @@ void Lender::OfferRings(transport::RingTransport& transport, PeerId borrower) {
 }
 
 Loan Lender::Lend(const Region& payload, bool exclusive) {
-  const memory::Slot& slot = *payload.slot;
-  const std::uint64_t segment = slot.segment->id();
-  if (!passed_.contains(segment) && to_pass_.emplace(segment, slot.segment).second) PassSegments();
-  const auto offset = static_cast<std::uint64_t>(payload.data - slot.segment->data());
-  // A sent buffer belongs to its receiver, but a ticket's stays its owner's to read.
-  const bool owner_reads = slot.use.kind == "ticket" && !slot.buffer.expired();
-  return {loans_.Lend(payload), segment, offset, exclusive && !owner_reads};
+  Loan loan{.exclusive = exclusive};
+  for (const Region& run : payload.runs()) {
+    const memory::Slot& slot = *run.slot;
+    const std::uint64_t segment = slot.segment->id();
+    if (!passed_.contains(segment) && to_pass_.emplace(segment, slot.segment).second) PassSegments();
+    loan.runs.push_back(
+        {segment, static_cast<std::uint64_t>(run.data - slot.segment->data()), run.size});
+    // A sent buffer belongs to its receiver, but a ticket's stays its owner's to read.
+    if (slot.use.kind == "ticket" && !slot.buffer.expired()) loan.exclusive = false;
+  }
+  loan.id = loans_.Lend(payload);
+  return loan;
 }
 
 void Lender::PassSegments() {

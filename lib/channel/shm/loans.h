@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <vector>
 
 #include "channel/channel.h"
 
@@ -10,11 +11,16 @@
 // hung up. No timeout ends a loan.
 namespace tensorferry::channel {
 
-// A payload's place in one of its sender's segments, lent to one receiver.
+// A payload's place in its sender's segments, lent to one receiver.
 struct Loan {
+  struct Run {
+    std::uint64_t segment = 0;
+    std::uint64_t offset = 0;
+    std::uint64_t size = 0;
+  };
+
   std::uint64_t id = 0;
-  std::uint64_t segment = 0;
-  std::uint64_t offset = 0;
+  std::vector<Run> runs;
   bool exclusive = false;
 };
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "protocol/limits.h"
 #include "tensorferry/wire/v1/wire.pb.h"
 #include "transport/address.h"
 #include "transport/sockets.h"
@@ -20,6 +21,34 @@ constexpr Duration kSilenceAfterHangUp = std::chrono::milliseconds(50);
 
 constexpr Duration kRetryInterval = std::chrono::milliseconds(50);
 
+std::string EncodeLoan(const Loan& loan) {
+  pb::Loan out;
+  out.set_id(loan.id);
+  out.set_exclusive(loan.exclusive);
+  if (loan.runs.size() == 1) {
+    out.set_segment(loan.runs.front().segment);
+    out.set_offset(loan.runs.front().offset);
+    return out.SerializeAsString();
+  }
+  for (const Loan::Run& run : loan.runs) {
+    for (const std::uint64_t number : {run.segment, run.offset, run.size}) out.add_runs(number);
+  }
+  return out.SerializeAsString();
+}
+
+Loan DecodeLoan(const ReceivedOffer& offer) {
+  pb::Loan in;
+  if (!in.ParseFromArray(offer.descriptor.data(), static_cast<int>(offer.descriptor.size())) ||
+      in.runs_size() % 3 != 0 || std::cmp_greater(in.runs_size() / 3, protocol::kMaxTensors)) {
+    throw Corrupt("its loan is malformed");
+  }
+  Loan loan{.id = in.id(), .exclusive = in.exclusive()};
+  for (int i = 0; i < in.runs_size(); i += 3)
+    loan.runs.push_back({in.runs(i), in.runs(i + 1), in.runs(i + 2)});
+  if (loan.runs.empty()) loan.runs.push_back({in.segment(), in.offset(), offer.size});
+  return loan;
+}
+
 }  // namespace
 
 // The loan holds the payload, not the offer, since it lasts until the receiver releases it. With no
@@ -27,34 +56,27 @@ constexpr Duration kRetryInterval = std::chrono::milliseconds(50);
 class ShmChannel::LoanOffer final : public Offer {
  public:
   LoanOffer(const ShmChannel& channel, PeerId to, Loan loan)
-      : channel_(channel), to_(to), loan_(loan) {}
+      : channel_(channel), to_(to), loan_(std::move(loan)), descriptor_(EncodeLoan(loan_)) {}
 
   std::string_view channel() const override { return channel_.traits().name; }
-
-  void Describe(std::string& descriptor) const override {
-    pb::Loan out;
-    out.set_id(loan_.id);
-    out.set_segment(loan_.segment);
-    out.set_offset(loan_.offset);
-    out.set_exclusive(loan_.exclusive);
-    out.SerializeToString(&descriptor);
-  }
+  std::string_view descriptor() const override { return descriptor_; }
 
   bool ready() const override {
     const Lender* lender = channel_.LenderTo(to_);
-    return lender != nullptr && lender->HasPassed(loan_.segment);
+    return lender != nullptr && std::ranges::all_of(loan_.runs, [&](const Loan::Run& run) { return lender->HasPassed(run.segment); });
   }
 
   Payload source() const override {
     const Lender* lender = channel_.LenderTo(to_);
     const Region* lent = lender != nullptr ? lender->loans().Find(loan_.id) : nullptr;
-    return lent != nullptr ? Payload(lent, 1) : Payload();
+    return lent != nullptr ? lent->runs() : Payload();
   }
 
  private:
   const ShmChannel& channel_;
   const PeerId to_;
   const Loan loan_;
+  const std::string descriptor_;
 };
 
 ShmChannel::ShmChannel(const Resources& resources)
@@ -113,7 +135,7 @@ Lender* ShmChannel::LenderTo(PeerId peer) const {
 }
 
 std::optional<Path> ShmChannel::PathFor(const PayloadType& type) const {
-  if (type.origin != Origin::kSlot || type.regions != 1) return std::nullopt;
+  if (type.origin != Origin::kSlot) return std::nullopt;
   if (type.kind == MemoryKind::kArena) return Path::kShm;
   if (type.kind == MemoryKind::kSpill) return Path::kFile;
   return std::nullopt;
@@ -121,15 +143,13 @@ std::optional<Path> ShmChannel::PathFor(const PayloadType& type) const {
 
 std::shared_ptr<Offer> ShmChannel::MakeOffer(PeerId to, Payload payload, bool exclusive) {
   Lender& lender = *lenders_.at(to);
-  const Loan loan = lender.Lend(payload.front(), exclusive);
+  Loan loan = lender.Lend(Region::Join(payload), exclusive);
   if (lender.needs_retry()) host_.TickBy(host_.now() + kRetryInterval);
-  return std::make_shared<LoanOffer>(*this, to, loan);
+  return std::make_shared<LoanOffer>(*this, to, std::move(loan));
 }
 
 OpenedOffer ShmChannel::Open(const ReceivedOffer& offer) {
-  pb::Loan loan;
-  if (!loan.ParseFromArray(offer.descriptor.data(), static_cast<int>(offer.descriptor.size())))
-    throw Corrupt("its loan is malformed");
+  const Loan loan = DecodeLoan(offer);
   // The descriptor may have overtaken its segment, or even the connection.
   if (!borrower_of_.contains(offer.id.peer)) {
     Accept();
@@ -143,8 +163,9 @@ OpenedOffer ShmChannel::Open(const ReceivedOffer& offer) {
     throw Corrupt("it names a segment, but its sender has no handoff socket here");
   }
   Borrower& borrower = *borrowers_.at(found->second);
-  if (!borrower.HasSegment(loan.segment())) PumpBorrower(found->second);
-  return borrower.Open({loan.id(), loan.segment(), loan.offset(), loan.exclusive()}, offer.size);
+  const auto is_known = [&](const Loan::Run& run) { return borrower.HasSegment(run.segment); };
+  if (!std::ranges::all_of(loan.runs, is_known)) PumpBorrower(found->second);
+  return borrower.Open(loan, offer.size);
 }
 
 void ShmChannel::PumpLender(PeerId peer) {
@@ -206,7 +227,9 @@ void ShmChannel::OnSegmentRetired(std::uint64_t segment) {
 
 void ShmChannel::ForEachLoan(const std::function<void(PeerId, const Region&)>& visit) const {
   for (const auto& [peer, lender] : lenders_) {
-    for (const auto& [id, region] : lender->loans().outstanding()) visit(peer, region);
+    for (const auto& [id, region] : lender->loans().outstanding()) {
+      for (const Region& run : region.runs()) visit(peer, run);
+    }
   }
 }
 

@@ -10,7 +10,7 @@ class OfferTable::Listed final : public PlainOffer {
  public:
   Listed(const Channel& channel, const Region& payload, std::shared_ptr<OfferTable> table,
          std::uint64_t number)
-      : PlainOffer(channel, {&payload, 1},
+      : PlainOffer(channel, payload.runs(),
                    std::string(reinterpret_cast<const char*>(&number), sizeof number)),
         table_(std::move(table)),
         number_(number) {}
@@ -67,7 +67,7 @@ Region OfferTable::Await(PeerId peer, const Piece& piece, const Stream& stream) 
         piece.size > payload.size - piece.offset) {
       throw Corrupt("it asked for bytes from outside a message");
     }
-    if (piece.offset + piece.size <= staged) return payload.Part(piece.offset, piece.size);
+    if (piece.offset + piece.size <= staged) return payload;
     changed_.wait(lock);
   }
 }
@@ -79,10 +79,14 @@ void OfferTable::Serve(PeerId peer, Stream& stream) const {
     stream.Read(std::as_writable_bytes(std::span(&piece, 1)));
     // This keeps the slot from reuse until the kernel has its own copy, so no confirmation is
     // needed.
-    const Region bytes = Await(peer, piece, stream);
-    piece.size = bytes.size;
+    const Region payload = Await(peer, piece, stream);
+    if (payload.size == 0) piece.size = 0;
     stream.Write(std::as_bytes(std::span(&piece, 1)), piece.size != 0);
-    if (piece.size != 0) stream.Write({bytes.data, bytes.size});
+    for (std::uint64_t done = 0; done < piece.size;) {
+      const Region run = payload.RunFrom(piece.offset + done, piece.size - done);
+      done += run.size;
+      stream.Write({run.data, run.size}, done < piece.size);
+    }
   }
 }
 

@@ -59,13 +59,14 @@ class TcpChannel final : public Channel {
   }
 
   std::optional<Path> PathFor(const PayloadType& type) const override {
-    if (type.origin != Origin::kSlot || type.kind == MemoryKind::kDevice || type.regions != 1)
+    if (type.origin != Origin::kSlot || type.kind == MemoryKind::kDevice)
       return std::nullopt;
     return Path::kInline;
   }
 
   std::shared_ptr<Offer> MakeOffer(PeerId to, Payload payload, bool /*exclusive*/) override {
-    return offers_->Add(*this, to, payload.front(), payload.front().size);
+    const Region whole = Region::Join(payload);
+    return offers_->Add(*this, to, whole, whole.size);
   }
 
   std::shared_ptr<Offer> MakeProvisionalOffer(PeerId to, Payload payload) override {

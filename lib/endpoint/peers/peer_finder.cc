@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <utility>
+
 #include "base/text.h"
 
 namespace tensorferry::internal {
@@ -9,6 +11,8 @@ namespace tensorferry::internal {
 using protocol::PeerId;
 using protocol::PeerState;
 using protocol::Session;
+
+constexpr std::size_t kMaxReached = 8192;
 
 Session* PeerFinder::Usable(PeerId peer) const {
   Session* session = sessions_.Find(peer);
@@ -53,7 +57,29 @@ bool PeerFinder::IsDown(const Destination& to) const {
 Session* PeerFinder::Reach(const Destination& to) {
   if (to.instance() != 0) return ReachInstance(to);
   Session* neighbour = to.address.is_local() ? Usable(Known(to)) : nullptr;
-  return neighbour != nullptr ? neighbour : Usable(zmq_.Dial(to.address));
+  Session* session = neighbour != nullptr ? neighbour : Usable(zmq_.Dial(to.address));
+  ForgetIfStale();
+  if (session != nullptr && reached_.size() < kMaxReached) reached_[to.peer.address] = session->id();
+  return session;
+}
+
+void PeerFinder::ForgetIfStale() {
+  const std::uint64_t changes = peers_.clock() + zmq_.connection_changes();
+  if (std::exchange(changes_seen_, changes) == changes) return;
+  reached_.clear();
+  last_recalled_ = nullptr;
+}
+
+Session* PeerFinder::Recall(const Target& to) {
+  const Peer& peer = to.peer();
+  if (peer.instance != 0) return Usable(peer.instance);
+  ForgetIfStale();
+  if (last_recalled_ == nullptr || last_recalled_->first != peer.address) {
+    const auto found = reached_.find(peer.address);
+    if (found == reached_.end()) return nullptr;
+    last_recalled_ = &*found;
+  }
+  return Usable(last_recalled_->second);
 }
 
 Session* PeerFinder::ReachInstance(const Destination& to) {

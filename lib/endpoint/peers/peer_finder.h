@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+#include <unordered_map>
+
 #include "channel/channel_set.h"
 #include "endpoint/endpoint_state.h"
 #include "endpoint/peers/destination.h"
@@ -27,6 +30,8 @@ class PeerFinder {
   // The same for a destination. If there is none, starts or keeps dialling. Throws PeerLost when
   // there never will be one.
   protocol::Session* Reach(const Destination& to);
+  // What Reach would give, if that is known without parsing or dialling. Otherwise null.
+  protocol::Session* Recall(const Target& to);
   // Who it means, as far as is known without dialling, or 0.
   protocol::PeerId Known(const Destination& to) const;
   // Why Reach has given nothing: PeerLost for a peer that we once had, else Timeout.
@@ -40,6 +45,7 @@ class PeerFinder {
 
  private:
   protocol::Session* ReachInstance(const Destination& to);
+  void ForgetIfStale();
   const PeerTable::Departure* FindDeparture(const Destination& to) const;
   bool IsNameTaken(const transport::Address& address) const;
 
@@ -49,6 +55,11 @@ class PeerFinder {
   const channel::ChannelSet& channels_;
   transport::ZmqTransport& zmq_;
   const io::RunDir& run_dir_;
+
+  // By the target's text, since a peer or a connection last came or went.
+  std::unordered_map<std::string, protocol::PeerId> reached_;
+  const decltype(reached_)::value_type* last_recalled_ = nullptr;
+  std::uint64_t changes_seen_ = 0;
 };
 
 }  // namespace tensorferry::internal

@@ -23,7 +23,7 @@ struct ReceiveContext {
 };
 
 // A receive or a get, from its call to its message. A thread waits on it once. An event loop asks
-// it again after each change, without waiting, and so gets the same answers as the thread would.
+// it again whenever it is woken, without waiting, and so gets the same answers as the thread would.
 // Call it without the endpoint's lock.
 class MessageWait {
  public:
@@ -37,6 +37,10 @@ class MessageWait {
   Message Await(base::Time deadline);
   // Undoes the call that returned the message or threw the gap, for a caller that was interrupted.
   void PutBack();
+
+  // From now on, a call that finds nothing has `waiter` woken when another may. Null ends that, and
+  // must come before the waiter is destroyed.
+  void SetWaiter(Waiter* waiter);
 
   // Whether it must be polled every few seconds even with no change, to keep a dial going.
   virtual bool is_dialling() const { return false; }
@@ -52,13 +56,17 @@ class MessageWait {
   [[noreturn]] void RaiseTimeout();
 
   ReceiveContext& context_;
+  Topic topic_;  // What it waits for.
 
  private:
   virtual std::optional<protocol::InboundMessage> Take() TF_LOCKED = 0;
   virtual void Return(protocol::InboundMessage message) TF_LOCKED = 0;
   virtual Error ExplainTimeout() TF_LOCKED = 0;
 
+  void Verify(const protocol::InboundMessage& message);
+
   std::optional<protocol::InboundMessage> message_;
+  Waiter* waiter_ = nullptr;
 };
 
 }  // namespace tensorferry::internal

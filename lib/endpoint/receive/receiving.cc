@@ -5,20 +5,34 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/text.h"
 
 namespace tensorferry::internal {
+namespace {
+
+// The request comes first, since its cancel and its other senders concern the wait too.
+Topic TopicOf(const protocol::Filter& filter) {
+  if (filter.request_id) return {Topic::Kind::kRequest, *filter.request_id};
+  if (filter.key) return {Topic::Kind::kKey, *filter.key};
+  if (filter.sender_name) return {Topic::Kind::kSender, *filter.sender_name};
+  return {Topic::Kind::kMessage};
+}
+
+}  // namespace
 
 RecvWait::RecvWait(ReceiveContext& context, const RecvOptions& options, bool endless)
     : MessageWait(context),
       options_(options),
       endless_(endless),
       filter_{.request_id = options.request_id, .key = options.key} {
-  if (!options.sender) return;
-  const Destination& sender = sender_.emplace(*options.sender, context.state.self.group);
-  filter_.sender_name = sender.name();
-  filter_.sender = [&sender, &context](const Peer& peer)
-                       TF_LOCKED { return context.finder.Matches(sender, peer); };
+  if (options.sender) {
+    const Destination& sender = sender_.emplace(*options.sender, context.state.self.group);
+    filter_.sender_name = sender.name();
+    filter_.sender = [&sender, &context](const Peer& peer)
+                         TF_LOCKED { return context.finder.Matches(sender, peer); };
+  }
+  topic_ = TopicOf(filter_);
 }
 
 std::optional<protocol::InboundMessage> RecvWait::Take() {
@@ -29,20 +43,21 @@ std::optional<protocol::InboundMessage> RecvWait::Take() {
           filter_.request_id ? context_.requests.Cancellation(*filter_.request_id) : std::nullopt) {
     cancelled->Raise();
   }
-  if (auto message = context_.queue.Take(filter_)) return message;
+  std::optional<protocol::InboundMessage> message = context_.queue.Take(filter_);
+  if (message) return message;
   if (sender_) {
     RequireSender(*sender_, since);
   } else if (filter_.request_id) {
     RequireSendersOfRequest(*filter_.request_id, since);
   }
-  return std::nullopt;
+  return message;
 }
 
 void RecvWait::Return(protocol::InboundMessage message) {
   context_.queue.PutBack(std::move(message));
 }
 
-void RecvWait::RequireSender(const Destination& sender, std::uint64_t since) {
+TF_RARE_PATH void RecvWait::RequireSender(const Destination& sender, std::uint64_t since) {
   const PeerTable::Departure* loss = nullptr;
   if (sender.instance() == 0) {
     loss = context_.peers.TakeLoss(filter_.sender, since);
@@ -58,7 +73,7 @@ void RecvWait::RequireSender(const Destination& sender, std::uint64_t since) {
 
 // A loss is reported to all who were waiting, and otherwise once. A sender that closed in good
 // order may just have done its part, so that ends only a wait that nothing else is known to end.
-void RecvWait::RequireSendersOfRequest(std::string_view request_id, std::uint64_t since) {
+TF_RARE_PATH void RecvWait::RequireSendersOfRequest(std::string_view request_id, std::uint64_t since) {
   using Participant = protocol::RequestTable::Participant;
   std::vector<Participant>* known = context_.requests.ParticipantsOf(request_id);
   const std::span<Participant> participants =

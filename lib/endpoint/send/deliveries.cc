@@ -10,6 +10,7 @@
 namespace tensorferry::internal {
 namespace {
 
+constexpr std::size_t kMaxSpareStates = 4096;
 constexpr std::size_t kMaxUnseenKept = 4096;
 constexpr std::size_t kMaxUnseenNamed = 16;
 
@@ -26,22 +27,27 @@ void AddFailure(DeliveryState::Receiver& receiver, const Error& failure) {
 }  // namespace
 
 std::shared_ptr<DeliveryState> Deliveries::Begin(std::size_t receivers) {
-  auto state = std::make_shared<DeliveryState>();
-  state->id = ++last_id_;
-  state->receivers.assign(receivers, {state.get()});
-  state->undecided = receivers;
-  pending_.emplace_hint(pending_.end(), state->id, state);
-  return state;
+  if (spare_.empty()) spare_.push_back(std::make_shared<DeliveryState>());
+  const auto place = spare_.begin();
+  DeliveryState& state = **place;
+  if (state.receivers.size() != receivers) state.receivers.assign(receivers, {&state});
+  pending_.splice(pending_.end(), spare_, place);
+  state.id = ++last_id_;
+  state.receivers.front().entry = {};
+  state.undecided = receivers;
+  state.staged = state.done = false;
+  state.place = place;
+  return *place;
 }
 
 void Deliveries::Watch(DeliveryState::Receiver& receiver) {
-  std::weak_ptr<DeliveryState> state = receiver.delivery->weak_from_this();
-  if (state.use_count() == 1 && receiver.delivery->undecided == 1) return;  // Only `pending_`.
+  const std::shared_ptr<DeliveryState>& state = *receiver.delivery->place;
+  if (state.use_count() == 1 && state->undecided == 1) return;  // Only `pending_` has it.
   if (watched_.size() >= prune_watched_at_) {
     std::erase_if(watched_, [](const auto& one) { return one.second.expired(); });
     prune_watched_at_ = 2 * watched_.size() + 4;
   }
-  watched_.emplace(receiver.entry, std::move(state));
+  watched_.emplace(receiver.entry, state);
 }
 
 void Deliveries::OnLateFailure(const protocol::EntryId& entry, const Error& failure) {
@@ -53,11 +59,17 @@ void Deliveries::OnLateFailure(const protocol::EntryId& entry, const Error& fail
 }
 
 void Deliveries::Decide(DeliveryState::Receiver& receiver, const std::optional<Error>& failure) {
-  failure ? AddFailure(receiver, *failure) : Watch(receiver);
   DeliveryState& state = *receiver.delivery;
+  if (!failure && state.receivers.size() == 1 && state.place->use_count() == 1 &&
+      state.callbacks.empty() && spare_.size() < kMaxSpareStates) {
+    return spare_.splice(spare_.begin(), pending_, state.place);
+  }
+  failure ? AddFailure(receiver, *failure) : Watch(receiver);
   if (--state.undecided != 0) return;
   state.done = state.staged = true;
-  const auto keep = pending_.extract(state.id);
+  const std::shared_ptr<DeliveryState> keep = std::move(*state.place);
+  pending_.erase(state.place);
+  waiters_.Wake(state.topic());
   // A cancel is somebody's decision, not a fault to be raised from an unrelated Flush.
   if (state.failure && state.callbacks.empty() && state.failure->code() != ErrorCode::kCancelled) {
     // From Flush, Timeout means "still under way", and a caller that tried again would succeed.

@@ -31,10 +31,11 @@ void RequestAcks(SendContext& context, const DeliveryState& state) TF_LOCKED {
 // Afterwards, its failure counts as seen.
 void AwaitDone(SendContext& context, EventLoop::Lock& lock, const DeliveryState& state,
                std::optional<Duration> timeout) TF_LOCKED {
-  if (!lock.WaitUntil(context.state.Deadline(timeout), [&]() TF_LOCKED {
-        if (!state.done) RequestAcks(context, state);
-        return state.done;
-      })) {
+  const auto is_done = [&]() TF_LOCKED {
+    if (!state.done) RequestAcks(context, state);
+    return state.done;
+  };
+  if (!lock.WaitUntil(context.state.Deadline(timeout), is_done, state.topic())) {
     std::string slow;
     ForEachSlowReceiver(context, state, [&](const protocol::Session& session) {
       slow += ", waiting for " + base::Quote(session.peer().name);

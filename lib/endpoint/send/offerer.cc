@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/yield.h"
+#include "endpoint/tensors/stager.h"
 #include "protocol/overtaking.h"
 
 namespace tensorferry::internal {
@@ -22,9 +23,9 @@ protocol::OutboundMessage Offerer::Prepare(protocol::PeerId to, protocol::Staged
                                            base::Time started, protocol::OnOutcome on_outcome) {
   const protocol::Region& payload = staged.payload;
   const channel::Route::Choice choice =
-      channels_.RouteTo(to)->Choose({payload.size, payload.kind, payload.origin}).value();
+      channels_.RouteTo(to)->Choose(channel::PayloadType::Of(payload)).value();
   if (payload.slot != nullptr && payload.slot->use.kind != "ticket")
-    payload.slot->use = {"sent", staged.header->request_id, to};
+    MarkUse(payload, {"sent", staged.header->request_id, to});
 
   if (protocol::IsSmallPayload(payload.size)) base::NoteSmallMessage(started);
 
@@ -34,22 +35,23 @@ protocol::OutboundMessage Offerer::Prepare(protocol::PeerId to, protocol::Staged
   const auto unfetched = static_cast<std::int64_t>(waits_in_arena ? payload.size : 0);
   protocol::OutboundMessage message{.offer = std::move(provisional.offer),
                                     .commits = provisional.seq};
-  if (!message.offer) message.offer = choice.channel->MakeOffer(to, {&payload, 1}, exclusive);
+  if (!message.offer) message.offer = choice.channel->MakeOffer(to, payload.runs(), exclusive);
   if (unfetched != 0) staging_.AddUnfetched(unfetched);
-  message.on_outcome =
-      [this, path = choice.path, started, unfetched, bytes = staged.header->layout.nbytes(),
-       then = std::move(on_outcome)](const std::optional<Error>& failure) TF_LOCKED {
-        if (unfetched != 0) staging_.AddUnfetched(-unfetched);
-        if (failure) {
-          counters_.Count(failure->code());
-        } else {
-          counters_.of(path).sent_bytes += bytes;
-          counters_.of(path).transfers.Observe(sessions_.now() - started);
-        }
-        if (then) then(failure);
-      };
+  const TransferRecord transfer{choice.path, staged.header->layout.nbytes(), started};
+  message.on_outcome = [this, transfer, unfetched, then = std::move(on_outcome)](
+                           const std::optional<Error>& failure) TF_LOCKED {
+    if (unfetched != 0) staging_.AddUnfetched(-unfetched);
+    Count(transfer, failure);
+    if (then) then(failure);
+  };
   message.header = std::move(staged.header);
   return message;
+}
+
+void Offerer::Count(const TransferRecord& transfer, const std::optional<Error>& failure) {
+  if (failure) return counters_.Count(failure->code());
+  counters_.of(transfer.path).sent_bytes += transfer.bytes;
+  counters_.of(transfer.path).transfers.Observe(sessions_.now() - transfer.started);
 }
 
 }  // namespace tensorferry::internal

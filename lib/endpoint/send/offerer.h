@@ -4,6 +4,7 @@
 
 #include "channel/channel_set.h"
 #include "endpoint/reporting/counters.h"
+#include "endpoint/send/deliveries.h"
 #include "endpoint/tensors/duplex_staging.h"
 
 namespace tensorferry::internal {
@@ -30,6 +31,7 @@ class Offerer {
   protocol::OutboundMessage Prepare(protocol::PeerId to, protocol::StagedMessage staged,
                                     bool exclusive, ProvisionalOffer provisional,
                                     base::Time started, protocol::OnOutcome on_outcome) TF_LOCKED;
+  void Count(const TransferRecord& transfer, const std::optional<Error>& failure) TF_LOCKED;
 
  private:
   const channel::ChannelSet& channels_ TF_UNDER_LOCK;

@@ -207,7 +207,7 @@ void SendCall::ChooseStaging() {
     needs_slot_ = needs_slot_ || !route.TakesScratch(size, waiting.messages);
     checksum_ = checksum_ || route.checksum;
     may_travel_early_ = may_travel_early_ || !route.same_node;
-    if (payload_.slot != nullptr && !route.Choose({size, payload_.kind})) payload_ = {};
+    if (payload_.slot != nullptr && !route.Choose(channel::PayloadType::Of(payload_))) payload_ = {};
   }
   is_in_place_ = payload_.slot != nullptr;
   if (!any) receivers_.front().failure->Raise();
@@ -277,7 +277,7 @@ void SendCall::Stage(TensorList tensors) {
       progress = {[this] { OfferProvisionally(); }, [this](std::uint64_t size) { OnStaged(size); }};
     packer_.Pack(tensors, payload_, {deadline_, [this] { RequireWorthStaging(); }}, progress);
   }
-  if (checksum_) header_->checksum = Checksum(*header_, payload_.data);
+  if (checksum_) header_->checksum = Checksum(*header_, payload_);
 }
 
 void SendCall::SendDescriptors() {
@@ -320,6 +320,7 @@ void SendCall::SendDescriptors() {
   }
   payload_ = {};
   Undo();
+  context_.loop.waiters().Wake(delivery_->topic());  // A waiter can now ask for acknowledgements.
 }
 
 // The caller has been told that the send was accepted, so the receiver is owed a gap in its place.

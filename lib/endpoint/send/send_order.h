@@ -50,6 +50,9 @@ class SendOrder {
   // Returns whether there was any.
   bool GiveUp(const Error& error);
 
+  bool owes_gaps() const { return !owed_.empty(); }
+  // Whether a new send could have to wait for an earlier one, or for its gap.
+  bool has_any_ahead() const { return !queues_.empty() || !maybe_reachable_.empty(); }
   std::size_t held() const { return held_; }
   std::uint64_t held_descriptor_bytes() const { return held_descriptor_bytes_; }
 

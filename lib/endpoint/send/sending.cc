@@ -11,6 +11,10 @@ std::shared_ptr<DeliveryState> Send(SendContext& context, std::span<const Target
                                     TensorList tensors, const SendOptions& options,
                                     OnFailure on_failure) {
   context.state.RequirePhase();
+  if (to.size() == 1 && SmallSender::MayTake(tensors, options)) {
+    const EventLoop::Lock lock(context.loop);
+    if (auto sent = context.small_sender.TrySend(context, to.front(), tensors, options)) return sent;
+  }
   if (options.blocking) return SendCall(context, to, tensors, options, on_failure).Run(tensors);
   auto call = std::make_shared<SendCall>(context, to, tensors, options, on_failure);
   call->HoldTensors(tensors);

@@ -9,6 +9,7 @@
 #include "endpoint/send/offerer.h"
 #include "endpoint/send/send_order.h"
 #include "endpoint/send/send_queue.h"
+#include "endpoint/send/small_sender.h"
 #include "endpoint/tensors/stager.h"
 
 namespace tensorferry::internal {
@@ -28,6 +29,7 @@ struct SendContext {
   SendOrder& order TF_UNDER_LOCK;
   Deliveries& deliveries TF_UNDER_LOCK;
   std::map<std::string, SendQueue> queues TF_UNDER_LOCK;  // By Destination::Key.
+  SmallSender small_sender TF_UNDER_LOCK;
 };
 
 // Whether a send that is accepted and then fails owes its receiver a gap.

@@ -173,7 +173,8 @@ Copy Tensor::CopyTo(const TensorOut& out, std::optional<Duration> timeout) const
 }
 
 Copy Message::CopyTo(const std::vector<TensorOut>& targets, std::optional<Duration> timeout) const {
-  Unpacking unpacking(body_->payload.data);
+  const protocol::Payload runs = body_->payload.runs();
+  Unpacking unpacking(std::ranges::min_element(runs, {}, &protocol::Region::data)->data);
   for (const TensorOut& out : targets) {
     const Tensor tensor = (*this)[out.name];
     RequireSame(out.name, tensor.dtype(), tensor.shape(), out);

@@ -4,8 +4,11 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstring>
+#include <functional>
 #include <optional>
+#include <vector>
 
 #include "base/fork.h"
 #include "base/text.h"
@@ -27,17 +30,30 @@ class OpenedBody : public MessageBody {
                          [this] { return TensorRanges(); });
   }
 
-  // Made at the first call, so that a message that is only copied from costs nothing more.
-  std::shared_ptr<const memory::PrivateView> PrivateView() const {
-    if (const base::ForkGuard guard; private_view_) return private_view_;
-    const auto made = std::make_shared<const memory::PrivateView>(
-        std::span(payload.data, payload.size), TensorRanges(), payload.keep);
+  // Of the run that `address` lies in. Made at the first call, so that a message that is only
+  // copied from costs nothing more.
+  std::shared_ptr<const memory::PrivateView> PrivateView(const std::byte* address) const {
+    const protocol::Payload runs = payload.runs();
+    const auto run = std::ranges::find_if(
+        runs, [&](const protocol::Region& one) { return Contains(one, address); });
+    const auto index = static_cast<std::size_t>(run - runs.begin());
+    if (const base::ForkGuard guard; index < private_views_.size() && private_views_[index])
+      return private_views_[index];
+    memory::ByteRanges used = TensorRanges();
+    std::erase_if(used, [&](const auto& range) { return !Contains(*run, range.data()); });
+    const auto made = std::make_shared<const memory::PrivateView>(std::span(run->data, run->size),
+                                                                  used, payload.keep);
     const base::ForkGuard guard;
-    if (!private_view_) private_view_ = made;
-    return private_view_;
+    private_views_.resize(runs.size());
+    if (!private_views_[index]) private_views_[index] = made;
+    return private_views_[index];
   }
 
  private:
+  static bool Contains(const protocol::Region& run, const std::byte* address) {
+    return std::less_equal<>()(run.data, address) && std::less<>()(address, run.data + run.size);
+  }
+
   // A selection from a ticket may be a small part of its payload.
   memory::ByteRanges TensorRanges() const {
     memory::ByteRanges ranges;
@@ -46,16 +62,17 @@ class OpenedBody : public MessageBody {
     for (std::size_t i = 0; i < layout.size(); ++i) {
       const protocol::Layout::Item item = layout[i];
       if (item.nbytes == 0) continue;
-      if (ranges.empty() || item.offset - end >= memory::PageSize())
-        ranges.emplace_back(payload.data + item.offset, 0);
+      std::byte* const data = payload.At(item.offset);
+      if (ranges.empty() || item.offset - end >= memory::PageSize() || payload.joined != nullptr)
+        ranges.emplace_back(data, 0);
       end = item.offset + item.nbytes;
-      ranges.back() = {ranges.back().data(), payload.data + end};
+      ranges.back() = {ranges.back().data(), data + item.nbytes};
     }
     return ranges;
   }
 
   // Guarded by base::ForkGuard, which a forked child never finds locked.
-  mutable std::shared_ptr<const memory::PrivateView> private_view_;
+  mutable std::vector<std::shared_ptr<const memory::PrivateView>> private_views_;
   std::optional<memory::Inheritable> inheritable_;
 };
 
@@ -65,7 +82,7 @@ HostView ViewOf(const Tensor& tensor) {
   auto* const data = const_cast<std::byte*>(tensor.bytes().data());
   if (tensor.writable() || tensor.nbytes() == 0)
     return {data, tensor.writable(), Access::BodyOf(tensor)};
-  auto view = std::static_pointer_cast<const OpenedBody>(Access::BodyOf(tensor))->PrivateView();
+  auto view = std::static_pointer_cast<const OpenedBody>(Access::BodyOf(tensor))->PrivateView(data);
   std::byte* const translated = view->Translate(data);
   return {translated, false, std::move(view)};
 }
@@ -94,7 +111,7 @@ Tensor Access::MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t i
   tensor.name_ = item.name;
   tensor.dtype_ = item.dtype;
   tensor.shape_ = item.shape;
-  tensor.bytes_ = {body->payload.data + item.offset, item.nbytes};
+  tensor.bytes_ = {body->payload.At(item.offset), item.nbytes};
   tensor.body_ = std::move(body);
   return tensor;
 }

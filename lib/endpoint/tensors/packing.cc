@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/hot_path.h"
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "protocol/limits.h"
@@ -20,7 +21,7 @@ namespace tensorferry::internal {
 using device::Geometry;
 using device::View;
 
-std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors, const std::string& request_id,
+TF_RARE_PATH std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors, const std::string& request_id,
                                                   const std::string& key, const std::string& meta) {
   protocol::CheckName("request_id", request_id);
   protocol::CheckName("key", key);
@@ -112,7 +113,7 @@ void Packer::Pack(TensorList tensors, const protocol::Region& payload,
   }
 }
 
-std::uint64_t Checksum(const protocol::MessageHeader& header, const std::byte* payload) {
+TF_RARE_PATH std::uint64_t Checksum(const protocol::MessageHeader& header, const protocol::Region& payload) {
   XXH3_state_t state;
   XXH3_INITSTATE(&state);
   XXH3_64bits_reset(&state);
@@ -136,7 +137,7 @@ std::uint64_t Checksum(const protocol::MessageHeader& header, const std::byte* p
     add(item.name.data(), item.name.size());
     add(&item.dtype, sizeof item.dtype);
     add(item.shape.data(), item.shape.size_bytes());
-    add(payload + item.offset, item.nbytes);
+    add(payload.At(item.offset), item.nbytes);
   }
   return XXH3_64bits_digest(&state);
 }

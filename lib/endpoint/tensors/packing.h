@@ -48,6 +48,6 @@ class Packer {
 
 // xxh3 of all that the receiver is shown, wherever in the payload the tensors lie. From 1 MiB it
 // can be interrupted, so it must be called without the lock.
-std::uint64_t Checksum(const protocol::MessageHeader& header, const std::byte* payload);
+std::uint64_t Checksum(const protocol::MessageHeader& header, const protocol::Region& payload);
 
 }  // namespace tensorferry::internal

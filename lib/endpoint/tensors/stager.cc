@@ -3,10 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstring>
+#include <unordered_set>
 #include <utility>
 
 #include "base/text.h"
 #include "endpoint/access.h"
+#include "protocol/limits.h"
 
 namespace tensorferry::internal {
 
@@ -39,6 +42,10 @@ protocol::Region RegionOf(std::shared_ptr<memory::Slot> slot) {
   return {std::move(slot), place->data, place->size, kind, protocol::Origin::kSlot, place};
 }
 
+void MarkUse(const protocol::Region& payload, const memory::Slot::Use& use) {
+  for (const protocol::Region& run : payload.runs()) run.slot->use = use;
+}
+
 memory::Tiers TiersFor(const channel::Route& route, std::uint64_t size) {
   return {.arena = route.MayStage(protocol::MemoryKind::kArena, size),
           .spill = route.MayStage(protocol::MemoryKind::kSpill, size),
@@ -53,20 +60,38 @@ Stager::Stager(const EndpointState& state, DuplexStaging& staging, io::TaskQueue
       own_tiers_(TiersFor(own_route, protocol::kChunkBytes)) {}
 
 protocol::Region Stager::FindInPlace(TensorList tensors, const protocol::Layout& layout) const {
-  if (tensors.empty() || !tensors[0].buffer) return {};
-  const BufferState& buffer = *tensors[0].buffer;
-  if (buffer.owner != state_.self.instance || !buffer.slot || !buffer.CanLend() ||
-      layout.end() == 0 || layout.end() > buffer.slot->size) {
-    return {};
-  }
+  std::vector<protocol::Region> runs;
+  std::unordered_set<const BufferState*> seen;
+  std::uint64_t run_offset = 0;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors[i].buffer.get() != &buffer ||
-        tensors[i].data != buffer.slot->data + layout[i].offset ||
-        !device::View::Of(tensors[i]).IsDense()) {
+    const protocol::Layout::Item item = layout[i];
+    if (item.nbytes == 0) continue;
+    const BufferState* const buffer = tensors[i].buffer.get();
+    if (buffer == nullptr || buffer->owner != state_.self.instance || !buffer->slot ||
+        !buffer->CanLend() || !device::View::Of(tensors[i]).IsDense()) {
       return {};
     }
+    const memory::Slot& slot = *buffer->slot;
+    if (runs.empty() || runs.back().slot != &slot) {
+      // The receiver could write to one tensor of a Buffer that came twice, and so change another.
+      if (!seen.insert(buffer).second) return {};
+      if (!runs.empty() && runs.back().slot->tier != slot.tier) return {};
+      if (!runs.empty()) runs.back().size = item.offset - run_offset;
+      runs.push_back(RegionOf(buffer->slot));
+      run_offset = item.offset;
+    }
+    const std::uint64_t within = item.offset - run_offset;
+    if (within + item.nbytes > slot.size || tensors[i].data != slot.data + within) return {};
   }
-  return RegionOf(buffer.slot).Part(0, layout.end());
+  if (runs.empty()) return {};
+  runs.back().size = layout.end() - run_offset;
+  // Slots are as aligned as tensors, so each has room for the padding after it. That may cross the
+  // network.
+  static_assert(memory::kSlotAlignment == protocol::kTensorAlignment);
+  for (const protocol::Region& run : runs) {
+    if (run.size > run.slot->size) std::memset(run.data + run.slot->size, 0, run.size - run.slot->size);
+  }
+  return protocol::Region::Join(runs);
 }
 
 protocol::Region Stager::Reserve(const protocol::MessageHeader& header, memory::Request request) {

@@ -31,6 +31,9 @@ class BufferClaim {
 // All of a slot. A null one gives an empty region.
 protocol::Region RegionOf(std::shared_ptr<memory::Slot> slot);
 
+// Notes what its slots are for. It needs the endpoint's lock.
+void MarkUse(const protocol::Region& payload, const memory::Slot::Use& use);
+
 // Where a payload of `size` bytes may be staged for the peer of that route.
 memory::Tiers TiersFor(const channel::Route& route, std::uint64_t size);
 
@@ -45,9 +48,10 @@ class Stager {
     return {tensors, header, copier_};
   }
 
-  // The slot that already holds the whole message, if its tensors lie in one Buffer of this
-  // endpoint just as the layout has them, and no writable view of it is left. Otherwise an empty
-  // region. The Buffer must be claimed.
+  // The slots that already hold the whole message, if its tensors lie in Buffers of this endpoint,
+  // in one kind of memory, and no writable view of them is left. Each Buffer's tensors must follow
+  // one another from its start, as the layout has them. Otherwise an empty region. The Buffers must
+  // be claimed.
   protocol::Region FindInPlace(TensorList tensors, const protocol::Layout& layout) const;
   // Room for the message's payload. Empty if that has no bytes.
   protocol::Region Reserve(const protocol::MessageHeader& header, memory::Request request);

@@ -21,6 +21,7 @@ Target OwnerOf(const protocol::TicketId& ticket) {
 TicketCall::TicketCall(ReceiveContext& context, const Target& owner,
                        protocol::TicketRequest request)
     : MessageWait(context), owner_(owner, context.state.self.group), request_(std::move(request)) {
+  topic_ = {Topic::Kind::kTicketCall};
   protocol::CheckName("key", request_.key);
   if (request_.select.size() > protocol::kMaxTensors) {
     throw InvalidArgument(fmt::format("{} tensors are selected, and the limit is {}",
@@ -47,7 +48,7 @@ std::optional<protocol::InboundMessage> TicketCall::Take() {
     context_.state.RequirePhase();
     protocol::Session* session = context_.finder.Reach(owner_);
     if (session == nullptr) return std::nullopt;
-    call_ = context_.ticket_calls.Start(*session, request_);
+    topic_.number = call_ = context_.ticket_calls.Start(*session, request_);
   }
   auto answer = context_.ticket_calls.TakeAnswer(call_);
   answered_ = answer.has_value();

@@ -27,7 +27,7 @@ void Reply(TicketContext& context, protocol::Grant& grant) TF_LOCKED {
   const std::uint64_t size = grant.header->layout.end();
   if (context.channels.RouteTo(grant.reader)->TakesScratch(size)) {
     // It is small enough to go as a copy, so the reader need not hold the slot.
-    payload = payload.Part(0, size);
+    payload = payload.Contiguous(0, size);
     payload.origin = protocol::Origin::kScratch;
   }
   context.replies.Reply(*session, grant,
@@ -42,7 +42,7 @@ void Restage(Stager& stager, protocol::Grant& grant, const memory::Request& requ
   for (std::size_t i = 0; i < whole.layout.size(); ++i) {
     const protocol::Layout::Item item = whole.layout[i];
     parts.push_back({std::string(item.name),
-                     grant.payload.data + item.offset,
+                     grant.payload.At(item.offset),
                      item.dtype,
                      {item.shape.begin(), item.shape.end()}});
   }
@@ -55,7 +55,7 @@ void Restage(Stager& stager, protocol::Grant& grant, const memory::Request& requ
 
 void AddChecksum(protocol::Grant& grant) {
   auto header = std::make_shared<protocol::MessageHeader>(*grant.header);
-  header->checksum = Checksum(*header, grant.payload.data);
+  header->checksum = Checksum(*header, grant.payload);
   grant.header = std::move(header);
 }
 
@@ -86,7 +86,7 @@ std::string Put(TicketContext& context, TensorList tensors, const PutOptions& op
         tensors, packer, *header,
         {.tiers = context.stager.own_tiers(), .deadline = deadline, .on_wait = check});
   }
-  if (state.config.checksum) header->checksum = Checksum(*header, payload.data);
+  if (state.config.checksum) header->checksum = Checksum(*header, payload);
   base::Interrupt::CheckLast();
 
   EventLoop::Lock lock(context.loop);
@@ -103,7 +103,7 @@ std::string Put(TicketContext& context, TensorList tensors, const PutOptions& op
         base::FormatBytes(tickets.descriptor_bytes()),
         base::FormatBytes(state.descriptor_limit())));
   }
-  if (payload.slot != nullptr) payload.slot->use = {"ticket", options.request_id};
+  if (payload.slot != nullptr) MarkUse(payload, {"ticket", options.request_id});
   const std::uint64_t id = tickets.Put({header, std::move(payload)}, terms, lock.now());
   buffers.Keep();
   return protocol::EncodeTicket({state.self.instance, id, state.self.address});

@@ -126,7 +126,7 @@ class TENSORFERRY_API Tensor {
 };
 
 // A tensor born in the arena, from Endpoint::Empty. Fill it, send it once, then leave it alone:
-// as the only tensor of a message it is not copied, so the receiver reads this very memory.
+// a message of only Buffers is not copied, so the receiver reads this very memory.
 class TENSORFERRY_API Buffer {
  public:
   DType dtype() const;

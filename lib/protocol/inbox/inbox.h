@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -19,12 +20,14 @@
 namespace tensorferry::protocol {
 
 // The messages that wait for Recv, oldest first, with each gap in its message's place.
+// Most are taken in the order in which they came, so a message is indexed only once a receive has
+// looked past it.
 class Inbox {
  public:
   // Nobody may ever come for a gap, so past this many the oldest are merged.
   static constexpr std::size_t kMaxGaps = 65536;
 
-  const InboundMessage& Add(InboundMessage message, Time now);
+  const InboundMessage& Add(InboundMessage&& message, Time now);
   // Returns a message that was taken to its place, with the time that it had left.
   void PutBack(InboundMessage message);
 
@@ -40,13 +43,16 @@ class Inbox {
 
   // Calls `expire` on each message whose TTL has passed. It must turn the message into a gap.
   void Expire(Time now, const std::function<void(InboundMessage&)>& expire);
-  Time next_expiry() const { return by_expiry_.empty() ? base::kNever : by_expiry_.begin()->first; }
+  // It may be too early, but never too late.
+  Time next_expiry() const {
+    return std::min(unindexed_expiry_, by_expiry_.empty() ? base::kNever : by_expiry_.begin()->first);
+  }
 
   // "3 messages are waiting, of requests 'a', 'b'", for a timeout's error.
   std::string Describe() const;
 
-  bool empty() const { return entries_.empty() && merged_.empty(); }
-  std::size_t messages() const { return by_expiry_.size(); }
+  bool empty() const { return entries_.empty() && unindexed_.empty() && merged_.empty(); }
+  std::size_t messages() const { return by_expiry_.size() + unindexed_.size(); }
   std::uint64_t bytes() const { return bytes_; }
 
  private:
@@ -74,7 +80,14 @@ class Inbox {
   InboundMessage Remove(Place place);
   void AddGap(Place place);
   std::optional<Place> Find(const Filter& filter);
+  InboundMessage* FindUnindexed(const Filter& filter);
+  std::optional<InboundMessage> TakeUnindexed(const Filter& filter);
+  void IndexOldest();
+  void DropOldestUnindexed();
 
+  std::list<InboundMessage> unindexed_;  // Newer than all of `entries_`, and never gaps.
+  std::list<InboundMessage> spare_;      // Nodes for it, moved from.
+  Time unindexed_expiry_ = base::kNever;
   std::list<Entry> entries_;
   std::array<Index, kIndexes> indexes_;
   std::multimap<Time, Place> by_expiry_;

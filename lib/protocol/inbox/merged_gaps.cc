@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/text.h"
 
 namespace tensorferry::protocol {
@@ -29,7 +30,7 @@ void MergedGaps::Add(const InboundMessage& gap) {
   newer_.insert(Hash(sender, {.request_id = header.request_id, .key = header.key}));
 }
 
-std::optional<InboundMessage> MergedGaps::Take(const Filter& filter) {
+TF_RARE_PATH std::optional<InboundMessage> MergedGaps::Take(const Filter& filter) {
   for (auto it = senders_.begin(); it != senders_.end(); ++it) {
     const auto& [name, sender] = *it;
     if (!name.empty() && !filter.Admits(*sender.peer)) continue;

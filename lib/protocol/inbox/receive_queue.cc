@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/text.h"
 
 namespace tensorferry::protocol {
@@ -13,22 +14,27 @@ void ReceiveQueue::Add(InboundMessage&& message) {
   requests_.AddParticipant(message.header->request_id, message.sender->instance, true);
   const InboundMessage& added = inbox_.Add(std::move(message), context_.now);
   context_.TickBy(inbox_.next_expiry());
-  if (!added.many) return;
+  if (!added.many) return context_.host.WakeReceivers(added);
+  context_.host.Wake({Topic::Kind::kEverything});
   ++unknown_loss_count_;
   unknown_losses_.Add(added);
 }
 
-std::optional<InboundMessage> ReceiveQueue::Take(const Filter& filter) {
+TF_HOT_PATH std::optional<InboundMessage> ReceiveQueue::Take(const Filter& filter) {
   if (inbox_.next_expiry() <= context_.now) Tick();
   if (!unknown_losses_.empty() && filter.NamesRequestOrKey()) {
     if (auto gap = TakeUnknownLoss(filter)) return gap;
   }
+  return TakeFromInbox(filter);
+}
+
+std::optional<InboundMessage> ReceiveQueue::TakeFromInbox(const Filter& filter) {
   auto message = inbox_.Take(filter);
   if (message) ReturnCredit(*message);
   return message;
 }
 
-std::optional<InboundMessage> ReceiveQueue::TakeUnknownLoss(const Filter& filter) {
+TF_RARE_PATH std::optional<InboundMessage> ReceiveQueue::TakeUnknownLoss(const Filter& filter) {
   if (inbox_.empty()) unknown_losses_.Expire(context_.now);
   const auto* participants = requests_.ParticipantsOf(filter.request_id.value_or(""));
   const auto has_sent = [&](PeerId peer) {
@@ -41,7 +47,8 @@ std::optional<InboundMessage> ReceiveQueue::TakeUnknownLoss(const Filter& filter
 
 void ReceiveQueue::PutBack(InboundMessage message) {
   if (requests_.Cancellation(message.header->request_id)) return;
-  ++context_.activity;
+  message.many ? context_.host.Wake({Topic::Kind::kEverything})
+               : context_.host.WakeReceivers(message);
   inbox_.PutBack(std::move(message));
   context_.TickBy(inbox_.next_expiry());
 }
@@ -75,7 +82,7 @@ void ReceiveQueue::Clear() {
   inbox_ = Inbox();
 }
 
-void ReceiveQueue::Tick() {
+TF_RARE_PATH void ReceiveQueue::Tick() {
   inbox_.Expire(context_.now, [&](InboundMessage& message) { Expire(message); });
   context_.TickBy(inbox_.next_expiry());
 }

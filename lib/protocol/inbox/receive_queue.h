@@ -37,6 +37,7 @@ class ReceiveQueue {
 
  private:
   std::optional<InboundMessage> TakeUnknownLoss(const Filter& filter);
+  std::optional<InboundMessage> TakeFromInbox(const Filter& filter);
   void ReturnCredit(InboundMessage& message);
   void Expire(InboundMessage& message);
 

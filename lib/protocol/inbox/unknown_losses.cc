@@ -1,5 +1,7 @@
 #include "protocol/inbox/unknown_losses.h"
 
+#include "base/hot_path.h"
+
 #include <fmt/core.h>
 
 #include <string>
@@ -13,7 +15,7 @@ constexpr std::size_t kMaxToldRequests = 16384;
 
 }  // namespace
 
-void UnknownLosses::Add(const InboundMessage& gap) {
+TF_RARE_PATH void UnknownLosses::Add(const InboundMessage& gap) {
   if (losses_.size() >= kMaxLosses) losses_.pop_front();
   losses_.push_back({gap.sender,
                      gap.gap.value(),

@@ -1,10 +1,12 @@
 #include "protocol/session/arrival_queue.h"
 
+#include "base/hot_path.h"
+
 #include <utility>
 
 namespace tensorferry::protocol {
 
-InboundMessage& ArrivalQueue::Add(InboundMessage&& message) {
+TF_RARE_PATH InboundMessage& ArrivalQueue::Add(InboundMessage&& message) {
   const std::uint64_t seq = message.seq;
   Waiting& waiting = by_seq_.emplace_hint(by_seq_.end(), seq, Waiting{std::move(message)})->second;
   if (waiting.message.many) {
@@ -17,7 +19,7 @@ InboundMessage& ArrivalQueue::Add(InboundMessage&& message) {
   return waiting.message;
 }
 
-void ArrivalQueue::MarkComplete(std::uint64_t seq) {
+TF_RARE_PATH void ArrivalQueue::MarkComplete(std::uint64_t seq) {
   by_seq_.at(seq).is_complete = true;
   candidates_.insert(seq);
 }
@@ -31,7 +33,7 @@ bool ArrivalQueue::MayLeave(const Waiting& waiting) const {
          (barriers_.empty() || seq < *barriers_.begin());
 }
 
-std::optional<InboundMessage> ArrivalQueue::Pop() {
+TF_RARE_PATH std::optional<InboundMessage> ArrivalQueue::Pop() {
   while (!candidates_.empty()) {
     const auto found = by_seq_.find(candidates_.extract(candidates_.begin()).value());
     if (!MayLeave(found->second)) continue;
@@ -55,7 +57,7 @@ std::optional<InboundMessage> ArrivalQueue::Pop() {
   return std::nullopt;
 }
 
-std::vector<std::uint64_t> ArrivalQueue::Between(std::uint64_t after, std::uint64_t before) const {
+TF_RARE_PATH std::vector<std::uint64_t> ArrivalQueue::Between(std::uint64_t after, std::uint64_t before) const {
   std::vector<std::uint64_t> seqs;
   for (auto next = by_seq_.upper_bound(after); next != by_seq_.end() && next->first < before;
        ++next)

@@ -46,8 +46,9 @@ bool Credit::FitsReserve(std::uint64_t cost) const {
 }
 
 bool Credit::Admits(std::uint64_t cost) const {
+  if (waiting_messages() >= kMaxWaitingMessages) return false;
+  if (Fits(taken_.bytes() - freed_.bytes(), cost, limit_)) return true;
   const Amount now = waiting();
-  if (now.messages >= kMaxWaitingMessages) return false;
   std::uint64_t counted = now.bytes();
   for (std::size_t smaller = 0; smaller < ClassOf(cost); ++smaller)
     counted -= std::min(now.by_class[smaller], reserve_);
@@ -55,10 +56,9 @@ bool Credit::Admits(std::uint64_t cost) const {
 }
 
 bool Credit::Tolerates(std::uint64_t cost) const {
-  const Amount now = waiting();
   const std::uint64_t with_reserves = std::max(limit_, limit_ + 2 * reserve_);  // It may overflow.
   return Admits(cost) ||
-         (now.messages < kMaxWaitingMessages && Fits(now.bytes(), cost, with_reserves));
+         (waiting_messages() < kMaxWaitingMessages && Fits(waiting().bytes(), cost, with_reserves));
 }
 
 bool Credit::Update(const Amount& freed) {

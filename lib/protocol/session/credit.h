@@ -41,6 +41,7 @@ class Credit {
 
   const Amount& freed() const { return freed_; }
   Amount waiting() const;
+  std::uint64_t waiting_messages() const { return taken_.messages - freed_.messages; }
 
  private:
   SizeClass ClassOf(std::uint64_t cost) const;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/text.h"
 #include "protocol/codec.h"
 #include "protocol/limits.h"
@@ -16,10 +17,17 @@ namespace {
 constexpr std::string_view kLostTouch = "the two lost touch for peer_timeout";
 
 // What a gap keeps of a message that could not be read.
-std::shared_ptr<const MessageHeader> BareHeader(const std::string& request_id,
-                                                const std::string& key) {
-  return std::make_shared<MessageHeader>(MessageHeader{
-      .request_id = request_id.substr(0, kMaxNameBytes), .key = key.substr(0, kMaxNameBytes)});
+TF_RARE_PATH std::shared_ptr<const MessageHeader> BareHeader(std::string_view request_id, std::string_view key) {
+  return std::make_shared<MessageHeader>(
+      MessageHeader{.request_id = std::string(request_id.substr(0, kMaxNameBytes)),
+                    .key = std::string(key.substr(0, kMaxNameBytes))});
+}
+
+TF_RARE_PATH void RequireWholeTensors(const Layout& layout, const Region& payload) {
+  for (std::size_t i = 0; i < layout.size(); ++i) {
+    if (payload.RunFrom(layout[i].offset, layout[i].nbytes).size != layout[i].nbytes)
+      throw Corrupt("a tensor lies across two runs of its payload");
+  }
 }
 
 // What a receiver is told of a send that failed with `code`. Most codes would mean something else
@@ -42,11 +50,12 @@ InboundStream::InboundStream(Context& context, const Peer& peer, std::uint64_t e
       provisional_(context.self.inbox_max) {}
 
 bool InboundStream::Receive(pb::Entry& entry) {
+  if (entry.has_message()) {
+    ReceiveDescriptor(entry.seq(), *entry.mutable_message());
+    return true;
+  }
   ++received_;
   switch (entry.body_case()) {
-    case pb::Entry::kMessage:
-      ReceiveDescriptor(entry.seq(), *entry.mutable_message());
-      return true;
     case pb::Entry::kWithdrawn:
       ReceiveWithdrawn(entry);
       return true;
@@ -82,7 +91,8 @@ InboundMessage InboundStream::Admit(std::uint64_t seq, std::uint64_t call, std::
 
 void InboundStream::AddComplete(InboundMessage&& message) {
   if (queue_.empty()) {
-    only_ = std::move(message);
+    handled_ = received_;
+    Deliver(std::move(message));
   } else {
     queue_.MarkComplete(queue_.Add(std::move(message)).seq);
   }
@@ -90,7 +100,7 @@ void InboundStream::AddComplete(InboundMessage&& message) {
 
 // A message that has come since the offer is delivered first. If that one is still without room, it
 // may be waiting for the offer's, which would then never come free.
-bool InboundStream::HoldsUpItsRequest(Transfers::const_iterator provisional,
+TF_RARE_PATH bool InboundStream::HoldsUpItsRequest(Transfers::const_iterator provisional,
                                       std::string_view request_id) const {
   return std::any_of(std::next(provisional), transfers_.end(), [&](const auto& later) {
     const InboundMessage* message = later.second.message;
@@ -99,46 +109,48 @@ bool InboundStream::HoldsUpItsRequest(Transfers::const_iterator provisional,
   });
 }
 
-Error InboundStream::NotReceived(const InboundMessage& message, ErrorCode code,
+TF_RARE_PATH Error InboundStream::NotReceived(const InboundMessage& message, ErrorCode code,
                                  std::string_view why) const {
   return {code, fmt::format("{} from {} did not reach {}: {}", message.header->Describe(),
                             base::Quote(peer_->name), base::Quote(context_.self.peer.name), why)};
 }
 
-void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& descriptor) {
-  const bool has_credit = descriptor.call() != 0 || credit_.Tolerates(descriptor.cost());
-  InboundMessage message = Admit(seq, descriptor.call(), descriptor.cost());
-  message.ttl = DecodeDuration(descriptor.ttl_ns());
-  message.counted = descriptor.counted();
+template <typename MakeHeader>
+void InboundStream::ReceiveMessage(const Announcement& announced, const MakeHeader& make_header) {
+  const ReceivedOffer& offer = announced.offer;
+  const std::uint64_t seq = ++received_;
+  const bool has_credit = announced.call != 0 || credit_.Tolerates(announced.cost);
+  InboundMessage message = Admit(seq, announced.call, announced.cost);
+  message.ttl = announced.ttl;
+  message.counted = announced.counted;
 
   // If the provisional transfer has been given up, this offer is opened like any other.
-  auto transfer = transfers_.find(descriptor.commits());
+  auto transfer = transfers_.find(announced.commits);
   if (transfer != transfers_.end() && transfer->second.message != nullptr)
     transfer = transfers_.end();
-  if (transfer != transfers_.end() && HoldsUpItsRequest(transfer, descriptor.request_id()))
+  if (transfer != transfers_.end() && HoldsUpItsRequest(transfer, offer.request_id))
     Abort(std::exchange(transfer, transfers_.end()), std::nullopt);
-  const ReceivedOffer offer{{peer_->instance, epoch_, seq},
-                            descriptor.channel(),
-                            descriptor.offer(),
-                            descriptor.size(),
-                            descriptor.request_id()};
   OpenedOffer opened;
   try {
     // The offer comes first, so that what it holds is released whatever else is wrong.
     if (transfer == transfers_.end()) {
       opened = context_.channels.Open(offer);
-    } else if (transfer->second.size != descriptor.size()) {
+    } else if (transfer->second.size != offer.size) {
       throw Corrupt("its size is not that of the offer that it commits");
     }
-    message.header = DecodeHeader(descriptor);
-    if (context_.self.checksum && !descriptor.has_checksum()) throw Corrupt("it has no checksum");
+    message.header = make_header();
+    if (opened.payload.joined != nullptr) RequireWholeTensors(message.header->layout, opened.payload);
+    if (context_.self.checksum && !message.header->checksum) throw Corrupt("it has no checksum");
     if (!has_credit) throw Corrupt("its sender had no credit for it (inbox.max)");
-    if (const auto unwanted = listener_.WhyUnwanted(message)) message.BecomeGap(*unwanted);
+    // Deliver asks too, so this is only to spare a wait or a fetch.
+    if (!opened.here || !queue_.empty()) {
+      if (const auto unwanted = listener_.WhyUnwanted(message)) message.BecomeGap(*unwanted);
+    }
   } catch (const std::exception& failure) {
     const auto* error = dynamic_cast<const Error*>(&failure);
     const ErrorCode code = error != nullptr ? error->code() : ErrorCode::kExhausted;
     if (code == ErrorCode::kCorrupt) context_.host.OnMalformed(peer_->instance, failure.what());
-    message.header = BareHeader(descriptor.request_id(), descriptor.key());
+    message.header = BareHeader(offer.request_id, announced.key);
     message.BecomeGap(NotReceived(message, code, failure.what()));
   }
 
@@ -157,6 +169,64 @@ void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& 
   } else {
     transfers_[seq] = {.size = offer.size, .message = &queue_.Add(std::move(message))};
     context_.channels.Fetch(offer, std::move(opened));
+  }
+}
+
+// Later messages need the template, whatever becomes of this one. Returns its layout, or null.
+const Layout* InboundStream::KeepTemplate(const pb::MessageDescriptor& descriptor) try {
+  if (descriptor.template_number() == 0) return nullptr;
+  Layout layout = DecodeLayout(descriptor);
+  if (layout.footprint() > kUsualTableBytes) return nullptr;
+  return &templates_
+              .Add({descriptor.template_number(), std::move(layout),
+                    descriptor.channel().substr(0, kMaxNameBytes),
+                    DecodeDuration(descriptor.ttl_ns()), descriptor.has_checksum()})
+              .layout;
+} catch (const Corrupt&) {
+  return nullptr;  // The message is refused for the same reason.
+}
+
+void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& descriptor) {
+  const Layout* const layout = KeepTemplate(descriptor);
+  ReceiveMessage({.offer = {{peer_->instance, epoch_, seq},
+                            descriptor.channel(),
+                            descriptor.offer(),
+                            descriptor.size(),
+                            descriptor.request_id()},
+                  .key = descriptor.key(),
+                  .cost = descriptor.cost(),
+                  .ttl = DecodeDuration(descriptor.ttl_ns()),
+                  .call = descriptor.call(),
+                  .commits = descriptor.commits(),
+                  .counted = descriptor.counted()},
+                 [&] { return DecodeHeader(descriptor, layout); });
+}
+
+TF_HOT_PATH void InboundStream::Receive(const Batch& batch) {
+  // Those before are repeats. After a loss there is no such index, and the batch will come again.
+  if (batch.first_seq > received_ + 1) return;
+  for (std::size_t i = received_ + 1 - batch.first_seq; i < batch.messages.size(); ++i) {
+    const BatchedMessage& batched = batch.messages[i];
+    const Template* const known = templates_.Find(batched.template_number);
+    // The message that made it was withdrawn. So was this one, and its marker will come.
+    if (known == nullptr) return;
+    const std::uint64_t size = known->layout.end();
+    const auto make_header = [&] {
+      RequireNames(batched.request_id, batched.key);
+      auto header = context_.received_headers.Make(batched.request_id, batched.key, batched.meta,
+                                                   known->layout);
+      if (known->has_checksum) header->checksum = batched.checksum;
+      return header;
+    };
+    ReceiveMessage({.offer = {{peer_->instance, epoch_, received_ + 1},
+                              known->channel,
+                              batched.offer,
+                              size,
+                              batched.request_id},
+                    .key = batched.key,
+                    .cost = size + batched.meta.size(),
+                    .ttl = known->ttl},
+                   make_header);
   }
 }
 
@@ -226,7 +296,7 @@ void InboundStream::ReceiveConfirmation(std::uint64_t seq) {
   CompleteIfCommitted(found);
 }
 
-void InboundStream::CompleteIfCommitted(Transfers::iterator transfer) {
+TF_RARE_PATH void InboundStream::CompleteIfCommitted(Transfers::iterator transfer) {
   auto& [size, message, state, result] = transfer->second;
   if (message == nullptr || state != Transfer::State::kComplete) return;
   message->payload = std::move(result.payload);
@@ -236,7 +306,7 @@ void InboundStream::CompleteIfCommitted(Transfers::iterator transfer) {
 }
 
 // `error` is needed only if the transfer has a message.
-void InboundStream::Abort(Transfers::iterator transfer, const std::optional<Error>& error) {
+TF_RARE_PATH void InboundStream::Abort(Transfers::iterator transfer, const std::optional<Error>& error) {
   context_.channels.Abort({peer_->instance, epoch_, transfer->first});
   if (InboundMessage* message = transfer->second.message) {
     const bool is_unwanted = error->code() == ErrorCode::kCancelled;
@@ -267,16 +337,16 @@ void InboundStream::AbortUnwanted() {
 
 bool InboundStream::DeliverComplete() {
   handled_ = received_;
-  bool any = only_.has_value();
-  if (any) Deliver(*std::exchange(only_, std::nullopt));
-  while (std::optional<InboundMessage> message = queue_.Pop()) {
-    any = true;
+  while (!queue_.empty()) {
+    std::optional<InboundMessage> message = queue_.Pop();
+    if (!message) break;
     Deliver(std::move(*message));
   }
-  return any;
+  return std::exchange(has_delivered_, false);
 }
 
 void InboundStream::Deliver(InboundMessage&& message) {
+  has_delivered_ = true;
   const std::uint64_t seq = message.seq;
   if (const auto unwanted = message.gap ? std::nullopt : listener_.WhyUnwanted(message))
     message.BecomeGap(*unwanted);
@@ -289,6 +359,7 @@ void InboundStream::Deliver(InboundMessage&& message) {
     outbox_.Send(std::move(entry));
   }
   listener_.Deliver(std::move(message));
+  if (queue_.empty()) return;
   if (const auto overtaken = queue_.Between(overtaken_through_, seq); !overtaken.empty()) {
     overtaken_through_ = seq;
     outbox_.ReportOvertaken(overtaken);
@@ -302,14 +373,10 @@ void InboundStream::ReportUnknownLoss(std::string_view why) {
   listener_.Deliver(std::move(message));
 }
 
-void InboundStream::FillStatus(pb::Status& status) const {
-  status.set_received(received_);
-  status.set_acknowledged(queue_.FirstAfter(overtaken_through_).value_or(handled_ + 1) - 1);
-  const Credit::Amount& freed = credit_.freed();
-  status.set_freed_small_bytes(freed.by_class[Credit::kSmall]);
-  status.set_freed_medium_bytes(freed.by_class[Credit::kMedium]);
-  status.set_freed_large_bytes(freed.by_class[Credit::kLarge]);
-  status.set_freed_messages(freed.messages);
+void InboundStream::FillStatus(Status& status) const {
+  status.received = received_;
+  status.acknowledged = queue_.FirstAfter(overtaken_through_).value_or(handled_ + 1) - 1;
+  status.freed = credit_.freed();
 }
 
 }  // namespace tensorferry::protocol

@@ -31,6 +31,8 @@ class InboundStream {
   // Takes the next entry. False if it is not about a message or an offer. DeliverComplete must
   // follow.
   bool Receive(pb::Entry& entry);
+  // The same for those of its entries that come next.
+  void Receive(const Batch& batch);
   void OnFetched(std::uint64_t seq, FetchResult result);
   // Hands over the messages that are complete. Returns whether there was any.
   bool DeliverComplete();
@@ -43,7 +45,7 @@ class InboundStream {
   void ReportUnknownLoss(std::string_view why);
 
   void ReturnCredit(std::uint64_t cost) { credit_.Free(cost); }
-  void FillStatus(pb::Status& status) const;
+  void FillStatus(Status& status) const;
   std::uint64_t received() const { return received_; }
 
  private:
@@ -59,11 +61,25 @@ class InboundStream {
   // By the seq of the entry that brought the offer.
   using Transfers = std::map<std::uint64_t, Transfer>;
 
+  // What a descriptor or a template says of a message, apart from its header.
+  struct Announcement {
+    ReceivedOffer offer;
+    std::string_view key;
+    std::uint64_t cost = 0;
+    Duration ttl{0};
+    std::uint64_t call = 0;
+    std::uint64_t commits = 0;
+    bool counted = false;
+  };
+
   InboundMessage Admit(std::uint64_t seq, std::uint64_t call, std::uint64_t cost);
   void AddComplete(InboundMessage&& message);
   void Deliver(InboundMessage&& message);
   bool HoldsUpItsRequest(Transfers::const_iterator provisional, std::string_view request_id) const;
+  const Layout* KeepTemplate(const pb::MessageDescriptor& descriptor);
   void ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& descriptor);
+  template <typename MakeHeader>
+  void ReceiveMessage(const Announcement& announced, const MakeHeader& make_header);
   void ReceiveWithdrawn(const pb::Entry& entry);
   void ReceiveProvisional(std::uint64_t seq, const pb::ProvisionalOffer& offer);
   void ReceiveConfirmation(std::uint64_t seq);
@@ -81,7 +97,8 @@ class InboundStream {
   Credit credit_;
   std::uint64_t received_ = 0;
   std::uint64_t handled_ = 0;  // Lags while an entry is in hand, when a channel may send a status.
-  std::optional<InboundMessage> only_;  // Spares `queue_` a complete message that nothing precedes.
+  bool has_delivered_ = false;  // Since the last DeliverComplete.
+  Templates templates_;
   ArrivalQueue queue_;
   std::uint64_t overtaken_through_ = 0;  // The sender knows which up to here were left in `queue_`.
   Transfers transfers_;

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/text.h"
 #include "protocol/codec.h"
+#include "protocol/limits.h"
 #include "protocol/scratch_frame.h"
 
 namespace tensorferry::protocol {
@@ -16,21 +18,33 @@ void Decide(OutboundMessage& message, const std::optional<Error>& failure) {
   if (const OnOutcome on_outcome = std::exchange(message.on_outcome, nullptr)) on_outcome(failure);
 }
 
+bool SuitsTemplate(const OutboundMessage& message) {
+  const MessageHeader& header = *message.header;
+  return message.call == 0 && message.commits == 0 && header.meta.size() <= Batch::kMaxMetaBytes &&
+         header.layout.footprint() <= kUsualTableBytes;
+}
+
 }  // namespace
 
-std::uint64_t Outbox::Send(OutboundMessage message) {
+std::uint64_t Outbox::Send(OutboundMessage&& message) {
   if (message.commits != 0 && FindOffer(message.commits) == nullptr) message.commits = 0;
   // Until a reply is acknowledged, its ticket cannot serve another reader.
   urgent_ = urgent_ || message.call != 0;
   const std::uint64_t seq = last() + 1;
   if (message.call == 0) last_message_ = seq;
-  items_.push_back({.message = std::move(message)});
-  Flush();
+  Item& item = items_.emplace_back(std::move(message));
+  if (SuitsTemplate(item.message)) {
+    item.template_number = templates_.Find(item.message);
+    item.is_batched = item.template_number != 0;
+    if (!item.is_batched) item.template_number = templates_.Add(item.message);
+  }
+  const std::size_t bytes = item.message.header->meta.size() + item.message.offer->descriptor().size();
+  if (!item.is_batched || !context_.bursts.Hold(*this, burst_, bytes, context_.now)) Flush();
   return seq;
 }
 
-std::uint64_t Outbox::Send(pb::Entry control) {
-  items_.push_back({.control = std::make_shared<pb::Entry>(std::move(control))});
+TF_RARE_PATH std::uint64_t Outbox::Send(pb::Entry control) {
+  items_.emplace_back(std::make_shared<pb::Entry>(std::move(control)));
   const std::uint64_t seq = last();
   Flush();
   return seq;
@@ -48,7 +62,7 @@ void Outbox::Send(const FailedSend& failed) {
   Send(std::move(entry));
 }
 
-void Outbox::Reject(std::uint64_t seq, const Error& error, bool was_delivered) {
+TF_RARE_PATH void Outbox::Reject(std::uint64_t seq, const Error& error, bool was_delivered) {
   pb::Entry entry;
   pb::Rejection& rejection = *entry.mutable_rejection();
   rejection.set_seq(seq);
@@ -58,7 +72,7 @@ void Outbox::Reject(std::uint64_t seq, const Error& error, bool was_delivered) {
   Send(std::move(entry));
 }
 
-void Outbox::ReportOvertaken(std::span<const std::uint64_t> seqs) {
+TF_RARE_PATH void Outbox::ReportOvertaken(std::span<const std::uint64_t> seqs) {
   pb::Entry entry;
   entry.mutable_overtaken()->mutable_seqs()->Assign(seqs.begin(), seqs.end());
   last_exception_ = last() + 1;
@@ -66,19 +80,42 @@ void Outbox::ReportOvertaken(std::span<const std::uint64_t> seqs) {
 }
 
 void Outbox::Flush() {
+  context_.bursts.Release(*this, burst_);
   while (sent_ < last() && writer_.IsUp()) {
     const Item& item = items_[sent_ - acknowledged_];
     if (!item.control && !item.message.offer->ready()) return;
-    ScratchFrame frame;
-    pb::Entry& entry = *frame->mutable_entry();
-    if (item.control) {
-      entry = *item.control;
-    } else {
-      Encode(item.message, *entry.mutable_message());
-    }
-    entry.set_seq(++sent_);
-    writer_.Transmit(*frame);
+    item.is_batched ? TransmitBatch() : TransmitAlone(item);
   }
+}
+
+void Outbox::TransmitBatch() {
+  Batch& batch = context_.outgoing_batch;
+  batch.first_seq = sent_ + 1;
+  batch.messages.clear();
+  std::size_t bytes = 0;
+  auto item = items_.begin() + static_cast<std::ptrdiff_t>(sent_ - acknowledged_);
+  do {
+    const MessageHeader& header = *item->message.header;
+    batch.messages.push_back({item->template_number, header.checksum.value_or(0), header.request_id,
+                              header.key, header.meta, item->message.offer->descriptor()});
+    bytes += batch.messages.back().text_bytes();
+  } while (++item != items_.end() && item->is_batched && item->message.offer->ready() &&
+           bytes < Batch::kFullAtBytes && batch.messages.size() < Batch::kMaxMessages);
+  sent_ += batch.messages.size();
+  writer_.Transmit(batch);
+}
+
+TF_RARE_PATH void Outbox::TransmitAlone(const Item& item) {
+  ScratchFrame frame;
+  pb::Entry& entry = *frame->mutable_entry();
+  if (item.control) {
+    entry = *item.control;
+  } else {
+    Encode(item.message, *entry.mutable_message());
+    entry.mutable_message()->set_template_number(item.template_number);
+  }
+  entry.set_seq(++sent_);
+  writer_.Transmit(*frame);
 }
 
 std::uint64_t Outbox::OfferProvisionally(const std::shared_ptr<Offer>& offer, std::uint64_t size,
@@ -88,7 +125,7 @@ std::uint64_t Outbox::OfferProvisionally(const std::shared_ptr<Offer>& offer, st
   out.set_request_id(request_id);
   out.set_size(size);
   out.mutable_channel()->assign(offer->channel());
-  offer->Describe(*out.mutable_offer());
+  out.mutable_offer()->assign(offer->descriptor());
   provisional_[last() + 1] = offer;
   return Send(std::move(entry));
 }
@@ -109,10 +146,10 @@ Offer* Outbox::FindOffer(std::uint64_t seq) const {
   return items_[seq - acknowledged_ - 1].message.offer.get();
 }
 
-void Outbox::FillStatus(pb::Status& status) {
-  status.set_sent(sent_);
-  status.set_last_exception(last_exception_);
-  status.set_urgent(std::exchange(urgent_, false));
+void Outbox::FillStatus(Status& status) {
+  status.sent = sent_;
+  status.last_exception = last_exception_;
+  status.urgent = std::exchange(urgent_, false);
 }
 
 void Outbox::FillBye(pb::Bye& bye) const {
@@ -120,16 +157,13 @@ void Outbox::FillBye(pb::Bye& bye) const {
   bye.set_last_late_rejection(last_late_rejection_);
 }
 
-bool Outbox::OnStatus(const pb::Status& status, std::uint64_t received) {
+bool Outbox::OnStatus(const Status& status, std::uint64_t received) {
   // Until the peer's exceptions have arrived, `acknowledged` would pass them off as deliveries.
-  const bool acknowledges =
-      status.acknowledged() > acknowledged_ && status.last_exception() <= received;
-  if (acknowledges) Acknowledge(status.acknowledged());
-  const bool frees = credit_.Update(
-      {{status.freed_small_bytes(), status.freed_medium_bytes(), status.freed_large_bytes()},
-       status.freed_messages()});
+  const bool acknowledges = status.acknowledged > acknowledged_ && status.last_exception <= received;
+  if (acknowledges) Acknowledge(status.acknowledged);
+  const bool frees = credit_.Update(status.freed);
   // The resume rule: send again from the first entry that the peer lacks.
-  if (status.resend()) sent_ = std::clamp(status.received(), acknowledged_, sent_);
+  if (status.resend) sent_ = std::clamp(status.received, acknowledged_, sent_);
   Flush();
   return acknowledges || frees;
 }
@@ -138,20 +172,21 @@ Outbox::Item* Outbox::FindItem(std::uint64_t seq) {
   return seq > acknowledged_ && seq <= last() ? &items_[seq - acknowledged_ - 1] : nullptr;
 }
 
-void Outbox::Acknowledge(std::uint64_t seq) {
+TF_HOT_PATH void Outbox::Acknowledge(std::uint64_t seq) {
   while (acknowledged_ < seq && !items_.empty()) {
-    Item item = std::move(items_.front());
+    const bool is_overtaken = items_.front().is_overtaken;
+    OutboundMessage message = std::move(items_.front().message);
     items_.pop_front();
     sent_ = std::max(sent_, ++acknowledged_);
-    if (item.is_overtaken && item.message.on_outcome) {
-      overtaken_.emplace(acknowledged_, std::move(item.message));
+    if (is_overtaken && message.on_outcome) {
+      overtaken_.emplace(acknowledged_, std::move(message));
     } else {
-      Finish(std::move(item.message), std::nullopt);
+      Finish(message, std::nullopt);
     }
   }
 }
 
-void Outbox::Finish(OutboundMessage message, const std::optional<Error>& failure) {
+void Outbox::Finish(OutboundMessage& message, const std::optional<Error>& failure) {
   if (message.commits != 0) provisional_.erase(message.commits);
   message.offer = nullptr;  // So that whoever hears the outcome finds the room free.
   Decide(message, failure);
@@ -163,12 +198,12 @@ void Outbox::OnOvertaken(std::uint64_t seq) {
 
 void Outbox::OnDelivered(std::uint64_t seq) {
   if (Item* item = FindItem(seq)) item->is_overtaken = false;
-  if (auto found = overtaken_.extract(seq)) Finish(std::move(found.mapped()), std::nullopt);
+  if (auto found = overtaken_.extract(seq)) Finish(found.mapped(), std::nullopt);
 }
 
 bool Outbox::Fail(std::uint64_t seq, const Error& failure) {
   if (auto found = overtaken_.extract(seq)) {
-    Finish(std::move(found.mapped()), failure);
+    Finish(found.mapped(), failure);
     return true;
   }
   Item* item = FindItem(seq);
@@ -181,8 +216,9 @@ void Outbox::Withdraw(const Peer& peer, std::string_view why) {
   const auto give_up = [&](OutboundMessage message) {
     const PeerLost failure(fmt::format("{} {}, so {} may or may not have reached it",
                                        base::Quote(peer.name), why, message.header->Describe()));
-    Finish(std::move(message), failure);
+    Finish(message, failure);
   };
+  templates_.Clear();  // The peer may get a marker in place of the message that made one.
   bool any_offer = !std::exchange(provisional_, {}).empty() || !overtaken_.empty();
   for (auto& [seq, message] : std::exchange(overtaken_, {})) give_up(std::move(message));
   // By index: an outcome's handler may add entries.
@@ -198,6 +234,7 @@ void Outbox::Withdraw(const Peer& peer, std::string_view why) {
     marker.set_cost(header.Cost());
     marker.set_call(message.call);
     items_[i].control = std::move(entry);
+    items_[i].is_batched = false;
     give_up(std::move(message));
   }
   if (!any_offer) return;

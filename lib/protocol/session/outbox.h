@@ -9,9 +9,11 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
-#include "protocol/messages.h"
+#include "protocol/host.h"
 #include "protocol/session/credit.h"
+#include "protocol/session/templates.h"
 #include "protocol/wire_fwd.h"
 
 namespace tensorferry::protocol {
@@ -26,16 +28,21 @@ class Outbox {
     virtual bool IsUp() const = 0;
     // Adds the epochs and the status, and sends the frame.
     virtual void Transmit(pb::Frame& frame) = 0;
+    virtual void Transmit(Batch& batch) = 0;
   };
 
-  Outbox(Writer& writer, std::uint64_t peer_inbox_max) : writer_(writer), credit_(peer_inbox_max) {}
+  Outbox(Context& context, Writer& writer, std::uint64_t peer_inbox_max)
+      : context_(context), writer_(writer), credit_(peer_inbox_max) {}
+  ~Outbox() { context_.bursts.Release(*this, burst_); }
+  Outbox(const Outbox&) = delete;
+  Outbox& operator=(const Outbox&) = delete;
 
   // Take it before staging a message, and refund it if the message is never sent.
   Credit& credit() { return credit_; }
   const Credit& credit() const { return credit_; }
 
   // Each returns the entry's seq.
-  std::uint64_t Send(OutboundMessage message);
+  std::uint64_t Send(OutboundMessage&& message);
   std::uint64_t Send(pb::Entry control);
   // Sends a gap. It takes one message of credit, whether or not there is any.
   void Send(const FailedSend& failed);
@@ -54,11 +61,11 @@ class Outbox {
   // The offer that went under `seq`, if it has been held ever since.
   Offer* FindOffer(std::uint64_t seq) const;
 
-  void FillStatus(pb::Status& status);
+  void FillStatus(Status& status);
   void FillBye(pb::Bye& bye) const;
   // `received` is the last entry that has come from the peer. Returns whether the status brought
   // an acknowledgement or credit.
-  bool OnStatus(const pb::Status& status, std::uint64_t received);
+  bool OnStatus(const Status& status, std::uint64_t received);
   // The peer has let later messages pass this one, and will answer it by itself.
   void OnOvertaken(std::uint64_t seq);
   void OnDelivered(std::uint64_t seq);
@@ -78,17 +85,27 @@ class Outbox {
 
  private:
   struct Item {
+    explicit Item(OutboundMessage&& sent) : message(std::move(sent)) {}
+    explicit Item(std::shared_ptr<const pb::Entry> entry) : control(std::move(entry)) {}
+
     OutboundMessage message;                   // Unless there is a `control`.
     std::shared_ptr<const pb::Entry> control;  // Has no seq.
+    std::uint32_t template_number = 0;
+    bool is_batched = false;  // It follows that template. Otherwise it makes it.
     bool is_overtaken = false;
   };
 
+  void TransmitBatch();
+  void TransmitAlone(const Item& item);
   Item* FindItem(std::uint64_t seq);
   void Acknowledge(std::uint64_t seq);
-  void Finish(OutboundMessage message, const std::optional<Error>& failure);
+  void Finish(OutboundMessage& message, const std::optional<Error>& failure);
 
+  Context& context_;
   Writer& writer_;
   Credit credit_;
+  Templates templates_;
+  Bursts::Burst burst_;
   std::deque<Item> items_;                              // Those after `acknowledged_`.
   std::map<std::uint64_t, OutboundMessage> overtaken_;  // Those before it that are undecided.
   std::map<std::uint64_t, std::weak_ptr<Offer>> provisional_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/text.h"
 #include "protocol/codec.h"
 #include "protocol/limits.h"
@@ -13,7 +14,7 @@
 namespace tensorferry::protocol {
 namespace {
 
-// A status that nobody waits for is held this long, to ride on a reply or to cover more messages.
+// A status that nobody waits for is held up to this long, to ride on a reply or to cover more messages.
 constexpr Duration kStatusDelay = std::chrono::milliseconds(2);
 
 // Our messages, and a few control entries for each message of either side.
@@ -37,19 +38,29 @@ Session::Session(Context& context, Profile peer, std::uint64_t epoch, Listener& 
   context_.TickBy(last_ping_ + ping_interval_);
 }
 
-void Session::Transmit(pb::Frame& frame) {
-  frame.set_epoch(epoch_);
-  frame.set_peer_epoch(peer_epoch_);
-  pb::Status& status = *frame.mutable_status();
-  outbox_.FillStatus(status);
-  inbound_.FillStatus(status);
-  status.set_resend(std::exchange(resend_, false));
-  if (std::exchange(urgent_, false)) status.set_urgent(true);
+void Session::FillHead(FrameHead& head) {
+  head.epoch = epoch_;
+  head.peer_epoch = peer_epoch_;
+  outbox_.FillStatus(head.status);
+  inbound_.FillStatus(head.status);
+  head.status.resend = std::exchange(resend_, false);
+  if (std::exchange(urgent_, false)) head.status.urgent = true;
   if (std::exchange(status_due_, base::kNever) != base::kNever) peer_is_waiting_ = false;
+}
+
+void Session::Transmit(pb::Frame& frame) {
+  FrameHead head;
+  FillHead(head);
+  Encode(head, frame);
   context_.host.Transmit(id(), frame, nullptr);
 }
 
-void Session::SendStatus() {
+void Session::Transmit(Batch& batch) {
+  FillHead(batch.head);
+  context_.host.Transmit(id(), batch);
+}
+
+TF_RARE_PATH void Session::SendStatus() {
   pb::Frame frame;
   if (said_bye_) outbox_.FillBye(*frame.mutable_bye());
   Transmit(frame);
@@ -58,7 +69,8 @@ void Session::SendStatus() {
 void Session::ScheduleStatus() {
   if (!IsUp()) return;
   if (status_due_ == base::kNever) {
-    status_due_ = context_.now + kStatusDelay;
+    if (context_.statuses_due <= context_.now) context_.statuses_due = context_.now + kStatusDelay;
+    status_due_ = context_.statuses_due;
     if (!peer_is_waiting_) context_.TickBy(status_due_);
   }
   if (peer_is_waiting_) SendStatus();
@@ -67,6 +79,7 @@ void Session::ScheduleStatus() {
 void Session::RequestAck() {
   if (!IsUp() || ack_requested_after_ == outbox_.last_message()) return;
   ack_requested_after_ = outbox_.last_message();
+  outbox_.Flush();
   urgent_ = true;
   SendStatus();
 }
@@ -94,68 +107,77 @@ void Session::Reconnected() {
   context_.channels.OnReconnect(id());
 }
 
-bool Session::IsSupersededBy(const pb::Frame& frame) const {
-  return agreed_ && frame.epoch() > peer_epoch_;
-}
-
 // Whether the frame belongs to this session, on both sides. If the peer does not know our side
 // yet, tells it.
-bool Session::Agree(const pb::Frame& frame) {
-  if (frame.epoch() == 0 || frame.epoch() < peer_epoch_) return false;
-  const bool of_forgotten_session = frame.peer_epoch() != 0 && frame.peer_epoch() != epoch_;
+bool Session::Agree(const FrameHead& head) {
+  if (head.epoch == 0 || head.epoch < peer_epoch_) return false;
+  const bool of_forgotten_session = head.peer_epoch != 0 && head.peer_epoch != epoch_;
   if (!of_forgotten_session) {
     // Its earlier side may have been up and sending, though nothing of that got here.
-    if (peer_epoch_ != 0 && peer_epoch_ != frame.epoch()) SuspectLoss(kForgotUs);
-    peer_epoch_ = frame.epoch();
-  } else if (frame.status().sent() != 0) {
+    if (peer_epoch_ != 0 && peer_epoch_ != head.epoch) SuspectLoss(kForgotUs);
+    peer_epoch_ = head.epoch;
+  } else if (head.status.sent != 0) {
     SuspectLoss(kWasForgotten);
   }
-  if (frame.peer_epoch() == epoch_) return true;
+  if (head.peer_epoch == epoch_) return true;
   SendStatus();
   return false;
 }
 
-bool Session::Receive(pb::Frame& frame, const Region& bytes) {
-  if (state_ == PeerState::kGone || !Agree(frame)) return false;
+// Whether the frame counts. If it does, the session is up.
+bool Session::Accept(const FrameHead& head) {
+  if (state_ == PeerState::kGone || !Agree(head)) return false;
   last_heard_ = context_.now;
-  if (!IsUp()) {
-    if (!std::exchange(agreed_, true) && !suspicion_.empty())
-      inbound_.ReportUnknownLoss(suspicion_);
-    state_ = PeerState::kUp;
-    context_.TickBy(last_heard_);
-    listener_.OnState(*this);
-    Reconnected();
-    outbox_.Flush();
-  }
-  if (frame.has_entry()) ReceiveEntry(*frame.mutable_entry());
-  if (frame.has_channel()) {
-    context_.channels.OnFrame({id(), epoch_, frame.channel().seq()}, frame.channel(), bytes);
-    if (frame.channel().has_bytes()) return false;
-  }
-  const bool news = ReceiveStatus(frame.status());
-  if (frame.has_bye()) ReceiveBye(frame.bye());
-  return news || frame.has_entry();
+  if (IsUp()) return true;
+  if (!std::exchange(agreed_, true) && !suspicion_.empty()) inbound_.ReportUnknownLoss(suspicion_);
+  state_ = PeerState::kUp;
+  context_.TickBy(last_heard_);
+  listener_.OnState(*this);
+  Reconnected();
+  outbox_.Flush();
+  return true;
 }
 
-// Returns whether it brought an acknowledgement or credit.
-bool Session::ReceiveStatus(const pb::Status& status) {
-  if (status.acknowledged() > outbox_.last()) {
-    context_.host.OnMalformed(id(), "it acknowledged what was never sent");
-    return false;
+void Session::Receive(const FrameHead& head, pb::Frame& frame, const Region& bytes) {
+  if (!Accept(head)) return;
+  if (frame.has_entry()) {
+    ReceiveEntry(*frame.mutable_entry());
+    context_.host.Wake({Topic::Kind::kProgress});
   }
-  const std::uint64_t received = inbound_.received();
-  const bool news = outbox_.OnStatus(status, received);
-  if (news) ack_requested_after_.reset();
+  if (frame.has_channel()) {
+    context_.channels.OnFrame({id(), epoch_, frame.channel().seq()}, frame.channel(), bytes);
+    if (frame.channel().has_bytes()) return;
+  }
+  ReceiveStatus(head.status);
+  if (frame.has_bye()) ReceiveBye(frame.bye());
+}
 
-  peer_is_waiting_ = peer_is_waiting_ || status.urgent();
-  if (status.sent() > received && resend_requested_after_ != received && !said_bye_) {
+void Session::Receive(const Batch& batch) {
+  if (!Accept(batch.head)) return;
+  if (!said_bye_) {
+    inbound_.Receive(batch);
+    DeliverComplete();
+  }
+  ReceiveStatus(batch.head.status);
+}
+
+void Session::ReceiveStatus(const Status& status) {
+  if (status.acknowledged > outbox_.last())
+    return context_.host.OnMalformed(id(), "it acknowledged what was never sent");
+  const std::uint64_t received = inbound_.received();
+  if (outbox_.OnStatus(status, received)) {
+    ack_requested_after_.reset();
+    context_.host.Wake({Topic::Kind::kProgress});
+  }
+
+  peer_is_waiting_ = peer_is_waiting_ || status.urgent;
+  if (status.sent > received && resend_requested_after_ != received && !said_bye_) {
     resend_requested_after_ = received;
     resend_ = true;
     SendStatus();
   } else if (peer_is_waiting_ && status_due_ != base::kNever) {
     SendStatus();
   }
-  return news;
 }
 
 void Session::ReceiveEntry(pb::Entry& entry) {
@@ -250,6 +272,7 @@ void Session::Tick(Duration pause) {
 }
 
 void Session::SayBye() {
+  outbox_.Flush();
   said_bye_ = true;
   SendStatus();
 }

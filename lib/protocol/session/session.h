@@ -51,9 +51,9 @@ class Session : private Outbox::Writer {
   // A new connection: whatever was in flight on the last may be lost.
   void Reconnected();
   // Whether the frame shows that the peer has forgotten this session and started another.
-  bool IsSupersededBy(const pb::Frame& frame) const;
-  // Returns whether it brought an entry, an acknowledgement or credit.
-  bool Receive(pb::Frame& frame, const Region& bytes);
+  bool IsSupersededBy(const FrameHead& head) const { return agreed_ && head.epoch > peer_epoch_; }
+  void Receive(const FrameHead& head, pb::Frame& frame, const Region& bytes);
+  void Receive(const Batch& batch);
 
   void OnFetched(std::uint64_t seq, FetchResult result);
   // Stops fetching whatever the listener no longer wants.
@@ -77,12 +77,15 @@ class Session : private Outbox::Writer {
  private:
   bool IsUp() const override { return state_ == PeerState::kUp; }
   void Transmit(pb::Frame& frame) override;
+  void Transmit(Batch& batch) override;
+  void FillHead(FrameHead& head);
   void SendStatus();
   void ScheduleStatus();
   void DeliverComplete();
 
-  bool Agree(const pb::Frame& frame);
-  bool ReceiveStatus(const pb::Status& status);
+  bool Agree(const FrameHead& head);
+  bool Accept(const FrameHead& head);
+  void ReceiveStatus(const Status& status);
   void ReceiveEntry(pb::Entry& entry);
   void ReceiveRejection(const pb::Rejection& rejection);
   void ReceiveBye(const pb::Bye& bye);
@@ -92,7 +95,7 @@ class Session : private Outbox::Writer {
   const std::uint64_t epoch_;
   const Duration ping_interval_;
   Listener& listener_;
-  Outbox outbox_{*this, profile_.inbox_max};
+  Outbox outbox_{context_, *this, profile_.inbox_max};
   InboundStream inbound_{context_, profile_.peer, epoch_, outbox_, listener_};
 
   PeerState state_ = PeerState::kOpening;

@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "tensorferry/wire/v1/wire.pb.h"
+
 namespace tensorferry::protocol {
 namespace {
 
@@ -17,21 +19,10 @@ constexpr std::size_t kMaxForgottenPeers = 16384;
 SessionTable::SessionTable(Context& context, Session::Listener& listener)
     : context_(context), listener_(listener), forgotten_(kMaxForgottenPeers, Duration::max()) {}
 
-Session* SessionTable::Find(PeerId peer) const {
-  const auto found = sessions_.find(peer);
-  return found == sessions_.end() || found->second->state() == PeerState::kGone
-             ? nullptr
-             : found->second.get();
-}
-
-Session* SessionTable::Find(PeerId peer, std::uint64_t epoch) const {
-  Session* session = Find(peer);
-  return session != nullptr && session->epoch() == epoch ? session : nullptr;
-}
-
 Session& SessionTable::Open(const Profile& peer) {
   auto fresh = std::make_unique<Session>(context_, peer, ++last_epoch_, listener_);
   Session& session = *fresh;
+  last_found_ = nullptr;
   sessions_[session.id()] = std::move(fresh);
   if (forgotten_.Find(std::to_string(session.id())) != nullptr) session.SuspectLoss(kWasForgotten);
   context_.host.OnPeer(session.profile(), PeerState::kOpening, {});
@@ -40,21 +31,34 @@ Session& SessionTable::Open(const Profile& peer) {
 
 void SessionTable::Connect(const Profile& peer) {
   Session* session = Find(peer.peer.instance);
-  ++context_.activity;
+  context_.host.Wake({Topic::Kind::kEverything});
   ++connections_;
   (session != nullptr ? *session : Open(peer)).Reconnected();
 }
 
-void SessionTable::Receive(PeerId from, pb::Frame& frame, const Region& bytes) {
+// The session that a frame with this head is for, or null.
+Session* SessionTable::SessionFor(PeerId from, const FrameHead& head) {
   Session* session = Find(from);
-  if (session == nullptr) return;
-  if (session->IsSupersededBy(frame)) {
-    // Lost rather than gone: the connection that brought this frame stays in use.
-    session->End(PeerState::kLost, "has forgotten this endpoint");
-    session = &Open(session->profile());
-    session->SuspectLoss(kForgotUs);
+  if (session == nullptr || !session->IsSupersededBy(head)) return session;
+  // Lost rather than gone: the connection that brought this frame stays in use.
+  session->End(PeerState::kLost, "has forgotten this endpoint");
+  session = &Open(session->profile());
+  session->SuspectLoss(kForgotUs);
+  return session;
+}
+
+void SessionTable::Receive(PeerId from, pb::Frame& frame, const Region& bytes) {
+  if (frame.has_batch()) {
+    if (Decode(frame, {reinterpret_cast<const char*>(bytes.data), bytes.size}, decoded_))
+      return Receive(from, decoded_);
+    return context_.host.OnMalformed(from, "a batch is malformed");
   }
-  if (session->Receive(frame, bytes)) ++context_.activity;
+  const FrameHead head = DecodeHead(frame);
+  if (Session* session = SessionFor(from, head)) session->Receive(head, frame, bytes);
+}
+
+void SessionTable::Receive(PeerId from, const Batch& batch) {
+  if (Session* session = SessionFor(from, batch.head)) session->Receive(batch);
 }
 
 void SessionTable::End(PeerId peer, PeerState state, std::string why) {
@@ -81,11 +85,11 @@ void SessionTable::OnGone(const Session& session) {
   if (session.MayMissMessages()) forgotten_.Touch(std::to_string(session.id()), context_.now);
 }
 
-bool SessionTable::DropGone() {
-  if (!std::exchange(any_gone_, false)) return false;
+void SessionTable::DropGone() {
+  if (!std::exchange(any_gone_, false)) return;
+  last_found_ = nullptr;
   std::erase_if(sessions_,
                 [](const auto& entry) { return entry.second->state() == PeerState::kGone; });
-  return true;
 }
 
 }  // namespace tensorferry::protocol

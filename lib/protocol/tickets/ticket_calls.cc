@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/hot_path.h"
 #include "base/text.h"
 #include "protocol/codec.h"
 #include "tensorferry/wire/v1/wire.pb.h"
@@ -74,8 +75,10 @@ bool TicketCalls::IsWaiting(std::uint64_t call, PeerId owner) const {
   return found != calls_.end() && found->second.owner == owner && !found->second.answer;
 }
 
-void TicketCalls::OnAnswer(std::uint64_t call, PeerId owner, InboundMessage answer) {
-  if (IsWaiting(call, owner)) calls_.at(call).answer = std::move(answer);
+TF_RARE_PATH void TicketCalls::OnAnswer(std::uint64_t call, PeerId owner, InboundMessage answer) {
+  if (!IsWaiting(call, owner)) return;
+  calls_.at(call).answer = std::move(answer);
+  context_.host.Wake({.kind = Topic::Kind::kTicketCall, .number = call});
 }
 
 void TicketCalls::OnOwnerLost(Session& owner) {

@@ -16,15 +16,10 @@ void TicketReplies::OnRequest(const Session& reader, const pb::TicketRequest& re
   }
 }
 
-bool TicketReplies::Drain() {
-  const bool any = tickets_.has_decisions();
-  if (any) {
-    for (const auto& [caller, failure] : tickets_.TakeAnswers())
-      SendReply(caller.peer, caller.epoch, caller.request.call, failure);
-    for (Grant& grant : tickets_.TakeGrants()) context_.host.Serve(std::move(grant));
-  }
-  context_.TickBy(tickets_.next_expiry());
-  return any;
+void TicketReplies::Drain() {
+  for (const auto& [caller, failure] : tickets_.TakeAnswers())
+    SendReply(caller.peer, caller.epoch, caller.request.call, failure);
+  for (Grant& grant : tickets_.TakeGrants()) context_.host.Serve(std::move(grant));
 }
 
 void TicketReplies::SendReply(PeerId to, std::uint64_t epoch, std::uint64_t call,

@@ -16,9 +16,8 @@ class TicketReplies {
       : context_(context), sessions_(sessions), requests_(requests), tickets_(tickets) {}
 
   void OnRequest(const Session& reader, const pb::TicketRequest& request);
-  // Sends what the tickets have decided, and gives their grants to the host. Returns whether there
-  // was anything.
-  bool Drain();
+  // Sends what the tickets have decided, and gives their grants to the host.
+  void Drain();
 
   // Each Grant ends in one of these.
   void Reply(Session& reader, const Grant& grant, OutboundMessage message);

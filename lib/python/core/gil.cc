@@ -2,7 +2,10 @@
 
 #include <unistd.h>
 
+#include <cstdint>
 #include <memory>
+
+#include "base/thread.h"
 
 namespace tensorferry::python {
 namespace {
@@ -21,6 +24,14 @@ namespace {
   guard.armed = false;
 }
 
+std::uint64_t main_thread = 0;
+
+// Python's main thread is the process's first, unless Python is embedded. In a forked child it is
+// the first again.
+bool MayBeMainThread() {
+  return base::IsFirstThread() || PyThread_get_thread_ident() == main_thread;
+}
+
 int RaisePending(void* pending) {
   const std::unique_ptr<nb::python_error> error(static_cast<nb::python_error*>(pending));
   error->restore();
@@ -36,7 +47,16 @@ void RaiseLater() {
   PyErr_WriteUnraisable(nullptr);
 }
 
-GilRelease::GilRelease(nb::handle check) : check_(check), state_(PyEval_SaveThread()) {}
+void FindMainThread() {
+  main_thread = nb::cast<std::uint64_t>(
+      nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+}
+
+// A thousand waiting threads that each took the GIL to look for signals would starve the rest.
+GilRelease::GilRelease(nb::handle check) : check_(check) {
+  if (!check.is_none() || MayBeMainThread()) interrupt_.emplace([this] { return CheckInterrupt(); });
+  state_ = PyEval_SaveThread();
+}
 
 GilRelease::~GilRelease() { ReacquireGil(state_); }
 

@@ -8,8 +8,8 @@
 
 namespace tensorferry::python {
 
-// Releases the GIL for a scope. While the library waits, Python's signal handlers run at intervals,
-// and so does `check` if it is not None. An exception from either ends the wait.
+// Releases the GIL for a scope. While the library waits, Python's signal handlers run at intervals
+// on the main thread, and so does `check` on any if it is not None. An exception from either ends the wait.
 class GilRelease {
  public:
   explicit GilRelease(nb::handle check = Py_None);
@@ -21,9 +21,12 @@ class GilRelease {
   bool CheckInterrupt();
 
   nb::handle check_;
-  base::Interrupt interrupt_{[this] { return CheckInterrupt(); }};
+  std::optional<base::Interrupt> interrupt_;
   PyThreadState* state_;
 };
+
+// Must be called when the module is imported.
+void FindMainThread();
 
 // Runs `work` under a GilRelease. If a signal handler raises meanwhile, this throws that exception,
 // and drops the result or the error of `work`.

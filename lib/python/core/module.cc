@@ -2,6 +2,7 @@
 
 #include "core/bindings.h"
 #include "core/convert.h"
+#include "core/gil.h"
 #include "core/ndarrays.h"
 
 namespace tensorferry::python {
@@ -28,6 +29,7 @@ NB_MODULE(_core, module) {              // NOLINT: the macro is nanobind's.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(Translate);
   module.attr("__version__") = TENSORFERRY_VERSION;
+  FindMainThread();
   ImportErrorClasses();
   ImportNumpy();
   BindEventQueue(module);

@@ -7,8 +7,8 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <atomic>
 
+#include "base/mutex.h"
 #include "core/convert.h"
 #include "core/event_fd.h"
 #include "core/gil.h"
@@ -27,28 +27,27 @@ using Rows = std::tuple<nb::object, std::optional<std::int64_t>, std::optional<s
 
 Engine& EngineOf(OwnedEndpoint& endpoint) { return *internal::Access::EngineOf(*endpoint); }
 
-// Becomes readable when a wait that found nothing may find something.
-class Watch {
+// The waits of one event loop that have been woken. It is readable while there is any.
+class WakeQueue {
  public:
-  int fileno() const { return state_->event.fileno(); }
-  void Clear() const { state_->event.Clear(); }
-  void Arm(OwnedEndpoint& endpoint) const {
-    if (state_->armed.exchange(true)) return;
-    endpoint->OnChange([weak = std::weak_ptr(state_)] {
-      const auto state = weak.lock();
-      if (!state) return;
-      state->armed = false;
-      state->event.Signal();
-    });
+  int fileno() const { return event_.fileno(); }
+
+  void Push(std::uint64_t token) {
+    const base::MutexLock lock(mutex_);
+    tokens_.push_back(token);
+    if (tokens_.size() == 1) event_.Signal();
+  }
+
+  std::vector<std::uint64_t> TakeAll() {
+    const base::MutexLock lock(mutex_);
+    event_.Clear();
+    return std::exchange(tokens_, {});
   }
 
  private:
-  struct State {
-    EventFd event;
-    std::atomic<bool> armed{false};
-  };
-
-  std::shared_ptr<State> state_ = std::make_shared<State>();
+  EventFd event_;
+  base::Mutex mutex_;
+  std::vector<std::uint64_t> tokens_ TF_GUARDED_BY(mutex_);
 };
 
 // Runs `step` of `wait`, and returns its message or None. Python would drop the result of a call
@@ -129,7 +128,7 @@ nb::object TryGet(OwnedEndpoint& self, nb::handle owner, nb::handle key,
 }
 
 // A receive or a get that an event loop polls.
-class PolledWait {
+class PolledWait final : private internal::Waiter {
  public:
   PolledWait(OwnedEndpoint& endpoint, nb::handle request_id, nb::handle key, nb::handle sender,
              nb::handle timeout)
@@ -147,6 +146,17 @@ class PolledWait {
         deadline_(engine_.receiving().state.Deadline(Seconds(timeout))),
         wait_(NewGet(engine_.receiving(), source, key, select, false)) {}
 
+  ~PolledWait() override { End(); }
+
+  // From now on, a Poll that finds nothing has `token` put in `queue` when another may.
+  void WakeThrough(WakeQueue& queue, std::uint64_t token) {
+    if (!wait_ || queue_ != nullptr) throw InvalidArgument("this wait has ended, or has a queue");
+    queue_owner_ = nb::find(queue);
+    queue_ = &queue;
+    token_ = token;
+    wait_->SetWaiter(this);
+  }
+
   // The message, or None. Past its deadline, raises Timeout instead.
   nb::object Poll() {
     if (!wait_) throw InvalidArgument("this wait has ended");
@@ -162,14 +172,23 @@ class PolledWait {
     return base::Seconds(std::min<Duration>(deadline_ - base::Clock::now(), longest));
   }
 
-  void End() { wait_.reset(); }
+  void End() {
+    if (wait_ && !fork_stamp_.inherited()) wait_->SetWaiter(nullptr);
+    wait_.reset();
+  }
 
  private:
+  void OnWake() noexcept override { queue_->Push(token_); }
+
   nb::object endpoint_;
   Engine& engine_;
   std::unique_ptr<RecvOptions> options_;
   base::Time deadline_;
   std::unique_ptr<MessageWait> wait_;
+  nb::object queue_owner_;
+  WakeQueue* queue_ = nullptr;
+  std::uint64_t token_ = 0;
+  base::ForkStamp fork_stamp_;
 };
 
 }  // namespace
@@ -191,14 +210,14 @@ void BindReceiving(nb::module_& module, nb::class_<OwnedEndpoint>& endpoint) {
              nb::handle timeout) { return new PolledWait(self, source, key, select, timeout); },
           any, any, any, any);
   nb::class_<PolledWait>(module, "PolledWait")
+      .def("wake_through", &PolledWait::WakeThrough)
       .def("poll", &PolledWait::Poll)
       .def("seconds_to_next_poll", &PolledWait::SecondsToNextPoll)
       .def("close", &PolledWait::End);
-  nb::class_<Watch>(module, "Watch")
+  nb::class_<WakeQueue>(module, "WakeQueue")
       .def(nb::init<>())
-      .def("fileno", &Watch::fileno)
-      .def("clear", &Watch::Clear)
-      .def("arm", &Watch::Arm);
+      .def("fileno", &WakeQueue::fileno)
+      .def("take_all", &WakeQueue::TakeAll);
 }
 
 }  // namespace tensorferry::python

@@ -66,7 +66,7 @@ class Endpoint:
     def _open(self, name: str | None, file: str | None, settings: dict[str, str]) -> None:
         _events.start()
         self._core = _core.Endpoint(name, file, settings)
-        self._async = _waiting.AsyncWaiter(self._core)
+        self._async = _waiting.AsyncWaiter()
         _events.flush_at_exit(self)
 
     @property
@@ -144,7 +144,7 @@ class Endpoint:
     def empty(
         self, shape: SupportsIndex | Iterable[int], dtype: object, timeout: float | None = None
     ) -> Buffer:
-        """An uninitialised tensor in the arena. As a message's only tensor, it is not copied.
+        """An uninitialised tensor in the arena. A message of only these is not copied.
 
         It can be sent only once.
         `dtype` is a name, a NumPy or torch dtype, or DLPack's (code, bits, lanes).

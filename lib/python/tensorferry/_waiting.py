@@ -7,39 +7,39 @@ from collections.abc import Iterator
 from tensorferry import _core
 
 
-class _Changes:
-    """Wakes the tasks of one event loop when an endpoint may have something for them."""
+class _Tasks:
+    """The tasks of one event loop that wait on an endpoint. Each is woken only for its own call."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.watch = _core.Watch()
+        self._woken = _core.WakeQueue()
         self._loop = loop
-        self._waiters: dict[asyncio.Event, None] = {}  # In the order in which they came.
+        self._events: dict[int, asyncio.Event] = {}
 
     @contextlib.contextmanager
-    def waiter(self) -> Iterator[asyncio.Event]:
-        if not self._waiters:
-            self._loop.add_reader(self.watch.fileno(), self._wake)
-        changed = asyncio.Event()
-        self._waiters[changed] = None
+    def watch(self, call: _core.PolledWait) -> Iterator[asyncio.Event]:
+        """An event that is set when `call` is worth polling again."""
+        if not self._events:
+            self._loop.add_reader(self._woken.fileno(), self._wake)
+        changed = self._events[id(call)] = asyncio.Event()
         try:
+            call.wake_through(self._woken, id(call))
             yield changed
         finally:
-            del self._waiters[changed]
-            if not self._waiters and not self._loop.is_closed():
-                self._loop.remove_reader(self.watch.fileno())
+            del self._events[id(call)]
+            if not self._events and not self._loop.is_closed():
+                self._loop.remove_reader(self._woken.fileno())
 
     def _wake(self) -> None:
-        self.watch.clear()
-        for changed in self._waiters:
-            changed.set()
+        for token in self._woken.take_all():
+            if changed := self._events.get(token):
+                changed.set()
 
 
 class AsyncWaiter:
     """Drives one endpoint's receives and gets, on any number of event loops."""
 
-    def __init__(self, endpoint: _core.Endpoint) -> None:
-        self._endpoint = endpoint
-        self._changes: dict[asyncio.AbstractEventLoop, _Changes] = {}
+    def __init__(self) -> None:
+        self._tasks: dict[asyncio.AbstractEventLoop, _Tasks] = {}
 
     async def wait(self, call: _core.PolledWait) -> _core.Message:
         """Takes the message only as it returns, so that a cancel loses nothing."""
@@ -47,11 +47,9 @@ class AsyncWaiter:
             if (message := call.poll()) is not None:
                 return message
             loop = asyncio.get_running_loop()
-            changes = self._changes_on(loop)
-            with changes.waiter() as changed:
+            with self._tasks_of(loop).watch(call) as changed:
                 while True:
                     changed.clear()
-                    changes.watch.arm(self._endpoint)
                     if (message := call.poll()) is not None:
                         return message
                     timer = loop.call_later(call.seconds_to_next_poll(), changed.set)
@@ -60,10 +58,10 @@ class AsyncWaiter:
                     finally:
                         timer.cancel()
 
-    def _changes_on(self, loop: asyncio.AbstractEventLoop) -> _Changes:
-        if loop not in self._changes:
-            for other in list(self._changes):
+    def _tasks_of(self, loop: asyncio.AbstractEventLoop) -> _Tasks:
+        if loop not in self._tasks:
+            for other in list(self._tasks):
                 if other.is_closed():
-                    self._changes.pop(other, None)
-            self._changes[loop] = _Changes(loop)
-        return self._changes[loop]
+                    self._tasks.pop(other, None)
+            self._tasks[loop] = _Tasks(loop)
+        return self._tasks[loop]

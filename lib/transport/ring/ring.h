@@ -56,7 +56,7 @@ class Ring {
 };
 
 // The two rings of one handoff socket: frames from the lender, and releases back. Each holds
-// protobufs, each after its 32-bit size.
+// records, each after its 32-bit size. All but batches are protobufs.
 class RingPair {
  public:
   // An empty file for them, or none and errno.

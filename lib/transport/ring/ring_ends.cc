@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "protocol/scratch_frame.h"
+#include "transport/ring/batch_record.h"
 #include "transport/ring/ring_transport.h"
 
 namespace tensorferry::transport {
@@ -41,6 +42,11 @@ void RingWriter::StopFrames() {
 
 void RingWriter::Send(const pb::Frame& frame) {
   AppendRecord(frame, backlog_);
+  Flush();
+}
+
+void RingWriter::Send(const protocol::Batch& batch) {
+  AppendBatchRecord(batch, backlog_);
   Flush();
 }
 
@@ -93,13 +99,26 @@ bool RingReader::ReadFrames() {
   if (!records_.Fill(input_)) return false;
   if (input_.TakeWriterWait()) signal_(Signal::kHasRoom);
   while (const auto record = records_.Next()) {
-    protocol::ScratchFrame frame;
-    if (!frame->ParseFromArray(record->data(), static_cast<int>(record->size()))) return false;
-    if (frame->epoch() == 0 || frame->channel().has_bytes()) return false;
     has_session_ = transport_.sessions_.Find(peer_) != nullptr;
     has_had_session_ = has_had_session_ || has_session_;
-    transport_.sessions_.Receive(peer_, *frame);
+    if (!IsBatchRecord(*record)) {
+      if (!ReadFrame(*record)) return false;
+    } else if (ReadBatchRecord(*record, transport_.decoded_)) {
+      transport_.sessions_.Receive(peer_, transport_.decoded_);
+    } else {
+      return false;
+    }
   }
+  return true;
+}
+
+bool RingReader::ReadFrame(std::string_view record) {
+  protocol::ScratchFrame frame;
+  if (!frame->ParseFromArray(record.data(), static_cast<int>(record.size())) ||
+      frame->epoch() == 0 || frame->has_batch() || frame->channel().has_bytes()) {
+    return false;
+  }
+  transport_.sessions_.Receive(peer_, *frame);
   return true;
 }
 

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "io/poller.h"
+#include "protocol/batch.h"
 #include "protocol/messages.h"
 #include "protocol/wire_fwd.h"
 #include "transport/ring/ring.h"
@@ -51,6 +52,7 @@ class RingWriter final : public RingEnd {
 
   // Never blocks: what the ring does not take waits here.
   void Send(const pb::Frame& frame);
+  void Send(const protocol::Batch& batch);
   // For when the reader says that there is room.
   void Flush();
   // For when it says that it reads no more. Frames then take the next transport.
@@ -78,6 +80,7 @@ class RingReader final : public RingEnd {
   void Read() override;
   // False if the ring is corrupt.
   bool ReadFrames();
+  bool ReadFrame(std::string_view record);
 
   const io::Fd wake_;
   const io::Poller::Watch watch_;

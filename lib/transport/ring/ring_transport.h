@@ -20,7 +20,11 @@ class RingTransport final : public Transport {
       : sessions_(sessions), on_malformed_(std::move(on_malformed)) {}
 
   bool Send(protocol::PeerId to, const pb::Frame& frame, const protocol::Region* bytes) override;
+  bool Send(protocol::PeerId to, const protocol::Batch& batch) override;
   Progress Advance() override;
+  Progress Outlook() const override {
+    return {ends_changed_, is_watched_ ? watched_until_ : base::kNever};
+  }
 
   // A caller is about to watch the rings for `spin`, so peers need not wake us. Returns the rings,
   // or null if there is none.
@@ -42,6 +46,8 @@ class RingTransport final : public Transport {
   RingList rings_;  // Those that we read. Null if there is none.
   bool ends_changed_ = false;
   base::Time watched_until_ = base::Time::min();
+  bool is_watched_ = false;  // Peers may not be waking us.
+  protocol::Batch decoded_;  // Only for its memory.
 };
 
 }  // namespace tensorferry::transport

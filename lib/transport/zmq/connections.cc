@@ -16,6 +16,7 @@ void Connections::Bind(const Connection& connection, protocol::PeerId peer, bool
 }
 
 protocol::PeerId Connections::Unbind(const Connection& connection) {
+  ++changes_;
   const auto entry = peers_.extract(connection);
   if (entry.empty()) return 0;
   const auto bound = by_peer_.find(entry.mapped());
@@ -25,6 +26,7 @@ protocol::PeerId Connections::Unbind(const Connection& connection) {
 }
 
 void Connections::UnbindPeer(protocol::PeerId peer) {
+  ++changes_;
   const auto entry = by_peer_.extract(peer);
   if (entry.empty()) return;
   for (const Bound& bound : entry.mapped()) peers_.erase(bound.connection);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <string>
 #include <unordered_map>
@@ -35,6 +36,7 @@ class Connections {
   std::vector<const ZmqSocket*> SocketsOf(protocol::PeerId peer) const;
   // The newest connection of that kind, or null.
   const Connection* Newest(protocol::PeerId peer, bool bulk) const;
+  std::uint64_t changes() const { return changes_; }
 
  private:
   struct Bound {
@@ -45,6 +47,7 @@ class Connections {
 
   std::map<Connection, protocol::PeerId> peers_;
   std::unordered_map<protocol::PeerId, std::vector<Bound>> by_peer_;  // Oldest first.
+  std::uint64_t changes_ = 0;
 };
 
 }  // namespace tensorferry::transport

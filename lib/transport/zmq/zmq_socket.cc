@@ -39,15 +39,19 @@ auto Uninterrupted(Call&& call) {
   }
 }
 
-bool SendPart(zmq::socket_t& socket, zmq::message_t part, bool more) {
+bool SendPart(zmq::socket_t& socket, zmq::message_t&& part, bool more) {
   const auto flags =
       zmq::send_flags::dontwait | (more ? zmq::send_flags::sndmore : zmq::send_flags::none);
   return Uninterrupted([&] { return socket.send(part, flags); }).has_value();
 }
 
+void ReceivePart(zmq::socket_t& socket, zmq::message_t& part) {
+  static_cast<void>(Uninterrupted([&] { return socket.recv(part, zmq::recv_flags::dontwait); }));
+}
+
 zmq::message_t ReceivePart(zmq::socket_t& socket) {
   zmq::message_t part;
-  static_cast<void>(Uninterrupted([&] { return socket.recv(part, zmq::recv_flags::dontwait); }));
+  ReceivePart(socket, part);
   return part;
 }
 
@@ -280,17 +284,26 @@ ZmqSocket::State ZmqSocket::Poll() {
 
 ZmqSocket::Incoming ZmqSocket::Receive(pb::Frame& frame) {
   Incoming incoming;
-  if (is_router_) incoming.route = ReceivePart(*socket_).to_string();
-  const zmq::message_t head = ReceivePart(*socket_);
+  zmq::message_t head;
+  if (is_router_) {
+    ReceivePart(*socket_, head);
+    incoming.route = head.to_string_view();
+  }
+  ReceivePart(*socket_, head);
+  const bool parses = frame.ParseFromArray(head.data(), static_cast<int>(head.size()));
   int parts = 1;
   for (bool more = head.more(); more; ++parts) {
-    auto part = std::make_shared<zmq::message_t>(ReceivePart(*socket_));
-    more = part->more();
-    incoming.bytes = {part, part->data<std::byte>(), part->size()};
+    // A batch's text is copied at once, so its holder can serve again.
+    if (!second_part_) second_part_ = std::make_shared<zmq::message_t>();
+    zmq::message_t& part = *second_part_;
+    ReceivePart(*socket_, part);
+    more = part.more();
+    const bool is_kept = frame.has_batch() && part.size() <= 2 * protocol::Batch::kFullAtBytes;
+    incoming.bytes = {is_kept ? nullptr : std::move(second_part_), part.data<std::byte>(), part.size()};
   }
-  if (!frame.ParseFromArray(head.data(), static_cast<int>(head.size()))) {
+  if (!parses) {
     incoming.malformed = "a frame is not a valid protobuf";
-  } else if (parts != (frame.channel().has_bytes() ? 2 : 1)) {
+  } else if (parts != (frame.has_batch() || frame.channel().has_bytes() ? 2 : 1)) {
     incoming.malformed = "a frame has the wrong number of parts";
   }
   return incoming;
@@ -298,18 +311,34 @@ ZmqSocket::Incoming ZmqSocket::Receive(pb::Frame& frame) {
 
 bool ZmqSocket::Send(std::string_view route, const pb::Frame& frame,
                      const protocol::Region* bytes) {
-  // A send can swallow the edge that announced input.
-  watch_->MarkReady();
+  if (bytes == nullptr) return SendParts(route, frame, nullptr);
+  zmq::message_t second = WithoutCopy(*bytes);
+  return SendParts(route, frame, &second);
+}
+
+bool ZmqSocket::Send(std::string_view route, const pb::Frame& frame, const protocol::Batch& batch) {
+  zmq::message_t text(batch.text_bytes());
+  batch.WriteText(text.data());
+  return SendParts(route, frame, &text);
+}
+
+bool ZmqSocket::SendParts(std::string_view route, const pb::Frame& frame, zmq::message_t* second) {
   zmq::message_t head(frame.ByteSizeLong());
   frame.SerializeWithCachedSizesToArray(head.data<std::uint8_t>());
+  bool sent = false;
   try {
-    return (!is_router_ || SendPart(*socket_, zmq::message_t(route), true)) &&
-           SendPart(*socket_, std::move(head), bytes != nullptr) &&
-           (bytes == nullptr || SendPart(*socket_, WithoutCopy(*bytes), false));
+    sent = (!is_router_ || SendPart(*socket_, zmq::message_t(route), true)) &&
+           SendPart(*socket_, std::move(head), second != nullptr) &&
+           (second == nullptr || SendPart(*socket_, std::move(*second), false));
   } catch (const zmq::error_t& error) {
+    watch_->MarkReady();
     if (error.num() == EHOSTUNREACH) return false;
     throw;
   }
+  // A send can swallow the edge that announced input, or the end of the connection.
+  const State state = Poll();
+  if (!sent || state.readable || (!is_router_ && !state.connected)) watch_->MarkReady();
+  return sent;
 }
 
 }  // namespace tensorferry::transport

@@ -9,6 +9,7 @@
 
 #include "io/fd.h"
 #include "io/poller.h"
+#include "protocol/batch.h"
 #include "protocol/messages.h"
 #include "protocol/wire_fwd.h"
 #include "transport/keys.h"
@@ -16,6 +17,7 @@
 
 namespace zmq {
 class context_t;  // NOLINT(readability-identifier-naming)
+class message_t;  // NOLINT(readability-identifier-naming)
 class socket_t;   // NOLINT(readability-identifier-naming)
 }  // namespace zmq
 
@@ -74,13 +76,16 @@ class ZmqSocket {
   State Poll();
   void MarkReady() { watch_->MarkReady(); }
 
-  // Call it when readable.
+  // Call it when readable. A batch's text lasts only until the next call.
   Incoming Receive(pb::Frame& frame);
   // False if the connection has gone. True says nothing of arrival.
   bool Send(std::string_view route, const pb::Frame& frame,
             const protocol::Region* bytes = nullptr);
+  // The same, with the batch's text as the second part.
+  bool Send(std::string_view route, const pb::Frame& frame, const protocol::Batch& batch);
 
  private:
+  bool SendParts(std::string_view route, const pb::Frame& frame, zmq::message_t* second);
   void Open(ZmqContext& context, bool tcp, const std::function<void()>& attach,
             std::function<void()> on_ready);
 
@@ -91,6 +96,7 @@ class ZmqSocket {
   std::optional<ForkCloser> fork_closer_;
   std::unique_ptr<zmq::socket_t> socket_;
   std::optional<io::Poller::Watch> watch_;
+  std::shared_ptr<zmq::message_t> second_part_;
   std::unique_ptr<Monitor> monitor_;
 };
 

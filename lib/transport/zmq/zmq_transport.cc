@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "protocol/codec.h"
-#include "protocol/scratch_frame.h"
+#include "tensorferry/wire/v1/wire.pb.h"
 
 namespace tensorferry::transport {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 using protocol::PeerId;
 using protocol::PeerState;
 
-constexpr int kFramesPerTurn = 256;
+constexpr std::size_t kEntriesPerTurn = 256;
 constexpr std::size_t kMaxAskedForHello = 1024;
 constexpr std::size_t kMaxSessions = 4096;
 
@@ -33,7 +33,9 @@ ZmqTransport::ZmqTransport(Presence& presence, io::Poller& poller, protocol::Ses
       sessions_(sessions),
       on_malformed_(std::move(on_malformed)),
       context_(poller, presence.keys(), sessions.self().peer_timeout,
-               [this](std::string_view why) { on_malformed_(0, why); }) {
+               [this](std::string_view why) { on_malformed_(0, why); }),
+      incoming_frame_(std::make_unique<pb::Frame>()),
+      outgoing_batch_(std::make_unique<pb::Frame>()) {
   const auto listen = [&](std::optional<ZmqSocket>& router, io::Fd listener, bool tcp) {
     if (!listener) return;
     router.emplace(context_, std::move(listener), tcp,
@@ -45,6 +47,8 @@ ZmqTransport::ZmqTransport(Presence& presence, io::Poller& poller, protocol::Ses
   listen(tcp_router_, presence.TakeTcpListener(), true);
   run_dir_keeper_.emplace(presence, poller, *local_router_);
 }
+
+ZmqTransport::~ZmqTransport() = default;
 
 PeerId ZmqTransport::Dial(const Address& address) {
   std::string text = address.ToString();
@@ -98,17 +102,29 @@ bool ZmqTransport::Send(PeerId to, const pb::Frame& frame, const protocol::Regio
   if (connection == nullptr) connection = connections_.Newest(to, false);
   if (connection == nullptr) return false;
   if (connection->socket->Send(connection->route, frame, bytes)) return true;
-  // The peer's last frames may still be queued, so the connection stays bound. Pump sees to a dial.
-  if (!connection->route.empty()) {
-    connections_.Mute(*connection);
-    Resume(to);
-  }
+  OnSendFailed(to, *connection);
   return false;
+}
+
+bool ZmqTransport::Send(PeerId to, const protocol::Batch& batch) {
+  const Connection* connection = connections_.Newest(to, false);
+  if (connection == nullptr) return false;
+  protocol::Encode(batch, *outgoing_batch_);
+  if (connection->socket->Send(connection->route, *outgoing_batch_, batch)) return true;
+  OnSendFailed(to, *connection);
+  return false;
+}
+
+// The peer's last frames may still be queued, so the connection stays bound. Pump sees to a dial.
+void ZmqTransport::OnSendFailed(PeerId to, const Connection& connection) {
+  if (connection.route.empty()) return;
+  connections_.Mute(connection);
+  Resume(to);
 }
 
 Transport::Progress ZmqTransport::Advance() {
   if (wants_tick_ || sessions_.now() >= next_tick_) next_tick_ = Tick();
-  return {.next = next_tick_};
+  return Outlook();
 }
 
 // Has the session go on over whatever other connection there is. Not at once, since the session may
@@ -120,11 +136,17 @@ void ZmqTransport::Resume(PeerId peer) {
 }
 
 void ZmqTransport::Pump(ZmqSocket& socket, Dialer* dialer, Dialer::Socket* dialed) {
-  for (int count = 0; count < kFramesPerTurn; ++count) {
+  for (std::size_t count = 0; count < kEntriesPerTurn; ++count) {
     if (dialer != nullptr && dialer->retired()) return;
     const ZmqSocket::State state = socket.Poll();
     if (state.readable) {
       ReceiveOne(socket, dialer, dialed);
+      count += incoming_frame_->batch().rows_size() / protocol::Batch::kRowWords;
+      // A descriptor can be large, and nothing says that another frame will come.
+      if (incoming_frame_->body_case() != pb::Frame::BODY_NOT_SET ||
+          count > 2 * kEntriesPerTurn) {
+        *incoming_frame_ = pb::Frame();
+      }
     } else if (dialer == nullptr || state.connected == dialed->greeted) {
       return;
     } else if (state.connected) {
@@ -146,8 +168,7 @@ void ZmqTransport::OnBroken(Dialer& dialer, Dialer::Socket& dialed) {
 }
 
 void ZmqTransport::ReceiveOne(ZmqSocket& socket, Dialer* dialer, Dialer::Socket* dialed) {
-  protocol::ScratchFrame scratch;
-  pb::Frame& frame = *scratch;
+  pb::Frame& frame = *incoming_frame_;
   ZmqSocket::Incoming incoming = socket.Receive(frame);
   const Connection connection{&socket, std::move(incoming.route)};
   const PeerId peer = connections_.PeerAt(connection);
@@ -161,7 +182,8 @@ void ZmqTransport::ReceiveOne(ZmqSocket& socket, Dialer* dialer, Dialer::Socket*
     if (dialer != nullptr && peer != 0) OnBroken(*dialer, *dialed);
   } else if (peer != 0) {
     if (frame.epoch() == 0) return on_malformed_(peer, "a frame belongs to no session");
-    if (retained_chunk_.Offer(incoming.bytes, sessions_.now())) wants_tick_ = true;
+    if (frame.has_channel() && retained_chunk_.Offer(incoming.bytes, sessions_.now()))
+      wants_tick_ = true;
     sessions_.Receive(peer, frame, incoming.bytes);
   } else if (dialer == nullptr) {
     RequireHello(connection);

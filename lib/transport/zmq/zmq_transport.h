@@ -27,9 +27,12 @@ class ZmqTransport final : public Transport {
  public:
   ZmqTransport(Presence& presence, io::Poller& poller, protocol::SessionTable& sessions,
                OnPeerMalformed on_malformed);
+  ~ZmqTransport() override;
 
   bool Send(protocol::PeerId to, const pb::Frame& frame, const protocol::Region* bytes) override;
+  bool Send(protocol::PeerId to, const protocol::Batch& batch) override;
   Progress Advance() override;
+  Progress Outlook() const override { return {wants_tick_, next_tick_}; }
   void Forget(protocol::PeerId peer) override;
 
   // Dials `address`, and keeps at it for some seconds more. Returns who answers there now, or 0.
@@ -41,8 +44,8 @@ class ZmqTransport final : public Transport {
   TcpContact ContactWith(protocol::PeerId peer) const;
   bool IsConnected(protocol::PeerId peer) { return connections_.Newest(peer, false) != nullptr; }
 
-  // Whether something since the last Advance, such as a new dial, needs another.
-  bool has_work() const { return wants_tick_; }
+  // Rises whenever a connection is made or lost.
+  std::uint64_t connection_changes() const { return connections_.changes(); }
   // Answers no more hellos.
   void StopGreeting() { greeting_ = false; }
 
@@ -53,6 +56,7 @@ class ZmqTransport final : public Transport {
   void OnBroken(Dialer& dialer, Dialer::Socket& dialed);
   void SayHello(const Connection& connection, bool bulk);
   void RequireHello(const Connection& connection);
+  void OnSendFailed(protocol::PeerId to, const Connection& connection);
   void Resume(protocol::PeerId peer);
   protocol::PeerId PeerAt(Dialer& dialer) const;
   void Disconnect(Dialer& dialer);
@@ -68,6 +72,9 @@ class ZmqTransport final : public Transport {
   std::optional<ZmqSocket> tcp_router_;
   std::optional<RunDirKeeper> run_dir_keeper_;
   RetainedChunk retained_chunk_;
+  // These are kept for their memory.
+  const std::unique_ptr<pb::Frame> incoming_frame_;
+  const std::unique_ptr<pb::Frame> outgoing_batch_;
   std::map<std::string, std::unique_ptr<Dialer>> dialers_;
   std::vector<std::unique_ptr<Dialer>> retired_;  // Until the next Tick: one may be in its handler.
   // By address. It outlives the dialer, so that a peer that has gone is still known by it.

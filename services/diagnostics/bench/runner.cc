@@ -45,7 +45,7 @@ void ReadEveryByte(const std::vector<formats::Bytes>& parts) {
 class WorkloadRunner {
  public:
   WorkloadRunner(Side side, const Workload& workload)
-      : side_(std::move(side)), workload_(workload), payload_(workload) {
+      : side_(std::move(side)), workload_(workload), payload_(workload), reply_(workload.Reply()) {
     for (const ContenderFactory& factory : factories_)
       contenders_.push_back(factory.make(side_, workload));
   }
@@ -69,21 +69,27 @@ class WorkloadRunner {
     std::optional<base::Time> early_end;
     for (int i = 0; i < workload_.batch; ++i) {
       payload_.Advance();
-      if (workload_.pattern != Pattern::kStream) start = base::Clock::now();
+      if (workload_.pattern != Pattern::kStream && !is_step()) start = base::Clock::now();
       early_end = contender.Send(payload_);
       if (workload_.pattern != Pattern::kRoundTrip) continue;
       contender.Receive();
       series.samples.push_back(base::Clock::now() - start);
-      Verify(index);
+      Verify(index, payload_);
     }
+    for (int i = 0; is_step() && i < workload_.batch; ++i) {
+      reply_.Advance();
+      contender.Receive();
+      Verify(index, reply_);
+    }
+    if (is_step()) series.samples.push_back(base::Clock::now() - start);
     contender.Push();
     std::int64_t receipt = 0;
     std::int64_t consumed = 0;
     std::int64_t their_cpu = 0;
     std::string path;
     side_.other.Read(receipt, consumed, their_cpu, path);
-    series.cpu.push_back((CpuTime() - cpu + Duration(their_cpu)) / workload_.batch);
-    if (workload_.pattern != Pattern::kRoundTrip) {
+    series.cpu.push_back((CpuTime() - cpu + Duration(their_cpu)) / (is_step() ? 1 : workload_.batch));
+    if (workload_.pattern != Pattern::kRoundTrip && !is_step()) {
       series.samples.push_back(early_end ? *early_end - start
                                          : Duration(receipt - Ticks(start)) / workload_.batch);
     }
@@ -104,23 +110,29 @@ class WorkloadRunner {
       payload_.Advance();
       contender.Receive();
       if (workload_.pattern == Pattern::kRoundTrip) contender.Send(payload_);
+      if (is_step()) {
+        reply_.Advance();
+        contender.Send(reply_);
+      }
       if (i + 1 == workload_.batch) {
         receipt = base::Clock::now();
         ReadEveryByte(contender.Received());
         consumed = base::Clock::now();
         cpu_used = CpuTime() - cpu;
       }
-      path = Verify(index);
+      path = Verify(index, payload_);
     }
     contender.Push();
     side_.other.Write(Ticks(receipt), Ticks(consumed), cpu_used.count(), path);
   }
 
  private:
+  bool is_step() const { return workload_.pattern == Pattern::kStep; }
+
   // Verifies and releases what was received, and returns its path.
-  std::string_view Verify(std::size_t index) {
+  std::string_view Verify(std::size_t index, const Payload& expected) {
     Contender& contender = *contenders_[index];
-    if (!payload_.Matches(contender.Received())) {
+    if (!expected.Matches(contender.Received())) {
       throw Corrupt(
           fmt::format("{} arrived changed via {}", workload_.name, factories_[index].name));
     }
@@ -132,6 +144,7 @@ class WorkloadRunner {
   Side side_;
   Workload workload_;
   Payload payload_;
+  Payload reply_;
   std::vector<ContenderFactory> factories_ = ContendersFor(workload_.pattern);
   std::vector<std::unique_ptr<Contender>> contenders_;
 };
@@ -175,6 +188,7 @@ std::vector<ContenderFactory> ContendersFor(Pattern pattern) {
       {Pattern::kOneWay, {{"memcpy", MakeMemcpy}, tensorferry, ring, files, zeromq}},
       {Pattern::kRoundTrip, {zeromq, tensorferry, ring, spinning, {"futex", MakeFutex}, files}},
       {Pattern::kStream, {zeromq, tensorferry, ring, spinning}},
+      {Pattern::kStep, {zeromq, tensorferry, ring, spinning}},
       {Pattern::kOverTcp, {{"socket", MakeSocket}, tensorferry}},
       {Pattern::kOverTls, {{"openssl", MakeSocket}, tensorferry}},
       {Pattern::kAtTheCap, {files, tensorferry}}};

@@ -16,9 +16,16 @@ std::vector<Workload> Workloads() {
       {"128 B", Pattern::kRoundTrip, 1, 128, 1, 100},
       {"8 KiB", Pattern::kRoundTrip, 1, 8 * kKiB, 1, 100},
       {"128 B stream", Pattern::kStream, 1, 128, 1, 2000},
+      {"decode step", Pattern::kStep, 1, 8 * kKiB, 4, 256},
       {"64 MiB by TCP", Pattern::kOverTcp, 1, 64 * kMiB, 1, 1},
       {"4 x 2 MiB spilt", Pattern::kAtTheCap, 4, 2 * kMiB, 4, 1},
   };
+}
+
+Workload Workload::Reply() const {
+  Workload reply = *this;
+  if (pattern == Pattern::kStep) reply.tensor_bytes = 128;
+  return reply;
 }
 
 std::vector<Workload> TcpWorkloads(std::uint64_t bytes) {

@@ -12,6 +12,7 @@ enum class Pattern : std::uint8_t {
   kOneWay,     // From before the send until the receive has returned in the other process.
   kRoundTrip,  // The same there and back.
   kStream,     // One way without a pause, as the time for each message.
+  kStep,       // A message for each of many requests, until each has its answer.
   kOverTcp,    // As kOneWay, between what could be two nodes.
   kOverTls,    // The same, with keys.
   kAtTheCap,   // As kOneWay, through spill_dir.
@@ -26,6 +27,8 @@ struct Workload {
   int batch;    // Messages in a batch.
 
   std::uint64_t bytes() const { return tensors * tensor_bytes; }
+  // What goes the other way.
+  Workload Reply() const;
 };
 
 std::vector<Workload> Workloads();

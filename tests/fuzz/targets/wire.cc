@@ -182,6 +182,12 @@ class Victim : private protocol::Host, private channel::Environment {
     if (bytes != nullptr) RequireInside(*bytes);
   }
 
+  void Transmit(PeerId, const protocol::Batch& batch) override {
+    TF_CHECK(!batch.messages.empty() && batch.messages.size() <= protocol::Batch::kMaxMessages);
+  }
+  void Wake(const protocol::Topic&) override {}
+  void WakeReceivers(const protocol::InboundMessage&) override {}
+
   bool GivesRoomInOrder() const override { return true; }
   base::Time now() const override { return node_.context.now; }
   void FindRoom(RoomRequest request) override {

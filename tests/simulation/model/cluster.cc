@@ -68,6 +68,7 @@ void Cluster::Work(Worker& worker, Worker& other) {
     if (world_.Percent(25)) to.push_back(world_.Pick(seats_)->process().id());
     const Duration ttl = world_.Percent(25) ? world_.UpTo(kPeerTimeout / 4) : Duration(1h);
     worker.Send(to, world_.Percent(10) ? "" : world_.Pick(kRequests), ttl);
+    if (world_.Percent(8)) worker.SendBurst(to, ttl);
   } else if (roll < 60) {
     worker.Receive();
   } else if (roll < 75) {

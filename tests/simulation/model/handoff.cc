@@ -23,7 +23,7 @@ void Handoff::ToLender(World::Event event) {
   lender_.At(to_lender_.Next(world_, longest_delay_), std::move(event));
 }
 
-channel::Loan Handoff::Lend(Region slot, bool exclusive) {
+Loan Handoff::Lend(Region slot, bool exclusive) {
   const std::uint64_t segment = lender_.arena().SegmentOf(slot).id;
   if (!segments_.contains(segment)) {
     Passing& passing = segments_[segment] = {world_.Percent(70), world_.Percent(85)};
@@ -38,7 +38,7 @@ channel::Loan Handoff::Lend(Region slot, bool exclusive) {
   return {loans_.Lend(std::move(slot)), segment, 0, exclusive};
 }
 
-bool Handoff::HasPassed(const channel::Loan& loan) const {
+bool Handoff::HasPassed(const Loan& loan) const {
   return !hung_up_ && segments_.at(loan.segment).passed;
 }
 
@@ -60,7 +60,7 @@ void Handoff::Release(channel::LoanRange range, bool skipped) {
   });
 }
 
-channel::OpenedOffer Handoff::Open(const channel::Loan& loan, std::uint64_t size) {
+channel::OpenedOffer Handoff::Open(const Loan& loan, std::uint64_t size) {
   if (!cursor_.CanOpen(loan.id)) {
     world_.Count("recall overtook a descriptor");
     throw Expired("its loan was recalled");

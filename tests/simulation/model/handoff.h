@@ -12,6 +12,14 @@
 
 namespace tensorferry::simulation {
 
+// A payload's place in one of its sender's segments.
+struct Loan {
+  std::uint64_t id = 0;
+  std::uint64_t segment = 0;
+  std::uint64_t offset = 0;
+  bool exclusive = false;
+};
+
 class Process;
 
 // Both ends of one handoff socket, around the real Loans and LoanCursor. It loses nothing and keeps
@@ -21,14 +29,14 @@ class Handoff {
   Handoff(World& world, Process& lender, Process& borrower);
 
   // The lender's end.
-  channel::Loan Lend(Region slot, bool exclusive);
-  bool HasPassed(const channel::Loan& loan) const;
-  const Region* Find(const channel::Loan& loan) const { return loans_.Find(loan.id); }
+  Loan Lend(Region slot, bool exclusive);
+  bool HasPassed(const Loan& loan) const;
+  const Region* Find(const Loan& loan) const { return loans_.Find(loan.id); }
   void Recall();
   void CloseLender() { loans_ = {}; }
 
   // The borrower's end. The lender sees a hang-up once it is closed and its last view has gone.
-  channel::OpenedOffer Open(const channel::Loan& loan, std::uint64_t size);
+  channel::OpenedOffer Open(const Loan& loan, std::uint64_t size);
   void CloseBorrower() { socket_ = nullptr; }
 
  private:

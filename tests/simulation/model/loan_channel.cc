@@ -9,11 +9,11 @@ namespace {
 
 class LoanOffer final : public channel::Offer {
  public:
-  LoanOffer(const Handoff& handoff, channel::Loan loan) : handoff_(handoff), loan_(loan) {}
+  LoanOffer(const Handoff& handoff, Loan loan) : handoff_(handoff), loan_(loan) {}
 
   std::string_view channel() const override { return "loan"; }
-  void Describe(std::string& descriptor) const override {
-    descriptor.assign(reinterpret_cast<const char*>(&loan_), sizeof loan_);
+  std::string_view descriptor() const override {
+    return {reinterpret_cast<const char*>(&loan_), sizeof loan_};
   }
   bool ready() const override { return handoff_.HasPassed(loan_); }
   channel::Payload source() const override {
@@ -23,7 +23,7 @@ class LoanOffer final : public channel::Offer {
 
  private:
   const Handoff& handoff_;
-  const channel::Loan loan_;
+  const Loan loan_;
 };
 
 }  // namespace
@@ -58,7 +58,7 @@ std::shared_ptr<channel::Offer> LoanChannel::MakeOffer(PeerId to, channel::Paylo
 }
 
 channel::OpenedOffer LoanChannel::Open(const channel::ReceivedOffer& offer) {
-  channel::Loan loan;
+  Loan loan;
   std::memcpy(static_cast<void*>(&loan), offer.descriptor.data(), sizeof loan);
   return borrowing_.at(offer.id.peer)->Open(loan, offer.size);
 }

@@ -81,7 +81,7 @@ void Process::RunPending() {
     world_.Require(ledger_.AllDecided(id()), "promise 2: {} closed with a send undecided", id());
     return Stop(State::kClosed);
   }
-  const Time next = std::min(node_->context.next_tick, channels_.next_tick());
+  const Time next = std::min(node_->coordinator.NextTick(), channels_.next_tick());
   if (timer_ > world_.now() && timer_ <= next) return;
   timer_ = next;
   if (timer_ != base::kNever) At(timer_, [] {});

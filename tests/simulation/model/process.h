@@ -76,6 +76,10 @@ class Process : private protocol::Host, private channel::Environment {
 
  private:
   void Transmit(PeerId to, const pb::Frame& frame, const Region* bytes) override;
+  void Transmit(PeerId to, const protocol::Batch& batch) override;
+  // Nothing waits here: a worker looks whenever it likes.
+  void Wake(const protocol::Topic& /*topic*/) override {}
+  void WakeReceivers(const protocol::InboundMessage& /*message*/) override {}
   void Serve(protocol::Grant grant) override;
   void OnPeer(const protocol::Profile& peer, protocol::PeerState state,
               std::string_view why) override;

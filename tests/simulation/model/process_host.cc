@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "simulation/model/process.h"
+#include "tensorferry/wire/v1/wire.pb.h"
 
 namespace tensorferry::simulation {
 
@@ -11,6 +12,15 @@ using protocol::Session;
 
 void Process::Transmit(PeerId to, const pb::Frame& frame, const Region* bytes) {
   network_.Carry(id(), to, frame, bytes != nullptr ? *bytes : Region());
+}
+
+void Process::Transmit(PeerId to, const protocol::Batch& batch) {
+  world_.Count(batch.messages.size() == 1 ? "batch of one" : "batch of several");
+  pb::Frame frame;
+  protocol::Encode(batch, frame);
+  const Region text = Region::OnHeap(batch.text_bytes());
+  batch.WriteText(text.data);
+  network_.Carry(id(), to, frame, text);
 }
 
 void Process::FindRoom(RoomRequest request) {

@@ -13,11 +13,11 @@ class RemoteReadChannel::RemoteOffer final : public channel::Offer {
  public:
   RemoteOffer(Network& network, Region slot)
       : slot_(std::move(slot)),
-        index_(network.exposed.size()),
+        index_(std::to_string(network.exposed.size())),
         exposed_(network.exposed.emplace_back(Network::Exposed{slot_.data})) {}
 
   std::string_view channel() const override { return "remote_read"; }
-  void Describe(std::string& descriptor) const override { descriptor = std::to_string(index_); }
+  std::string_view descriptor() const override { return index_; }
   channel::Payload source() const override {
     return {&slot_, exposed_.staged == slot_.size ? 1U : 0U};
   }
@@ -25,7 +25,7 @@ class RemoteReadChannel::RemoteOffer final : public channel::Offer {
 
  private:
   const Region slot_;
-  const std::size_t index_;
+  const std::string index_;
   Network::Exposed& exposed_;
 };
 

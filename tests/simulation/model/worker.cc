@@ -30,10 +30,11 @@ Worker::Worker(const Setting& setting, Board& board, PeerId id, std::string name
       process_(setting, id, std::move(name), machine) {}
 
 std::shared_ptr<protocol::MessageHeader> Worker::NewHeader(const std::string& request_id) {
+  if (!is_in_burst_ || world_.Percent(15)) last_words_ = PickWords(world_);
   const std::string tag = std::to_string(++board_.last_tag);
   auto header = std::make_shared<protocol::MessageHeader>(
       protocol::MessageHeader{request_id, tag, tag, protocol::Layout(1)});
-  header->layout.Add("t", kUInt64, std::array{PickWords(world_)});
+  header->layout.Add("t", kUInt64, std::array{last_words_});
   return header;
 }
 
@@ -41,6 +42,14 @@ Region Worker::Stage(const protocol::MessageHeader& header) {
   Region slot = process_.arena().Reserve(header.layout.end());
   Paint(slot, TagOf(header));
   return slot;
+}
+
+void Worker::SendBurst(const std::vector<PeerId>& to, Duration ttl) {
+  is_in_burst_ = true;
+  for (std::uint64_t more = 4 + world_.Below(8); more > 0; --more)
+    Send(to, world_.Pick(kRequests), ttl);
+  is_in_burst_ = false;
+  if (world_.Percent(50)) node().context.bursts.End();
 }
 
 void Worker::Send(const std::vector<PeerId>& to, const std::string& request_id, Duration ttl) {

@@ -40,6 +40,7 @@ class Worker {
   // Takes credit from those of `to` that have it, and sends after a while. A send that is
   // non-blocking, or that some receiver can take, is accepted, and the others are owed a gap.
   void Send(const std::vector<PeerId>& to, const std::string& request_id, Duration ttl);
+  void SendBurst(const std::vector<PeerId>& to, Duration ttl);
   void Receive();
   void ReleaseView();
   void Cancel();
@@ -89,6 +90,8 @@ class Worker {
   Process process_;
   int provisional_sends_ = 0;
   std::vector<View> views_;
+  bool is_in_burst_ = false;  // Most of its messages have the same shape.
+  std::int64_t last_words_ = 0;
   std::map<std::uint64_t, PendingCall> calls_;
 };
 

@@ -12,12 +12,19 @@ constexpr std::int64_t kTinyCap = kMiB;
 
 class ViaTensorferry final : public Contender {
  public:
-  ViaTensorferry(const Side& side, const Config& config) : endpoint_({}, config), to_(Meet(side)) {
+  ViaTensorferry(const Side& side, const Workload& workload, const Config& config)
+      : endpoint_({}, config), to_(Meet(side)) {
+    if (workload.pattern == Pattern::kStep) {
+      requests_.clear();
+      // As long as a UUID.
+      for (int i = 0; i < workload.batch; ++i) requests_.push_back({fmt::format("{:036}", i)});
+    }
     if (config.arena_max == kTinyCap) ballast_ = endpoint_.Empty({kTinyCap}, kUInt8);
   }
 
   std::optional<base::Time> Send(const Payload& payload) override {
-    endpoint_.Send(to_, payload.tensors());
+    endpoint_.Send(to_, payload.tensors(), requests_[next_request_]);
+    if (++next_request_ == requests_.size()) next_request_ = 0;
     return std::nullopt;
   }
 
@@ -26,7 +33,8 @@ class ViaTensorferry final : public Contender {
   std::vector<formats::Bytes> Received() const override {
     std::vector<formats::Bytes> parts;
     if (!message_) return parts;
-    for (const Tensor& tensor : message_->tensors()) parts.push_back(tensor.bytes());
+    parts.reserve(message_->size());
+    for (std::size_t i = 0; i < message_->size(); ++i) parts.push_back(message_->at(i).bytes());
     return parts;
   }
 
@@ -47,15 +55,17 @@ class ViaTensorferry final : public Contender {
 
   Endpoint endpoint_;
   Target to_;
+  std::vector<SendOptions> requests_ = {SendOptions()};
+  std::size_t next_request_ = 0;
   std::optional<Buffer> ballast_;
   std::optional<Message> message_;
 };
 
-std::unique_ptr<Contender> MakeRing(const Side& side, Duration spin) {
+std::unique_ptr<Contender> MakeRing(const Side& side, const Workload& workload, Duration spin) {
   Config config = side.config;
   config.lane = Lane::kRing;
   config.spin = spin;
-  return std::make_unique<ViaTensorferry>(side, config);
+  return std::make_unique<ViaTensorferry>(side, workload, config);
 }
 
 // Gives both processes one key.
@@ -87,15 +97,15 @@ std::unique_ptr<Contender> MakeTensorferry(const Side& side, const Workload& wor
     config.on_full = OnFull::kSpill;
     config.log_level = LogLevel::kError;
   }
-  return std::make_unique<ViaTensorferry>(side, config);
+  return std::make_unique<ViaTensorferry>(side, workload, config);
 }
 
-std::unique_ptr<Contender> MakeSleepingRing(const Side& side, const Workload&) {
-  return MakeRing(side, {});
+std::unique_ptr<Contender> MakeSleepingRing(const Side& side, const Workload& workload) {
+  return MakeRing(side, workload, {});
 }
 
-std::unique_ptr<Contender> MakeSpinningRing(const Side& side, const Workload&) {
-  return MakeRing(side, std::chrono::microseconds(200));
+std::unique_ptr<Contender> MakeSpinningRing(const Side& side, const Workload& workload) {
+  return MakeRing(side, workload, std::chrono::microseconds(200));
 }
 
 }  // namespace tensorferry::diagnostics::bench
