@@ -87,6 +87,16 @@ std::size_t UsableCores() {
   return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
 }
 
+ThreadPlace ThreadPlace::Here() { return {::gettid(), ::sched_getcpu()}; }
+
+void ThreadPlace::KeepAway() const {
+  cpu_set_t others;
+  if (core < 0 || ::sched_getcpu() != core || ::sched_getaffinity(thread, sizeof others, &others) != 0)
+    return;
+  CPU_CLR(core, &others);
+  ::sched_setaffinity(0, sizeof others, &others);  // It fails if there is no other.
+}
+
 bool IsFirstThread() {
   struct Known {
     ForkStamp fork_stamp;

@@ -17,6 +17,16 @@ void RequireThreads(const char* name, int count);
 // The cores that this thread may run on.
 std::size_t UsableCores();
 
+// A thread, and the core that it was on.
+struct ThreadPlace {
+  static ThreadPlace Here();
+  // If the calling thread is on that core, moves it for good to the others that that thread may use.
+  void KeepAway() const;
+
+  int thread = 0;
+  int core = 0;
+};
+
 // Whether the process began with the calling thread.
 bool IsFirstThread();
 

@@ -37,6 +37,7 @@ class ParallelCopier::Job {
   }
 
   std::size_t bytes() const { return bytes_; }
+  bool has_pieces_left() const { return next_ < pieces_.size(); }
   bool interrupted() const { return interrupted_; }
 
   // An interrupt of this thread has every thread skip the pieces that are left.
@@ -95,10 +96,13 @@ void ParallelCopier::Copy(std::span<const Run> runs, const OnProgress& on_progre
   const auto job = std::make_shared<Job>(runs, on_progress);
   const std::size_t helpers =
       std::min({busy_->size(), base::UsableCores() - 1, job->bytes() / kLeastBytes});
+  const auto caller = base::ThreadPlace::Here();
   for (std::size_t i = 0; i < helpers; ++i) {
     if ((*busy_)[i].exchange(true)) continue;
     try {
-      task_queues_.Post(fmt::format("copier {}", i), [job, busy = busy_, i] {
+      task_queues_.Post(fmt::format("copier {}", i), [job, busy = busy_, i, caller] {
+        // In a virtual machine, Linux tends to wake a thread on its waker's core, where it cannot help.
+        if (job->has_pieces_left()) caller.KeepAway();
         job->Work();
         (*busy)[i] = false;
       });

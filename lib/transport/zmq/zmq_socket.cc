@@ -4,6 +4,7 @@
 #include <zmq.hpp>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstring>
 #include <mutex>
 #include <set>
@@ -326,6 +327,7 @@ bool ZmqSocket::SendParts(std::string_view route, const pb::Frame& frame, zmq::m
   zmq::message_t head(frame.ByteSizeLong());
   frame.SerializeWithCachedSizesToArray(head.data<std::uint8_t>());
   bool sent = false;
+  errno = 0;
   try {
     sent = (!is_router_ || SendPart(*socket_, zmq::message_t(route), true)) &&
            SendPart(*socket_, std::move(head), second != nullptr) &&
@@ -335,9 +337,10 @@ bool ZmqSocket::SendParts(std::string_view route, const pb::Frame& frame, zmq::m
     if (error.num() == EHOSTUNREACH) return false;
     throw;
   }
-  // A send can swallow the edge that announced input, or the end of the connection.
-  const State state = Poll();
-  if (!sent || state.readable || (!is_router_ && !state.connected)) watch_->MarkReady();
+  // About once a millisecond, a send also reads the socket's commands, and so can swallow the edge
+  // that announced input. It reads until EAGAIN, so errno shows when. To look after every send would
+  // take two system calls.
+  if (!sent || errno != 0) watch_->MarkReady();
   return sent;
 }
 

@@ -47,7 +47,7 @@ constexpr std::array kModes = {
 // Null unless one of `kModes` was asked for.
 const Mode* ChooseMode(const cli::Invocation& invocation) {
   std::vector<std::string> given;
-  for (const char* flag : {"--call", "--scale", "--serve", "--tcp", "--trace"}) {
+  for (const char* flag : {"--call", "--only", "--scale", "--serve", "--tcp", "--trace"}) {
     if (invocation.Has(flag)) given.emplace_back(flag);
   }
   const Mode* chosen = nullptr;
@@ -59,7 +59,7 @@ const Mode* ChooseMode(const cli::Invocation& invocation) {
   if (given.size() > 1)
     throw cli::UsageError(fmt::format("give only one of {} and {}", given[0], given[1]));
   if (invocation.Has("--size") &&
-      (given.empty() || given[0] == "--scale" || given[0] == "--serve")) {
+      (given.empty() || given[0] == "--only" || given[0] == "--scale" || given[0] == "--serve")) {
     throw cli::UsageError(
         "--size goes with --call, --device, --gateway, --loads, --pages, --pin, --tcp or --trace");
   }
@@ -75,6 +75,19 @@ std::uint64_t SizeFor(std::uint64_t by_default, const cli::Invocation& invocatio
     throw cli::UsageError(std::string("--size: ") + error.what());
   }
   throw cli::UsageError("--size takes 1MiB to 64GiB, not " + base::Quote(invocation.Get("--size")));
+}
+
+std::vector<Workload> ChooseWorkloads(const cli::Invocation& invocation) {
+  if (invocation.Has("--tcp")) return TcpWorkloads(SizeFor(64 * kMiB, invocation));
+  const std::vector<Workload> all = Workloads();
+  if (!invocation.Has("--only")) return all;
+  std::string names;
+  for (const Workload& workload : all) {
+    if (workload.name == invocation.Get("--only")) return {workload};
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", base::Quote(workload.name));
+  }
+  throw cli::UsageError(
+      fmt::format("--only takes one of {}, not {}", names, base::Quote(invocation.Get("--only"))));
 }
 
 int RunBench(const cli::Invocation& invocation) {
@@ -106,9 +119,7 @@ int RunBench(const cli::Invocation& invocation) {
     (invocation.Has("--json") ? PrintScaleJson : PrintScaleTable)(results);
     return EXIT_SUCCESS;
   }
-  const Results results =
-      Measure(invocation.Has("--tcp") ? TcpWorkloads(SizeFor(64 * kMiB, invocation)) : Workloads(),
-              rounds, config);
+  const Results results = Measure(ChooseWorkloads(invocation), rounds, config);
   (invocation.Has("--json") ? PrintJson : PrintTables)(results);
   return EXIT_SUCCESS;
 }
@@ -119,6 +130,7 @@ cli::Command BenchCommand() {
           .examples = {"tensorferry bench", "tensorferry bench --json --rounds 100"},
           .parameters =
               {{"--json", "", "Print JSON instead of tables."},
+               {"--only", "ROW", "Time only this row, such as 'decode step'."},
                {"--scale", "",
                 "Instead, time large loads beside small ones, and recovery from a kill."},
                {"--tcp", "", "Instead, time TCP and TLS on loopback beside bare connections."},

@@ -20,26 +20,45 @@ constexpr const char* kHolder = "bench-holder";
 constexpr std::uint64_t kBatch = 384;
 constexpr int kHeldMessages = 64;
 
+struct LoadSize {
+  std::uint64_t senders = 1;
+  std::uint64_t unread = 0;
+  std::uint64_t tensors = 1;
+  std::uint64_t waiting_threads = 0;  // Each for a request that never comes.
+  std::uint64_t requests = 0;         // In rotation. 0: each message has a new one.
+};
+
 // Some senders and their one receiver.
 class Load {
  public:
-  Load(Config config, std::uint64_t senders, std::uint64_t waiting, std::uint64_t tensors)
+  Load(Config config, const LoadSize& size)
       : config_(std::move(config)),
+        requests_(size.requests),
         receiver_({}, config_),
-        tensors_(RandomTensors(tensors, {128}, 1)) {
-    for (std::uint64_t i = 0; i < senders; ++i) senders_.emplace_back("", config_);
-    for (std::uint64_t i = 0; i < waiting; ++i) Send(i, "waiting " + std::to_string(i));
+        tensors_(RandomTensors(size.tensors, {128}, 1)) {
+    for (std::uint64_t i = 0; i < size.senders; ++i) senders_.emplace_back("", config_);
+    for (std::uint64_t i = 0; i < size.unread; ++i) Send(i, "unread " + std::to_string(i));
     for (Endpoint& sender : senders_) sender.Flush();
+    for (std::uint64_t i = 0; i < size.waiting_threads; ++i) {
+      waiters_.emplace_back([this, i](const std::stop_token& stop) {
+        try {
+          const std::stop_callback end(stop, [&] { receiver_.Cancel(IdleRequest(i)); });
+          receiver_.Recv({.request_id = IdleRequest(i)});
+        } catch (const Cancelled&) {
+          return;
+        }
+      });
+    }
   }
 
-  // Sends and receives `messages`, each under a request of its own. Returns microseconds a tensor.
+  // Sends and receives `messages`. Returns microseconds a tensor.
   double Time(std::uint64_t messages) {
     const std::uint64_t first = std::exchange(serial_, serial_ + messages);
     const base::Time start = base::Clock::now();
     for (std::uint64_t i = first; i < serial_; ++i) {
-      Send(i, std::to_string(i));
-      const Message message =
-          receiver_.Recv({.request_id = std::to_string(i), .timeout = kWaitTimeout});
+      const std::string request_id = std::to_string(requests_ != 0 ? i % requests_ : i);
+      Send(i, request_id);
+      const Message message = receiver_.Recv({.request_id = request_id, .timeout = kWaitTimeout});
       if (message.size() != tensors_.size()) throw Corrupt("a message lost tensors");
     }
     return base::Seconds(base::Clock::now() - start) * 1e6 /
@@ -47,16 +66,20 @@ class Load {
   }
 
  private:
+  static std::string IdleRequest(std::uint64_t index) { return "idle " + std::to_string(index); }
+
   void Send(std::uint64_t index, std::string request_id) {
     senders_[index % senders_.size()].Send(receiver_.name(), tensors_,
                                            {.request_id = std::move(request_id)});
   }
 
   Config config_;
+  std::uint64_t requests_;
   Endpoint receiver_;
   std::deque<Endpoint> senders_;
   std::vector<TensorRef> tensors_;
   std::uint64_t serial_ = 0;
+  std::vector<std::jthread> waiters_;
 };
 
 double Median(std::vector<double> samples) {
@@ -106,14 +129,19 @@ const cli::Registration kScaleRegistration(ScaleCommand);
 }  // namespace
 
 std::vector<Scaling> MeasureScaling(std::uint64_t rounds, Config config) {
+  const Config usual = config;
   // With no other path to take, even the smallest message takes an arena slot.
   config.paths = {PreferredPath(config)};
   return {Compare({"live messages", "message", 100, 100'000}, rounds, kBatch,
-                  [&](std::uint64_t count) { return Load(config, 2, count, 1); }),
+                  [&](std::uint64_t count) { return Load(config, {.senders = 2, .unread = count}); }),
           Compare({"peers", "message", 2, 64}, rounds, kBatch,
-                  [&](std::uint64_t count) { return Load(config, count, 0, 1); }),
+                  [&](std::uint64_t count) { return Load(config, {.senders = count}); }),
           Compare({"tensors in a message", "tensor", 4096, 65'536}, rounds, 4,
-                  [&](std::uint64_t count) { return Load(config, 1, 0, count); })};
+                  [&](std::uint64_t count) { return Load(config, {.tensors = count}); }),
+          Compare({"threads waiting for others", "message", 0, 1000}, rounds, kBatch,
+                  [&](std::uint64_t count) { return Load(usual, {.waiting_threads = count}); }),
+          Compare({"peers of 64 requests each", "message", 4, 40}, rounds, kBatch,
+                  [&](std::uint64_t count) { return Load(usual, {.senders = count, .requests = 64 * count}); })};
 }
 
 std::vector<Duration> MeasureReclaim(std::uint64_t rounds, const Config& config) {
