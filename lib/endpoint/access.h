@@ -33,6 +33,7 @@ struct Access {
   static const std::shared_ptr<const MessageBody>& BodyOf(const Tensor& tensor) {
     return tensor.body_;
   }
+  static const MessageBody& BodyOf(const Message& message) { return *message.body_; }
   static BufferState& StateOf(const Buffer& buffer) { return *buffer.state_; }
   static Delivery MakeDelivery(std::shared_ptr<Engine> engine,
                                std::shared_ptr<DeliveryState> state);

@@ -50,6 +50,20 @@ TF_RARE_PATH void MessageWait::Verify(const protocol::InboundMessage& message) {
   error.Raise();
 }
 
+std::optional<Message> MessageWait::TakeIfQuick() {
+  {
+    const EventLoop::Lock lock(context_.loop);
+    message_ = Take();
+    if (!message_) return std::nullopt;
+    if (message_->gap) message_->gap->Raise();
+    if (message_->header->checksum && message_->header->Cost() > protocol::kSmallMessageBytes) {
+      Return(*std::exchange(message_, std::nullopt));
+      return std::nullopt;
+    }
+  }
+  return Open();
+}
+
 std::optional<Message> MessageWait::Poll(base::Time deadline) {
   return WaitForMessage(deadline) ? std::optional(Open()) : std::nullopt;
 }

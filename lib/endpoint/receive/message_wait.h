@@ -31,6 +31,8 @@ class MessageWait {
   MessageWait(const MessageWait&) = delete;
   MessageWait& operator=(const MessageWait&) = delete;
 
+  // The message, if that takes neither a wait nor a long checksum. A gap is thrown.
+  std::optional<Message> TakeIfQuick();
   // The message, or std::nullopt if there is none by `deadline`. A gap is thrown.
   std::optional<Message> Poll(base::Time deadline);
   // The same, but it throws Timeout instead.

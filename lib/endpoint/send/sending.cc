@@ -7,13 +7,19 @@
 
 namespace tensorferry::internal {
 
+std::shared_ptr<DeliveryState> TrySendSmall(SendContext& context, const Target& to, TensorList tensors,
+                                            const SendOptions& options) {
+  if (!SmallSender::MayTake(tensors, options)) return nullptr;
+  const EventLoop::Lock lock(context.loop);
+  return context.small_sender.TrySend(context, to, tensors, options);
+}
+
 std::shared_ptr<DeliveryState> Send(SendContext& context, std::span<const Target> to,
                                     TensorList tensors, const SendOptions& options,
                                     OnFailure on_failure) {
   context.state.RequirePhase();
-  if (to.size() == 1 && SmallSender::MayTake(tensors, options)) {
-    const EventLoop::Lock lock(context.loop);
-    if (auto sent = context.small_sender.TrySend(context, to.front(), tensors, options)) return sent;
+  if (to.size() == 1) {
+    if (auto sent = TrySendSmall(context, to.front(), tensors, options)) return sent;
   }
   if (options.blocking) return SendCall(context, to, tensors, options, on_failure).Run(tensors);
   auto call = std::make_shared<SendCall>(context, to, tensors, options, on_failure);

@@ -1,5 +1,6 @@
 #include "protocol/session/bursts.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "protocol/batch.h"
@@ -16,17 +17,24 @@ constexpr int kSentAtOnce = 3;
 constexpr Duration kOldFrame = std::chrono::microseconds(100);
 constexpr Duration kLongestHold = std::chrono::microseconds(150);
 
+// A sender may wait for each message's effect by means that we cannot see. Then a hold only delays
+// it, so each such hold makes a burst have to be much longer to count.
+constexpr int kDoublingsForVainHold = 4;
+constexpr int kMostVainHolds = 4;
+constexpr Duration kVainHoldsCount = std::chrono::seconds(1);
+
 }  // namespace
 
 bool Bursts::Hold(Outbox& outbox, Burst& burst, std::size_t bytes, base::Time now) {
   const bool follows_closely = now - std::exchange(burst.last_message, now) <= kLongestGapInBurst;
   if (std::exchange(burst.waits_before, waits_) != waits_ || !follows_closely) burst.length = 0;
-  if (burst.length < kSentAtOnce) {
+  if (burst.vain_holds != 0 && now - burst.last_vain_hold > kVainHoldsCount) burst.vain_holds = 0;
+  if (burst.length < kSentAtOnce << (kDoublingsForVainHold * burst.vain_holds)) {
     ++burst.length;
     return false;
   }
   if (burst.held_messages == 0) {
-    holding_.push_back({&outbox, now + kLongestHold});
+    holding_.push_back({&outbox, &burst, now + kLongestHold});
     burst.held_since = now;
   }
   burst.held_bytes += bytes;
@@ -40,7 +48,17 @@ void Bursts::Remove(const Outbox& outbox, Burst& burst) {
 }
 
 void Bursts::FlushDue(base::Time now) {
-  while (!holding_.empty() && holding_.front().due <= now) holding_.front().outbox->Flush();
+  while (!holding_.empty() && holding_.front().due <= now) {
+    if (Burst& burst = *holding_.front().burst; burst.held_messages == 1) {
+      burst.vain_holds = std::min(burst.vain_holds + 1, kMostVainHolds);
+      burst.last_vain_hold = now;
+    }
+    holding_.front().outbox->Flush();
+  }
+}
+
+void Bursts::FlushAll() {
+  while (!holding_.empty()) holding_.front().outbox->Flush();
 }
 
 }  // namespace tensorferry::protocol

@@ -19,6 +19,8 @@ class Bursts {
     base::Time last_message;
     std::uint64_t waits_before = 0;
     int length = 0;
+    int vain_holds = 0;  // Of late, those that no second message joined.
+    base::Time last_vain_hold;
     base::Time held_since;
     std::size_t held_messages = 0;
     std::size_t held_bytes = 0;
@@ -34,7 +36,7 @@ class Bursts {
   // A caller is about to wait, which ends every burst.
   void End() {
     ++waits_;
-    if (!holding_.empty()) FlushDue(base::kNever);
+    if (!holding_.empty()) FlushAll();
   }
   void FlushDue(base::Time now);
   base::Time next_due() const { return holding_.empty() ? base::kNever : holding_.front().due; }
@@ -42,9 +44,11 @@ class Bursts {
  private:
   struct Holder {
     Outbox* outbox = nullptr;
+    Burst* burst = nullptr;
     base::Time due;
   };
 
+  void FlushAll();
   void Remove(const Outbox& outbox, Burst& burst);
 
   std::vector<Holder> holding_;  // Oldest first.

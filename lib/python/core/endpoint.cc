@@ -10,6 +10,8 @@
 #include "core/gil.h"
 #include "core/owned_endpoint.h"
 #include "core/tensor_arguments.h"
+#include "endpoint/access.h"
+#include "endpoint/engine.h"
 #include "tensorferry/endpoint.h"
 
 namespace tensorferry::python {
@@ -27,13 +29,18 @@ Delivery Send(OwnedEndpoint& self, Any to, Any tensors, Any request_id, Any key,
                             blocking};
   TensorArguments arguments(stream);
   const std::vector<TensorRef> sources = arguments.Sources(tensors);
-  std::vector<Target> receivers;
   if (nb::isinstance<nb::list>(to) || nb::isinstance<nb::tuple>(to)) {
+    std::vector<Target> receivers;
     for (const Any one : to) receivers.push_back(ToTarget(one, "a receiver"));
-  } else {
-    receivers.push_back(ToTarget(to, "a receiver"));
+    return WithoutGil([&] { return self->SendToAll(receivers, sources, options); });
   }
-  return WithoutGil([&] { return self->SendToAll(receivers, sources, options); });
+  const Target receiver = ToTarget(to, "a receiver");
+  // To get the GIL back can take milliseconds, and a small message takes microseconds.
+  const std::shared_ptr<internal::Engine>& engine = internal::Access::EngineOf(*self);
+  auto sent = engine->Counted(
+      [&] { return internal::TrySendSmall(engine->sending(), receiver, sources, options); });
+  if (sent) return internal::Access::MakeDelivery(engine, std::move(sent));
+  return WithoutGil([&] { return self->Send(receiver, sources, options); });
 }
 
 Buffer Empty(OwnedEndpoint& self, const std::vector<std::int64_t>& shape, Any dtype, Any timeout) {

@@ -4,6 +4,7 @@
 #include "core/convert.h"
 #include "core/gil.h"
 #include "core/tensor_arguments.h"
+#include "endpoint/access.h"
 
 namespace tensorferry::python {
 namespace {
@@ -11,7 +12,11 @@ namespace {
 // A message whose tensors can be released while its sender, ids, meta and path stay readable.
 class ReleasableMessage {
  public:
-  explicit ReleasableMessage(Message message) : message_(std::move(message)) {}
+  explicit ReleasableMessage(Message message)
+      : sender_(internal::Access::BodyOf(message).sender),
+        header_(internal::Access::BodyOf(message).header),
+        path_(message.path()),
+        message_(std::move(message)) {}
 
   const Message& message() const {
     if (!message_)
@@ -19,20 +24,13 @@ class ReleasableMessage {
     return *message_;
   }
 
-  const Peer& sender() const { return message_ ? message_->sender() : sender_; }
-  const std::string& request_id() const { return message_ ? message_->request_id() : request_id_; }
-  const std::string& key() const { return message_ ? message_->key() : key_; }
-  const std::string& meta() const { return message_ ? message_->meta() : meta_; }
-  Path path() const { return message_ ? message_->path() : path_; }
+  const Peer& sender() const { return *sender_; }
+  const std::string& request_id() const { return header_->request_id; }
+  const std::string& key() const { return header_->key; }
+  const std::string& meta() const { return header_->meta; }
+  Path path() const { return path_; }
 
-  void Release() {
-    sender_ = sender();
-    request_id_ = request_id();
-    key_ = key();
-    meta_ = meta();
-    path_ = path();
-    message_.reset();
-  }
+  void Release() { message_.reset(); }
 
   std::string Describe() const {
     return fmt::format("<Message of request {} from {}, {}>", base::Quote(request_id()),
@@ -41,12 +39,10 @@ class ReleasableMessage {
   }
 
  private:
+  std::shared_ptr<const Peer> sender_;
+  std::shared_ptr<const protocol::MessageHeader> header_;
+  Path path_;
   std::optional<Message> message_;
-  Peer sender_;
-  std::string request_id_;
-  std::string key_;
-  std::string meta_;
-  Path path_{};
 };
 
 bool Has(const ReleasableMessage& self, nb::handle name) {

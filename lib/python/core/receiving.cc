@@ -53,12 +53,17 @@ class WakeQueue {
 // Runs `step` of `wait`, and returns its message or None. Python would drop the result of a call
 // during which a signal came, so the handlers run here, while a message or gap can still be put
 // back.
-template <typename Step>
-nb::object Drive(Engine& engine, MessageWait& wait, const Step& step, nb::handle check = Py_None) {
+template <typename Wait, typename Step>
+nb::object Drive(Engine& engine, Wait& wait, const Step& step, nb::handle check = Py_None) {
   std::optional<Message> message;
   try {
-    message = WithoutGil(
-        [&] { return engine.Counted([&]() -> std::optional<Message> { return step(); }); }, check);
+    // To get the GIL back can take milliseconds, so a receive keeps it for a message that is there.
+    if constexpr (std::is_same_v<Wait, internal::RecvWait>)
+      message = engine.Counted([&] { return wait.TakeIfQuick(); });
+    if (!message) {
+      message = WithoutGil(
+          [&] { return engine.Counted([&]() -> std::optional<Message> { return step(); }); }, check);
+    }
     if (!message) return nb::none();
   } catch (const Error&) {
     if (PyErr_CheckSignals() == 0) throw;
