@@ -53,7 +53,8 @@ class Recycler {
 
   template <typename Make>
   [[gnu::noinline]] std::shared_ptr<T> Add(std::size_t bytes, const Make& make) {
-    // One that has the wrong size, or is held for longer than the next, would keep the rest from use.
+    // One that has the wrong size, or is held for longer than the next, would keep the rest from
+    // use.
     if (kept_.size() > 1 && (After(newest_)->is_free() || After(After(newest_))->is_free()))
       DropOldest();
     bytes = (bytes + kGrain - 1) / kGrain * kGrain;

@@ -91,7 +91,8 @@ ThreadPlace ThreadPlace::Here() { return {::gettid(), ::sched_getcpu()}; }
 
 void ThreadPlace::KeepAway() const {
   cpu_set_t others;
-  if (core < 0 || ::sched_getcpu() != core || ::sched_getaffinity(thread, sizeof others, &others) != 0)
+  if (core < 0 || ::sched_getcpu() != core ||
+      ::sched_getaffinity(thread, sizeof others, &others) != 0)
     return;
   CPU_CLR(core, &others);
   ::sched_setaffinity(0, sizeof others, &others);  // It fails if there is no other.

@@ -20,7 +20,8 @@ std::size_t UsableCores();
 // A thread, and the core that it was on.
 struct ThreadPlace {
   static ThreadPlace Here();
-  // If the calling thread is on that core, moves it for good to the others that that thread may use.
+  // If the calling thread is on that core, moves it for good to the others that that thread may
+  // use.
   void KeepAway() const;
 
   int thread = 0;

@@ -58,8 +58,8 @@ struct Reach {
 
 // What the endpoint does for its channels. Call it only under the endpoint's lock: from a method of
 // Channel, a handler of the poller, or the `then` of RunInBackground. It never calls a channel back
-// before it returns, except for Offer::ready and Offer::descriptor. So Fetch may call FinishFetch at
-// once, and a `then` may start another job.
+// before it returns, except for Offer::ready and Offer::descriptor. So Fetch may call FinishFetch
+// at once, and a `then` may start another job.
 class Host {
  public:
   virtual ~Host() = default;

@@ -159,8 +159,8 @@ bool EventLoop::Lock::Spin(Sleeper& sleeper, base::Time deadline) {
   const auto has_input = [](const std::shared_ptr<transport::Ring>& ring) {
     return ring->HasInput();
   };
-  for (unsigned looks = 1; !sleeper.woken.load(std::memory_order_relaxed) &&
-                           std::ranges::none_of(*rings, has_input);
+  for (unsigned looks = 1;
+       !sleeper.woken.load(std::memory_order_relaxed) && std::ranges::none_of(*rings, has_input);
        ++looks) {
     if (looks % 64 == 0 && base::Clock::now() >= deadline) break;
 #ifdef __x86_64__

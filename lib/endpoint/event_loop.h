@@ -53,10 +53,11 @@ class EventLoop {
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;
 
-    // Waits, without the lock, until `done` holds. False at the deadline. `done` is asked again when
-    // `topic` is woken, and may throw or change it.
+    // Waits, without the lock, until `done` holds. False at the deadline. `done` is asked again
+    // when `topic` is woken, and may throw or change it.
     template <typename Done>
-    bool WaitUntil(base::Time deadline, Done&& done, const Topic& topic = {}) TF_NO_THREAD_SAFETY_ANALYSIS {
+    bool WaitUntil(base::Time deadline, Done&& done,
+                   const Topic& topic = {}) TF_NO_THREAD_SAFETY_ANALYSIS {
       while (!done()) {
         // An interrupted caller would drop what `done` takes.
         if (!Pause(deadline, topic)) return !interrupted_ && done();
@@ -65,7 +66,9 @@ class EventLoop {
     }
 
     // Has the callers that wait for it look again.
-    void Changed(Topic::Kind kind = Topic::Kind::kProgress) TF_LOCKED { loop_.waiters_.Wake({kind}); }
+    void Changed(Topic::Kind kind = Topic::Kind::kProgress) TF_LOCKED {
+      loop_.waiters_.Wake({kind});
+    }
     base::Time now() const TF_LOCKED { return loop_.now_; }
     bool interrupted() const { return interrupted_; }
 

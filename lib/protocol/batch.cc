@@ -31,9 +31,9 @@ std::size_t Batch::text_bytes() const {
 void Batch::WriteRows(void* out) const {
   auto* next = static_cast<std::byte*>(out);
   for (const BatchedMessage& message : messages) {
-    const BatchRow row{message.template_number,     Word(message.request_id.size()),
-                       Word(message.key.size()),    Word(message.meta.size()),
-                       Word(message.offer.size()),  Word(message.checksum),
+    const BatchRow row{message.template_number,      Word(message.request_id.size()),
+                       Word(message.key.size()),     Word(message.meta.size()),
+                       Word(message.offer.size()),   Word(message.checksum),
                        Word(message.checksum >> 32U)};
     std::memcpy(next, &row, sizeof row);
     next += sizeof row;
@@ -66,10 +66,9 @@ bool Batch::Read(std::span<const std::byte> rows, std::string_view text) {
     const std::uint64_t size =
         std::uint64_t{row.request_id_size} + row.key_size + row.meta_size + row.offer_size;
     if (size > text.size() || row.meta_size > kMaxMetaBytes) return false;
-    messages.push_back({row.template_number,
-                        std::uint64_t{row.checksum_high} << 32U | row.checksum_low,
-                        cut(row.request_id_size), cut(row.key_size), cut(row.meta_size),
-                        cut(row.offer_size)});
+    messages.push_back(
+        {row.template_number, std::uint64_t{row.checksum_high} << 32U | row.checksum_low,
+         cut(row.request_id_size), cut(row.key_size), cut(row.meta_size), cut(row.offer_size)});
   }
   return text.empty();
 }

@@ -74,7 +74,8 @@ class ExpiringMap {
   Duration ttl_;
   std::list<Entry> by_age_;
   std::unordered_map<std::string_view, Place> index_;
-  // What followed the last key the time before. A batch of requests comes in the same order each step.
+  // What followed the last key the time before. A batch of requests comes in the same order each
+  // step.
   std::optional<Place> expected_;
 };
 

@@ -6,8 +6,8 @@
 #include <bit>
 #include <utility>
 
-#include "base/hot_path.h"
 #include "base/check.h"
+#include "base/hot_path.h"
 #include "base/text.h"
 #include "protocol/limits.h"
 #include "tensorferry/error.h"
@@ -67,12 +67,12 @@ void Layout::Add(std::string_view name, DType dtype, std::span<const std::int64_
     Refuse(name, "two tensors have this name");
 
   table_->rows.push_back({.offset = begin,
-                   .nbytes = nbytes,
-                   .name_begin = static_cast<std::uint32_t>(table_->names.size()),
-                   .shape_begin = static_cast<std::uint32_t>(table_->extents.size()),
-                   .dtype = dtype,
-                   .name_size = static_cast<std::uint16_t>(name.size()),
-                   .rank = static_cast<std::uint8_t>(shape.size())});
+                          .nbytes = nbytes,
+                          .name_begin = static_cast<std::uint32_t>(table_->names.size()),
+                          .shape_begin = static_cast<std::uint32_t>(table_->extents.size()),
+                          .dtype = dtype,
+                          .name_size = static_cast<std::uint16_t>(name.size()),
+                          .rank = static_cast<std::uint8_t>(shape.size())});
   if (bucket != nullptr) *bucket = static_cast<std::uint32_t>(table_->rows.size());
   table_->names += name;
   table_->extents.insert(table_->extents.end(), shape.begin(), shape.end());

@@ -51,8 +51,8 @@ class Layout {
   }
   std::optional<std::size_t> Find(std::string_view name) const;
 
-  std::uint64_t end() const { return end_; }        // Of the last tensor.
-  std::uint64_t nbytes() const { return nbytes_; }  // Without the padding.
+  std::uint64_t end() const { return end_; }              // Of the last tensor.
+  std::uint64_t nbytes() const { return nbytes_; }        // Without the padding.
   std::uint64_t footprint() const { return footprint_; }  // Of the table itself.
 
   bool operator==(const Layout& other) const {

@@ -18,8 +18,9 @@ TF_RARE_PATH std::string MessageHeader::Describe() const {
 }
 
 TF_HOT_PATH std::shared_ptr<MessageHeader> HeaderRecycler::Make(std::string_view request_id,
-                                                    std::string_view key, std::string_view meta,
-                                                    const Layout& layout) {
+                                                                std::string_view key,
+                                                                std::string_view meta,
+                                                                const Layout& layout) {
   std::shared_ptr<MessageHeader> header =
       headers_.Take(request_id.size() + key.size() + meta.size(),
                     [](std::size_t /*bytes*/) { return std::make_shared<MessageHeader>(); });

@@ -40,13 +40,21 @@ Region Region::Join(Payload runs) {
   return {all, nullptr, size, first.kind, first.origin, first.slot, all.get()};
 }
 
-Payload Region::runs() const { return joined != nullptr ? Payload(joined->runs) : Payload(this, 1); }
+Payload Region::runs() const {
+  return joined != nullptr ? Payload(joined->runs) : Payload(this, 1);
+}
+
+std::size_t Region::RunIndex(std::uint64_t offset) const {
+  if (joined == nullptr) return 0;
+  return std::ranges::upper_bound(joined->starts, offset) - joined->starts.begin() - 1;
+}
 
 Region Region::RunFrom(std::uint64_t offset, std::uint64_t most) const {
   if (joined == nullptr) return Part(offset, most);
-  const auto start = std::ranges::upper_bound(joined->starts, offset) - 1;
-  const Region& run = joined->runs[start - joined->starts.begin()];
-  return run.Part(offset - *start, std::min(most, run.size - (offset - *start)));
+  const std::size_t index = RunIndex(offset);
+  const Region& run = joined->runs[index];
+  const std::uint64_t within = offset - joined->starts[index];
+  return run.Part(within, std::min(most, run.size - within));
 }
 
 Region Region::Contiguous(std::uint64_t offset, std::uint64_t count) const {

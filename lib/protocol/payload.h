@@ -38,6 +38,7 @@ struct Region {
   static Region Join(Payload runs);
 
   Payload runs() const;
+  std::size_t RunIndex(std::uint64_t offset) const;
   std::byte* At(std::uint64_t offset) const {
     return joined == nullptr ? data + offset : RunFrom(offset, 0).data;
   }
@@ -71,7 +72,8 @@ class Offer {
   virtual ~Offer() = default;
 
   virtual std::string_view channel() const = 0;
-  // What the receiver's side of the channel needs to find the payload. It lives as long as the offer.
+  // What the receiver's side of the channel needs to find the payload. It lives as long as the
+  // offer.
   virtual std::string_view descriptor() const = 0;
   // While this is false the descriptor waits, and so do later ones to the same receiver.
   virtual bool ready() const { return true; }

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/hot_path.h"
 #include "base/check.h"
+#include "base/hot_path.h"
 #include "base/text.h"
 #include "tensorferry/wire/v1/wire.pb.h"
 
@@ -57,7 +57,8 @@ void RequestTable::AddParticipant(std::string_view request_id, PeerId peer, bool
   AddNewParticipant(all, {peer, is_sender});
 }
 
-TF_RARE_PATH void RequestTable::AddNewParticipant(std::vector<Participant>& all, Participant added) const {
+TF_RARE_PATH void RequestTable::AddNewParticipant(std::vector<Participant>& all,
+                                                  Participant added) const {
   const bool crowded = all.size() >= kManyParticipants;
   std::erase_if(all, [&](const Participant& old) {
     const bool loss_to_report = old.is_sender && old.loss_reported == 0;
@@ -66,7 +67,8 @@ TF_RARE_PATH void RequestTable::AddNewParticipant(std::vector<Participant>& all,
   all.push_back(added);
 }
 
-TF_RARE_PATH std::optional<Error> RequestTable::FindCancellation(std::string_view request_id) const {
+TF_RARE_PATH std::optional<Error> RequestTable::FindCancellation(
+    std::string_view request_id) const {
   if (cancelled_.Find(request_id) == nullptr) return std::nullopt;
   return Cancelled(fmt::format("request {} has been cancelled", base::Quote(request_id)));
 }

@@ -1,7 +1,8 @@
 // Usage: small_messages STEPS MESSAGES
 //
-// Messages of 128 B between two endpoints, for instructions.sh to count. In each step one side sends
-// that many, each of its own request, and the other answers each. One message makes it a round trip.
+// Messages of 128 B between two endpoints, for instructions.sh to count. In each step one side
+// sends that many, each of its own request, and the other answers each. One message makes it a
+// round trip.
 
 #include <sys/syscall.h>
 #include <sys/timerfd.h>
@@ -37,13 +38,15 @@ struct Talk {
 // The clock runs as much slower. Otherwise timers would fire far more often for each message than
 // they really do, and no message would follow another closely enough to share its frame.
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's names are reserved.
-extern "C" [[gnu::visibility("default")]] int clock_gettime(clockid_t clock, timespec* time) noexcept {
+extern "C" [[gnu::visibility("default")]] int clock_gettime(clockid_t clock,
+                                                            timespec* time) noexcept {
   const auto result = ::syscall(SYS_clock_gettime, clock, time);
   if (clock == CLOCK_MONOTONIC) *time = Scaled(*time, 1, kSlowdown);
   return static_cast<int>(result);
 }
 
-extern "C" [[gnu::visibility("default")]] int timerfd_settime(int fd, int flags, const itimerspec* when,
+extern "C" [[gnu::visibility("default")]] int timerfd_settime(int fd, int flags,
+                                                              const itimerspec* when,
                                                               itimerspec* old) noexcept {
   const itimerspec real{.it_value = Scaled(when->it_value, kSlowdown, 1)};
   return static_cast<int>(::syscall(SYS_timerfd_settime, fd, flags, &real, old));
@@ -51,8 +54,8 @@ extern "C" [[gnu::visibility("default")]] int timerfd_settime(int fd, int flags,
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 // Callgrind finds this by its name.
-extern "C" [[gnu::noinline]] void CountedTalk(tf::Endpoint& self, const tf::Target& peer, bool leads,
-                                              const Talk& talk) {
+extern "C" [[gnu::noinline]] void CountedTalk(tf::Endpoint& self, const tf::Target& peer,
+                                              bool leads, const Talk& talk) {
   const std::vector<std::byte> bytes(128);
   const std::vector<tf::TensorRef> tensors = {{"codes", bytes.data(), tf::kInt32, {32}}};
   const tf::RecvOptions any;

@@ -27,13 +27,23 @@ TEST_F(Bench, ReportsEveryContenderOfEveryWorkloadAsJson) {
       EXPECT_GE(figures.at("p99_us"), figures.at("median_us"));
     }
   }
-  EXPECT_EQ(workloads, (Strings{"32 x 64 KiB", "4 x 2 MiB", "1 x 64 MiB", "128 B", "8 KiB",
-                                "128 B stream", "64 MiB by TCP", "4 x 2 MiB spilt"}));
-  EXPECT_EQ(report["workloads"][6]["contenders"]["tensorferry"]["paths"][0], "inline");
-  EXPECT_EQ(report["workloads"][7]["contenders"]["tensorferry"]["paths"][0], "file");
+  EXPECT_EQ(workloads,
+            (Strings{"32 x 64 KiB", "4 x 2 MiB", "1 x 64 MiB", "128 B", "8 KiB", "128 B stream",
+                     "decode step", "64 MiB by TCP", "4 x 2 MiB spilt"}));
+  EXPECT_EQ(report["workloads"][7]["contenders"]["tensorferry"]["paths"][0], "inline");
+  EXPECT_EQ(report["workloads"][8]["contenders"]["tensorferry"]["paths"][0], "file");
   EXPECT_TRUE(report.at("idle").at("start_us").is_number());
   EXPECT_GT(report.at("idle").at("rss_bytes"), 0);
   EXPECT_EQ(ListDirectory(node_.shm.path()).size(), 1) << "only run_dir may stay";
+}
+
+TEST_F(Bench, RunsOnlyTheRowThatIsNamed) {
+  const Running bench = Start({"bench", "--json", "--rounds", "1", "--only", "128 B"});
+  ASSERT_TRUE(bench->Exits(0));
+  const auto workloads = nlohmann::json::parse(bench->out()).at("workloads");
+  ASSERT_EQ(workloads.size(), 1);
+  EXPECT_EQ(workloads[0].at("name"), "128 B");
+  EXPECT_TRUE(Start({"bench", "--only", "128"})->Exits(64));
 }
 
 TEST_F(Bench, ComparesTcpAndTlsWithBareConnections) {

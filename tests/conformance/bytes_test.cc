@@ -195,6 +195,59 @@ TEST_P(Conformance, SendsABufferOnceWithNoCopy) {
       [&] { sender().Send(receiver().address(), {buffer.Ref("x")}); }, {"sent already"}));
 }
 
+// Of sizes that need padding, and that put a tensor's end inside a piece and inside a chunk.
+class SeveralBuffers {
+ public:
+  static constexpr std::array<std::int64_t, 4> kSizes = {kMiB + 1, 0, 100, 3 * kMiB - 7};
+
+  explicit SeveralBuffers(Endpoint& owner) {
+    for (const std::int64_t size : kSizes) buffers_.push_back(owner.Empty({size}, kUInt8));
+    // Not in the order of their addresses.
+    for (std::size_t i = kSizes.size(); i-- > 0;) {
+      FillPattern(buffers_[i].bytes(), i);
+      tensors.push_back(buffers_[i].Ref(std::to_string(i)));
+    }
+  }
+
+  std::vector<TensorRef> tensors;
+
+ private:
+  std::vector<Buffer> buffers_;
+};
+
+TEST_P(Conformance, SendsSeveralBuffersWithNoCopy) {
+  receiver_config.checksum = true;
+  std::optional<SeveralBuffers> buffers(std::in_place, sender());
+  const double used = sender().stats().at("arena_live_slots");
+  sender().Send(receiver().address(), buffers->tensors).Wait();
+  EXPECT_EQ(sender().stats().at("arena_live_slots"), used);
+
+  std::optional<Message> message = Recv();
+  EXPECT_EQ(message->path(), path());
+  for (std::size_t i = 0; i < SeveralBuffers::kSizes.size(); ++i)
+    EXPECT_TRUE(Holds((*message)[std::to_string(i)], SeveralBuffers::kSizes[i], i));
+  // A write through a pointer from before the send shows whether the receiver reads that memory.
+  auto* const first = static_cast<std::byte*>(const_cast<void*>(buffers->tensors[0].data));
+  *first ^= std::byte{1};
+  EXPECT_EQ(message->at(0).bytes()[0] == *first, path() != Path::kInline);
+
+  buffers.reset();
+  message.reset();
+  EXPECT_TRUE(AllSlotsReturn());
+}
+
+TEST_P(Conformance, ServesATicketOfSeveralBuffersWholeAndInPart) {
+  const std::string ticket = sender().Put(SeveralBuffers(sender()).tensors, {.readers = {}});
+  for (std::size_t i = 0; i < SeveralBuffers::kSizes.size(); ++i) {
+    const std::string name = std::to_string(i);
+    EXPECT_TRUE(Holds(receiver().Get(ticket)[name], SeveralBuffers::kSizes[i], i));
+    EXPECT_TRUE(
+        Holds(receiver().Get(ticket, {.select = {{name}}})[name], SeveralBuffers::kSizes[i], i));
+  }
+  sender().Drop(ticket);
+  EXPECT_TRUE(AllSlotsReturn());
+}
+
 TEST_P(Conformance, SlicesRowsAndSendsThemOn) {
   std::vector<std::int32_t> grid(64 * 1024);
   std::iota(grid.begin(), grid.end(), 0);

@@ -47,9 +47,10 @@ class BadInput : public Faults {
 
   double Refusals() { return worker.Stat("errors_total", "corrupt"); }
 
-  // Has the worker send two messages of 1 MiB, and returns the frame of the second.
+  // Has the worker send 2 MiB and then 1 MiB, and returns the frame of the second.
   pb::Frame LendTwice() {
-    worker.Send("fake", {.count = 2});
+    worker.Send("fake", {.size = 2 * kMiB});  // So that the second follows no template.
+    worker.Send("fake", {.first = 1});
     return fake.Await([](const pb::Frame& frame) { return frame.entry().message().key() == "1"; });
   }
 
@@ -119,6 +120,43 @@ TEST_F(BadInput, FramesWithTheWrongPartsOrNoMeaning) {
   ExpectCounted("an entry of no kind", [&] { fake.Send(pb::Entry()); });
   ExpectCounted("an unknown verb", [&] { fake.Send(request); });
   ExpectCounted("an acknowledgement of nothing", [&] { fake.Send(boast); });
+}
+
+TEST_F(BadInput, BatchesWhoseRowsDoNotFitTheirTextOrTheirTemplate) {
+  fake.Greet();
+  pb::MessageDescriptor first = FakePeer::GoodDescriptor(kSize, 50);
+  first.set_template_number(3);
+  fake.Send(first);
+  worker.Receive({.size = kSize, .first = 50});
+  const auto batch = [&](std::uint64_t seq, const std::vector<std::uint32_t>& rows) {
+    pb::Frame frame = fake.NewFrame();
+    frame.mutable_batch()->set_first_seq(seq);
+    frame.mutable_batch()->mutable_rows()->Assign(rows.begin(), rows.end());
+    return frame.SerializeAsString();
+  };
+  const std::vector<std::uint32_t> row = {3, 0, 2, 0, kSize, 0, 0};
+  const std::string text = "51" + FakePeer::GoodDescriptor(kSize, 51).offer();
+
+  // None of these is the next entry, of a template that the worker has.
+  fake.SendParts({batch(1, row), text});
+  fake.SendParts({batch(3, row), text});
+  fake.SendParts({batch(2, {3 + 16, 0, 2, 0, kSize, 0, 0}), text});
+  fake.SendParts({batch(2, {3, 0, 2, 0, kSize - 1, 0, 0}), text.substr(0, text.size() - 1)});
+  fake.SendParts({batch(3, row), text});
+  fake.Skip(2);
+  EXPECT_TRUE(Raises<Corrupt>([&] { worker.Receive(); }, {"'fake'", "wrong size"}));
+  worker.Receive({.size = kSize, .first = 51});
+
+  ExpectCounted("no text", [&] { fake.SendParts({batch(4, row)}); });
+  ExpectCounted("too little text", [&] { fake.SendParts({batch(4, row), "51"}); });
+  ExpectCounted("too much text", [&] { fake.SendParts({batch(4, row), text + "!"}); });
+  ExpectCounted("part of a row", [&] { fake.SendParts({batch(4, {3, 0, 2}), "51"}); });
+  ExpectCounted("sizes that wrap", [&] {
+    fake.SendParts({batch(4, {3, UINT32_MAX, 3, 0, 0, 0, 0}), "51"});
+  });
+  ExpectCounted("too many rows", [&] {
+    fake.SendParts({batch(4, std::vector<std::uint32_t>(row.size() * 257)), ""});
+  });
 }
 
 TEST_F(BadInput, AProtobufCutAtEveryLengthAndNoise) {
@@ -243,11 +281,33 @@ TEST_F(BadInput, LoansOutsideTheirSegments) {
     Claim(descriptor, kMiB + 1);
     Lend(descriptor, 4, 1, 0);
   });
+  const auto in_runs = [](std::uint64_t id, const std::vector<std::uint64_t>& runs) {
+    return [=](pb::MessageDescriptor& descriptor) {
+      pb::Loan loan;
+      loan.set_id(id);
+      loan.mutable_runs()->Assign(runs.begin(), runs.end());
+      descriptor.set_channel("shm");
+      descriptor.set_offer(loan.SerializeAsString());
+    };
+  };
+  ExpectRefused("malformed", in_runs(5, {1, 0}));
+  ExpectRefused("larger than its loan", in_runs(5, {1, 0, 1, 1, 256, 1}));
+  ExpectRefused("outside", in_runs(6, {1, 0, 1, 1, kMiB, kSize}));
+  ExpectRefused("more runs", in_runs(7, {1, 0, kSize, 1, 0, 0}));
+  ExpectRefused("across two runs", [&](pb::MessageDescriptor& descriptor) {
+    in_runs(8, {1, kMiB - 1, 1, 1, 0, kSize})(descriptor);
+    pb::Tensors& tensors = *descriptor.mutable_tensors();
+    tensors.mutable_names()->add_sizes(0);
+    tensors.add_dtypes(tensors.dtypes(0));
+    tensors.set_ranks("\1\1");
+    tensors.add_extents(0);
+    tensors.add_offsets(kSize);
+  });
   ExpectCounted("a segment passed twice", [&] { fake.PassSegment(1, file.get()); });
   ExpectCounted("an empty packet", [&] { fake.lending().Pass(pb::Handoff(), -1); });
 
   pb::MessageDescriptor good = FakePeer::GoodDescriptor(kMiB, 5);
-  Lend(good, 5, 1, 0);
+  Lend(good, 9, 1, 0);
   fake.Send(good);
   EXPECT_EQ(worker.Receive({.first = 5}), Path::kShm);
 
@@ -261,7 +321,7 @@ TEST_F(BadInput, LoansOutsideTheirSegments) {
   fake.lending().Send(retire);
   EXPECT_TRUE(worker.Reaches("pinned_bytes", 0));
   ExpectCounted("a segment retired twice", [&] { fake.lending().Send(retire); });
-  ExpectRefused("unknown", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 6, 1, 0); });
+  ExpectRefused("unknown", [](pb::MessageDescriptor& descriptor) { Lend(descriptor, 10, 1, 0); });
 }
 
 TEST_F(BadInput, ADoubleReleaseFreesNothingElse) {
@@ -275,7 +335,7 @@ TEST_F(BadInput, ADoubleReleaseFreesNothingElse) {
   ExpectCounted("backwards", [&] { fake.borrowing().Release({second, 0}, false); });
   ExpectCounted("an empty packet", [&] { fake.borrowing().Pass(pb::Handoff(), -1); });
   EXPECT_EQ(worker.Stat("arena_live_slots"), 1);
-  EXPECT_EQ(worker.Stat("held_bytes"), kMiB);
+  EXPECT_EQ(worker.Stat("held_bytes"), 2 * kMiB);
 }
 
 TEST_F(BadInput, APullFromOutsideAMessageGetsNoBytes) {

@@ -46,6 +46,8 @@ class FakePeer {
   // Each takes the next place in the stream.
   void Send(pb::Entry entry);
   void Send(const pb::MessageDescriptor& descriptor);
+  // For entries that went by SendParts.
+  void Skip(std::uint64_t entries) { last_seq_ += entries; }
 
   // Our ends of the sockets over which we lend to the peer, and borrow from it.
   channel::HandoffSocket& lending();

@@ -148,7 +148,9 @@ TEST_F(Link, ATransferResumesOnNewConnectionsAfterTheLinkWasDown) {
 
 TEST_F(Link, ASlowLinkCarriesEachByteOnce) {
   Join(kShortPeerTimeout);
-  near->Run("tc qdisc add dev near root tbf rate 12mbit burst 32kb latency 50ms");
+  // The queue is long enough to drop nothing, or TCP's own retries could outlast this short
+  // timeout.
+  near->Run("tc qdisc add dev near root tbf rate 12mbit burst 32kb limit 8mb");
   const Batch batch{.size = 6 * kMiB};
   sender->Deliver(receiver->address(), batch);
   receiver->Receive(batch);

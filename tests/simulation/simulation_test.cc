@@ -71,8 +71,8 @@ TEST(Simulation, ReachesTheSituationsThatMatter) {
     std::string names;
     for (const char* situation : {"embedded",
                                   "batch of one",
-"batch of several",
-"lent",
+                                  "batch of several",
+                                  "lent",
                                   "pulled",
                                   "read remotely",
                                   "read that fell back to chunks",

@@ -49,8 +49,7 @@ Reach ChunkedChannel::Connect(const Profile& peer) {
 }
 
 std::optional<Path> ChunkedChannel::PathFor(const PayloadType& type) const {
-  if (type.origin != Origin::kSlot || type.kind == MemoryKind::kDevice)
-    return std::nullopt;
+  if (type.origin != Origin::kSlot || type.kind == MemoryKind::kDevice) return std::nullopt;
   return Path::kInline;
 }
 

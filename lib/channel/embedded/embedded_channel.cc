@@ -58,8 +58,9 @@ TF_HOT_PATH OpenedOffer EmbeddedChannel::Open(const ReceivedOffer& offer) {
   if (offer.descriptor.size() != offer.size || offer.size > kMaxEmbeddedBytes)
     throw Corrupt("its embedded payload has the wrong size");
   if (offer.size == 0) return {.path = Path::kInline, .here = true};
-  std::shared_ptr<void> block = blocks_.Take(offer.size + protocol::kTensorAlignment,
-                                             [](std::size_t bytes) { return protocol::NewBlock(bytes); });
+  std::shared_ptr<void> block =
+      blocks_.Take(offer.size + protocol::kTensorAlignment,
+                   [](std::size_t bytes) { return protocol::NewBlock(bytes); });
   std::byte* const data = protocol::AlignedStart(block.get());
   std::memcpy(data, offer.descriptor.data(), offer.size);
   return {.payload = {std::move(block), data, offer.size}, .path = Path::kInline, .here = true};

@@ -51,7 +51,8 @@ Loan Lender::Lend(const Region& payload, bool exclusive) {
   for (const Region& run : payload.runs()) {
     const memory::Slot& slot = *run.slot;
     const std::uint64_t segment = slot.segment->id();
-    if (!passed_.contains(segment) && to_pass_.emplace(segment, slot.segment).second) PassSegments();
+    if (!passed_.contains(segment) && to_pass_.emplace(segment, slot.segment).second)
+      PassSegments();
     loan.runs.push_back(
         {segment, static_cast<std::uint64_t>(run.data - slot.segment->data()), run.size});
     // A sent buffer belongs to its receiver, but a ticket's stays its owner's to read.

@@ -63,7 +63,9 @@ class ShmChannel::LoanOffer final : public Offer {
 
   bool ready() const override {
     const Lender* lender = channel_.LenderTo(to_);
-    return lender != nullptr && std::ranges::all_of(loan_.runs, [&](const Loan::Run& run) { return lender->HasPassed(run.segment); });
+    return lender != nullptr && std::ranges::all_of(loan_.runs, [&](const Loan::Run& run) {
+             return lender->HasPassed(run.segment);
+           });
   }
 
   Payload source() const override {

@@ -1,5 +1,6 @@
 #include "channel/tcp/link.h"
 
+#include <algorithm>
 #include <exception>
 #include <utility>
 
@@ -39,6 +40,14 @@ void Link::Close(std::string failure) {
   options_.on_change();
 }
 
+bool Link::IsAnotherReceiving(const Stream& stream) const {
+  const base::MutexLock lock(mutex_);
+  // A little less than the timeout, so that two that fell silent together fail together.
+  return std::ranges::any_of(streams_, [&](const Stream& other) {
+    return &other != &stream && other.HasReceivedWithin(options_.timeout / 8 * 7);
+  });
+}
+
 void Link::Run(Stream& stream) {
   try {
     stream.Handshake(options_.secrets, options_.tls, options_.timeout);
@@ -47,6 +56,9 @@ void Link::Run(Stream& stream) {
       ++opened_;
     }
     options_.on_change();
+    // On a congested path, one connection can starve another. To end the link for that would throw
+    // away what the kernel holds of both.
+    stream.WaitWhile([&] { return IsAnotherReceiving(stream); });
     options_.work(stream);
   } catch (const std::exception& error) {
     Close(error.what());

@@ -45,6 +45,7 @@ class Link {
 
  private:
   void Run(Stream& stream);
+  bool IsAnotherReceiving(const Stream& stream) const;
 
   const Options options_;
   std::list<std::thread> threads_;

@@ -36,8 +36,8 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
     std::uint64_t staged = 0;
   };
 
-  // Waits until the piece is staged, and returns its whole payload. Empty unless that is on offer to
-  // that peer. Throws Corrupt.
+  // Waits until the piece is staged, and returns its whole payload. Empty unless that is on offer
+  // to that peer. Throws Corrupt.
   Region Await(PeerId peer, const Piece& piece, const Stream& stream) const;
 
   mutable base::Mutex mutex_;

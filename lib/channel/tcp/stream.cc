@@ -110,9 +110,20 @@ void Stream::SetTimeout(Duration timeout) {
 
 void Stream::TimeOutOnlyWrites() {
   // Unlike a timeout on `send`, this counts acknowledgements, so a slow link does not trip it.
-  const int millis = Milliseconds(timeout_);
+  const int millis = Milliseconds(std::min<Duration>(timeout_, std::chrono::hours(24)) * 8);
   ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &millis, sizeof millis);
   SetTimeout(Duration::zero());
+}
+
+bool Stream::HasReceivedWithin(Duration time) const {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  return ::getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
+         std::chrono::milliseconds(info.tcpi_last_data_recv) < time;
+}
+
+bool Stream::MayRetry(int error) const {
+  return error == EINTR || (error == EAGAIN && is_starved_ && is_starved_());
 }
 
 void Stream::Shutdown() {
@@ -132,7 +143,7 @@ std::size_t Stream::Plain(const Call& call) const {
   while (true) {
     const ssize_t size = call();
     if (size > 0) return size;
-    if (size == 0 || errno != EINTR) Fail(size == 0 ? 0 : errno);
+    if (const int error = size == 0 ? 0 : errno; !MayRetry(error)) Fail(error);
   }
 }
 
@@ -144,7 +155,7 @@ void Stream::Tls(const Call& call) const {
     if (result > 0) return;
     const int error = errno;
     RequireTls(SSL_get_error(tls_.get(), result) != SSL_ERROR_SSL);
-    if (error != EINTR) Fail(error);
+    if (!MayRetry(error)) Fail(error);
   }
 }
 

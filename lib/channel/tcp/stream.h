@@ -4,8 +4,10 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
+#include <utility>
 
 #include "base/clock.h"
 #include "io/fd.h"
@@ -39,9 +41,13 @@ class Stream {
 
   // `secrets` must outlive it. From here on, a call fails once it has moved no byte for `timeout`.
   void Handshake(const Secrets& secrets, bool tls, Duration timeout);
-  // For the end that waits to be asked: it now fails only when the other takes no byte for that
-  // long.
+  // For the end that waits to be asked: it now fails only when the other takes no byte for several
+  // times that long. The other end, which sees the whole link, notices trouble first.
   void TimeOutOnlyWrites();
+  // From here on, a call outlasts its timeout for as long as `is_starved` says so.
+  void WaitWhile(std::function<bool()> is_starved) { is_starved_ = std::move(is_starved); }
+  // Any thread may ask.
+  bool HasReceivedWithin(Duration time) const;
 
   // Fills `bytes`. `done` counts those that have come, also when it throws.
   void Read(std::span<std::byte> bytes, std::uint64_t& done);
@@ -63,12 +69,14 @@ class Stream {
   std::size_t Plain(const Call& call) const;
   template <typename Call>
   void Tls(const Call& call) const;
+  bool MayRetry(int error) const;
   [[noreturn]] void Fail(int error) const;
 
   io::Fd socket_;
   const bool dialled_;
   std::atomic<bool> is_shut_down_{false};
   Duration timeout_{0};
+  std::function<bool()> is_starved_;
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> tls_;
   std::uint64_t written_with_key_ = 0;
   std::size_t moved_since_yield_ = 0;

@@ -59,8 +59,7 @@ class TcpChannel final : public Channel {
   }
 
   std::optional<Path> PathFor(const PayloadType& type) const override {
-    if (type.origin != Origin::kSlot || type.kind == MemoryKind::kDevice)
-      return std::nullopt;
+    if (type.origin != Origin::kSlot || type.kind == MemoryKind::kDevice) return std::nullopt;
     return Path::kInline;
   }
 

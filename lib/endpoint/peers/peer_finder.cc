@@ -59,7 +59,8 @@ Session* PeerFinder::Reach(const Destination& to) {
   Session* neighbour = to.address.is_local() ? Usable(Known(to)) : nullptr;
   Session* session = neighbour != nullptr ? neighbour : Usable(zmq_.Dial(to.address));
   ForgetIfStale();
-  if (session != nullptr && reached_.size() < kMaxReached) reached_[to.peer.address] = session->id();
+  if (session != nullptr && reached_.size() < kMaxReached)
+    reached_[to.peer.address] = session->id();
   return session;
 }
 

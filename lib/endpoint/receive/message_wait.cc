@@ -13,7 +13,8 @@ namespace tensorferry::internal {
 
 bool MessageWait::WaitForMessage(base::Time deadline) {
   EventLoop::Lock lock(context_.loop);
-  lock.WaitUntil(deadline, [&]() TF_LOCKED { return (message_ = Take()).has_value(); }, topic_);
+  lock.WaitUntil(
+      deadline, [&]() TF_LOCKED { return (message_ = Take()).has_value(); }, topic_);
   if (!message_ && waiter_ != nullptr) context_.loop.waiters().Add(*waiter_, topic_);
   if (message_ && message_->gap) message_->gap->Raise();
   return message_.has_value();

@@ -73,7 +73,8 @@ TF_RARE_PATH void RecvWait::RequireSender(const Destination& sender, std::uint64
 
 // A loss is reported to all who were waiting, and otherwise once. A sender that closed in good
 // order may just have done its part, so that ends only a wait that nothing else is known to end.
-TF_RARE_PATH void RecvWait::RequireSendersOfRequest(std::string_view request_id, std::uint64_t since) {
+TF_RARE_PATH void RecvWait::RequireSendersOfRequest(std::string_view request_id,
+                                                    std::uint64_t since) {
   using Participant = protocol::RequestTable::Participant;
   std::vector<Participant>* known = context_.requests.ParticipantsOf(request_id);
   const std::span<Participant> participants =

@@ -38,7 +38,7 @@ struct DeliveryState {
   bool done = false;
   std::optional<Error> failure;  // Those of all the receivers, as one.
   std::vector<protocol::OnOutcome> callbacks;
-  TransferRecord transfer;                                   // Only for a SmallSender.
+  TransferRecord transfer;                                    // Only for a SmallSender.
   std::list<std::shared_ptr<DeliveryState>>::iterator place;  // In the pending list, until `done`.
 };
 

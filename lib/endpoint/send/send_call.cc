@@ -207,7 +207,8 @@ void SendCall::ChooseStaging() {
     needs_slot_ = needs_slot_ || !route.TakesScratch(size, waiting.messages);
     checksum_ = checksum_ || route.checksum;
     may_travel_early_ = may_travel_early_ || !route.same_node;
-    if (payload_.slot != nullptr && !route.Choose(channel::PayloadType::Of(payload_))) payload_ = {};
+    if (payload_.slot != nullptr && !route.Choose(channel::PayloadType::Of(payload_)))
+      payload_ = {};
   }
   is_in_place_ = payload_.slot != nullptr;
   if (!any) receivers_.front().failure->Raise();

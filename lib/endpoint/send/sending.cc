@@ -7,8 +7,8 @@
 
 namespace tensorferry::internal {
 
-std::shared_ptr<DeliveryState> TrySendSmall(SendContext& context, const Target& to, TensorList tensors,
-                                            const SendOptions& options) {
+std::shared_ptr<DeliveryState> TrySendSmall(SendContext& context, const Target& to,
+                                            TensorList tensors, const SendOptions& options) {
   if (!SmallSender::MayTake(tensors, options)) return nullptr;
   const EventLoop::Lock lock(context.loop);
   return context.small_sender.TrySend(context, to, tensors, options);

@@ -41,8 +41,8 @@ std::shared_ptr<DeliveryState> Send(SendContext& context, std::span<const Target
                                     OnFailure on_failure = OnFailure::kLeaveGap);
 
 // The same if the message is small and can go at once, which never waits. Otherwise null.
-std::shared_ptr<DeliveryState> TrySendSmall(SendContext& context, const Target& to, TensorList tensors,
-                                            const SendOptions& options);
+std::shared_ptr<DeliveryState> TrySendSmall(SendContext& context, const Target& to,
+                                            TensorList tensors, const SendOptions& options);
 
 // Waits for the sends so far, and returns what Endpoint::Flush must throw.
 std::optional<Error> Flush(SendContext& context, EventLoop::Lock& lock,

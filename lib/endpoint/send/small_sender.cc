@@ -71,9 +71,10 @@ const protocol::Layout& SmallSender::LayoutOf(TensorList tensors) {
   return layouts_[last_used_] = std::move(layout);
 }
 
-TF_HOT_PATH std::shared_ptr<DeliveryState> SmallSender::TrySend(SendContext& context, const Target& to,
-                                                    TensorList tensors,
-                                                    const SendOptions& options) {
+TF_HOT_PATH std::shared_ptr<DeliveryState> SmallSender::TrySend(SendContext& context,
+                                                                const Target& to,
+                                                                TensorList tensors,
+                                                                const SendOptions& options) {
   if (context.state.phase != Phase::kOpen || context.order.has_any_ahead()) return nullptr;
   protocol::Session* const session = context.finder.Recall(to);
   if (session == nullptr || context.requests.Cancellation(options.request_id)) return nullptr;

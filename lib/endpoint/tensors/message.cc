@@ -4,9 +4,7 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <cstring>
-#include <functional>
 #include <optional>
 #include <vector>
 
@@ -30,19 +28,17 @@ class OpenedBody : public MessageBody {
                          [this] { return TensorRanges(); });
   }
 
-  // Of the run that `address` lies in. Made at the first call, so that a message that is only
+  // Of the run that the tensor lies in. Made at the first call, so that a message that is only
   // copied from costs nothing more.
-  std::shared_ptr<const memory::PrivateView> PrivateView(const std::byte* address) const {
+  std::shared_ptr<const memory::PrivateView> PrivateView(std::string_view tensor) const {
     const protocol::Payload runs = payload.runs();
-    const auto run = std::ranges::find_if(
-        runs, [&](const protocol::Region& one) { return Contains(one, address); });
-    const auto index = static_cast<std::size_t>(run - runs.begin());
+    const protocol::Layout& layout = header->layout;
+    const std::size_t index = payload.RunIndex(layout[layout.Find(tensor).value()].offset);
     if (const base::ForkGuard guard; index < private_views_.size() && private_views_[index])
       return private_views_[index];
-    memory::ByteRanges used = TensorRanges();
-    std::erase_if(used, [&](const auto& range) { return !Contains(*run, range.data()); });
-    const auto made = std::make_shared<const memory::PrivateView>(std::span(run->data, run->size),
-                                                                  used, payload.keep);
+    const std::span run(runs[index].data, runs[index].size);
+    const auto made = std::make_shared<const memory::PrivateView>(
+        run, runs.size() == 1 ? TensorRanges() : memory::ByteRanges{run}, payload.keep);
     const base::ForkGuard guard;
     private_views_.resize(runs.size());
     if (!private_views_[index]) private_views_[index] = made;
@@ -50,10 +46,6 @@ class OpenedBody : public MessageBody {
   }
 
  private:
-  static bool Contains(const protocol::Region& run, const std::byte* address) {
-    return std::less_equal<>()(run.data, address) && std::less<>()(address, run.data + run.size);
-  }
-
   // A selection from a ticket may be a small part of its payload.
   memory::ByteRanges TensorRanges() const {
     memory::ByteRanges ranges;
@@ -82,7 +74,8 @@ HostView ViewOf(const Tensor& tensor) {
   auto* const data = const_cast<std::byte*>(tensor.bytes().data());
   if (tensor.writable() || tensor.nbytes() == 0)
     return {data, tensor.writable(), Access::BodyOf(tensor)};
-  auto view = std::static_pointer_cast<const OpenedBody>(Access::BodyOf(tensor))->PrivateView(data);
+  auto view = std::static_pointer_cast<const OpenedBody>(Access::BodyOf(tensor))
+                  ->PrivateView(tensor.name());
   std::byte* const translated = view->Translate(data);
   return {translated, false, std::move(view)};
 }

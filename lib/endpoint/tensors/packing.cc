@@ -21,8 +21,10 @@ namespace tensorferry::internal {
 using device::Geometry;
 using device::View;
 
-TF_RARE_PATH std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors, const std::string& request_id,
-                                                  const std::string& key, const std::string& meta) {
+TF_RARE_PATH std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors,
+                                                               const std::string& request_id,
+                                                               const std::string& key,
+                                                               const std::string& meta) {
   protocol::CheckName("request_id", request_id);
   protocol::CheckName("key", key);
   if (meta.size() > protocol::kMaxMetaBytes) {
@@ -113,7 +115,8 @@ void Packer::Pack(TensorList tensors, const protocol::Region& payload,
   }
 }
 
-TF_RARE_PATH std::uint64_t Checksum(const protocol::MessageHeader& header, const protocol::Region& payload) {
+TF_RARE_PATH std::uint64_t Checksum(const protocol::MessageHeader& header,
+                                    const protocol::Region& payload) {
   XXH3_state_t state;
   XXH3_INITSTATE(&state);
   XXH3_64bits_reset(&state);

@@ -101,7 +101,8 @@ void ParallelCopier::Copy(std::span<const Run> runs, const OnProgress& on_progre
     if ((*busy_)[i].exchange(true)) continue;
     try {
       task_queues_.Post(fmt::format("copier {}", i), [job, busy = busy_, i, caller] {
-        // In a virtual machine, Linux tends to wake a thread on its waker's core, where it cannot help.
+        // In a virtual machine, Linux tends to wake a thread on its waker's core, where it cannot
+        // help.
         if (job->has_pieces_left()) caller.KeepAway();
         job->Work();
         (*busy)[i] = false;

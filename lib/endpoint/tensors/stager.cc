@@ -89,7 +89,8 @@ protocol::Region Stager::FindInPlace(TensorList tensors, const protocol::Layout&
   // network.
   static_assert(memory::kSlotAlignment == protocol::kTensorAlignment);
   for (const protocol::Region& run : runs) {
-    if (run.size > run.slot->size) std::memset(run.data + run.slot->size, 0, run.size - run.slot->size);
+    if (run.size > run.slot->size)
+      std::memset(run.data + run.slot->size, 0, run.size - run.slot->size);
   }
   return protocol::Region::Join(runs);
 }

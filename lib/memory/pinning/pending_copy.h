@@ -18,7 +18,7 @@ class PendingCopy {
   PendingCopy(const PendingCopy&) = delete;
   PendingCopy& operator=(const PendingCopy&) = delete;
 
-  // The host side of a copy is one block, so what lies between two ranges counts too.
+  // What lies between two ranges counts too: the host side of a copy is nearly always one block.
   void Include(std::span<const std::byte> range) const;
 
  private:

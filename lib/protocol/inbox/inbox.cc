@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/hot_path.h"
 #include "base/check.h"
+#include "base/hot_path.h"
 #include "base/text.h"
 
 namespace tensorferry::protocol {

@@ -45,7 +45,8 @@ class Inbox {
   void Expire(Time now, const std::function<void(InboundMessage&)>& expire);
   // It may be too early, but never too late.
   Time next_expiry() const {
-    return std::min(unindexed_expiry_, by_expiry_.empty() ? base::kNever : by_expiry_.begin()->first);
+    return std::min(unindexed_expiry_,
+                    by_expiry_.empty() ? base::kNever : by_expiry_.begin()->first);
   }
 
   // "3 messages are waiting, of requests 'a', 'b'", for a timeout's error.

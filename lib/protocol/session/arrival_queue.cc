@@ -57,7 +57,8 @@ TF_RARE_PATH std::optional<InboundMessage> ArrivalQueue::Pop() {
   return std::nullopt;
 }
 
-TF_RARE_PATH std::vector<std::uint64_t> ArrivalQueue::Between(std::uint64_t after, std::uint64_t before) const {
+TF_RARE_PATH std::vector<std::uint64_t> ArrivalQueue::Between(std::uint64_t after,
+                                                              std::uint64_t before) const {
   std::vector<std::uint64_t> seqs;
   for (auto next = by_seq_.upper_bound(after); next != by_seq_.end() && next->first < before;
        ++next)

@@ -17,13 +17,18 @@ namespace {
 constexpr std::string_view kLostTouch = "the two lost touch for peer_timeout";
 
 // What a gap keeps of a message that could not be read.
-TF_RARE_PATH std::shared_ptr<const MessageHeader> BareHeader(std::string_view request_id, std::string_view key) {
+TF_RARE_PATH std::shared_ptr<const MessageHeader> BareHeader(std::string_view request_id,
+                                                             std::string_view key) {
   return std::make_shared<MessageHeader>(
       MessageHeader{.request_id = std::string(request_id.substr(0, kMaxNameBytes)),
                     .key = std::string(key.substr(0, kMaxNameBytes))});
 }
 
-TF_RARE_PATH void RequireWholeTensors(const Layout& layout, const Region& payload) {
+TF_RARE_PATH void RequireWholeTensors(const InboundMessage& message, const Region& payload) {
+  const Layout& layout = message.header->layout;
+  // Runs take no credit. The reply to a get has those of its whole ticket, whatever was selected.
+  if (message.call == 0 && payload.runs().size() > layout.size())
+    throw Corrupt("its payload has more runs than it has tensors");
   for (std::size_t i = 0; i < layout.size(); ++i) {
     if (payload.RunFrom(layout[i].offset, layout[i].nbytes).size != layout[i].nbytes)
       throw Corrupt("a tensor lies across two runs of its payload");
@@ -101,7 +106,7 @@ void InboundStream::AddComplete(InboundMessage&& message) {
 // A message that has come since the offer is delivered first. If that one is still without room, it
 // may be waiting for the offer's, which would then never come free.
 TF_RARE_PATH bool InboundStream::HoldsUpItsRequest(Transfers::const_iterator provisional,
-                                      std::string_view request_id) const {
+                                                   std::string_view request_id) const {
   return std::any_of(std::next(provisional), transfers_.end(), [&](const auto& later) {
     const InboundMessage* message = later.second.message;
     return message != nullptr && message->header->request_id == request_id &&
@@ -110,7 +115,7 @@ TF_RARE_PATH bool InboundStream::HoldsUpItsRequest(Transfers::const_iterator pro
 }
 
 TF_RARE_PATH Error InboundStream::NotReceived(const InboundMessage& message, ErrorCode code,
-                                 std::string_view why) const {
+                                              std::string_view why) const {
   return {code, fmt::format("{} from {} did not reach {}: {}", message.header->Describe(),
                             base::Quote(peer_->name), base::Quote(context_.self.peer.name), why)};
 }
@@ -139,7 +144,7 @@ void InboundStream::ReceiveMessage(const Announcement& announced, const MakeHead
       throw Corrupt("its size is not that of the offer that it commits");
     }
     message.header = make_header();
-    if (opened.payload.joined != nullptr) RequireWholeTensors(message.header->layout, opened.payload);
+    if (opened.payload.joined != nullptr) RequireWholeTensors(message, opened.payload);
     if (context_.self.checksum && !message.header->checksum) throw Corrupt("it has no checksum");
     if (!has_credit) throw Corrupt("its sender had no credit for it (inbox.max)");
     // Deliver asks too, so this is only to spare a wait or a fetch.
@@ -306,7 +311,8 @@ TF_RARE_PATH void InboundStream::CompleteIfCommitted(Transfers::iterator transfe
 }
 
 // `error` is needed only if the transfer has a message.
-TF_RARE_PATH void InboundStream::Abort(Transfers::iterator transfer, const std::optional<Error>& error) {
+TF_RARE_PATH void InboundStream::Abort(Transfers::iterator transfer,
+                                       const std::optional<Error>& error) {
   context_.channels.Abort({peer_->instance, epoch_, transfer->first});
   if (InboundMessage* message = transfer->second.message) {
     const bool is_unwanted = error->code() == ErrorCode::kCancelled;

@@ -96,7 +96,7 @@ class InboundStream {
 
   Credit credit_;
   std::uint64_t received_ = 0;
-  std::uint64_t handled_ = 0;  // Lags while an entry is in hand, when a channel may send a status.
+  std::uint64_t handled_ = 0;   // Lags while an entry is in hand, when a channel may send a status.
   bool has_delivered_ = false;  // Since the last DeliverComplete.
   Templates templates_;
   ArrivalQueue queue_;

@@ -28,8 +28,6 @@ bool SuitsTemplate(const OutboundMessage& message) {
 
 std::uint64_t Outbox::Send(OutboundMessage&& message) {
   if (message.commits != 0 && FindOffer(message.commits) == nullptr) message.commits = 0;
-  // Until a reply is acknowledged, its ticket cannot serve another reader.
-  urgent_ = urgent_ || message.call != 0;
   const std::uint64_t seq = last() + 1;
   if (message.call == 0) last_message_ = seq;
   Item& item = items_.emplace_back(std::move(message));
@@ -38,7 +36,8 @@ std::uint64_t Outbox::Send(OutboundMessage&& message) {
     item.is_batched = item.template_number != 0;
     if (!item.is_batched) item.template_number = templates_.Add(item.message);
   }
-  const std::size_t bytes = item.message.header->meta.size() + item.message.offer->descriptor().size();
+  const std::size_t bytes =
+      item.message.header->meta.size() + item.message.offer->descriptor().size();
   if (!item.is_batched || !context_.bursts.Hold(*this, burst_, bytes, context_.now)) Flush();
   return seq;
 }
@@ -111,6 +110,8 @@ TF_RARE_PATH void Outbox::TransmitAlone(const Item& item) {
   if (item.control) {
     entry = *item.control;
   } else {
+    // Until a reply is acknowledged, its ticket cannot serve another reader.
+    urgent_ = item.message.call != 0;
     Encode(item.message, *entry.mutable_message());
     entry.mutable_message()->set_template_number(item.template_number);
   }
@@ -159,7 +160,8 @@ void Outbox::FillBye(pb::Bye& bye) const {
 
 bool Outbox::OnStatus(const Status& status, std::uint64_t received) {
   // Until the peer's exceptions have arrived, `acknowledged` would pass them off as deliveries.
-  const bool acknowledges = status.acknowledged > acknowledged_ && status.last_exception <= received;
+  const bool acknowledges =
+      status.acknowledged > acknowledged_ && status.last_exception <= received;
   if (acknowledges) Acknowledge(status.acknowledged);
   const bool frees = credit_.Update(status.freed);
   // The resume rule: send again from the first entry that the peer lacks.

@@ -14,7 +14,8 @@
 namespace tensorferry::protocol {
 namespace {
 
-// A status that nobody waits for is held up to this long, to ride on a reply or to cover more messages.
+// A status that nobody waits for is held up to this long, to ride on a reply or to cover more
+// messages.
 constexpr Duration kStatusDelay = std::chrono::milliseconds(2);
 
 // Our messages, and a few control entries for each message of either side.

@@ -58,7 +58,7 @@ class SessionTable {
   std::map<PeerId, std::unique_ptr<Session>> sessions_;
   mutable Session* last_found_ = nullptr;
   ExpiringMap<bool> forgotten_;  // By instance.
-  Batch decoded_;  // Only for its memory.
+  Batch decoded_;                // Only for its memory.
   std::uint64_t last_epoch_ = 0;
   std::uint64_t connections_ = 0;
   bool any_gone_ = false;

@@ -17,7 +17,8 @@ std::uint32_t Templates::Find(const OutboundMessage& message) {
   if (last_found_ >= slots_.size() || !fits(slots_[last_found_]))
     last_found_ = std::ranges::find_if(slots_, fits) - slots_.begin();
   if (last_found_ == slots_.size()) return 0;
-  slots_[last_found_].layout = header.layout;  // An equal one, which is quicker to compare next time.
+  slots_[last_found_].layout =
+      header.layout;  // An equal one, which is quicker to compare next time.
   return slots_[last_found_].number;
 }
 

@@ -5,7 +5,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/clock.h"
 #include "core/convert.h"
 #include "core/gil.h"
 #include "core/owned_endpoint.h"
@@ -83,20 +82,22 @@ nb::list Peers(OwnedEndpoint& self) {
   return peers;
 }
 
-// The C++ side of `python -m tensorferry.bench`. Returns seconds.
-double TimeMessages(OwnedEndpoint& sender, OwnedEndpoint& receiver, Any tensors, int count) {
+// The C++ side of `python -m tensorferry.bench`. Each of `turns` sends `count` messages, and then
+// receives them.
+void ExchangeMessages(OwnedEndpoint& sender, OwnedEndpoint& receiver, Any tensors, int turns,
+                      int count) {
   TensorArguments arguments{nb::none()};
   const std::vector<TensorRef> sources = arguments.Sources(tensors);
-  return WithoutGil([&] {
-    const base::Time start = base::Clock::now();
-    for (int i = 0; i < count; ++i) {
-      sender->Send(receiver->name(), sources, {.request_id = "r"});
-      const Message message = receiver->Recv();
-      for (const TensorRef& source : sources) {
-        if (message[source.name].dtype() != source.dtype) throw Corrupt("a dtype has changed");
+  WithoutGil([&] {
+    for (int turn = 0; turn < turns; ++turn) {
+      for (int i = 0; i < count; ++i) sender->Send(receiver->name(), sources, {.request_id = "r"});
+      for (int i = 0; i < count; ++i) {
+        const Message message = receiver->Recv();
+        for (const TensorRef& source : sources) {
+          if (message[source.name].dtype() != source.dtype) throw Corrupt("a dtype has changed");
+        }
       }
     }
-    return base::Seconds(base::Clock::now() - start);
   });
 }
 
@@ -179,7 +180,7 @@ void BindEndpoint(nb::module_& module) {
       .def("metrics_address", [](OwnedEndpoint& self) { return self->metrics_address(); });
   BindReceiving(module, endpoint);
   Py_AtExit(OwnedEndpoint::CloseAll);
-  module.def("time_messages", TimeMessages);
+  module.def("exchange_messages", ExchangeMessages);
 }
 
 }  // namespace tensorferry::python

@@ -54,7 +54,8 @@ void FindMainThread() {
 
 // A thousand waiting threads that each took the GIL to look for signals would starve the rest.
 GilRelease::GilRelease(nb::handle check) : check_(check) {
-  if (!check.is_none() || MayBeMainThread()) interrupt_.emplace([this] { return CheckInterrupt(); });
+  if (!check.is_none() || MayBeMainThread())
+    interrupt_.emplace([this] { return CheckInterrupt(); });
   state_ = PyEval_SaveThread();
 }
 

@@ -9,7 +9,8 @@
 namespace tensorferry::python {
 
 // Releases the GIL for a scope. While the library waits, Python's signal handlers run at intervals
-// on the main thread, and so does `check` on any if it is not None. An exception from either ends the wait.
+// on the main thread, and so does `check` on any if it is not None. An exception from either ends
+// the wait.
 class GilRelease {
  public:
   explicit GilRelease(nb::handle check = Py_None);

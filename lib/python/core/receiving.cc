@@ -62,7 +62,8 @@ nb::object Drive(Engine& engine, Wait& wait, const Step& step, nb::handle check 
       message = engine.Counted([&] { return wait.TakeIfQuick(); });
     if (!message) {
       message = WithoutGil(
-          [&] { return engine.Counted([&]() -> std::optional<Message> { return step(); }); }, check);
+          [&] { return engine.Counted([&]() -> std::optional<Message> { return step(); }); },
+          check);
     }
     if (!message) return nb::none();
   } catch (const Error&) {

@@ -19,8 +19,8 @@ import numpy as np
 import tensorferry
 from tensorferry import _core
 
-_TURNS_A_ROUND = 20
-_MESSAGES_A_TURN = 20
+_TURNS_A_ROUND = 4
+_MESSAGES_A_TURN = 256
 _MANY_TENSORS = 257
 _WAITERS = 1000
 _WAITER_TURNS_A_ROUND = 3
@@ -39,22 +39,31 @@ def _added_us(
     tensors: dict[str, Any],
     views: Callable[[tensorferry.Message, list[str]], object],
     rounds: int,
+    at_once: int,
 ) -> tuple[float, float]:
-    """The median time of a message in C++, and the median of what Python adds to that."""
+    """The median time of a message in C++, and the median of what Python adds to that.
+
+    `at_once` messages are sent, and then received.
+    """
     names = list(tensors)
+    turns = _MESSAGES_A_TURN // at_once
     with tensorferry.Endpoint() as sender, tensorferry.Endpoint() as receiver:
         to = receiver.name
 
         def in_python() -> float:
             start = time.perf_counter()
-            for _ in range(_MESSAGES_A_TURN):
-                sender.send(to, tensors, request_id="r")
-                with receiver.recv() as message:
-                    views(message, names)
+            for _ in range(turns):
+                for _ in range(at_once):
+                    sender.send(to, tensors, request_id="r")
+                for _ in range(at_once):
+                    with receiver.recv() as message:
+                        views(message, names)
             return time.perf_counter() - start
 
         def in_cpp() -> float:
-            return _core.time_messages(sender._core, receiver._core, tensors, _MESSAGES_A_TURN)
+            start = time.perf_counter()
+            _core.exchange_messages(sender._core, receiver._core, tensors, turns, at_once)
+            return time.perf_counter() - start
 
         pairs = [(in_cpp(), in_python()) for _ in range((rounds + 1) * _TURNS_A_ROUND)][
             _TURNS_A_ROUND:
@@ -73,11 +82,13 @@ def measure_overhead(rounds: int) -> dict[str, dict[str, float]]:
     figures = {}
     for name, (library, views) in libraries.items():
         many = {f"t{i}": library.ones((4, 8)) for i in range(_MANY_TENSORS)}
-        cpp, one_added = _added_us({"t0": many["t0"]}, views, rounds)
-        _, many_added = _added_us(many, views, rounds)
+        cpp, one_added = _added_us({"t0": many["t0"]}, views, rounds, 1)
+        _, in_step = _added_us({"t0": many["t0"]}, views, rounds, _MESSAGES_A_TURN)
+        _, many_added = _added_us(many, views, rounds // 4 + 1, 1)
         figures[name] = {
             "cpp_message_us": cpp,
             "added_message_us": one_added,
+            "added_in_step_us": in_step,
             "added_tensor_us": (many_added - one_added) / (_MANY_TENSORS - 1),
         }
     return figures
@@ -218,11 +229,12 @@ def main() -> None:
     if options.json:
         print(json.dumps({"overhead": overhead, "waiters": waiters, "pipes": pipes}, indent=2))
         return
-    print(f"{'':8}{'A MESSAGE IN C++':>18}{'PYTHON ADDS':>14}{'EACH MORE TENSOR':>19}")
+    print(f"{'':8}{'A MESSAGE IN C++':>18}{'PYTHON ADDS':>14}", end="")
+    print(f"{f'{_MESSAGES_A_TURN} AT ONCE':>14}{'EACH MORE TENSOR':>19}")
     for name, row in overhead.items():
         print(
             f"{name:8}{row['cpp_message_us']:15.1f} us{row['added_message_us']:11.1f} us"
-            f"{row['added_tensor_us']:16.2f} us"
+            f"{row['added_in_step_us']:11.1f} us{row['added_tensor_us']:16.2f} us"
         )
     print(f"\n{'A MESSAGE':12}{'NO WAITERS':>14}{f'{_WAITERS:,} WAITERS':>16}{'RATIO':>11}")
     for name, row in waiters.items():

@@ -300,7 +300,8 @@ ZmqSocket::Incoming ZmqSocket::Receive(pb::Frame& frame) {
     ReceivePart(*socket_, part);
     more = part.more();
     const bool is_kept = frame.has_batch() && part.size() <= 2 * protocol::Batch::kFullAtBytes;
-    incoming.bytes = {is_kept ? nullptr : std::move(second_part_), part.data<std::byte>(), part.size()};
+    incoming.bytes = {is_kept ? nullptr : std::move(second_part_), part.data<std::byte>(),
+                      part.size()};
   }
   if (!parses) {
     incoming.malformed = "a frame is not a valid protobuf";
@@ -338,8 +339,8 @@ bool ZmqSocket::SendParts(std::string_view route, const pb::Frame& frame, zmq::m
     throw;
   }
   // About once a millisecond, a send also reads the socket's commands, and so can swallow the edge
-  // that announced input. It reads until EAGAIN, so errno shows when. To look after every send would
-  // take two system calls.
+  // that announced input. It reads until EAGAIN, so errno shows when. To look after every send
+  // would take two system calls.
   if (!sent || errno != 0) watch_->MarkReady();
   return sent;
 }

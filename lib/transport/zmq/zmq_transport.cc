@@ -143,8 +143,7 @@ void ZmqTransport::Pump(ZmqSocket& socket, Dialer* dialer, Dialer::Socket* diale
       ReceiveOne(socket, dialer, dialed);
       count += incoming_frame_->batch().rows_size() / protocol::Batch::kRowWords;
       // A descriptor can be large, and nothing says that another frame will come.
-      if (incoming_frame_->body_case() != pb::Frame::BODY_NOT_SET ||
-          count > 2 * kEntriesPerTurn) {
+      if (incoming_frame_->body_case() != pb::Frame::BODY_NOT_SET || count > 2 * kEntriesPerTurn) {
         *incoming_frame_ = pb::Frame();
       }
     } else if (dialer == nullptr || state.connected == dialed->greeted) {

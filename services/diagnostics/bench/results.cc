@@ -24,9 +24,10 @@ constexpr bool kOptimized = false;
 #endif
 
 // By Pattern.
-constexpr std::array kHeadings = {"SEND TO RECEIPT", "ROUND TRIP",      "EACH MESSAGE", "EACH STEP",
-                                  "SEND TO RECEIPT", "SEND TO RECEIPT", "SEND TO RECEIPT"};
-constexpr std::array kMeasures = {"send_to_receipt", "round_trip",      "stream", "step",
+constexpr std::array kHeadings = {"SEND TO RECEIPT", "ROUND TRIP",      "EACH MESSAGE",
+                                  "EACH STEP",       "SEND TO RECEIPT", "SEND TO RECEIPT",
+                                  "SEND TO RECEIPT"};
+constexpr std::array kMeasures = {"send_to_receipt", "round_trip",      "stream",         "step",
                                   "send_to_receipt", "send_to_receipt", "send_to_receipt"};
 
 // By nearest rank.

@@ -88,7 +88,8 @@ class WorkloadRunner {
     std::int64_t their_cpu = 0;
     std::string path;
     side_.other.Read(receipt, consumed, their_cpu, path);
-    series.cpu.push_back((CpuTime() - cpu + Duration(their_cpu)) / (is_step() ? 1 : workload_.batch));
+    series.cpu.push_back((CpuTime() - cpu + Duration(their_cpu)) /
+                         (is_step() ? 1 : workload_.batch));
     if (workload_.pattern != Pattern::kRoundTrip && !is_step()) {
       series.samples.push_back(early_end ? *early_end - start
                                          : Duration(receipt - Ticks(start)) / workload_.batch);

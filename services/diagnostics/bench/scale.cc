@@ -132,16 +132,19 @@ std::vector<Scaling> MeasureScaling(std::uint64_t rounds, Config config) {
   const Config usual = config;
   // With no other path to take, even the smallest message takes an arena slot.
   config.paths = {PreferredPath(config)};
-  return {Compare({"live messages", "message", 100, 100'000}, rounds, kBatch,
-                  [&](std::uint64_t count) { return Load(config, {.senders = 2, .unread = count}); }),
-          Compare({"peers", "message", 2, 64}, rounds, kBatch,
-                  [&](std::uint64_t count) { return Load(config, {.senders = count}); }),
-          Compare({"tensors in a message", "tensor", 4096, 65'536}, rounds, 4,
-                  [&](std::uint64_t count) { return Load(config, {.tensors = count}); }),
-          Compare({"threads waiting for others", "message", 0, 1000}, rounds, kBatch,
-                  [&](std::uint64_t count) { return Load(usual, {.waiting_threads = count}); }),
-          Compare({"peers of 64 requests each", "message", 4, 40}, rounds, kBatch,
-                  [&](std::uint64_t count) { return Load(usual, {.senders = count, .requests = 64 * count}); })};
+  return {
+      Compare({"live messages", "message", 100, 100'000}, rounds, kBatch,
+              [&](std::uint64_t count) { return Load(config, {.senders = 2, .unread = count}); }),
+      Compare({"peers", "message", 2, 64}, rounds, kBatch,
+              [&](std::uint64_t count) { return Load(config, {.senders = count}); }),
+      Compare({"tensors in a message", "tensor", 4096, 65'536}, rounds, 4,
+              [&](std::uint64_t count) { return Load(config, {.tensors = count}); }),
+      Compare({"threads waiting for others", "message", 0, 1000}, rounds, kBatch,
+              [&](std::uint64_t count) { return Load(usual, {.waiting_threads = count}); }),
+      Compare({"peers of 64 requests each", "message", 4, 40}, rounds, kBatch,
+              [&](std::uint64_t count) {
+                return Load(usual, {.senders = count, .requests = 64 * count});
+              })};
 }
 
 std::vector<Duration> MeasureReclaim(std::uint64_t rounds, const Config& config) {

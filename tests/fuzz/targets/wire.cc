@@ -155,10 +155,15 @@ class Victim : private protocol::Host, private channel::Environment {
       frame.set_epoch(1);
       frame.set_peer_epoch(session->epoch());
       if (frame.has_entry()) frame.mutable_entry()->set_seq(++last_seq_);
+      if (frame.has_batch()) {
+        frame.mutable_batch()->set_first_seq(last_seq_ + 1);
+        last_seq_ += frame.batch().rows_size() / protocol::Batch::kRowWords;
+      }
     }
-    // A chunk's frame has no status, so that field is free to say how long its second part is.
+    // A chunk's frame has no status, so that field says how long a second part is.
     const Region chunk = Bytes(std::min(frame.status().sent(), kRoom));
-    node_.sessions.Receive(peer_, frame, frame.channel().has_bytes() ? chunk : Region());
+    node_.sessions.Receive(peer_, frame,
+                           frame.channel().has_bytes() || frame.has_batch() ? chunk : Region());
   }
 
   protocol::OutboundMessage Prepare(const protocol::StagedMessage& staged) {

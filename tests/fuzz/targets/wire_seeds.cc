@@ -3,6 +3,7 @@
 #include <array>
 
 #include "fuzz/targets/wire.h"
+#include "protocol/batch.h"
 #include "protocol/codec.h"
 #include "protocol/limits.h"
 #include "support/text_offer.h"
@@ -49,7 +50,10 @@ std::string Described(std::int64_t size, const std::string& channel, const std::
       .ttl = Duration(20'000'000),
       .call = call,
       .commits = commits};
-  return Entry([&](pb::Entry& entry) { protocol::Encode(message, *entry.mutable_message()); });
+  return Entry([&](pb::Entry& entry) {
+    protocol::Encode(message, *entry.mutable_message());
+    entry.mutable_message()->set_template_number(1);
+  });
 }
 
 std::string Embedded(std::int64_t size, std::uint64_t call = 0) {
@@ -123,12 +127,19 @@ std::vector<std::string> WireSeeds() {
   const std::string bye = Frame([](pb::Frame& frame) { frame.mutable_bye(); });
   const std::string new_epoch =
       Frame([](pb::Frame& frame) { frame.set_epoch(2); }, WireStep::kFrame);
+  const std::string batch = Frame([](pb::Frame& frame) {
+    const protocol::BatchedMessage message{1, 42, "r", "k", "", "8 bytes."};
+    const protocol::Batch two{
+        {.status = {.sent = 2 * message.text_bytes()}}, 0, {message, message}};
+    protocol::Encode(two, frame);
+  });
   const std::string take = Do(WireStep::kTake);
   const std::string wait = Do(WireStep::kWait, 3);
 
   return {
       hello + provisional + confirm + Described(20000, "scripted", "r", 0, 1) + take + provisional +
           retract + Described(20000, "scripted", "x") + revoke + take,
+      hello + Embedded(8) + batch + take + wait + batch + cancel + batch + take,
       hello + Embedded(8) + Embedded(0) + take + wait + take + withdrawn + cancel + bye,
       hello + Described(20000, "scripted", "s") + Described(20000, "scripted", "u") +
           Chunk(2, 0, 20000) + take,

@@ -1,4 +1,5 @@
 import asyncio
+import collections
 import os
 import random
 
@@ -128,3 +129,38 @@ def test_get_async(sender, receiver):
             await receiver.get_async(ticket)
 
     run(main())
+
+
+def test_a_task_is_woken_only_by_what_it_waits_for(sender, receiver, monkeypatch):
+    pauses = collections.Counter()
+    wait = asyncio.Event.wait
+
+    async def counted(event):
+        pauses[asyncio.current_task().get_name()] += 1
+        return await wait(event)
+
+    monkeypatch.setattr(asyncio.Event, "wait", counted)
+    sender.send("receiver", {})
+    receiver.recv()
+
+    async def main():
+        calls = {
+            "request": receiver.recv_async("idle"),
+            "key": receiver.recv_async(key="idle"),
+            "get": receiver.get_async("sender", key="idle"),
+        }
+        idle = [asyncio.create_task(call, name=name) for name, call in calls.items()]
+        for _ in range(200):
+            busy = asyncio.create_task(receiver.recv_async("busy"), name="busy")
+            await asyncio.sleep(0)
+            sender.send("receiver", {}, "busy")
+            await busy
+        sender.send("receiver", {}, "idle")
+        sender.send("receiver", {}, key="idle")
+        sender.put({}, key="idle")
+        await asyncio.gather(*idle)
+
+    run(main())
+    assert pauses.pop("busy") == 200
+    assert len(pauses) == 3
+    assert max(pauses.values()) < 10

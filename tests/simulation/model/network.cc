@@ -20,9 +20,9 @@ std::string Describe(const pb::Frame& frame) {
                         static_cast<int>(frame.entry().body_case()), frame.entry().message().key());
   }
   if (frame.has_batch()) {
-    text += fmt::format(", {} entries from {}",
-                        frame.batch().rows_size() / protocol::Batch::kRowWords,
-                        frame.batch().first_seq());
+    text +=
+        fmt::format(", {} entries from {}", frame.batch().rows_size() / protocol::Batch::kRowWords,
+                    frame.batch().first_seq());
   }
   if (frame.has_channel()) {
     text += fmt::format(", {} of {}", frame.channel().has_bytes() ? "chunk" : "pull",

@@ -6,6 +6,7 @@
 
 #include <string>
 
+#include "protocol/batch.h"
 #include "protocol/codec.h"
 #include "tensorferry/wire/v1/wire.pb.h"
 #include "unit/protocol/samples.h"
@@ -99,6 +100,20 @@ TEST(Version2, EntriesAboutOffers) {
   ExpectBytes(entry, "7001");
 }
 
+TEST(Version2, TemplatesAndBatches) {
+  pb::MessageDescriptor descriptor;
+  descriptor.set_template_number(1);
+  ExpectBytes(descriptor, "7001");
+  const Batch batch{.first_seq = 2, .messages = {{1, 0x0900000008, "r", "kk", "", "oooo"}}};
+  pb::Frame frame;
+  Encode(batch, frame);
+  ExpectBytes(frame,
+              "1a00 5220 0802 121c 01000000 01000000 02000000 00000000 04000000 08000000 09000000");
+  std::string text(batch.text_bytes(), ' ');
+  batch.WriteText(text.data());
+  EXPECT_EQ(text, "rkkoooo");
+}
+
 TEST(Version2, BodiesOfTheBuiltInChannels) {
   pb::ChunkRange range;
   range.set_offset(2);
@@ -110,6 +125,9 @@ TEST(Version2, BodiesOfTheBuiltInChannels) {
   loan.set_offset(3);
   loan.set_exclusive(true);
   ExpectBytes(loan, "0801 1002 1803 2001");
+  loan.Clear();
+  loan.add_runs(1);
+  ExpectBytes(loan, "2a08 0100000000000000");
 }
 
 TEST(Version2, OtherEntries) {

@@ -26,7 +26,7 @@ InboundMessage Gap(const std::string& sender, const std::string& request_id) {
 
 void AddGaps(Inbox& inbox, std::size_t count) {
   const InboundMessage gap = Gap("flood", "later");
-  for (std::size_t i = 0; i < count; ++i) inbox.Add(gap, Time());
+  for (std::size_t i = 0; i < count; ++i) inbox.Add(InboundMessage(gap), Time());
 }
 
 std::string GapText(const std::optional<InboundMessage>& message) {
@@ -75,7 +75,7 @@ TEST(Inbox, AMergedGapIsStillFoundOnceByItsRequestOrKey) {
   Inbox inbox;
   InboundMessage gap = Gap("a", "r");
   gap.header = std::make_shared<MessageHeader>(MessageHeader{.request_id = "r", .key = "k"});
-  inbox.Add(gap, Time());
+  inbox.Add(std::move(gap), Time());
   inbox.Add(Message("a", "r"), Time());
   AddGaps(inbox, Inbox::kMaxGaps);
 
