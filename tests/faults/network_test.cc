@@ -87,11 +87,12 @@ class Link : public Faults {
  protected:
   void SetUp() override { REQUIRE_PRIVILEGE(CanIsolate(), "make network namespaces"); }
 
-  void Join(Duration peer_timeout) {
+  void Join(Duration peer_timeout, const std::string& route_options = "") {
     near.emplace().Run("ip link add name near type veth peer name far netns " +
                        far.emplace().path() +
                        "; ip address add 192.0.2.1/24 dev near; ip link set near up");
     far->Run("ip address add 192.0.2.2/24 dev far; ip link set far up");
+    far->Run("ip route replace 192.0.2.0/24 dev far " + route_options);
     Use(Path::kInline);
     SetPeerTimeout(peer_timeout);
     receiving.listen = "tcp://192.0.2.2:0";
@@ -147,9 +148,9 @@ TEST_F(Link, ATransferResumesOnNewConnectionsAfterTheLinkWasDown) {
 }
 
 TEST_F(Link, ASlowLinkCarriesEachByteOnce) {
-  Join(kShortPeerTimeout);
-  // The queue is long enough to drop nothing, or TCP's own retries could outlast this short
-  // timeout.
+  // The queue drops nothing, and the small window keeps it short. Otherwise TCP's own retries, or
+  // the wait of a ping, could outlast this short timeout.
+  Join(kShortPeerTimeout, "window 65535");
   near->Run("tc qdisc add dev near root tbf rate 12mbit burst 32kb limit 8mb");
   const Batch batch{.size = 6 * kMiB};
   sender->Deliver(receiver->address(), batch);

@@ -262,7 +262,11 @@ class Connection:
 
     def _peek(self) -> list[_pickling.Bytes]:
         while True:
-            frame = self._frames.peek()
+            try:
+                frame = self._frames.peek()
+            except (EOFError, ConnectionResetError):
+                self._offered = {}  # It will never be committed.
+                raise
             kind = frame[:1]
             if kind == _PLAIN:
                 return [np.frombuffer(frame, np.uint8, offset=1)]

@@ -232,11 +232,14 @@ def test_a_child_killed_at_any_point_is_eof_and_leaves_nothing(tmp_path, node):
                 time.sleep(0.001)
 
         def stream(connection):
+            if delay == "uncommitted":  # It dies once we have fetched the block.
+                offer = connection._offer
+                connection._offer = lambda *parts: offer(*parts) and os.kill(os.getpid(), 9)
             while True:
                 connection.send(expected)
 
         expected = np.arange(4 << 20)
-        for delay in [None, "stopped", *np.linspace(0, 0.1, 12)]:
+        for delay in [None, "stopped", "uncommitted", *np.linspace(0, 0.1, 12)]:
             ours, theirs = tensorferry.Pipe()
             child = multiprocessing.get_context("fork").Process(target=stream, args=[theirs])
             child.start()
@@ -250,7 +253,7 @@ def test_a_child_killed_at_any_point_is_eof_and_leaves_nothing(tmp_path, node):
                 ours.poll(None)
                 os.kill(child.pid, signal.SIGSTOP)
                 threading.Timer(0.3, child.kill).start()
-            else:
+            elif delay != "uncommitted":
                 threading.Timer(delay, child.kill).start()
             try:
                 while True:
