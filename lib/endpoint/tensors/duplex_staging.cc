@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "base/text.h"
@@ -16,6 +15,7 @@ using SlotPtr = std::shared_ptr<memory::Slot>;
 
 // Traffic that is flowing makes room sooner than this.
 constexpr Duration kWaitBeforeOverflow = std::chrono::milliseconds(200);
+constexpr Duration kOnWaitInterval = std::chrono::milliseconds(50);
 constexpr Duration kTimeToMakeSpillFile = std::chrono::seconds(5);
 
 // Ends the wait for the arena.
@@ -57,19 +57,28 @@ SlotPtr DuplexStaging::ReserveIncoming(const memory::Request& request) {
 
 std::shared_ptr<void> DuplexStaging::AwaitIncomingShare(const memory::Request& request) {
   const std::uint64_t half = staging_.stats().arena_limit_bytes / 2;
-  std::atomic<std::uint64_t>& share = counts_->incoming_share;
-  for (std::uint64_t taken = share;; taken = share) {
-    const bool fits = taken == 0 || taken + request.bytes <= half;
-    if (fits && share.compare_exchange_strong(taken, taken + request.bytes))
-      return Lease(share, request.bytes);
+  Counts& counts = *counts_;
+  base::MutexLock lock(counts.mutex);
+  const auto fits = [&]() TF_REQUIRES(counts.mutex) {
+    return counts.incoming_share == 0 || counts.incoming_share + request.bytes <= half;
+  };
+  while (!counts.share_returned.wait_until(
+      lock, std::min(request.deadline, base::Clock::now() + kOnWaitInterval), fits)) {
     if (base::Clock::now() >= request.deadline) {
       throw Exhausted(
           fmt::format("messages from other nodes hold {}, and may have half of arena.max",
-                      base::FormatBytes(taken)));
+                      base::FormatBytes(counts.incoming_share)));
     }
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    const base::MutexUnlock unlocked(counts.mutex);
     request.on_wait();
   }
+  counts.incoming_share += request.bytes;
+  lock.unlock();
+  return {&counts, [keep = counts_, bytes = request.bytes](Counts* held) {
+            const base::MutexLock returning(held->mutex);
+            held->incoming_share -= bytes;
+            held->share_returned.notify_all();
+          }};
 }
 
 SlotPtr DuplexStaging::Reserve(const memory::Request& request, Direction direction) {

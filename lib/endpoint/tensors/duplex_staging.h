@@ -2,10 +2,12 @@
 
 #include <array>
 #include <atomic>
+#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <memory>
 
+#include "base/mutex.h"
 #include "memory/staging.h"
 #include "tensorferry/config.h"
 
@@ -45,7 +47,9 @@ class DuplexStaging {
   struct Counts {
     std::array<std::atomic<std::uint64_t>, 2> in_arena{};
     std::array<std::atomic<std::uint64_t>, 2> overflowed{};  // 0 or 1 messages.
-    std::atomic<std::uint64_t> incoming_share{0};
+    base::Mutex mutex;
+    std::condition_variable share_returned;
+    std::uint64_t incoming_share TF_GUARDED_BY(mutex) = 0;
   };
 
   std::shared_ptr<memory::Slot> Reserve(const memory::Request& request, Direction direction);
