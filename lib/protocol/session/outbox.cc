@@ -98,7 +98,8 @@ void Outbox::TransmitBatch() {
     batch.messages.push_back({item->template_number, header.checksum.value_or(0), header.request_id,
                               header.key, header.meta, item->message.offer->descriptor()});
     bytes += batch.messages.back().text_bytes();
-  } while (++item != items_.end() && item->is_batched && item->message.offer->ready() &&
+    ++item;
+  } while (item != items_.end() && item->is_batched && item->message.offer->ready() &&
            bytes < Batch::kFullAtBytes && batch.messages.size() < Batch::kMaxMessages);
   sent_ += batch.messages.size();
   writer_.Transmit(batch);

@@ -79,7 +79,7 @@ std::uint64_t SizeFor(std::uint64_t by_default, const cli::Invocation& invocatio
 
 std::vector<Workload> ChooseWorkloads(const cli::Invocation& invocation) {
   if (invocation.Has("--tcp")) return TcpWorkloads(SizeFor(64 * kMiB, invocation));
-  const std::vector<Workload> all = Workloads();
+  std::vector<Workload> all = Workloads();
   if (!invocation.Has("--only")) return all;
   std::string names;
   for (const Workload& workload : all) {

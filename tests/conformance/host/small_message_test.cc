@@ -14,7 +14,7 @@ namespace {
 struct Varied {
   explicit Varied(int i)
       : seed(i),
-        size(4 * (i / 7 % 40)),
+        size(std::uint64_t{4} * (i / 7 % 40)),
         options{"request " + std::string(i % 50, 'r'), std::to_string(i), std::string(i % 3, 'm')},
         tensor(PatternTensor(size, seed, i / 5 % 2 == 0 ? "x" : "y")) {
     // The same bytes can have several types and shapes.
@@ -47,6 +47,7 @@ TEST_P(Conformance, AStreamOfManyShapesArrivesAsSentAndWhatIsKeptNeverChanges) {
   constexpr int kAtOnce = 300;
   receiver_config.checksum = GetParam().same_node;
   std::vector<Varied> sent;
+  sent.reserve(kCount);
   for (int i = 0; i < kCount; ++i) sent.emplace_back(i);
   std::vector<std::pair<int, Message>> kept;
   for (int first = 0; first < kCount && !HasFailure(); first += kAtOnce) {
@@ -80,6 +81,7 @@ TEST_P(Conformance, EachMessageOfABurstKeepsItsOwnTtlAndRequest) {
   const Target to = receiver().address();
   receiver().Cancel("cancelled");
   std::vector<Delivery> deliveries;
+  deliveries.reserve(60);
   for (int i = 0; i < 60; ++i) {
     deliveries.push_back(sender().Send(
         to, tensors,
@@ -109,6 +111,7 @@ TEST_P(Conformance, MessagesOfOtherRequestsDoNotWakeAWaitingThread) {
   std::vector<std::int64_t> sleeps(kWaiters);
   {
     std::vector<std::jthread> waiters;
+    waiters.reserve(kWaiters);
     for (int i = 0; i < kWaiters; ++i) {
       waiters.emplace_back([&, i] {
         const std::string name = "idle " + std::to_string(i);
