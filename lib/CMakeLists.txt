@@ -9,7 +9,7 @@ tensorferry_layer(protocol USES base wire)
 tensorferry_layer(transport USES config protocol LINKS PkgConfig::zmq)
 tensorferry_layer(channel USES device transport LINKS OpenSSL::SSL)
 tensorferry_layer(endpoint USES metrics device channel LINKS PkgConfig::xxhash)
-tensorferry_layer(pipeline USES endpoint LINKS yaml-cpp nlohmann_json::nlohmann_json)
+tensorferry_layer(pipeline USES endpoint LINKS yaml-cpp nlohmann_json::nlohmann_json PkgConfig::xxhash)
 
 if(TENSORFERRY_PYTHON)
   add_subdirectory(python)

@@ -10,13 +10,14 @@ target_link_libraries(tensorferry_formats PUBLIC tensorferry_config
                       PRIVATE nlohmann_json::nlohmann_json)
 
 # The gateway is a library of its own, so that unit tests can link it without the commands.
-file(GLOB gateway_sources CONFIGURE_DEPENDS gateway/*.cc gateway/*.h)
+file(GLOB_RECURSE gateway_sources CONFIGURE_DEPENDS gateway/*.cc gateway/*.h)
 add_library(tensorferry_gateway STATIC ${gateway_sources})
 target_include_directories(tensorferry_gateway PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(tensorferry_gateway PRIVATE TENSORFERRY_VERSION="${PROJECT_VERSION}")
 # The full protobuf comes before the lite one, so that one copy of their common part is used.
 target_link_libraries(tensorferry_gateway PUBLIC protobuf::libprotobuf tensorferry_rpc
-                      ${GRPC_REFLECTION} tensorferry_pipeline PRIVATE nlohmann_json::nlohmann_json)
+                      ${GRPC_REFLECTION} tensorferry_pipeline
+                      PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::xxhash)
 
 # Commands register themselves, so their objects must not pass through a static library.
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.cc *.h)

@@ -89,6 +89,18 @@ tensorferry_mutant(abort_frees_its_target_at_once simulation *Promises channel/f
                    "if (!fetch.in_channel) return"
                    "fetch.choice.channel->Abort(id);\n  return")
 
+# A request's flow.
+tensorferry_mutant(started_stage_moves flow *Promises pipeline/flow/flow.cc
+                   "return stages_.at(stage).phase == Phase::kQueued"
+                   "return stages_.at(stage).phase == Phase::kStarted || stages_[stage].phase == Phase::kQueued")
+tensorferry_mutant(stage_moves_without_its_source flow *Promises pipeline/flow/flow.cc
+                   "edges_[i].source_lost = true" "edges_[i].source_lost = false")
+tensorferry_mutant(earlier_attempt_counts flow *Promises pipeline/flow/flow.cc
+                   "stages_[stage].attempt == attempt" "stages_[stage].attempt >= attempt")
+tensorferry_mutant(one_edge_makes_a_request_whole flow *Promises pipeline/flow/flow.cc
+                   "std::ranges::all_of(edges_, &Edge::arrived)"
+                   "std::ranges::any_of(edges_, &Edge::arrived)")
+
 if(TARGET gpu_test)
   set(event_wait "driver.call_cuEventSynchronize(event.get())")
   tensorferry_mutant(describe_skips_the_event gpu *TheDescriptorLeavesOnly* device/cuda/side_stream.cc

@@ -80,6 +80,14 @@ groups:
           summary: "{{ $labels.endpoint }} has no ready replica of {{ $labels.stage }}"
           runbook: docs/troubleshooting.md#a-stage-has-no-ready-replica
 
+      - alert: TensorferryHandlerStuck
+        expr: tensorferry_stage_stuck_calls > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A call in {{ $labels.endpoint }} has passed its call_timeout"
+          runbook: docs/troubleshooting.md#a-handler-is-stuck
+
       # Not by pipeline: a request that is refused on arrival has named none.
       - alert: TensorferryGatewayErrors
         expr: >-

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <string>
 
 #include "tensorferry/endpoint.h"
@@ -22,13 +24,32 @@ enum class Reachability : std::uint8_t {
 };
 Reachability ReachabilityOf(const Endpoint& endpoint, std::uint64_t instance);
 
+// The peers that are up, each with a number that changes whenever it has been lost and has
+// returned.
+std::map<std::uint64_t, std::uint64_t> UpPeers(const Endpoint& endpoint);
+
 bool IsCancelled(const Endpoint& endpoint, const std::string& request_id);
 
-// A non-blocking send of meta alone, which leaves its receiver no gap if it cannot go. For messages
-// that are repeated, or whose sender deals with the failure. It follows the earlier messages of
+// A non-blocking send that leaves its receiver no gap if it cannot go. For messages that are
+// numbered or repeated, or whose sender deals with the failure. It follows the earlier messages of
 // `request_id`, which may be empty.
-Delivery SendNotice(const Endpoint& endpoint, const Target& to, std::string request_id,
-                    std::string meta, Duration timeout);
+Delivery SendWithoutGap(const Endpoint& endpoint, const Target& to, TensorList tensors,
+                        std::string request_id, std::string meta, Duration timeout);
+
+// Keeps `lease` until the buffer's memory is free, which may be long after it has been sent. The
+// lease may be destroyed under the endpoint's lock.
+void KeepUntilFreed(const Buffer& buffer, std::shared_ptr<void> lease);
+
+// What `tensorferry top` shows of a worker.
+struct StageActivity {
+  std::string stage;
+  std::uint32_t queued = 0;
+  std::uint32_t running = 0;
+  std::uint32_t paused = 0;
+  std::uint32_t stuck = 0;
+  Duration longest_call{0};
+};
+void ReportActivity(const Endpoint& endpoint, StageActivity activity);
 
 // The same message with other meta.
 Message WithMeta(const Message& message, std::string meta);

@@ -22,20 +22,23 @@ struct Family {
 
 using Labels = std::vector<std::string>;
 
-// One series. Its family's type says which field counts.
+// One series.
 struct Sample {
-  double number = 0;
-  Histogram histogram;
+  double number = 0;                  // Or a histogram's sum.
+  std::vector<std::uint64_t> counts;  // For each bucket and then for the rest. Not cumulative.
 };
 using Samples = std::map<const Family*, std::map<Labels, Sample>>;
 
 // Prometheus's text format.
-std::string RenderSamples(const Samples& samples, const std::string& endpoint,
-                          const std::string& group);
+std::string RenderSamples(const Samples& samples, std::span<const double> bounds,
+                          const std::string& endpoint, const std::string& group);
 
 // Holds the values of a worker's or a gateway's metrics. Thread-safe.
 class Recorder {
  public:
+  // Its histograms have buckets up to `longest_time`.
+  explicit Recorder(Duration longest_time);
+
   void Add(const Family& family, const Labels& labels, double amount = 1);
   void Set(const Family& family, const Labels& labels, double value);
   void Observe(const Family& family, const Labels& labels, Duration duration);
@@ -43,6 +46,7 @@ class Recorder {
   std::string Render(const std::string& endpoint, const std::string& group) const;
 
  private:
+  std::vector<double> bounds_;
   mutable base::Mutex mutex_;
   Samples values_ TF_GUARDED_BY(mutex_);
 };

@@ -37,16 +37,20 @@ void Fill(Series& series, double value) { series.gauge.value = series.counter.va
 
 void Fill(Series& series, std::uint64_t value) { Fill(series, static_cast<double>(value)); }
 
-void Fill(Series& series, const Histogram& histogram) {
-  constexpr auto& kBounds = Histogram::kBoundsSeconds;
+void FillBuckets(Series& series, std::span<const double> bounds,
+                 std::span<const std::uint64_t> counts, double sum) {
   auto& out = series.histogram;
-  out.sample_sum = histogram.sum_seconds;
-  for (std::size_t i = 0; i < histogram.counts.size(); ++i) {
-    out.sample_count += histogram.counts[i];
+  out.sample_sum = sum;
+  for (std::size_t i = 0; i < counts.size(); ++i) {
+    out.sample_count += counts[i];
     out.bucket.push_back(
         {.cumulative_count = out.sample_count,
-         .upper_bound = i < kBounds.size() ? kBounds[i] : std::numeric_limits<double>::infinity()});
+         .upper_bound = i < bounds.size() ? bounds[i] : std::numeric_limits<double>::infinity()});
   }
+}
+
+void Fill(Series& series, const Histogram& histogram) {
+  FillBuckets(series, Histogram::kBoundsSeconds, histogram.counts, histogram.sum_seconds);
 }
 
 template <typename Value>
@@ -85,8 +89,8 @@ std::string RenderAll(std::span<const Snapshot> snapshots) {
   return prometheus::TextSerializer().Serialize(families);
 }
 
-std::string RenderSamples(const Samples& samples, const std::string& endpoint,
-                          const std::string& group) {
+std::string RenderSamples(const Samples& samples, std::span<const double> bounds,
+                          const std::string& endpoint, const std::string& group) {
   std::vector<prometheus::MetricFamily> families;
   for (const auto& [family, values] : samples) {
     auto& out = families.emplace_back(EmptyFamily(family->name, family->type, family->help));
@@ -96,7 +100,8 @@ std::string RenderSamples(const Samples& samples, const std::string& endpoint,
         series.label.push_back(
             {.name = std::string(family->labels.at(i)), .value = base::Escape(labels[i])});
       }
-      family->type == Type::kHistogram ? Fill(series, value.histogram) : Fill(series, value.number);
+      family->type == Type::kHistogram ? FillBuckets(series, bounds, value.counts, value.number)
+                                       : Fill(series, value.number);
     }
   }
   return prometheus::TextSerializer().Serialize(families);

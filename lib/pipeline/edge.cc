@@ -2,84 +2,144 @@
 
 #include <fmt/core.h>
 
-#include <map>
-
-#include "base/interrupt.h"
 #include "base/text.h"
 #include "device/geometry.h"
 #include "endpoint/service_access.h"
 
 namespace tensorferry::pipeline {
+namespace {
 
-std::uint64_t EdgeSender::Send(TensorList tensors, const std::string& meta) {
-  pb::Data data;
-  data.set_meta(meta);
-  SendData(std::move(data), tensors);
+// A message of up to this cost needs no room at its receiver, so it is lost only with its peer.
+constexpr std::uint64_t kSmallMessageCost = 16 * kKiB;
+
+}  // namespace
+
+pb::Step StepOf(std::size_t position, std::uint32_t attempt) {
+  pb::Step step;
+  step.set_position(position);
+  step.set_attempt(attempt);
+  return step;
+}
+
+pb::Envelope CreditFor(const std::string& request, std::uint64_t bytes) {
+  pb::Envelope envelope = EnvelopeFor(request);
+  envelope.mutable_credit()->set_bytes(bytes);
+  return envelope;
+}
+
+EdgeSender::EdgeSender(Service& service, Setup setup)
+    : service_(service),
+      setup_(std::move(setup)),
+      outlet_(leads_to_client() ? kClientWindow : kStageWindow, leads_to_client()),
+      receiver_(leads_to_client() ? ToPeer(setup_.route.gateway()) : Peer()) {}
+
+bool EdgeSender::keeps() const {
+  const base::MutexLock lock(mutex_);
+  return outlet_.keeps();
+}
+
+bool EdgeSender::is_blocked() const {
+  const base::MutexLock lock(mutex_);
+  return outlet_.is_blocked();
+}
+
+Duration EdgeSender::Timeout() const {
+  return std::clamp<Duration>(setup_.deadline - base::Clock::now(), Duration::zero(),
+                              service_.config().send_timeout);
+}
+
+std::string EdgeSender::Envelope(std::uint64_t serial, const std::string& meta, bool end) const {
+  pb::Envelope envelope;
+  pb::Data& data = *envelope.mutable_data();
+  data.set_serial(serial);
+  data.set_end(end);
+  if (!meta.empty()) data.set_meta(meta);
+  if (!leads_to_client()) *data.mutable_step() = StepOf(setup_.position, outlet_.attempt());
+  if (!leads_to_client() && serial == 0) {
+    data.set_may_start(may_start_);
+    *data.mutable_route() = setup_.route;
+    data.mutable_route()->set_remaining_nanoseconds(
+        std::max<Duration>(setup_.deadline - base::Clock::now(), Duration::zero()).count());
+  }
+  return envelope.SerializeAsString();
+}
+
+void EdgeSender::Send(TensorList tensors, const std::string& meta, std::function<void()> on_wait) {
+  base::MutexLock lock(mutex_);
+  if (outlet_.keeps()) {
+    lock.unlock();
+    return Send({service_.endpoint(), tensors, Timeout(), std::move(on_wait)}, meta);
+  }
+  const Target& receiver = receiver_;
+  const SendOptions options{.request_id = setup_.request,
+                            .meta = Envelope(outlet_.next_serial(), meta, false),
+                            .timeout = Timeout()};
+  lock.unlock();
+  const Delivery delivery = service_.endpoint().Send(receiver, tensors, options);
   std::uint64_t cost = kMessageCost + meta.size();
   for (const TensorRef& tensor : tensors)
     cost += ByteSize(tensor.dtype, device::View::Of(tensor).PackedShape());
-  return cost;
+  lock.lock();
+  outlet_.Count(cost);
+  // Watching costs more than a small message does, and the next message shows its loss.
+  if (cost > kSmallMessageCost || outlet_.is_blocked()) Watch(delivery);
 }
 
-void EdgeSender::End() {
-  pb::Data data;
-  data.set_end(true);
-  SendData(std::move(data), {});
+void EdgeSender::Send(internal::HeldTensors tensors, const std::string& meta) {
+  const std::uint64_t cost = kMessageCost + meta.size() + tensors.nbytes();
+  Add({std::move(tensors), meta}, cost);
 }
 
-void EdgeSender::SendData(pb::Data data, TensorList tensors) {
-  data.set_serial(serial_);
-  data.set_position(setup_.position);
-  *data.mutable_gateway() = setup_.gateway;
-  pb::Envelope envelope = EnvelopeFor(setup_.request);
-  *envelope.mutable_data() = std::move(data);
-  const Config& config = service_.config();
-  if (receiver_) return SendTo(*receiver_, envelope, tensors, config.send_timeout);
-  if (std::cmp_equal(setup_.position, setup_.route.hops_size())) {
-    return SendTo(setup_.gateway, envelope, tensors, config.send_timeout);
-  }
+void EdgeSender::End() { Add({.end = true}, 0); }
 
-  *envelope.mutable_data()->mutable_route() = setup_.route;
-  std::multimap<Service::Reach, const pb::Party*> candidates;
-  for (const pb::Party& party : setup_.route.hops(static_cast<int>(setup_.position)).replicas()) {
-    candidates.emplace(service_.ReachOf(party.instance()), &party);
-  }
-  std::size_t left = candidates.size();
-  for (const auto& [reach, party] : candidates) {
-    const Duration timeout =
-        --left == 0 ? config.send_timeout : std::min(config.send_timeout, config.peer_timeout);
+void EdgeSender::Add(Item item, std::uint64_t cost) {
+  const base::MutexLock lock(mutex_);
+  outlet_.Add(std::move(item), cost);
+  Flush();
+}
+
+void EdgeSender::Direct(const pb::Direct& direct) {
+  const base::MutexLock lock(mutex_);
+  if (!outlet_.Direct(direct.step().attempt())) return;
+  receiver_ = ToPeer(direct.replica());
+  may_start_ = direct.may_start();
+  Flush();
+}
+
+void EdgeSender::Flush() {
+  outlet_.Flush([this](std::uint64_t serial, const Item& item) {
+    mutex_.AssertHeld();
     try {
-      return SendTo(*party, envelope, tensors,
-                    reach == Service::Reach::kLost ? Duration::zero() : timeout);
-    } catch (const Error& error) {
-      // A send that throws has sent nothing, so the next replica can have the request.
-      if (error.code() != ErrorCode::kPeerLost && error.code() != ErrorCode::kTimeout) throw;
-      if (base::Clock::now() >= setup_.deadline || base::Interrupt::Raised()) throw;
-      service_.NoteUnanswered(party->instance());
-      if (left == 0) throw;
+      Watch(internal::SendWithoutGap(service_.endpoint(), receiver_, item.tensors.Refs(),
+                                     setup_.request, Envelope(serial, item.meta, item.end),
+                                     Timeout()));
+    } catch (const Cancelled&) {
+      // The request has ended.
+    } catch (const std::exception& error) {
+      setup_.on_loss(StepOf(setup_.position, outlet_.attempt()), Failure::Of(error));
     }
-  }
-  throw Corrupt("the route names no replica for the next stage");
-}
-
-void EdgeSender::SendTo(const pb::Party& party, pb::Envelope& envelope, TensorList tensors,
-                        Duration timeout) {
-  const Duration remaining = std::max(setup_.deadline - base::Clock::now(), Duration::zero());
-  if (envelope.data().has_route())
-    envelope.mutable_data()->mutable_route()->set_remaining_nanoseconds(remaining.count());
-  const Delivery delivery = service_.endpoint().Send(ToPeer(party), tensors,
-                                                     {.request_id = setup_.request,
-                                                      .meta = envelope.SerializeAsString(),
-                                                      .timeout = std::min(timeout, remaining)});
-  ++serial_;
-  if (!receiver_) receiver_ = party;
-  delivery.OnDone([on_loss = setup_.on_loss](const std::optional<Error>& error) {
-    if (error && error->code() != ErrorCode::kCancelled) on_loss(Failure::Of(*error));
   });
 }
 
+void EdgeSender::Watch(const Delivery& delivery) const {
+  delivery.OnDone([on_loss = setup_.on_loss, step = StepOf(setup_.position, outlet_.attempt())](
+                      const std::optional<Error>& error) {
+    if (error && error->code() != ErrorCode::kCancelled) on_loss(step, Failure::Of(*error));
+  });
+}
+
+void EdgeSender::Grant(std::uint64_t bytes) {
+  const base::MutexLock lock(mutex_);
+  outlet_.Grant(bytes);
+}
+
+void EdgeSender::Drop() {
+  const base::MutexLock lock(mutex_);
+  outlet_.Clear();
+}
+
 std::optional<Message> EdgeReceiver::Accept(const pb::Data& data, const Message& message) {
-  if (data.serial() != serial_++) {
+  if (!inlet_.Accept(data.serial())) {
     throw Failure(Code::kDataLoss, fmt::format("a message from {} was lost or damaged",
                                                base::Quote(message.sender().name)));
   }
@@ -88,12 +148,8 @@ std::optional<Message> EdgeReceiver::Accept(const pb::Data& data, const Message&
   return internal::WithMeta(message, data.meta());
 }
 
-std::optional<pb::Envelope> EdgeReceiver::Take(const std::string& request, const Message& message) {
-  taken_ += kMessageCost + message.meta().size() + message.nbytes();
-  if (taken_ < kEdgeCreditBytes / 2) return std::nullopt;
-  pb::Envelope envelope = EnvelopeFor(request);
-  envelope.mutable_credit()->set_bytes(std::exchange(taken_, 0));
-  return envelope;
+std::uint64_t EdgeReceiver::Read(const Message& message) {
+  return inlet_.Read(kMessageCost + message.meta().size() + message.nbytes());
 }
 
 }  // namespace tensorferry::pipeline

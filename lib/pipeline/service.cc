@@ -2,22 +2,40 @@
 
 #include <fmt/core.h>
 #include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <sstream>
 
 #include "base/log.h"
 #include "base/text.h"
 #include "endpoint/service_access.h"
 #include "io/kernel_files.h"
 #include "io/run_dir.h"
+#include "metrics/families.h"
 #include "pipeline/ports.h"
 
 namespace tensorferry::pipeline {
 namespace {
+
+constexpr int kLongestBurst = 256;
 
 std::string NodeOf(const Config& config) {
   struct stat status {};
   ::stat(io::RunDir(config).path().c_str(), &status);
   return fmt::format("{} {} {}", io::ReadText("/proc/sys/kernel/random/boot_id"), status.st_dev,
                      status.st_ino);
+}
+
+void OpenEnvelope(const Message& message,
+                  const std::function<void(pb::Envelope&, const Message&)>& handle) {
+  pb::Envelope envelope;
+  if (!envelope.ParseFromString(message.meta()) ||
+      envelope.body_case() == pb::Envelope::BODY_NOT_SET) {
+    throw Corrupt(base::Quote(message.sender().name) + " sent a message that is not of a pipeline");
+  }
+  if (envelope.has_data()) envelope.set_request(message.request_id());
+  handle(envelope, message);
 }
 
 }  // namespace
@@ -47,14 +65,15 @@ std::string DescribeRequest(const std::string& client_id, const std::string& tra
 }
 
 // The service joins the metrics server first, so that the endpoint alone never makes it ready.
-Service::Service(const std::string& name, const Config& config) {
+Service::Service(const std::string& name, const Config& config, Duration longest_time)
+    : recorder_(longest_time) {
   StartOnFreePort(config, [&](const Config& chosen) {
     config_ = chosen;
     if (chosen.metrics_listen.empty()) return;
-    exporter_.emplace(
-        chosen.metrics_listen,
-        metrics::Probes{.ready = [this] { return ready_.load(); },
-                        .more = [this, name] { return recorder_.Render(name, config_.group); }});
+    exporter_.emplace(chosen.metrics_listen,
+                      metrics::Probes{.healthy = [this] { return healthy_.load(); },
+                                      .ready = [this] { return ready_.load(); },
+                                      .more = [this, name] { return RenderMetrics(name); }});
     config_.metrics_listen = exporter_->address();
   });
   endpoint_.emplace(name, config_);
@@ -67,8 +86,17 @@ Service::Service(const std::string& name, const Config& config) {
 
 const Peer& Service::self() const { return internal::SelfOf(*endpoint_); }
 
+std::string Service::RenderMetrics(const std::string& name) {
+  double mapped_pages = 0;
+  double resident_pages = 0;
+  std::istringstream(io::ReadText("/proc/self/statm")) >> mapped_pages >> resident_pages;
+  recorder_.Set(metrics::kResidentBytes, {}, resident_pages * ::getpagesize());
+  return recorder_.Render(name, config_.group);
+}
+
 void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& handle,
-                    const std::function<std::optional<Duration>()>& tick) {
+                    const std::function<std::optional<Duration>()>& tick,
+                    const std::function<void()>& after_burst) {
   base::RateLimit complaints(std::chrono::seconds(1));
   for (base::Time due = base::Clock::now();;) {
     try {
@@ -78,16 +106,13 @@ void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& ha
         if (!pause) return;
         due = base::Clock::now() + *pause;
       }
-      const auto message = endpoint_->TryRecv({.timeout = due - base::Clock::now()});
-      if (!message) continue;
-      due = std::min(due, base::Clock::now() + kBusyTick);
-      pb::Envelope envelope;
-      if (!envelope.ParseFromString(message->meta()) ||
-          envelope.body_case() == pb::Envelope::BODY_NOT_SET) {
-        throw Corrupt(base::Quote(message->sender().name) +
-                      " sent a message that is not of a pipeline");
+      after_burst();
+      auto message = endpoint_->TryRecv({.timeout = due - base::Clock::now()});
+      if (message) due = std::min(due, base::Clock::now() + kBusyTick);
+      for (int count = 1; message; ++count) {
+        OpenEnvelope(*message, handle);
+        message = count < kLongestBurst ? endpoint_->TryRecv() : std::nullopt;
       }
-      handle(envelope, *message);
     } catch (const Closed&) {
       return;
     } catch (const std::exception& error) {
@@ -98,7 +123,6 @@ void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& ha
 }
 
 void Service::SendEnvelope(const Target& to, const pb::Envelope& envelope, Done done) {
-  if (!done) done = [](const std::optional<Error>&) {};
   SendNotice(to, "", envelope, done);
 }
 
@@ -113,37 +137,30 @@ void Service::SendFailure(const Target& to, const pb::Envelope& envelope) {
 void Service::SendNotice(const Target& to, const std::string& request, const pb::Envelope& envelope,
                          const Done& done) {
   try {
-    internal::SendNotice(*endpoint_, to, request, envelope.SerializeAsString(),
-                         config_.peer_timeout)
-        .OnDone(done);
+    // A notice that nobody watches may fail only with its peer, whose loss both sides act on.
+    const Delivery delivery =
+        internal::SendWithoutGap(*endpoint_, to, {}, request, envelope.SerializeAsString(),
+                                 done ? config_.peer_timeout : config_.ttl);
+    if (done) delivery.OnDone(done);
   } catch (const Error& error) {
-    done(error);
+    if (done) done(error);
   }
 }
 
-std::set<std::uint64_t> Service::LivePeers() {
-  std::set<std::uint64_t> live;
-  for (const PeerStatus& status : endpoint_->peers()) {
-    if (status.up) live.insert(status.peer.instance);
+Service::Liveness Service::CheckPeers() {
+  const auto earlier = std::exchange(last_peers_, internal::UpPeers(*endpoint_));
+  Liveness result{.any_lost = !std::ranges::includes(last_peers_, earlier)};
+  for (const auto& [instance, since] : last_peers_) {
+    const auto found = earlier.find(instance);
+    if (found == earlier.end() || found->second == since) result.live.insert(instance);
   }
-  return live;
+  return result;
 }
 
-Service::Reach Service::ReachOf(std::uint64_t instance) {
+bool Service::IsReachable(std::uint64_t instance) {
   using internal::Reachability;
   const Reachability reachability = internal::ReachabilityOf(*endpoint_, instance);
-  if (reachability == Reachability::kConnected) return Reach::kFine;
-  if (reachability == Reachability::kCutOff) return Reach::kCutOff;
-  const base::MutexLock lock(mutex_);
-  const base::Time now = base::Clock::now();
-  std::erase_if(unanswered_, [&](const auto& entry) { return entry.second < now; });
-  const bool is_lost = reachability == Reachability::kLost || unanswered_.contains(instance);
-  return is_lost ? Reach::kLost : Reach::kFine;
-}
-
-void Service::NoteUnanswered(std::uint64_t instance) {
-  const base::MutexLock lock(mutex_);
-  unanswered_.emplace(instance, base::After(base::Clock::now(), config_.send_timeout));
+  return reachability != Reachability::kCutOff && reachability != Reachability::kLost;
 }
 
 bool Service::IsCancelled(const std::string& request) {

@@ -8,7 +8,6 @@
 #include <string>
 
 #include "base/clock.h"
-#include "base/mutex.h"
 #include "metrics/exporter.h"
 #include "metrics/recorder.h"
 #include "tensorferry/endpoint.h"
@@ -28,7 +27,8 @@ std::string DescribeRequest(const std::string& client_id, const std::string& tra
 // What a worker and a gateway share: an endpoint, metrics and readiness.
 class Service {
  public:
-  Service(const std::string& name, const Config& config);
+  // Its histograms reach up to `longest_time`.
+  Service(const std::string& name, const Config& config, Duration longest_time);
 
   Endpoint& endpoint() { return *endpoint_; }
   const Peer& self() const;
@@ -37,13 +37,16 @@ class Service {
   // Equal for services that share a run_dir.
   const std::string& node() const { return node_; }
   void SetReady(bool ready) { ready_ = ready; }
+  void SetHealthy(bool healthy) { healthy_ = healthy; }
 
   // Gives each envelope that arrives to `handle`, and calls `tick` between them, until that returns
   // nothing. Otherwise it returns how soon it is next due; an envelope makes that kBusyTick at
-  // most.
+  // most. `after_burst` runs once the envelopes that arrived together have been handled.
   static constexpr Duration kBusyTick = std::chrono::milliseconds(50);
-  void Serve(const std::function<void(pb::Envelope&, const Message&)>& handle,
-             const std::function<std::optional<Duration>()>& tick);
+  void Serve(
+      const std::function<void(pb::Envelope&, const Message&)>& handle,
+      const std::function<std::optional<Duration>()>& tick,
+      const std::function<void()>& after_burst = [] {});
 
   // Sends an envelope alone, and never waits. `done` runs later, or at once.
   using Done = std::function<void(const std::optional<Error>&)>;
@@ -51,15 +54,16 @@ class Service {
   // The same for a failure, which must not overtake the outputs of its request.
   void SendFailure(const Target& to, const pb::Envelope& envelope);
 
-  // The instances of the peers that are up.
-  std::set<std::uint64_t> LivePeers();
+  // For the tick. A peer that has been lost since the last call is not live even if it has
+  // returned, since envelopes may have been lost with it.
+  struct Liveness {
+    std::set<std::uint64_t> live;
+    bool any_lost = false;
+  };
+  Liveness CheckPeers();
 
-  // Best first. A peer is cut off while it has no connection and is not yet lost, as just after its
-  // process has died.
-  enum class Reach : std::uint8_t { kFine, kCutOff, kLost };
-  Reach ReachOf(std::uint64_t instance);
-  // It then counts as lost for a while, or until it connects.
-  void NoteUnanswered(std::uint64_t instance);
+  // False as soon as a peer's connection has closed, which is before it counts as lost.
+  bool IsReachable(std::uint64_t instance);
 
   // Whether the transport's cancel has come. Unlike an envelope, that waits for a peer to return.
   bool IsCancelled(const std::string& request);
@@ -70,13 +74,14 @@ class Service {
  private:
   void SendNotice(const Target& to, const std::string& request, const pb::Envelope& envelope,
                   const Done& done);
+  std::string RenderMetrics(const std::string& name);
 
   Config config_;
   metrics::Recorder recorder_;
   std::atomic<bool> ready_{false};
+  std::atomic<bool> healthy_{true};
   std::string node_;
-  base::Mutex mutex_;
-  std::map<std::uint64_t, base::Time> unanswered_ TF_GUARDED_BY(mutex_);
+  std::map<std::uint64_t, std::uint64_t> last_peers_;
   std::optional<metrics::Exporter> exporter_;
   std::optional<Endpoint> endpoint_;
 };

@@ -12,13 +12,18 @@ Parameter LocalParameter() {
   return {"--local", "", "As under `up`: take every replica to be on this node."};
 }
 
+Parameter CopyParameter() {
+  return {"--copy", "PATH", "As under `up`: read this copy in FILE's place."};
+}
+
 Parameter GrpcListenParameter() {
   return {"--grpc-listen", "ADDRESS",
           "HOST:PORT, where port 0 takes a free one. Default: the file's, or 127.0.0.1:8001."};
 }
 
 pipeline::Spec ReadSpec(const Invocation& invocation) {
-  pipeline::Spec spec = pipeline::Spec::Read(invocation.Get("FILE"));
+  pipeline::Spec spec = pipeline::Spec::Read(
+      invocation.Get("FILE"), invocation.Has("--copy") ? invocation.Get("--copy") : "");
   if (invocation.Has("--local")) spec.Localize();
   return spec;
 }

@@ -8,6 +8,7 @@ namespace tensorferry::cli {
 
 Parameter FileParameter();
 Parameter LocalParameter();
+Parameter CopyParameter();
 Parameter GrpcListenParameter();
 
 pipeline::Spec ReadSpec(const Invocation& invocation);

@@ -29,7 +29,8 @@ Command GatewayCommand() {
           .parameters = {FileParameter(),
                          GrpcListenParameter(),
                          {"--name", "NAME", "Its endpoint's name. Default: gateway."},
-                         LocalParameter()},
+                         LocalParameter(),
+                         CopyParameter()},
           .kind = Kind::kService,
           .underlay = UnderlayGateway,
           .run = RunGatewayCommand};

@@ -121,7 +121,8 @@ Command WorkerCommand() {
             "As the stage lists it, or its place from 0. Needed if the stage lists several."},
            {"--name", "NAME",
             "For a replica that is listed by address: its endpoint's name. Default: STAGE.PLACE."},
-           LocalParameter()},
+           LocalParameter(),
+           CopyParameter()},
       .kind = Kind::kService,
       .underlay = UnderlayWorker,
       .run = RunWorkerCommand};

@@ -2,30 +2,21 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "base/text.h"
-#include "gateway/waiting.h"
 #include "metrics/families.h"
-#include "pipeline/status.h"
 
 namespace tensorferry::gateway {
 
 using pipeline::Code;
 using pipeline::Failure;
 
-Admission::Admission(const pipeline::GatewaySpec& limits, metrics::Recorder& recorder)
-    : limits_(limits), recorder_(recorder) {
+Admission::Admission(pipeline::GatewaySpec limits, std::uint64_t arena_bytes,
+                     metrics::Recorder& recorder)
+    : limits_(std::move(limits)), arena_bytes_(arena_bytes), recorder_(recorder) {
   const base::MutexLock lock(mutex_);
   Publish();
-}
-
-void Admission::Close() {
-  const base::MutexLock lock(mutex_);
-  closed_ = true;
-}
-
-bool Admission::closed() const {
-  const base::MutexLock lock(mutex_);
-  return closed_;
 }
 
 std::uint32_t Admission::requests() const {
@@ -33,88 +24,118 @@ std::uint32_t Admission::requests() const {
   return requests_;
 }
 
+bool Admission::IsWantedSince(base::Time time) const {
+  const base::MutexLock lock(mutex_);
+  return last_refusal_ > time || !queues_[kMessage].waiting.empty() ||
+         !queues_[kArena].waiting.empty();
+}
+
 std::uint64_t Admission::Used() const {
-  return bytes_ + (std::max(readers_, 1U) + std::max(streams_, 1U) - 2) * limits_.max_message;
+  const std::uint32_t paying =
+      std::max(queues_[kMessage].holders, 1U) + std::max(queues_[kStream].holders, 1U) - 2;
+  return bytes_ + paying * limits_.max_message;
 }
 
-Admission::StreamReservation::StreamReservation(Admission& admission, base::Time until)
-    : admission_(admission) {
-  const pipeline::GatewaySpec& limits = admission.limits_;
-  base::MutexLock lock(admission.mutex_);
-  const auto has_room = [&]() TF_REQUIRES(admission.mutex_) {
-    return admission.streams_ == 0 ||
-           ((admission.streams_ + 1) * limits.max_message <= limits.max_bytes / 4 * 3 &&
-            admission.Used() + limits.max_message <= limits.max_bytes);
-  };
-  if (!Await(admission.freed_, lock, until, has_room)) {
-    throw Failure(Code::kResourceExhausted,
-                  fmt::format("{} streams are open, and each sets gateway.max_message ({}) aside. "
-                              "Lower that, or raise gateway.max_bytes ({})",
-                              admission.streams_, base::FormatBytes(limits.max_message),
-                              base::FormatBytes(limits.max_bytes)));
+bool Admission::Fits(const Claim& claim) const {
+  const Queue& queue = queues_[claim.room_];
+  if (queue.holders == 0) return true;
+  if (claim.room_ == kArena) return queue.bytes + claim.bytes_ <= arena_bytes_;
+  // There must be room for this message, and for every reader's copy of its message in the arena.
+  if (claim.room_ == kMessage)
+    return Used() + (queue.holders + 2) * limits_.max_message <= limits_.max_bytes;
+  return (queue.holders + 1) * limits_.max_message <= limits_.max_bytes / 4 * 3 &&
+         Used() + limits_.max_message <= limits_.max_bytes;
+}
+
+void Admission::Grant(Claim& claim) {
+  ++queues_[claim.room_].holders;
+  queues_[claim.room_].bytes += claim.bytes_;
+  claim.granted_ = true;
+}
+
+void Admission::GrantWaiting() {
+  for (Queue& queue : queues_) {
+    while (!queue.waiting.empty() && Fits(*queue.waiting.front())) {
+      Claim& claim = *queue.waiting.front();
+      queue.waiting.pop_front();
+      Grant(claim);
+      claim.on_granted_();
+    }
   }
-  ++admission.streams_;
 }
 
-Admission::StreamReservation::~StreamReservation() {
-  const base::MutexLock lock(admission_.mutex_);
-  --admission_.streams_;
-  admission_.freed_.notify_all();
+void Admission::Refuse(const std::string& why) {
+  last_refusal_ = base::Clock::now();
+  throw Failure(Code::kResourceExhausted, why);
 }
 
 void Admission::Publish() {
-  recorder_.Set(metrics::kGatewayInFlight, {}, requests_);
   recorder_.Set(metrics::kGatewayBytes, {}, static_cast<double>(bytes_));
+  recorder_.Set(metrics::kGatewayInFlight, {}, requests_);
+}
+
+Admission::Claim::Claim(Admission& admission, Room room, std::uint64_t bytes,
+                        std::function<void()> on_granted)
+    : admission_(admission.shared_from_this()),
+      room_(room),
+      bytes_(bytes),
+      on_granted_(std::move(on_granted)) {
+  const base::MutexLock lock(admission.mutex_);
+  std::list<Claim*>& waiting = admission.queues_[room].waiting;
+  if (waiting.empty() && admission.Fits(*this)) {
+    admission.Grant(*this);
+  } else {
+    place_ = waiting.insert(waiting.end(), this);
+  }
+}
+
+Admission::Claim::~Claim() {
+  Admission& all = *admission_;
+  const base::MutexLock lock(all.mutex_);
+  Queue& queue = all.queues_[room_];
+  if (granted_) {
+    --queue.holders;
+    queue.bytes -= bytes_;
+  } else {
+    queue.waiting.erase(place_);
+  }
+  all.GrantWaiting();
+}
+
+Failure Admission::Claim::Refusal() const {
+  const Admission& all = *admission_;
+  const base::MutexLock lock(all.mutex_);
+  const Queue& queue = all.queues_[room_];
+  const std::array<std::string, 3> reasons = {
+      fmt::format(
+          "{} other requests are still arriving, and gateway.max_bytes has room for no more",
+          queue.holders),
+      fmt::format("{} streams are open, and each sets gateway.max_message ({}) aside. Lower that, "
+                  "or raise gateway.max_bytes ({})",
+                  queue.holders, base::FormatBytes(all.limits_.max_message),
+                  base::FormatBytes(all.limits_.max_bytes)),
+      fmt::format("other inputs hold {}, and may have half of the gateway's arena.max",
+                  base::FormatBytes(queue.bytes))};
+  return {Code::kResourceExhausted, reasons.at(room_)};
 }
 
 Admission::RequestReservation::RequestReservation(Admission& admission) : admission_(admission) {
   const base::MutexLock lock(admission.mutex_);
   if (admission.closed_) throw Failure(Code::kUnavailable, "this gateway is stopping");
   if (admission.requests_ == admission.limits_.max_requests) {
-    throw Failure(Code::kResourceExhausted,
-                  fmt::format("{} requests are in flight, which is gateway.max_requests",
-                              admission.requests_));
+    admission.Refuse(fmt::format("{} requests are in flight, which is gateway.max_requests",
+                                 admission.requests_));
   }
   ++admission.requests_;
   admission.Publish();
 }
 
 Admission::RequestReservation::~RequestReservation() {
-  EndRead();
   const base::MutexLock lock(admission_.mutex_);
   --admission_.requests_;
   admission_.bytes_ -= bytes_;
   admission_.Publish();
-  admission_.freed_.notify_all();
-}
-
-void Admission::RequestReservation::BeginRead(base::Time until) {
-  Admission& all = admission_;
-  base::MutexLock lock(all.mutex_);
-  // There must be room for this message, and for every reader's copy of its message in the arena.
-  const auto has_room = [&]() TF_REQUIRES(all.mutex_) {
-    return all.readers_ == 0 ||
-           all.Used() + (all.readers_ + 2) * all.limits_.max_message <= all.limits_.max_bytes;
-  };
-  ++all.waiting_;
-  const bool admitted = Await(all.freed_, lock, until, has_room);
-  --all.waiting_;
-  if (!admitted) {
-    throw Failure(
-        Code::kResourceExhausted,
-        fmt::format(
-            "{} other requests are still arriving, and gateway.max_bytes has room for no more",
-            all.readers_));
-  }
-  ++all.readers_;
-  reading_ = true;
-}
-
-void Admission::RequestReservation::EndRead() {
-  if (!std::exchange(reading_, false)) return;
-  const base::MutexLock lock(admission_.mutex_);
-  --admission_.readers_;
-  admission_.freed_.notify_all();
+  admission_.GrantWaiting();
 }
 
 void Admission::RequestReservation::Charge(std::uint64_t bytes) {
@@ -126,16 +147,22 @@ void Admission::RequestReservation::Charge(std::uint64_t bytes) {
                               base::FormatBytes(bytes_ + bytes), base::FormatBytes(limit)));
   }
   const base::MutexLock lock(all.mutex_);
-  const std::uint64_t used = all.Used();
-  if (used + bytes > limit) {
-    throw Failure(
-        Code::kResourceExhausted,
-        fmt::format("{} more would pass gateway.max_bytes: {} of {} are in flight",
-                    base::FormatBytes(bytes), base::FormatBytes(used), base::FormatBytes(limit)));
+  if (const std::uint64_t used = all.Used(); used + bytes > limit) {
+    all.Refuse(fmt::format("{} more would pass gateway.max_bytes: {} of {} are in flight",
+                           base::FormatBytes(bytes), base::FormatBytes(used),
+                           base::FormatBytes(limit)));
   }
   bytes_ += bytes;
   all.bytes_ += bytes;
   all.Publish();
+}
+
+void Admission::RequestReservation::Refund(std::uint64_t bytes) {
+  const base::MutexLock lock(admission_.mutex_);
+  bytes_ -= bytes;
+  admission_.bytes_ -= bytes;
+  admission_.Publish();
+  admission_.GrantWaiting();
 }
 
 }  // namespace tensorferry::gateway

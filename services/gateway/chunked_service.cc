@@ -4,9 +4,9 @@
 
 #include "base/text.h"
 #include "gateway/inference.h"
-#include "gateway/services.h"
+#include "gateway/rpc/services.h"
 #include "protocol/limits.h"
-#include "tensorferry/gateway/v1/gateway.grpc.pb.h"
+#include "tensorferry/gateway/v1/gateway.pb.h"
 
 namespace tensorferry::gateway {
 namespace {
@@ -36,27 +36,7 @@ void AppendChunk(const RawRequest& raw, Inputs& inputs) {
   for (const std::string_view part : raw.bulk().back().parts) inputs.Append(part);
 }
 
-void ReadChunks(Inference& inference) {
-  v1::InferRequest first;
-  Inputs& inputs = [&]() -> Inputs& {
-    const RawRequest raw = inference.ReadFirst(kChunkField);
-    inference.Parse(raw, first);
-    inference.Describe(first.pipeline(), first.request_id(), first.parameters());
-    Inputs& expected = inference.Expect(LayoutOf(first.header()));
-    AppendChunk(raw, expected);
-    return expected;
-  }();
-  inference.EndRead();
-  while (const std::optional<RawRequest> raw = inference.Read(kChunkField)) {
-    v1::InferRequest later;
-    inference.Parse(*raw, later);
-    if (later.has_header()) throw InvalidArgument("a call has one header, in its first request");
-    AppendChunk(*raw, inputs);
-  }
-  inference.Send(first.header().meta());
-}
-
-void WriteChunks(Inference& inference, const Message& message) {
+void WriteChunks(Call& call, const Message& message) {
   const std::vector<Tensor> tensors = message.tensors();
   v1::InferResponse response;
   response.mutable_header()->set_meta(message.meta());
@@ -72,7 +52,7 @@ void WriteChunks(Inference& inference, const Message& message) {
   RawResponse chunk;
   const auto flush = [&] {
     raw.AppendField(v1::InferResponse::kChunkFieldNumber, std::exchange(chunk, {}));
-    inference.Write(std::exchange(raw, {}));
+    call.Write(std::exchange(raw, {}));
   };
   for (const Tensor& tensor : tensors) {
     for (std::span<const std::byte> left = tensor.bytes(); !left.empty();) {
@@ -85,22 +65,76 @@ void WriteChunks(Inference& inference, const Message& message) {
   flush();
 }
 
-grpc::Status ServeInfer(GatewayState& gateway, Call& call) {
-  return ServeOne(gateway, call, [](Inference& inference) {
-    ReadChunks(inference);
-    while (const std::optional<Message> message = inference.Next())
-      WriteChunks(inference, *message);
-  });
-}
+class ChunkedInference final : public Inference {
+ public:
+  using Inference::Inference;
+
+ private:
+  void Begin() override {
+    Admit();
+    ReadFirst([this](grpc::ByteBuffer& buffer) {
+      message_.Swap(&buffer);
+      Work(
+          message_.Length(), [this] { ReadHeader(); }, [this] { TakeFirstChunk(); });
+    });
+  }
+
+  void ReadHeader() {
+    {
+      v1::InferRequest request;
+      Parse(first_.emplace(Open(message_, kChunkField)), request);
+      Describe({request.pipeline(), request.request_id(), request.parameters(), request.session(),
+                request.priority(), std::nullopt});
+      Expect(LayoutOf(request.header()));
+      meta_ = request.header().meta();
+    }
+    EndParse();
+  }
+
+  void TakeFirstChunk() {
+    const auto fill = [this] {
+      AppendChunk(*first_, inputs());
+      first_.reset();
+    };
+    Allocate(fill, [this] {
+      EndRead();
+      ReadNext();
+    });
+  }
+
+  void ReadNext() {
+    Read([this](grpc::ByteBuffer* buffer) {
+      if (buffer == nullptr) return Submit(std::move(meta_));
+      message_.Swap(buffer);
+      // A chunk of the usual size is copied sooner than another thread wakes.
+      const bool is_usual = message_.Length() <= 2 * protocol::kChunkBytes;
+      Work(
+          is_usual ? 0 : message_.Length(), [this] { TakeChunk(); }, [this] { ReadNext(); });
+    });
+  }
+
+  void TakeChunk() {
+    const RawRequest raw = Open(message_, kChunkField);
+    if (raw.rest_size() != 0) {
+      v1::InferRequest later;
+      Parse(raw, later);
+      if (later.has_header()) throw InvalidArgument("a call has one header, in its first request");
+    }
+    EndParse();
+    AppendChunk(raw, inputs());
+  }
+
+  void OnOutput(const Message& message) override { WriteChunks(call(), message); }
+
+  grpc::ByteBuffer message_;
+  std::optional<RawRequest> first_;
+  std::string meta_;
+};
 
 }  // namespace
 
-RpcService AddChunkedService(grpc::ServerBuilder& builder) {
-  using Service = v1::GatewayService::WithRawMethod_Infer<v1::GatewayService::Service>;
-  auto service = std::make_unique<Service>();
-  builder.RegisterService(service.get());
-  RawMethod infer{std::bind_front(&Service::RequestInfer, service.get()), ServeInfer};
-  return {std::move(service), std::move(infer)};
+void ServeInfer(GatewayState& gateway, const std::shared_ptr<Call>& call) {
+  std::make_shared<ChunkedInference>(gateway, call)->Run();
 }
 
 }  // namespace tensorferry::gateway

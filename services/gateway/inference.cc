@@ -1,6 +1,7 @@
 #include "gateway/inference.h"
 
 #include <fmt/core.h>
+#include <malloc.h>
 
 #include <nlohmann/json.hpp>
 
@@ -15,10 +16,23 @@ namespace {
 
 constexpr std::size_t kLongestId = 1024;
 constexpr std::size_t kLongestParameters = kMiB;
-// Parsing can turn one byte of protobuf into a 64-bit number.
-constexpr std::uint64_t kParsedGrowth = 8;
-// A client's own timer and ours do not run out at the same instant.
-constexpr Duration kDeadlineSlack = std::chrono::milliseconds(10);
+// Python's parser, for one, fails on much deeper values.
+constexpr int kDeepestParameters = 100;
+constexpr std::uint64_t kQuickWorkBytes = 16 * kKiB;
+// Less than this does not count as progress of an upload.
+constexpr std::uint64_t kUploadStepBytes = 64 * kKiB;
+// After parsing this much, the heap is given back to the system.
+constexpr std::uint64_t kTrimAfterBytes = 16 * kMiB;
+
+// A client cancels at its deadline. Ours is later, by the call's way here and by gRPC's rounding.
+Duration DeadlineSlack(Duration timeout) {
+  return std::chrono::milliseconds(50) + std::min<Duration>(timeout / 50, std::chrono::seconds(1));
+}
+
+Failure DeadlinePassed() {
+  return {Code::kDeadlineExceeded,
+          "the call's deadline, the request's timeout or gateway.request_timeout has passed"};
+}
 
 // W3C Trace Context says to ignore a malformed header.
 bool IsTraceparent(std::string_view text) {
@@ -26,6 +40,21 @@ bool IsTraceparent(std::string_view text) {
   return std::ranges::equal(text, kForm, [](char c, char form) {
     return form == '-' ? c == '-' : (c >= '0' && c <= '9') || (c >= 'a' && c <= 'f');
   });
+}
+
+// Takes valid JSON.
+int DepthOf(std::string_view json) {
+  int depth = 0;
+  int deepest = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < json.size(); ++i) {
+    if (json[i] == '"') in_string = !in_string;
+    if (json[i] == '\\') ++i;
+    if (in_string) continue;
+    if (json[i] == '[' || json[i] == '{') deepest = std::max(deepest, ++depth);
+    if (json[i] == ']' || json[i] == '}') --depth;
+  }
+  return deepest;
 }
 
 bool IsJsonObject(std::string_view text) {
@@ -42,126 +71,274 @@ LogLevel LevelOf(Code code) {
 
 }  // namespace
 
-Inference::Inference(GatewayState& gateway, Call& call)
+Inference::Inference(GatewayState& gateway, std::shared_ptr<Call> call)
     : gateway_(gateway),
-      call_(call),
-      deadline_(call.Deadline(gateway.spec.gateway.request_timeout)) {
-  route_.set_client_id(HeaderOf(call.context(), "x-request-id"));
-  if (const std::string trace = HeaderOf(call.context(), "traceparent"); IsTraceparent(trace))
-    route_.set_traceparent(trace);
+      call_(std::move(call)),
+      deadline_(std::min(call_->client_deadline(),
+                         base::After(started_, gateway.spec.gateway.request_timeout))) {
+  route_.set_client_id(call_->headers().request_id);
+  if (IsTraceparent(call_->headers().traceparent))
+    route_.set_traceparent(call_->headers().traceparent);
 }
 
-Inference::~Inference() {
-  const std::string name = pipeline_ != nullptr ? pipeline_->name : "";
-  gateway_.service.recorder().Add(metrics::kGatewayRequests, {name, std::string(NameOf(outcome_))});
-  if (outcome_ != Code::kOk) return;
-  gateway_.service.recorder().Observe(metrics::kGatewaySeconds, {name},
-                                      base::Clock::now() - started_);
-  base::Log(LogLevel::kDebug, "{} is done",
-            pipeline::DescribeRequest(route_.client_id(), route_.traceparent()));
+void Inference::Run() {
+  call_->Join(shared_from_this());
+  Attempt([this] { Begin(); });
 }
 
-std::optional<Failure> Inference::Attempt(const std::function<void()>& steps) {
+void Inference::Attempt(const Step& step) {
+  if (ended_) return;
+  const std::shared_ptr<Inference> self = shared_from_this();
   try {
-    const base::Interrupt interrupt(
-        [this] { return base::Clock::now() >= deadline_ || call_.IsCancelled(); });
-    steps();
-    return std::nullopt;
+    step();
   } catch (const std::exception& error) {
-    routed_.reset();
-    inputs_.reset();
-    Failure failure = Failure::Of(error);
-    if (base::Clock::now() + kDeadlineSlack >= deadline_) {
-      failure = {Code::kDeadlineExceeded,
-                 "the call's deadline, or gateway.request_timeout, has passed"};
-    } else if (call_.IsCancelled()) {
-      failure = {Code::kCancelled, "the client has gone"};
-    }
-    outcome_ = failure.code();
-    base::Log(LevelOf(outcome_), "{} ends with {}: {}",
-              pipeline::DescribeRequest(route_.client_id(), route_.traceparent()), NameOf(outcome_),
-              failure.what());
-    return failure;
+    End(Failure::Of(error));
   }
 }
 
-void Inference::Admit() {
-  gateway_.Authenticate(call_.context());
-  reservation_.emplace(gateway_.admission);
-}
-
-RawRequest Inference::ReadFirst(int bulk_field) {
-  reservation_->BeginRead(base::After(base::Clock::now(), gateway_.service.config().send_timeout));
-  // A silent client must not keep others out.
-  const base::Time yield_at =
-      base::After(base::Clock::now(), gateway_.service.config().peer_timeout);
-  const auto overdue = [&] {
-    return base::Clock::now() >
-           (gateway_.admission.has_waiting_readers() ? std::min(yield_at, deadline_) : deadline_);
+Inference::Step Inference::Later(Step step) {
+  return [weak = weak_from_this(), step = std::move(step)] {
+    if (const auto self = weak.lock()) self->Attempt(step);
   };
-  grpc::ByteBuffer buffer;
-  if (!call_.Read(buffer, overdue)) throw InvalidArgument("the call has no request");
-  return Open(buffer, bulk_field);
 }
 
-std::optional<RawRequest> Inference::Read(int bulk_field) {
-  grpc::ByteBuffer buffer;
-  if (!call_.Read(buffer, [this] { return base::Clock::now() > deadline_; })) return std::nullopt;
-  return Open(buffer, bulk_field);
+void Inference::Work(std::uint64_t bytes, Step work, Step then) {
+  if (bytes <= kQuickWorkBytes) {
+    work();
+    return then();
+  }
+  is_working_ = true;
+  gateway_.loaders.Post(
+      [this, self = shared_from_this(), work = std::move(work), then = std::move(then)]() mutable {
+        std::optional<Failure> failure;
+        try {
+          const base::Interrupt interrupt(
+              [this] { return is_aborted_ || base::Clock::now() >= deadline_; });
+          std::exchange(work, nullptr)();
+        } catch (const std::exception& error) {
+          failure = Failure::Of(error);
+        }
+        call_->Post([this, self, failure, then] {
+          is_working_ = false;
+          if (abort_) return OnAbort(*abort_);
+          failure ? End(failure) : Attempt(then);
+        });
+      });
+}
+
+void Inference::Await(std::shared_ptr<Admission::Claim>& claim, Admission::Room room,
+                      std::uint64_t bytes, Step then) {
+  // The claim may be granted on another thread before it has been asked, so either may go on.
+  const Step go_on = Later([this, &claim, next = std::make_shared<Step>(std::move(then))] {
+    if (!*next || !claim->granted()) return;
+    awaited_.reset();
+    std::exchange(*next, nullptr)();
+  });
+  claim = std::make_shared<Admission::Claim>(*gateway_.admission, room, bytes,
+                                             gateway_.Waker(call_, go_on));
+  awaited_ = claim;
+  awaited_since_ = base::Clock::now();
+  go_on();
+}
+
+void Inference::Admit() {
+  gateway_.Authenticate(call_->headers().authorization);
+  reservation_.emplace(*gateway_.admission);
+}
+
+void Inference::ReadFirst(std::function<void(grpc::ByteBuffer&)> then) {
+  Await(read_room_, Admission::kMessage, 0, [this, then = std::move(then)] {
+    upload_progress_ = base::Clock::now();
+    Read([then](grpc::ByteBuffer* buffer) {
+      if (buffer == nullptr) throw InvalidArgument("the call has no request");
+      then(*buffer);
+    });
+  });
+}
+
+void Inference::Read(std::function<void(grpc::ByteBuffer*)> then) {
+  is_reading_ = true;
+  call_->Read([this, weak = weak_from_this(), then = std::move(then)](grpc::ByteBuffer* buffer) {
+    const auto self = weak.lock();
+    if (!self) return;
+    is_reading_ = false;
+    bytes_since_progress_ += buffer == nullptr ? 0 : buffer->Length();
+    if (bytes_since_progress_ >= kUploadStepBytes) {
+      upload_progress_ = base::Clock::now();
+      bytes_since_progress_ = 0;
+    }
+    Attempt([&] { then(buffer); });
+  });
+}
+
+// A first message may be large, and shows no progress until it is whole.
+void Inference::CheckUpload(base::Time now) {
+  const Duration idle = now - upload_progress_;
+  const bool keeps_others_out = idle > gateway_.service.config().peer_timeout &&
+                                gateway_.admission->IsWantedSince(upload_progress_);
+  if (!keeps_others_out && (!inputs_ || idle <= gateway_.spec.gateway.stall_timeout)) return;
+  End(Failure(
+      Code::kDeadlineExceeded,
+      keeps_others_out
+          ? "the upload has made no progress for peer_timeout, and other requests need its room"
+          : "the upload has made no progress for gateway.stall_timeout"));
+}
+
+void Inference::OnTick(base::Time now) {
+  if (is_working_) return;
+  if (now >= deadline_) {
+    // Its status would wait behind the outputs that the client is not reading.
+    if (owns_call() && call_->writing_since() != base::kNever)
+      return call_->Abort(DeadlinePassed());
+    End(DeadlinePassed());
+  }
+  if (ended_) return;
+  if (is_reading_) return CheckUpload(now);
+  const auto awaited = awaited_.lock();
+  if (awaited && !awaited->granted() &&
+      now - awaited_since_ > gateway_.service.config().send_timeout)
+    End(awaited->Refusal());
+}
+
+void Inference::OnAbort(const Failure& failure) {
+  is_aborted_ = true;
+  if (is_working_) {
+    abort_ = failure;
+    return;
+  }
+  // A request whose outputs were not all written is not OK after all.
+  if (!failure_) ended_ = false;
+  End(failure);
+  Conclude();
 }
 
 RawRequest Inference::Open(grpc::ByteBuffer& buffer, int bulk_field) const {
-  if (buffer.Length() > limits().max_message) {
+  if (buffer.Length() > gateway_.spec.gateway.max_message) {
     throw Failure(
         Code::kResourceExhausted,
         fmt::format("a message of {} bytes is over gateway.max_message ({}). {}", buffer.Length(),
-                    base::FormatBytes(limits().max_message), kUseChunks));
+                    base::FormatBytes(gateway_.spec.gateway.max_message), kUseChunks));
   }
   return {buffer, bulk_field};
 }
 
-void Inference::Parse(const RawRequest& raw, google::protobuf::MessageLite& message) {
-  if (raw.rest_size() > 4 * kKiB) reservation_->Charge(kParsedGrowth * raw.rest_size());
+void Inference::Parse(const RawRequest& raw, google::protobuf::Message& message) {
+  if (raw.rest_size() > kKiB) {
+    const std::uint64_t bytes = raw.ParsedSize(message);
+    reservation_->Charge(bytes);
+    parsed_bytes_ += bytes;
+  }
   raw.ParseRest(message);
 }
 
-void Inference::Describe(const std::string& pipeline, const std::string& id,
-                         const std::string& parameters) {
-  if (!id.empty()) route_.set_client_id(id);
+void Inference::EndParse() {
+  if (parsed_bytes_ > kTrimAfterBytes) ::malloc_trim(0);
+  if (parsed_bytes_ != 0) reservation_->Refund(std::exchange(parsed_bytes_, 0));
+}
+
+void Inference::Describe(Description description) {
+  if (!description.id.empty()) route_.set_client_id(description.id);
   if (route_.client_id().empty()) route_.set_client_id(fmt::format("{:016x}", base::RandomId()));
-  pipeline_ = &gateway_.Find(pipeline);
-  if (route_.client_id().size() > kLongestId)
-    throw InvalidArgument(fmt::format("a request's id has at most {} bytes", kLongestId));
-  if (parameters.size() > kLongestParameters ||
-      (!parameters.empty() && !IsJsonObject(parameters))) {
+  pipeline_ = &gateway_.Find(description.pipeline);
+  if (std::max(route_.client_id().size(), description.session.size()) > kLongestId)
+    throw InvalidArgument(
+        fmt::format("a request's id or session has at most {} bytes", kLongestId));
+  const std::string& parameters = description.parameters;
+  if (parameters.size() > kLongestParameters || (!parameters.empty() && !IsJsonObject(parameters)))
     throw InvalidArgument("the parameters must be a JSON object of at most 1 MiB");
-  }
+  if (DepthOf(parameters) > kDeepestParameters)
+    throw InvalidArgument(fmt::format("the parameters may be nested {} deep", kDeepestParameters));
+  if (parameters.size() > kKiB) reservation_->Charge(parameters.size());
   route_.set_parameters(parameters.empty() ? "{}" : parameters);
+  route_.set_priority(description.priority);
+  session_ = std::move(description.session);
+  if (description.timeout)
+    deadline_ = std::min(deadline_, base::After(started_, *description.timeout));
   for (const pipeline::TensorSpec& output : pipeline_->outputs.tensors) {
     if (!output.optional) missing_outputs_.insert(output.name);
   }
 }
 
-Inputs& Inference::Expect(protocol::Layout layout) {
-  return inputs_.emplace(std::move(layout), pipeline_->inputs, *reservation_,
-                         gateway_.service.endpoint());
+void Inference::JoinSequence(Sequences::Marks marks) {
+  if (turn_) return;
+  turn_.emplace(gateway_.sequences, std::move(marks),
+                gateway_.Waker(call_, Later([this] {
+                                 if (is_submitted_ && routed_ == nullptr) Route();
+                               })));
 }
 
-void Inference::Send(const std::string& meta) {
-  const std::vector<TensorRef> tensors = inputs_->Finish();
-  routed_.emplace(gateway_.dispatcher, *pipeline_, route_, deadline_).Send(tensors, meta);
-  inputs_.reset();
+void Inference::Expect(protocol::Layout layout) {
+  inputs_.emplace(std::move(layout), pipeline_->inputs, *reservation_);
 }
 
-std::optional<Message> Inference::Next() {
-  std::optional<Message> message = routed_->Next();
-  if (!message && !missing_outputs_.empty()) {
-    throw Failure(Code::kInternal, fmt::format("stage {} ended without the output {}",
-                                               base::Quote(pipeline_->stages.back()),
-                                               base::Quote(*missing_outputs_.begin())));
-  }
-  for (std::size_t i = 0; message && i < message->size(); ++i) CheckOutput(message->at(i));
-  return message;
+void Inference::Allocate(Step fill, Step then) {
+  const std::uint64_t bytes = inputs_->arena_bytes();
+  const Step allocate = [this, bytes, fill = std::move(fill), then = std::move(then)] {
+    Work(
+        bytes,
+        [this, fill] {
+          inputs_->Allocate(gateway_.service.endpoint(), std::move(arena_room_));
+          fill();
+          upload_progress_ = base::Clock::now();
+        },
+        then);
+  };
+  bytes == 0 ? allocate() : Await(arena_room_, Admission::kArena, bytes, allocate);
+}
+
+void Inference::Submit(std::string meta) {
+  if (meta.size() > kKiB) reservation_->Charge(meta.size());
+  meta_ = std::move(meta);
+  const auto finish = [this] {
+    held_ = inputs_->Finish(gateway_.service.endpoint());
+    inputs_.reset();
+  };
+  Work(inputs_->bytes_to_check(), finish, [this] {
+    is_submitted_ = true;
+    if (!turn_ || turn_->is_due()) Route();
+  });
+}
+
+void Inference::Route() {
+  std::shared_ptr<Affinity> sequence = turn_ ? turn_->Begin() : nullptr;
+  route_.set_sequence(sequence ? sequence->id : 0);
+  route_.set_starts_sequence(turn_ && turn_->marks().starts);
+  routed_ = &gateway_.dispatcher.Submit(
+      {*pipeline_, route_, deadline_, session_, std::move(sequence), std::exchange(held_, {}),
+       std::move(meta_), [weak = std::weak_ptr(call_), write = Later([this] { WriteOutputs(); })] {
+         if (const auto call = weak.lock()) call->Post(write);
+       }});
+  std::string().swap(*route_.mutable_parameters());
+  WriteOutputs();
+}
+
+void Inference::WriteOutputs() {
+  // One output goes even without room, so that the requests of a stream take turns.
+  do {
+    const RoutedRequest::Output output = gateway_.dispatcher.Next(*routed_);
+    if (output.ended && !missing_outputs_.empty()) {
+      throw Failure(Code::kInternal, fmt::format("stage {} ended without the output {}",
+                                                 base::Quote(pipeline_->stages.back()),
+                                                 base::Quote(*missing_outputs_.begin())));
+    }
+    if (output.ended) {
+      OnLastOutput();
+      End(std::nullopt);
+    }
+    if (!output.message) return;
+    for (std::size_t i = 0; i < output.message->size(); ++i) CheckOutput(output.message->at(i));
+    TimeOutput();
+    OnOutput(*output.message);
+  } while (call_->has_room());
+  call_->AfterWrites(Later([this] { WriteOutputs(); }));
+}
+
+void Inference::TimeOutput() {
+  const base::Time now = base::Clock::now();
+  gateway_.service.recorder().Observe(
+      last_output_ ? metrics::kGatewayOutputGap : metrics::kGatewayFirstOutput, {pipeline_->name},
+      now - last_output_.value_or(started_));
+  last_output_ = now;
 }
 
 void Inference::CheckOutput(const Tensor& tensor) {
@@ -180,13 +357,45 @@ void Inference::CheckOutput(const Tensor& tensor) {
     missing_outputs_.erase(found);
 }
 
-grpc::Status ServeOne(GatewayState& gateway, Call& call, void (*steps)(Inference&)) {
-  Inference inference(gateway, call);
-  const std::optional<Failure> failure = inference.Attempt([&] {
-    inference.Admit();
-    steps(inference);
-  });
-  return failure ? ToStatus(*failure) : grpc::Status::OK;
+void Inference::End(std::optional<Failure> failure) {
+  if (std::exchange(ended_, true)) return;
+  const bool is_cancel = failure && failure->code() == Code::kCancelled;
+  const Duration slack = is_cancel ? DeadlineSlack(deadline_ - started_) : Duration::zero();
+  if (failure && base::Clock::now() + slack >= deadline_) failure = DeadlinePassed();
+  failure_ = std::move(failure);
+  if (routed_ != nullptr)
+    gateway_.dispatcher.Remove(*std::exchange(routed_, nullptr),
+                               failure_ ? failure_->code() : Code::kOk);
+  read_room_.reset();
+  arena_room_.reset();
+  inputs_.reset();
+  held_ = {};
+  call_->AfterWrites([self = shared_from_this()] { self->Conclude(); });
+}
+
+void Inference::Conclude() {
+  if (std::exchange(concluded_, true)) return;
+  const std::shared_ptr<Inference> self = shared_from_this();
+  const Code code = failure_ ? failure_->code() : Code::kOk;
+  const std::string name = pipeline_ != nullptr ? pipeline_->name : "";
+  metrics::Recorder& recorder = gateway_.service.recorder();
+  recorder.Add(metrics::kGatewayRequests, {name, std::string(NameOf(code))});
+  if (!failure_) recorder.Observe(metrics::kGatewaySeconds, {name}, base::Clock::now() - started_);
+  if (base::LogEnabled(LevelOf(code))) {
+    base::Log(
+        LevelOf(code), "{} {}", pipeline::DescribeRequest(route_.client_id(), route_.traceparent()),
+        failure_ ? fmt::format("ends with {}: {}", NameOf(code), failure_->what()) : "is done");
+  }
+  Report(failure_);
+  if (parsed_bytes_ > kTrimAfterBytes) gateway_.loaders.Post([] { ::malloc_trim(0); });
+  if (turn_ && !failure_) turn_->Succeed();
+  turn_.reset();
+  reservation_.reset();
+  call_->Leave(*this);
+}
+
+void Inference::Report(const std::optional<Failure>& failure) {
+  call_->Finish(failure ? ToStatus(*failure) : grpc::Status::OK);
 }
 
 }  // namespace tensorferry::gateway

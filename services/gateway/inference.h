@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -10,64 +12,122 @@
 
 namespace tensorferry::gateway {
 
-// One request, from its admission to its status, whichever call brought it. For one thread at a
-// time. Destroying it counts it, and cancels what is left of it.
-class Inference {
+// One request, from its admission to its status. A subclass for each kind of call reads the request
+// and writes its outputs. It goes in steps, which are tasks of its call: each names the next, and
+// what one throws ends the request.
+class Inference : public Call::Member, public std::enable_shared_from_this<Inference> {
  public:
-  Inference(GatewayState& gateway, Call& call);
-  ~Inference();
-  Inference(const Inference&) = delete;
-  Inference& operator=(const Inference&) = delete;
+  using Step = std::function<void()>;
 
-  // Runs `steps`, which call the methods below in their order. What they throw ends the request.
-  std::optional<Failure> Attempt(const std::function<void()>& steps);
+  struct Description {
+    std::string pipeline;
+    std::string id;
+    std::string parameters;  // A JSON object, or empty.
+    std::string session;
+    std::uint64_t priority = 0;
+    std::optional<Duration> timeout;
+  };
+
+  Inference(GatewayState& gateway, std::shared_ptr<Call> call);
+
+  // Joins the call, and takes the first step.
+  void Run();
+
+ protected:
+  virtual void Begin() = 0;
+  virtual void OnOutput(const Message& message) = 0;
+  // After the last output. It may still write, or throw.
+  virtual void OnLastOutput() {}
+  // False if other requests share the call.
+  virtual bool owns_call() const { return true; }
+  // Once the outputs have been written. It lets go of the request, and by default ends the call.
+  virtual void Report(const std::optional<Failure>& failure);
 
   void Admit();
-  // Read the call's first message and its later ones. Read returns nothing after the last.
-  RawRequest ReadFirst(int bulk_field);
-  std::optional<RawRequest> Read(int bulk_field);
-  // Checks the size of a message that has been read.
-  RawRequest Open(grpc::ByteBuffer& buffer, int bulk_field) const;
-  // Parses every field but the bulk field, and charges for the memory that they may take.
-  void Parse(const RawRequest& raw, google::protobuf::MessageLite& message);
-
-  // `parameters` is a JSON object, or empty.
-  void Describe(const std::string& pipeline, const std::string& id, const std::string& parameters);
-  Inputs& Expect(protocol::Layout layout);
+  // Read the call's first message and its later ones. `then` gets null after the last.
+  void ReadFirst(std::function<void(grpc::ByteBuffer&)> then);
+  void Read(std::function<void(grpc::ByteBuffer*)> then);
   // Call this once the first message has been destroyed.
-  void EndRead() { reservation_->EndRead(); }
-  void Send(const std::string& meta);
+  void EndRead() { read_room_.reset(); }
+  // Runs `work`, which may touch only this request, and then `then`. Work on more than a few
+  // `bytes` goes to another thread, so that it delays no other request.
+  void Work(std::uint64_t bytes, Step work, Step then);
 
-  // The next output, checked against the signature. Returns nothing after the last, and throws
-  // Failure if a declared output has not come by then.
-  std::optional<Message> Next();
-  void Write(const RawResponse& raw) { call_.Write(raw, deadline_); }
+  // For work. Open checks a message's size. Parse charges for the memory that `message` takes,
+  // until EndParse is told that it has been destroyed.
+  RawRequest Open(grpc::ByteBuffer& buffer, int bulk_field) const;
+  void Parse(const RawRequest& raw, google::protobuf::Message& message);
+  void EndParse();
+  void Describe(Description description);
+  void JoinSequence(Sequences::Marks marks);
+  void Expect(protocol::Layout layout);
+  Inputs& inputs() { return *inputs_; }
 
+  // Finds the expected inputs room, and then runs `fill` as work.
+  void Allocate(Step fill, Step then);
+  // Sends the inputs, once they are whole. The outputs follow.
+  void Submit(std::string meta);
+
+  Call& call() { return *call_; }
   const pipeline::PipelineSpec& pipeline() const { return *pipeline_; }
-  const pipeline::GatewaySpec& limits() const { return gateway_.spec.gateway; }
 
  private:
+  void OnTick(base::Time now) override;
+  void OnAbort(const Failure& failure) override;
+
+  void Attempt(const Step& step);
+  // The step as a task, which does nothing once the request has ended.
+  Step Later(Step step);
+  // Runs `then` once there is room.
+  void Await(std::shared_ptr<Admission::Claim>& claim, Admission::Room room, std::uint64_t bytes,
+             Step then);
+  void CheckUpload(base::Time now);
+  void Route();
+  void WriteOutputs();
   void CheckOutput(const Tensor& tensor);
+  void TimeOutput();
+  void End(std::optional<Failure> failure);
+  void Conclude();
 
   GatewayState& gateway_;
-  Call& call_;
+  const std::shared_ptr<Call> call_;
   const base::Time started_ = base::Clock::now();
-  const base::Time deadline_;
+  base::Time deadline_;
   const pipeline::PipelineSpec* pipeline_ = nullptr;
   pb::Route route_;
-  Code outcome_ = Code::kOk;
-  std::set<std::string, std::less<>> missing_outputs_;  // Declared, and not yet seen.
+  std::string session_;
   std::optional<Admission::RequestReservation> reservation_;
+  std::optional<Sequences::Turn> turn_;
+
+  std::shared_ptr<Admission::Claim> read_room_;
+  std::shared_ptr<Admission::Claim> arena_room_;
+  std::weak_ptr<Admission::Claim> awaited_;
+  base::Time awaited_since_;
+  std::uint64_t parsed_bytes_ = 0;
   std::optional<Inputs> inputs_;
-  std::optional<Dispatcher::RoutedRequest> routed_;
+  internal::HeldTensors held_;
+  std::string meta_;
+  bool is_submitted_ = false;
+
+  bool is_reading_ = false;
+  base::Time upload_progress_;
+  std::uint64_t bytes_since_progress_ = 0;
+
+  bool is_working_ = false;  // Nothing else touches the request meanwhile, but for the next two.
+  std::optional<Failure> abort_;
+  std::atomic<bool> is_aborted_{false};
+
+  RoutedRequest* routed_ = nullptr;
+  std::optional<base::Time> last_output_;
+  std::set<std::string, std::less<>> missing_outputs_;  // Declared, and not yet seen.
+  bool ended_ = false;
+  bool concluded_ = false;
+  std::optional<Failure> failure_;
 };
 
 // The advice that ends an error about the size of a message.
 inline constexpr std::string_view kUseChunks =
     "Use the streaming call tensorferry.gateway.v1.GatewayService/Infer (tensorferry.client in "
     "Python), which takes tensors of any size in chunks";
-
-// Serves a call that is one request.
-grpc::Status ServeOne(GatewayState& gateway, Call& call, void (*steps)(Inference&));
 
 }  // namespace tensorferry::gateway

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/text.h"
+#include "endpoint/service_access.h"
 #include "endpoint/tensors/strings.h"
 
 namespace tensorferry::gateway {
@@ -25,7 +26,7 @@ std::vector<std::int64_t> OuterShape(std::string_view name, DType dtype,
 }
 
 Inputs::Inputs(protocol::Layout layout, const pipeline::Signature& signature,
-               Admission::RequestReservation& reservation, Endpoint& endpoint)
+               Admission::RequestReservation& reservation)
     : layout_(std::move(layout)), signature_(signature) {
   for (std::size_t i = 0; i < layout_.size(); ++i) {
     if (layout_[i].dtype != kStrings) Check(layout_[i], layout_[i].shape);
@@ -35,12 +36,27 @@ Inputs::Inputs(protocol::Layout layout, const pipeline::Signature& signature,
       throw InvalidArgument(fmt::format("the input {} is missing", base::Quote(wanted.name)));
   }
   reservation.Charge(layout_.end());
-  if (layout_.end() <= kSmallRequestBytes) {
+}
+
+std::uint64_t Inputs::arena_bytes() const {
+  return layout_.end() <= kSmallRequestBytes ? 0 : layout_.end();
+}
+
+std::uint64_t Inputs::bytes_to_check() const {
+  std::uint64_t bytes = layout_.footprint();
+  for (std::size_t i = 0; i < layout_.size(); ++i)
+    bytes += layout_[i].dtype == kStrings ? layout_[i].nbytes : 0;
+  return bytes;
+}
+
+void Inputs::Allocate(Endpoint& endpoint, std::shared_ptr<void> lease) {
+  if (arena_bytes() == 0) {
     small_.resize(layout_.end());
     data_ = small_.data();
     return;
   }
   buffer_ = endpoint.Empty({static_cast<std::int64_t>(layout_.end())}, kUInt8);
+  internal::KeepUntilFreed(*buffer_, std::move(lease));
   data_ = static_cast<char*>(buffer_->data());
   // The padding would otherwise carry an earlier request's bytes to another node.
   for (std::size_t i = 1; i < layout_.size(); ++i) {
@@ -66,7 +82,7 @@ void Inputs::Append(std::string_view bytes) {
       });
 }
 
-std::vector<TensorRef> Inputs::Finish() {
+internal::HeldTensors Inputs::Finish(const Endpoint& endpoint) {
   if (total_ < layout_.nbytes()) {
     throw InvalidArgument(
         fmt::format("the tensors have {} bytes, and only {} have come", layout_.nbytes(), total_));
@@ -83,7 +99,7 @@ std::vector<TensorRef> Inputs::Finish() {
     tensor.shape.assign(item.shape.begin(), item.shape.end());
     if (item.dtype == kStrings) Check(item, OuterShape(item.name, item.dtype, item.shape, bytes));
   }
-  return tensors;
+  return {endpoint, tensors, Duration::zero(), nullptr};
 }
 
 }  // namespace tensorferry::gateway

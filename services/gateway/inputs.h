@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "endpoint/tensors/held_tensors.h"
 #include "gateway/admission.h"
 #include "protocol/layout.h"
 #include "tensorferry/endpoint.h"
@@ -15,14 +16,21 @@ namespace tensorferry::gateway {
 // tensors throw InvalidArgument.
 class Inputs {
  public:
-  // Checks the tensors against the signature, charges them, and finds them room.
+  // Checks the tensors against the signature, and charges them.
   Inputs(protocol::Layout layout, const pipeline::Signature& signature,
-         Admission::RequestReservation& reservation, Endpoint& endpoint);
+         Admission::RequestReservation& reservation);
+
+  // 0 for tensors that fit in a descriptor.
+  std::uint64_t arena_bytes() const;
+  // What Finish has to read.
+  std::uint64_t bytes_to_check() const;
+  // Finds the tensors room, and may wait for it. That keeps `lease` until it is free again.
+  void Allocate(Endpoint& endpoint, std::shared_ptr<void> lease);
 
   // The next bytes of the tensors, which follow one another with no padding.
   void Append(std::string_view bytes);
   // Call this once every byte has been appended.
-  std::vector<TensorRef> Finish();
+  internal::HeldTensors Finish(const Endpoint& endpoint);
 
  private:
   void Check(const protocol::Layout::Item& item, std::span<const std::int64_t> shape) const;

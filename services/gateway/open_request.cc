@@ -40,13 +40,54 @@ std::string ToJson(const Parameters& parameters) {
   return json.dump();
 }
 
-// Ignoring these extensions would silently give other bytes than the client meant.
+// Every parameter of a tensor is an extension. Ignoring one would silently give other bytes than
+// the client meant.
 void RefuseExtensions(const std::string& name, const Parameters& parameters) {
-  for (const char* key : {"shared_memory_region", "classification"}) {
-    if (parameters.contains(key))
+  if (parameters.empty()) return;
+  const std::string key = parameters.contains("shared_memory_region") ? "shared_memory_region"
+                                                                      : parameters.begin()->first;
+  throw InvalidArgument(fmt::format("tensor {}: the gateway has no {} extension", base::Quote(name),
+                                    base::Printable(key)));
+}
+
+// Other names are the client's own, and only its handlers know what they mean.
+void RefuseReserved(const Parameters& parameters) {
+  for (const auto& [key, value] : parameters) {
+    if ((key.starts_with("triton_") && key != kFinalResponseParameter) || key == "headers" ||
+        (key == "binary_data_output" && !value.bool_param())) {
       throw InvalidArgument(
-          fmt::format("tensor {}: the gateway has no {} extension", base::Quote(name), key));
+          fmt::format("the gateway does not honour the parameter {}", base::Quote(key)));
+    }
   }
+}
+
+bool FlagOf(const Parameters& parameters, const char* key) {
+  const auto found = parameters.find(key);
+  if (found == parameters.end()) return false;
+  if (found->second.has_bool_param()) return found->second.bool_param();
+  throw InvalidArgument(fmt::format("the parameter '{}' must be a bool", key));
+}
+
+std::uint64_t NumberOf(const Parameters& parameters, const char* key) {
+  const auto found = parameters.find(key);
+  if (found == parameters.end()) return 0;
+  const inference::InferParameter& value = found->second;
+  if (value.has_uint64_param()) return value.uint64_param();
+  if (value.has_int64_param() && value.int64_param() >= 0) return value.int64_param();
+  throw InvalidArgument(
+      fmt::format("the parameter '{}' must be a whole number of at least 0", key));
+}
+
+// Empty if the request has no sequence, which 0 and "" also mean.
+std::string SequenceIdOf(const Parameters& parameters) {
+  const auto found = parameters.find("sequence_id");
+  if (found != parameters.end() && found->second.has_string_param()) {
+    const std::string& text = found->second.string_param();
+    if (text.size() > kKiB) throw InvalidArgument("a sequence_id has at most 1024 bytes");
+    return text.empty() ? "" : '"' + text + '"';
+  }
+  const std::uint64_t number = NumberOf(parameters, "sequence_id");
+  return number == 0 ? "" : std::to_string(number);
 }
 
 template <typename Element, typename Wide>
@@ -116,16 +157,39 @@ void CheckModelVersion(const std::string& version) {
                                              kModelVersion, base::Quote(version)));
 }
 
-void OpenRequest::Identify(const RawRequest& raw) {
-  if (raw.rest_size() <= 64 * kKiB) raw.ParseRest(request_);
+std::optional<Sequences::Marks> OpenRequest::Identify(const inference::ModelInferRequest& request) {
+  constexpr std::size_t kLongestEcho = 4 * kKiB;
+  if (request.model_name().size() <= kLongestEcho) model_ = request.model_name();
+  if (request.id().size() <= kLongestEcho) id_ = request.id();
+  const Parameters& parameters = request.parameters();
+  Sequences::Marks marks{model_, SequenceIdOf(parameters), FlagOf(parameters, "sequence_start"),
+                         FlagOf(parameters, "sequence_end")};
+  if (!marks.id.empty()) return marks;
+  if (marks.starts || marks.ends)
+    throw InvalidArgument("sequence_start and sequence_end need a sequence_id");
+  return std::nullopt;
 }
 
-void OpenRequest::LoadInputs(const RawRequest& raw) {
-  inference_.Parse(raw, request_);
-  inference_.Describe(request_.model_name(), request_.id(), ToJson(request_.parameters()));
-  CheckModelVersion(request_.model_version());
-  const std::vector<pipeline::TensorSpec>& declared = inference_.pipeline().outputs.tensors;
-  for (const auto& output : request_.outputs()) {
+Inference::Description OpenRequest::Describe(const inference::ModelInferRequest& request) {
+  const Parameters& parameters = request.parameters();
+  RefuseReserved(parameters);
+  wants_final_response_ = FlagOf(parameters, kFinalResponseParameter);
+  Inference::Description description{.pipeline = request.model_name(),
+                                     .id = request.id(),
+                                     .parameters = ToJson(parameters),
+                                     .priority = NumberOf(parameters, "priority")};
+  constexpr std::uint64_t kLongestMicroseconds = Duration::max() / std::chrono::microseconds(1);
+  if (const std::uint64_t timeout = NumberOf(parameters, "timeout"); timeout != 0)
+    description.timeout = std::chrono::microseconds(std::min(timeout, kLongestMicroseconds));
+  return description;
+}
+
+protocol::Layout OpenRequest::LayOut(const inference::ModelInferRequest& request,
+                                     const std::vector<ByteRanges>& contents,
+                                     const pipeline::PipelineSpec& pipeline) {
+  CheckModelVersion(request.model_version());
+  const std::vector<pipeline::TensorSpec>& declared = pipeline.outputs.tensors;
+  for (const auto& output : request.outputs()) {
     RefuseExtensions(output.name(), output.parameters());
     if (!declared.empty() &&
         std::ranges::count(declared, output.name(), &pipeline::TensorSpec::name) == 0) {
@@ -135,16 +199,19 @@ void OpenRequest::LoadInputs(const RawRequest& raw) {
     wanted_.emplace(output.name(), wanted_.size());
   }
 
-  const std::vector<ByteRanges>& contents = raw.bulk();
-  if (!contents.empty() && std::ssize(contents) != request_.inputs_size()) {
+  if (!contents.empty() && std::ssize(contents) != request.inputs_size()) {
     throw InvalidArgument(fmt::format("there are {} inputs and {} raw_input_contents",
-                                      request_.inputs_size(), contents.size()));
+                                      request.inputs_size(), contents.size()));
   }
-  protocol::Layout layout(request_.inputs_size());
-  std::vector<std::string> heads;
-  for (const InputTensor& input : request_.inputs())
-    heads.push_back(Place(input, contents.empty() ? nullptr : &contents[heads.size()], layout));
-  Inputs& inputs = inference_.Expect(std::move(layout));
+  protocol::Layout layout(request.inputs_size());
+  heads_.clear();
+  for (const InputTensor& input : request.inputs())
+    heads_.push_back(Place(input, contents.empty() ? nullptr : &contents[heads_.size()], layout));
+  return layout;
+}
+
+void OpenRequest::Fill(const std::vector<ByteRanges>& contents, Inputs& inputs) {
+  const std::vector<std::string> heads = std::exchange(heads_, {});
   for (std::size_t i = 0; i < heads.size(); ++i) {
     inputs.Append(heads[i]);
     if (contents.empty()) continue;
@@ -161,8 +228,8 @@ std::vector<Tensor> OpenRequest::Select(const Message& message) {
   return tensors;
 }
 
-void OpenRequest::CheckComplete() const {
-  const std::string stage = base::Quote(inference_.pipeline().stages.back());
+void OpenRequest::CheckComplete(const pipeline::PipelineSpec& pipeline) const {
+  const std::string stage = base::Quote(pipeline.stages.back());
   if (!answered_)
     throw Failure(Code::kInternal, fmt::format("stage {} ended without any output", stage));
   for (const auto& [name, place] : wanted_) {
@@ -177,9 +244,9 @@ RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool
     std::ranges::sort(outputs, {},
                       [&](const Tensor& tensor) { return wanted_.find(tensor.name())->second; });
   inference::ModelInferResponse response;
-  response.set_model_name(request_.model_name());
+  response.set_model_name(model_);
   response.set_model_version(kModelVersion);
-  response.set_id(request_.id());
+  response.set_id(id_);
   if (is_final) (*response.mutable_parameters())["triton_final_response"].set_bool_param(*is_final);
   std::vector<RawResponse> contents;
   for (const Tensor& tensor : outputs) {
@@ -210,9 +277,39 @@ RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool
   return raw;
 }
 
-bool OpenRequest::wants_final_response() const {
-  const auto found = request_.parameters().find(kFinalResponseParameter);
-  return found != request_.parameters().end() && found->second.bool_param();
+void OpenInference::Load(grpc::ByteBuffer& buffer, bool is_admitted, const Step& then) {
+  message_.Swap(&buffer);
+  const auto fill = [this] {
+    request_.Fill(raw_->bulk(), inputs());
+    raw_.reset();
+    EndParse();
+  };
+  Work(
+      message_.Length(), [this, is_admitted] { ReadRequest(is_admitted); },
+      [this, fill, then] {
+        Allocate(fill, [this, then] {
+          then();
+          Submit({});
+        });
+      });
+}
+
+void OpenInference::ReadRequest(bool is_admitted) {
+  const RawRequest& raw = raw_.emplace(Open(message_, OpenRequest::kBulkField));
+  inference::ModelInferRequest request;
+  const auto identify = [&] {
+    if (auto marks = request_.Identify(request)) JoinSequence(std::move(*marks));
+  };
+  if (!is_admitted) {
+    // A refusal should name its request and fail its sequence. A large one is not worth parsing.
+    if (raw.rest_size() <= 64 * kKiB) raw.ParseRest(request);
+    identify();
+    Admit();
+  }
+  Parse(raw, request);
+  identify();
+  Describe(request_.Describe(request));
+  Expect(request_.LayOut(request, raw.bulk(), pipeline()));
 }
 
 }  // namespace tensorferry::gateway

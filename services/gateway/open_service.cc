@@ -3,28 +3,31 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
-#include "gateway/open_stream.h"
-#include "gateway/services.h"
+#include "gateway/open_request.h"
+#include "gateway/rpc/services.h"
 #include "inference/inference.grpc.pb.h"
 
 namespace tensorferry::gateway {
 namespace {
 
-using grpc::ServerContext;
-using grpc::Status;
+using Context = grpc::CallbackServerContext;
+using Reactor = grpc::ServerUnaryReactor;
 
-// The one response has the outputs of every message.
-void InferOnce(Inference& inference) {
-  OpenRequest open(inference);
-  open.LoadInputs(inference.ReadFirst(OpenRequest::kBulkField));
-  inference.EndRead();
-  inference.Send({});
-  std::vector<Tensor> outputs;
-  std::set<std::string_view> names;
-  while (const std::optional<Message> message = inference.Next()) {
-    for (const Tensor& tensor : open.Select(*message)) {
-      if (!names.insert(outputs.emplace_back(tensor).name()).second ||
-          names.size() > protocol::kMaxTensors) {
+// ModelInfer. Its one response has the outputs of every message.
+class UnaryInference final : public OpenInference {
+ public:
+  using OpenInference::OpenInference;
+
+ private:
+  void Begin() override {
+    Admit();
+    ReadFirst([this](grpc::ByteBuffer& buffer) { Load(buffer, true, [this] { EndRead(); }); });
+  }
+
+  void OnOutput(const Message& message) override {
+    for (const Tensor& tensor : request().Select(message)) {
+      if (!names_.insert(outputs_.emplace_back(tensor).name()).second ||
+          names_.size() > protocol::kMaxTensors) {
         throw Failure(
             Code::kFailedPrecondition,
             fmt::format(
@@ -33,79 +36,68 @@ void InferOnce(Inference& inference) {
       }
     }
   }
-  open.CheckComplete();
-  inference.Write(open.Respond(std::move(outputs), std::nullopt));
-}
 
+  void OnLastOutput() override {
+    request().CheckComplete(pipeline());
+    call().Write(request().Respond(std::move(outputs_), std::nullopt));
+  }
+
+  std::vector<Tensor> outputs_;
+  std::set<std::string_view> names_;
+};
+
+// The protocol cannot say that a tensor may have any rank. Any shape would be false, so it is left
+// out.
 void DescribeTensors(
     const pipeline::Signature& signature,
     google::protobuf::RepeatedPtrField<inference::ModelMetadataResponse::TensorMetadata>& out) {
   for (const pipeline::TensorSpec& tensor : signature.tensors) {
+    if (!tensor.shape) continue;
     auto& entry = *out.Add();
     const std::string_view datatype = pipeline::InferenceName(tensor.dtype);
     entry.set_name(base::Printable(tensor.name));
     entry.set_datatype(datatype.empty() ? ToString(tensor.dtype) : std::string(datatype));
-    for (const std::int64_t extent : tensor.shape.value_or(std::vector<std::int64_t>{-1}))
-      entry.add_shape(extent);
+    entry.mutable_shape()->Add(tensor.shape->begin(), tensor.shape->end());
   }
-}
-
-// Throws Failure if the client may not open a stream.
-void ServeStream(GatewayState& gateway, Call& call) {
-  gateway.Authenticate(call.context());
-  const auto count_out = [](std::atomic<std::uint32_t>* streams) { --*streams; };
-  const std::unique_ptr<std::atomic<std::uint32_t>, decltype(count_out)> counted(
-      &gateway.open_streams);
-  if (const std::uint32_t most = gateway.spec.gateway.max_requests; ++*counted > most) {
-    throw Failure(Code::kResourceExhausted,
-                  fmt::format("{} streams are open, which is gateway.max_requests", most));
-  }
-  OpenStream(gateway, call).Serve();
 }
 
 using Generated = inference::GRPCInferenceService;
+using WithTensorMethods = Generated::WithGenericMethod_ModelInfer<
+    Generated::WithGenericMethod_ModelStreamInfer<Generated::Service>>;
+using WithServerMethods =
+    Generated::WithCallbackMethod_ServerLive<Generated::WithCallbackMethod_ServerReady<
+        Generated::WithCallbackMethod_ServerMetadata<WithTensorMethods>>>;
 
-Status ServeGeneric(GatewayState& gateway, Call& call) {
-  const std::string prefix = fmt::format("/{}/", Generated::service_full_name());
-  const std::string& method = call.context().method();
-  if (method == prefix + "ModelInfer") return ServeOne(gateway, call, InferOnce);
-  if (method != prefix + "ModelStreamInfer") return {grpc::UNIMPLEMENTED, ""};
-  ServeStream(gateway, call);
-  return Status::OK;
-}
-
-// The two methods that carry tensors go to gRPC's generic service, which treats every call as a
-// stream. So even ModelInfer, which is unary, can be refused before its message is read.
-class OpenService final : public Generated::WithGenericMethod_ModelInfer<
-                              Generated::WithGenericMethod_ModelStreamInfer<Generated::Service>> {
+class OpenService final : public Generated::WithCallbackMethod_ModelReady<
+                              Generated::WithCallbackMethod_ModelMetadata<WithServerMethods>> {
  public:
   explicit OpenService(GatewayState& gateway) : gateway_(gateway) {}
 
-  grpc::AsyncGenericService& generic() { return generic_; }
-
-  Status ServerLive(ServerContext*, const inference::ServerLiveRequest*,
-                    inference::ServerLiveResponse* response) override {
+  Reactor* ServerLive(Context* context, const inference::ServerLiveRequest*,
+                      inference::ServerLiveResponse* response) override {
     response->set_live(true);
-    return Status::OK;
+    return Finish(*context, grpc::Status::OK);
   }
 
-  Status ServerReady(ServerContext*, const inference::ServerReadyRequest*,
-                     inference::ServerReadyResponse* response) override {
+  Reactor* ServerReady(Context* context, const inference::ServerReadyRequest*,
+                       inference::ServerReadyResponse* response) override {
     response->set_ready(std::ranges::all_of(
         gateway_.spec.pipelines, [this](const auto& one) { return gateway_.IsReady(one); }));
-    return Status::OK;
+    return Finish(*context, grpc::Status::OK);
   }
 
-  Status ServerMetadata(ServerContext* context, const inference::ServerMetadataRequest*,
-                        inference::ServerMetadataResponse* response) override {
+  Reactor* ServerMetadata(Context* context, const inference::ServerMetadataRequest*,
+                          inference::ServerMetadataResponse* response) override {
     return Answer(*context, [&] {
       response->set_name("tensorferry");
       response->set_version(TENSORFERRY_VERSION);
+      response->add_extensions("sequence");
+      response->add_extensions("schedule_policy");
     });
   }
 
-  Status ModelReady(ServerContext* context, const inference::ModelReadyRequest* request,
-                    inference::ModelReadyResponse* response) override {
+  Reactor* ModelReady(Context* context, const inference::ModelReadyRequest* request,
+                      inference::ModelReadyResponse* response) override {
     return Answer(*context, [&] {
       const pipeline::PipelineSpec* found = gateway_.spec.FindPipeline(request->name());
       const bool has_version = request->version().empty() || request->version() == kModelVersion;
@@ -113,8 +105,8 @@ class OpenService final : public Generated::WithGenericMethod_ModelInfer<
     });
   }
 
-  Status ModelMetadata(ServerContext* context, const inference::ModelMetadataRequest* request,
-                       inference::ModelMetadataResponse* response) override {
+  Reactor* ModelMetadata(Context* context, const inference::ModelMetadataRequest* request,
+                         inference::ModelMetadataResponse* response) override {
     return Answer(*context, [&] {
       const pipeline::PipelineSpec& found = gateway_.Find(request->name());
       CheckModelVersion(request->version());
@@ -127,28 +119,33 @@ class OpenService final : public Generated::WithGenericMethod_ModelInfer<
   }
 
  private:
-  Status Answer(const ServerContext& context, const std::function<void()>& work) const {
+  static Reactor* Finish(Context& context, const grpc::Status& status) {
+    Reactor* const reactor = context.DefaultReactor();
+    reactor->Finish(status);
+    return reactor;
+  }
+
+  Reactor* Answer(Context& context, const std::function<void()>& work) const {
     try {
-      gateway_.Authenticate(context);
+      gateway_.Authenticate(HeaderOf(context, "authorization"));
       work();
-      return Status::OK;
     } catch (const std::exception& error) {
-      return ToStatus(Failure::Of(error));
+      return Finish(context, ToStatus(Failure::Of(error)));
     }
+    return Finish(context, grpc::Status::OK);
   }
 
   GatewayState& gateway_;
-  grpc::AsyncGenericService generic_;
 };
 
 }  // namespace
 
-RpcService AddOpenInferenceService(grpc::ServerBuilder& builder, GatewayState& gateway) {
-  auto service = std::make_unique<OpenService>(gateway);
-  builder.RegisterService(service.get()).RegisterAsyncGenericService(&service->generic());
-  RawMethod generic{std::bind_front(&grpc::AsyncGenericService::RequestCall, &service->generic()),
-                    ServeGeneric};
-  return {std::move(service), std::move(generic)};
+void ServeModelInfer(GatewayState& gateway, const std::shared_ptr<Call>& call) {
+  std::make_shared<UnaryInference>(gateway, call)->Run();
+}
+
+std::unique_ptr<grpc::Service> MakeOpenInferenceService(GatewayState& gateway) {
+  return std::make_unique<OpenService>(gateway);
 }
 
 }  // namespace tensorferry::gateway

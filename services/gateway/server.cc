@@ -6,12 +6,16 @@
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <malloc.h>
+#include <sys/resource.h>
 
+#include <climits>
 #include <future>
 
 #include "base/log.h"
 #include "base/text.h"
-#include "gateway/services.h"
+#include "gateway/rpc/credentials.h"
+#include "gateway/rpc/listener.h"
+#include "gateway/rpc/services.h"
 #include "grpc/health/v1/health.pb.h"
 #include "transport/address.h"
 
@@ -21,6 +25,8 @@ namespace {
 constexpr Duration kSweepInterval = std::chrono::milliseconds(200);
 constexpr Duration kQuickSweep = std::chrono::milliseconds(20);
 constexpr Duration kFinalStatusTimeout = std::chrono::seconds(1);
+// Only reflection uses them.
+constexpr int kMostBlockingThreads = 8;
 constexpr int kWindowBytes = 512 * 1024;
 
 transport::Address ParseListen(const std::string& text) {
@@ -38,35 +44,6 @@ std::string HostAndPort(const transport::Address& address) {
   return address.ToString().substr(std::string_view("tcp://").size());
 }
 
-std::shared_ptr<grpc::ServerCredentials> Credentials(const pipeline::GatewaySpec& spec,
-                                                     const transport::Address& address) {
-  const std::vector<std::string> hosts = LookUp(address.host);
-  if (spec.tls_cert.empty() != spec.tls_key.empty() ||
-      (spec.tls_cert.empty() && !spec.tls_client_ca.empty())) {
-    throw ConfigError("TLS needs both gateway.tls_cert and gateway.tls_key");
-  }
-  if (spec.tls_cert.empty()) {
-    const auto is_loopback = [](const std::string& host) {
-      return host == "::1" || host.starts_with("127.");
-    };
-    if (spec.insecure || std::ranges::all_of(hosts, is_loopback))
-      return grpc::InsecureServerCredentials();
-    throw ConfigError(
-        fmt::format("gRPC at {} would be open to other machines without TLS. Set gateway.tls_cert "
-                    "and gateway.tls_key, "
-                    "or gateway.insecure: true if the network is trusted",
-                    base::Quote(spec.grpc_listen)));
-  }
-  grpc::SslServerCredentialsOptions options;
-  options.pem_key_cert_pairs.push_back(
-      {ReadSecret("tls_key", spec.tls_key), ReadSecret("tls_cert", spec.tls_cert)});
-  if (!spec.tls_client_ca.empty()) {
-    options.pem_root_certs = ReadSecret("tls_client_ca", spec.tls_client_ca);
-    options.client_certificate_request = GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
-  }
-  return grpc::SslServerCredentials(options);
-}
-
 void Configure(grpc::ServerBuilder& builder, const pipeline::GatewaySpec& spec) {
   // gRPC would check a size only once it had the whole message, and could not say what to use
   // instead.
@@ -77,17 +54,25 @@ void Configure(grpc::ServerBuilder& builder, const pipeline::GatewaySpec& spec) 
   quota
       .Resize(spec.max_bytes + 2 * spec.max_message + 4 * kGiB +
               std::uint64_t{2} * spec.max_requests * kWindowBytes)
-      .SetMaxThreads(MaxCallThreads(spec));
+      .SetMaxThreads(kMostBlockingThreads);
   builder.SetResourceQuota(quota);
   // gRPC would widen its windows until the messages of waiting calls were all in memory.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
-  // A second gateway on the port must be an error.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // These find clients that have vanished, and let others keep their connections warm.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             static_cast<int>(std::min<std::int64_t>(
+                                 spec.min_ping_interval / std::chrono::milliseconds(1), INT_MAX)));
+}
+
+// Each client's connection takes one, and the usual soft limit is 1,024.
+void RaiseDescriptorLimit() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65'536));
+  ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 // Returns whether every pipeline is ready.
@@ -109,14 +94,14 @@ void Drain(GatewayState& gateway, grpc::Server& server) {
   base::Log(LogLevel::kInfo, "draining, for up to {}", base::FormatDuration(timeout));
   gateway.service.SetReady(false);
   server.GetHealthCheckService()->Shutdown();
-  gateway.admission.Close();
+  gateway.admission->Close();
   auto stopped = std::async(std::launch::async, [&] { server.Shutdown(); });
   const base::Time deadline = base::After(base::Clock::now(), timeout);
   while (stopped.wait_for(kQuickSweep) == std::future_status::timeout &&
-         base::Clock::now() < deadline && gateway.admission.requests() + gateway.open_streams > 0) {
-    gateway.watchdog.Sweep();
+         base::Clock::now() < deadline && !gateway.calls.empty()) {
+    gateway.Tick();
   }
-  if (const std::uint32_t left = gateway.admission.requests())
+  if (const std::uint32_t left = gateway.admission->requests())
     base::Log(LogLevel::kWarning, "stopping with {} requests in flight", left);
   // Clients that watch our health never end their calls.
   if (stopped.wait_for(kFinalStatusTimeout) == std::future_status::timeout)
@@ -126,7 +111,7 @@ void Drain(GatewayState& gateway, grpc::Server& server) {
 }  // namespace
 
 void CheckGateway(const pipeline::GatewaySpec& spec) {
-  Credentials(spec, ParseListen(spec.grpc_listen));
+  Credentials(spec, ParseListen(spec.grpc_listen).host);
   ReadToken(spec.token_file);
 }
 
@@ -134,43 +119,42 @@ void RunGateway(pipeline::Spec spec, const std::string& name, const Config& conf
                 const Console& console) {
   // Use one heap. With a heap for each thread, each would keep its own peak of memory.
   ::mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe): there is no other thread yet.
+  RaiseDescriptorLimit();
   transport::Address address = ParseListen(spec.gateway.grpc_listen);
-  const auto credentials = Credentials(spec.gateway, address);
+  const auto credentials = Credentials(spec.gateway, address.host);
   GatewayState gateway(std::move(spec), name, config);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::health::v1::HealthCheckRequest::descriptor();  // This links it in, for reflection.
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  int port = 0;
-  builder.AddListeningPort(HostAndPort(address), credentials, &port);
+  const auto connections = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
   Configure(builder, gateway.spec.gateway);
-  const RpcService chunked = AddChunkedService(builder);
-  const RpcService open = AddOpenInferenceService(builder, gateway);
-  const auto chunked_arrivals = builder.AddCompletionQueue();
-  const auto open_arrivals = builder.AddCompletionQueue();
+  const Services services(builder, gateway);
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  if (!server) {
-    throw ConfigError(fmt::format(
-        "cannot serve gRPC at {}: the port is taken, or the address is not this machine's{}",
-        base::Quote(gateway.spec.gateway.grpc_listen),
-        gateway.spec.gateway.tls_cert.empty()
-            ? ""
-            : ", or the TLS files are not PEM that belongs together"));
-  }
-  const Acceptor chunked_calls(gateway, *server, *chunked_arrivals, chunked.raw_method);
-  const Acceptor open_calls(gateway, *server, *open_arrivals, open.raw_method);
-  address.port = port;
+  if (!server) throw ConfigError("gRPC has refused to start");
+  Listener listener(address.host, *address.port, gateway.spec.gateway.stall_timeout);
+  listener.Start([&](int descriptor) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
+        .fd = descriptor};
+    connections->HandleNewConnection(&connection);
+  });
+  address.port = listener.port();
+  for (const std::string& service : Services::Names())
+    server->GetHealthCheckService()->SetServingStatus(service, true);
   std::map<std::string, bool> published;
   PublishHealth(gateway, *server, published);
   gateway.service.SetReady(true);
   console.print_line(fmt::format("{}{}", kListening, HostAndPort(address)));
 
   for (bool announced = false; !console.await_stop(announced ? kSweepInterval : kQuickSweep);) {
-    gateway.watchdog.Sweep();
+    gateway.Tick();
+    gateway.service.SetHealthy(!listener.has_failed());
     if (PublishHealth(gateway, *server, published) && !std::exchange(announced, true))
       console.print_line(kReady);
   }
+  listener.Stop();
   Drain(gateway, *server);
 }
 

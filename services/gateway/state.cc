@@ -20,6 +20,12 @@ bool ConstantTimeEquals(std::string_view given, std::string_view secret) {
   return difference == 0;
 }
 
+// Where nothing spills, replies from other nodes need the other half.
+std::uint64_t ArenaForInputs(pipeline::Service& service) {
+  if (service.config().on_full != OnFull::kWait) return UINT64_MAX;
+  return static_cast<std::uint64_t>(service.endpoint().stats().at("arena_limit_bytes")) / 2;
+}
+
 }  // namespace
 
 std::string ReadSecret(std::string_view key, const std::string& path) {
@@ -44,20 +50,45 @@ std::string ReadToken(const std::string& path) {
 }
 
 GatewayState::GatewayState(pipeline::Spec file, const std::string& name, const Config& config)
-    : spec(std::move(file)), token(ReadToken(spec.gateway.token_file)), service(name, config) {
+    : spec(std::move(file)),
+      token(ReadToken(spec.gateway.token_file)),
+      service(name, config, spec.gateway.request_timeout),
+      admission(
+          std::make_shared<Admission>(spec.gateway, ArenaForInputs(service), service.recorder())) {
   for (const pipeline::PipelineSpec& one : spec.pipelines)
     service.recorder().Add(metrics::kGatewayRequests, {one.name, "OK"}, 0);
+  Tick();
 }
 
-void GatewayState::Authenticate(const grpc::ServerContext& context) const {
+GatewayState::~GatewayState() {
+  loaders.Finish();
+  wakers.Finish();
+  dispatcher.Close();
+}
+
+void GatewayState::Tick() {
+  service.recorder().Set(metrics::kGatewayStalled, {}, static_cast<double>(calls.Tick()));
+  sequences.Tick(base::Clock::now());
+}
+
+std::function<void()> GatewayState::Waker(const std::shared_ptr<Call>& call,
+                                          std::function<void()> task) {
+  return [this, weak = std::weak_ptr(call), task = std::move(task)] {
+    wakers.Post([weak, task] {
+      if (const auto alive = weak.lock()) alive->Post(task);
+    });
+  };
+}
+
+void GatewayState::Authenticate(const std::string& authorization) const {
   if (token.empty()) return;
   constexpr std::string_view kScheme = "bearer ";
-  const std::string header = HeaderOf(context, "authorization");
-  if (!config::Lowercase(header).starts_with(kScheme)) {
+  if (!config::Lowercase(authorization).starts_with(kScheme)) {
     throw Failure(Code::kUnauthenticated,
                   "this gateway needs the header 'authorization: Bearer TOKEN'");
   }
-  if (!ConstantTimeEquals(config::Trim(std::string_view(header).substr(kScheme.size())), token)) {
+  if (!ConstantTimeEquals(config::Trim(std::string_view(authorization).substr(kScheme.size())),
+                          token)) {
     throw Failure(Code::kUnauthenticated, "the bearer token is wrong");
   }
 }

@@ -3,29 +3,41 @@
 #include <string>
 
 #include "gateway/admission.h"
-#include "gateway/call.h"
-#include "gateway/dispatcher.h"
+#include "gateway/routing/sequences.h"
+#include "gateway/rpc/call.h"
+#include "gateway/thread_pool.h"
 
 namespace tensorferry::gateway {
 
 // What the calls of one gateway share.
 struct GatewayState {
   GatewayState(pipeline::Spec file, const std::string& name, const Config& config);
+  ~GatewayState();
+  GatewayState(const GatewayState&) = delete;
+  GatewayState& operator=(const GatewayState&) = delete;
 
   bool IsReady(const pipeline::PipelineSpec& one) const {
-    return !admission.closed() && dispatcher.IsReady(one);
+    return !admission->closed() && dispatcher.IsReady(one);
   }
   // Each throws Failure.
-  void Authenticate(const grpc::ServerContext& context) const;
+  void Authenticate(const std::string& authorization) const;
   const pipeline::PipelineSpec& Find(const std::string& name) const;
+
+  // Checks every time limit.
+  void Tick();
+  // A function that posts `task` to the call, from another thread. It is safe under any lock.
+  std::function<void()> Waker(const std::shared_ptr<Call>& call, std::function<void()> task);
 
   const pipeline::Spec spec;
   const std::string token;
   pipeline::Service service;
-  Admission admission{spec.gateway, service.recorder()};
-  Watchdog watchdog;
-  std::atomic<std::uint32_t> open_streams{0};  // Of ModelStreamInfer.
+  const std::shared_ptr<Admission> admission;
   Dispatcher dispatcher{spec, service};
+  Sequences sequences{dispatcher, spec.gateway};
+  CallList calls;
+  std::atomic<std::uint32_t> open_streams{0};  // Of ModelStreamInfer.
+  ThreadPool wakers{"tf-wake", 1};
+  ThreadPool loaders{"tf-load", 8};  // They parse large messages, find them room and copy them.
 };
 
 // Reads the file at `path`, which the gateway's key `key` named. Throws ConfigError.

@@ -217,10 +217,21 @@ Finding CheckPayloadPort(const Config& config) {
                  fix + ". Without a firewall, it does no harm");
 }
 
+Finding CheckHandlers(const Config& config) {
+  for (const auto& [id, report] : NodeReports::Take(config).reports) {
+    if (report.stage().stuck() == 0) continue;
+    return Warning(
+        fmt::format("a call in {} has made no progress for {:.0f} s", base::Quote(report.name()),
+                    report.stage().longest_call_seconds()),
+        fmt::format("`kill -ABRT {}` ends it, and shows a Python handler's stack", report.pid()));
+  }
+  return {.detail = "no worker on this node has a call past its call_timeout"};
+}
+
 }  // namespace
 
 std::vector<Finding> CheckMachine(const Config& config, bool is_running) {
-  const std::array<std::pair<const char*, std::function<Finding()>>, 8> checks = {
+  const std::array<std::pair<const char*, std::function<Finding()>>, 9> checks = {
       {{"shm_dir", [&] { return CheckSegmentDirectory(config, is_running); }},
        {"cgroup", [&] { return CheckCgroup(config, is_running); }},
        {"memlock", [&] { return CheckMemlock(config); }},
@@ -228,6 +239,7 @@ std::vector<Finding> CheckMachine(const Config& config, bool is_running) {
        {"spill_dir", [&] { return CheckSpill(config); }},
        {"gpu", [&] { return CheckGpu(config); }},
        {"payload_port", [&] { return CheckPayloadPort(config); }},
+       {"handlers", [&] { return CheckHandlers(config); }},
        {"pin_budgets", [&] { return CheckPinBudgets(config, is_running); }}}};
   std::vector<Finding> findings;
   for (const auto& [name, check] : checks) {

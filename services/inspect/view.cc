@@ -96,6 +96,20 @@ std::vector<cli::Row> EndpointRows(const std::vector<EndpointSample>& all) {
   return rows;
 }
 
+std::vector<cli::Row> StageRows(const std::vector<EndpointSample>& all) {
+  std::vector<cli::Row> rows = {
+      {"WORKER", "STAGE", "QUEUED", "RUNNING", "PAUSED", "STUCK", "LONGEST CALL"}};
+  for (const EndpointSample& one : all) {
+    if (!one.now->has_stage()) continue;
+    const auto& stage = one.now->stage();
+    rows.push_back({one.label, base::Escape(stage.name()), std::to_string(stage.queued()),
+                    std::to_string(stage.running()), std::to_string(stage.paused()),
+                    std::to_string(stage.stuck()),
+                    fmt::format("{:.1f} s", stage.longest_call_seconds())});
+  }
+  return rows;
+}
+
 std::vector<cli::Row> MapRows(const std::vector<EndpointSample>& all) {
   std::vector<cli::Row> rows = {{"ENDPOINT", "TIER", "MAP (# full, + partly used, . free)"}};
   for (const EndpointSample& one : all) {
@@ -149,6 +163,12 @@ Json EndpointJson(const EndpointSample& one) {
     if (figure.name().find("_total") != std::string::npos)
       json["rates"][figure.name()] = one.Rate(figure.name());
   }
+  if (const auto& stage = report.stage(); report.has_stage()) {
+    json["stage"] = {
+        {"name", stage.name()},       {"queued", stage.queued()},
+        {"running", stage.running()}, {"paused", stage.paused()},
+        {"stuck", stage.stuck()},     {"longest_call_seconds", stage.longest_call_seconds()}};
+  }
   json["segments"] = json["peers"] = json["oldest_slots"] = Json::array();
   for (const auto& segment : report.segments()) {
     json["segments"].push_back({{"tier", segment.tier()},
@@ -189,6 +209,7 @@ std::vector<std::string> DrawReports(const NodeReports& node, const NodeReports&
     for (std::string& line : cli::FormatTable(rows, text_columns)) lines.push_back(std::move(line));
   };
   add(EndpointRows(all), 1);
+  add(StageRows(all), 2);
   add(MapRows(all), 3);
   add(SlotRows(all), 5);
   add(PeerRows(all), 5);

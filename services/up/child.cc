@@ -1,6 +1,7 @@
 #include "up/child.h"
 
 #include <fcntl.h>
+#include <fmt/core.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -8,6 +9,7 @@
 #include <array>
 #include <csignal>
 #include <cstdlib>
+#include <cstring>
 
 #include "cli/stop.h"
 #include "cli/system.h"
@@ -17,7 +19,8 @@ namespace {
 
 constexpr std::size_t kLongestLine = 64 * 1024;
 
-[[noreturn]] void BecomeChild(char* const* argv, int output, pid_t parent, const sigset_t& mask) {
+[[noreturn]] void BecomeChild(char* const* argv, int output, int kept, pid_t parent,
+                              const sigset_t& mask) {
   ::setpgid(0, 0);
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   cli::ReleaseStopSignals();
@@ -25,13 +28,14 @@ constexpr std::size_t kLongestLine = 64 * 1024;
   ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   ::dup2(output, STDOUT_FILENO);
   ::dup2(output, STDERR_FILENO);
+  ::fcntl(kept, F_SETFD, 0);
   if (::getppid() == parent) ::execv("/proc/self/exe", argv);
   ::_exit(EXIT_FAILURE);
 }
 
 }  // namespace
 
-Child::Child(std::vector<std::string> arguments) {
+Child::Child(std::vector<std::string> arguments, int kept) {
   arguments.insert(arguments.begin(), "tensorferry");
   std::vector<char*> argv;
   argv.reserve(arguments.size() + 1);
@@ -49,7 +53,7 @@ Child::Child(std::vector<std::string> arguments) {
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
   const pid_t parent = ::getpid();
   pid_ = ::fork();
-  if (pid_ == 0) BecomeChild(argv.data(), ends[1], parent, before);
+  if (pid_ == 0) BecomeChild(argv.data(), ends[1], kept, parent, before);
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
   ::close(ends[1]);
   cli::Require(pid_ > 0, "start a process");
@@ -77,11 +81,19 @@ void Child::ReadLines(const std::function<void(std::string_view)>& take) {
   partial_ = std::string(left);
 }
 
-std::optional<int> Child::Status() const {
+std::string Child::Exit::Describe() const {
+  if (signal == 0) return fmt::format("exited with {}", status);
+  const char* const name = ::sigabbrev_np(signal);
+  if (name == nullptr) return fmt::format("was killed by signal {}", signal);
+  return fmt::format("was killed by SIG{} ({})", name, ::sigdescr_np(signal));
+}
+
+std::optional<Child::Exit> Child::Status() const {
   siginfo_t info{};
   ::waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT);
   if (info.si_pid == 0) return std::nullopt;
-  return info.si_code == CLD_EXITED ? info.si_status : 128 + info.si_status;
+  return info.si_code == CLD_EXITED ? Exit{.status = info.si_status}
+                                    : Exit{.signal = info.si_status};
 }
 
 }  // namespace tensorferry::up

@@ -16,7 +16,8 @@ namespace tensorferry::up {
 // the main thread, since the kernel kills it when the thread that started it ends.
 class Child {
  public:
-  explicit Child(std::vector<std::string> arguments);
+  // It inherits the descriptor `kept`.
+  Child(std::vector<std::string> arguments, int kept);
   // Kills the group.
   ~Child();
   Child(const Child&) = delete;
@@ -27,8 +28,15 @@ class Child {
   int fd() const { return output_.get(); }
   void ReadLines(const std::function<void(std::string_view)>& take);
 
-  // How it ended, as a shell would give it, if it has.
-  std::optional<int> Status() const;
+  struct Exit {
+    // "exited with 1", or "was killed by SIGSEGV (Segmentation fault)".
+    std::string Describe() const;
+
+    int status = 0;
+    int signal = 0;  // 0 if it exited by itself.
+  };
+  // How it ended, if it has.
+  std::optional<Exit> Status() const;
 
  private:
   pid_t pid_ = 0;

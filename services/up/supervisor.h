@@ -23,9 +23,12 @@ class Supervisor {
   };
 
   Supervisor(const std::string& file, const Options& options);
+  ~Supervisor();
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
 
   // Waits a moment for output and prints it, and restarts any worker that has died.
-  // Throws ProcessFailed if a process has ended and a restart would not help.
+  // Throws ProcessFailed if the gateway has ended, or a worker has before all were first ready.
   void Step();
   // Steps until every stage is ready. Throws Stopped too.
   void AwaitReady();
@@ -41,16 +44,27 @@ class Supervisor {
     std::vector<std::string> arguments;
     Duration drain_timeout;
     std::optional<Child> child;
+    base::Time started;
     base::Time restart_at;
+    int restarts = 0;
+    Duration pause{0};  // Before its last restart.
   };
 
   void Start(Member& member);
+  void OnExit(Member& member, const Child::Exit& exit);
+  void CheckFile();
   void Relay(Duration timeout);
   void Take(const Member& member, std::string_view line);
   void Show(std::string_view name, std::string_view line) const;
   void Stop(std::list<Member>::iterator first, std::list<Member>::iterator last);
 
   bool quiet_;
+  // Every process reads the file as it was at the start, from `copy_`.
+  const std::string file_;
+  const std::string text_;
+  const int copy_;
+  bool file_differs_ = false;
+  base::Time next_file_check_;
   std::list<Member> members_;  // The gateway is first.
   std::size_t width_ = 0;
   std::string address_;

@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import os
 import tempfile
@@ -41,6 +42,13 @@ def carry(sender, receiver):
         return receiver.recv(timeout=60)["x"]
 
     return carry
+
+
+@pytest.fixture
+def pool():
+    made = concurrent.futures.ThreadPoolExecutor(64)
+    yield made
+    made.shutdown(wait=False)
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
-# A stage in C++, which the Python tests run.
-add_executable(threads_stage threads_stage.cc)
-target_link_libraries(threads_stage PRIVATE tensorferry::tensorferry)
+# Stages in C++, which the Python tests run.
+foreach(stage counting_stage threads_stage)
+  add_executable(${stage} ${stage}.cc)
+  target_link_libraries(${stage} PRIVATE tensorferry::tensorferry)
+endforeach()

@@ -48,6 +48,7 @@ stageDefaults:
   handler: echo
   options: {}
   concurrency: 1
+  callTimeout: ""    # A call with no progress for this long restarts the worker. Empty: requestTimeout.
   settings: {}
   gpus: 1
   gpuResource: nvidia.com/gpu
@@ -79,6 +80,8 @@ gateway:
   maxBytes: 4Gi
   maxMessage: 128Mi
   requestTimeout: 10m
+  stallTimeout: 2m
+  minPingInterval: 1s
   cpu: "1"
   arena: 2Gi
   spill: 8Gi

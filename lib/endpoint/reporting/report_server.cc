@@ -97,6 +97,16 @@ void AddSlots(const ReportContext& context, const memory::Survey& survey,
   }
 }
 
+void AddStage(const StageActivity& activity, Report& report) {
+  auto& stage = *report.mutable_stage();
+  stage.set_name(activity.stage);
+  stage.set_queued(activity.queued);
+  stage.set_running(activity.running);
+  stage.set_paused(activity.paused);
+  stage.set_stuck(activity.stuck);
+  stage.set_longest_call_seconds(base::Seconds(activity.longest_call));
+}
+
 std::string MakeReport(const ReportContext& context) {
   Report report;
   report.set_name(context.state.self.name);
@@ -112,6 +122,7 @@ std::string MakeReport(const ReportContext& context) {
     const memory::Survey survey = context.staging.TakeSurvey(kReportedSlots);
     AddSegments(survey, report);
     AddSlots(context, survey, peers, report);
+    if (context.activity) AddStage(*context.activity, report);
   }
   return report.SerializeAsString();
 }

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "channel/channel_set.h"
 #include "endpoint/endpoint_state.h"
 #include "endpoint/peers/peer_table.h"
 #include "endpoint/reporting/counters.h"
+#include "endpoint/service_access.h"
 #include "memory/staging.h"
 #include "protocol/node.h"
 #include "tensorferry/endpoint.h"
@@ -21,6 +23,7 @@ struct ReportContext {
   const PeerTable& peers TF_UNDER_LOCK;
   const channel::ChannelSet& channels TF_UNDER_LOCK;
   const protocol::Node& node TF_UNDER_LOCK;
+  mutable std::optional<StageActivity> activity TF_UNDER_LOCK;
 };
 
 // Call these without the endpoint's lock.

@@ -21,14 +21,13 @@ constexpr Duration kTimeToMakeSpillFile = std::chrono::seconds(5);
 // Ends the wait for the arena.
 struct Overflowed : std::exception {};
 
-// The same slot, which now holds `lease` too.
+}  // namespace
+
 SlotPtr WithLease(SlotPtr slot, std::shared_ptr<void> lease) {
   const auto both = std::make_shared<std::pair<std::shared_ptr<void>, SlotPtr>>(std::move(lease),
                                                                                 std::move(slot));
   return {both, both->second.get()};
 }
-
-}  // namespace
 
 DuplexStaging::DuplexStaging(const Config& config, memory::Staging& staging,
                              std::function<void()> on_overflow)

@@ -13,6 +13,10 @@
 
 namespace tensorferry::internal {
 
+// The same slot, which now holds `lease` too.
+std::shared_ptr<memory::Slot> WithLease(std::shared_ptr<memory::Slot> slot,
+                                        std::shared_ptr<void> lease);
+
 // Shares one arena between the messages that go to other nodes and those that come from them.
 //
 // With `on_full: wait`, two nodes that each fill their arena with a message for the other would

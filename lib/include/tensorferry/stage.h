@@ -18,8 +18,8 @@ namespace pipeline {
 class Job;
 }  // namespace pipeline
 
-// One request, as one stage sees it. Any number of threads may use it, but Emit, Empty and state
-// only during a call of the handler, and the value of state has no lock.
+// One request, as one stage sees it. Any number of threads may use it, but Emit, Continue, Empty
+// and state only during a call of the handler. Continue and the value of state have no lock.
 class TENSORFERRY_API Request {
  public:
   explicit Request(std::shared_ptr<pipeline::Job> job) : job_(std::move(job)) {}
@@ -41,6 +41,10 @@ class TENSORFERRY_API Request {
   // Sends a message to the next stage, or from the last to the client. It waits while they are far
   // behind. If it throws, the request has ended, and catching that does not revive it.
   void Emit(TensorList tensors, const std::string& meta = {}) const;
+  // Has `step` called after this call has returned, before the request's next message. While the
+  // receiver is far behind, `step` waits without a thread. So a handler that emits once in each
+  // step never makes other requests wait for a slow client. If the request ends, `step` is dropped.
+  void Continue(std::function<void(const Request&)> step) const;
   // Endpoint::Empty, for an output that is not to be copied.
   Buffer Empty(std::vector<std::int64_t> shape, DType dtype) const;
 
@@ -48,6 +52,7 @@ class TENSORFERRY_API Request {
   std::any& state() const;
 
  private:
+  friend class pipeline::Job;
   std::shared_ptr<pipeline::Job> job_;
 };
 

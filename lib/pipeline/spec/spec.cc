@@ -1,6 +1,8 @@
 #include "pipeline/spec/spec.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -97,8 +99,9 @@ Signature ReadSignature(const Field& field) {
 
 class SpecReader {
  public:
-  explicit SpecReader(const std::string& path) : file_(path, "pipeline file") {
+  SpecReader(const std::string& path, const std::string& source) : file_(source, "pipeline file") {
     spec_.path = path;
+    spec_.source = source;
     spec_.directory = std::filesystem::absolute(path).parent_path();
   }
 
@@ -124,6 +127,10 @@ class SpecReader {
                         base::Quote(reference.Text())));
       }
     }
+    for (StageSpec& stage : spec_.stages) {
+      if (stage.call_timeout == Duration::zero())
+        stage.call_timeout = spec_.gateway.request_timeout;
+    }
     return std::move(spec_);
   }
 
@@ -144,6 +151,9 @@ class SpecReader {
          {"request_timeout", [&](const Field& f) { out.request_timeout = PositiveDuration(f); }},
          {"drain_timeout",
           [&](const Field& f) { out.drain_timeout = f.Parse(config::ParseDuration); }},
+         {"stall_timeout", [&](const Field& f) { out.stall_timeout = PositiveDuration(f); }},
+         {"min_ping_interval",
+          [&](const Field& f) { out.min_ping_interval = f.Parse(config::ParseDuration); }},
          {"tls_cert", [&](const Field& f) { out.tls_cert = PathOf(f); }},
          {"tls_key", [&](const Field& f) { out.tls_key = PathOf(f); }},
          {"tls_client_ca", [&](const Field& f) { out.tls_client_ca = PathOf(f); }},
@@ -202,6 +212,7 @@ class SpecReader {
                 {"concurrency", [&](const Field& f) { stage.concurrency = f.Number(1, 4096); }},
                 {"drain_timeout",
                  [&](const Field& f) { stage.drain_timeout = f.Parse(config::ParseDuration); }},
+                {"call_timeout", [&](const Field& f) { stage.call_timeout = PositiveDuration(f); }},
                 {"options", [&](const Field& f) { options.push_back(f); }},
                 {"settings", [&](const Field& f) { stage.settings = f.Settings(); }}});
     if (stage.name.empty() || stage.handler.empty()) field.Fail("each needs a name and a handler");
@@ -286,7 +297,17 @@ class SpecReader {
 
 }  // namespace
 
-Spec Spec::Read(const std::string& path) { return SpecReader(path).Read(); }
+std::uint64_t StageSpec::Digest() const {
+  // A program's directory may differ from node to node.
+  const std::string text =
+      fmt::format("{} {} {} {} {}", std::filesystem::path(handler).filename().string(), concurrency,
+                  delay.count(), python_options, options);
+  return XXH3_64bits(text.data(), text.size());
+}
+
+Spec Spec::Read(const std::string& path, const std::string& source) {
+  return SpecReader(path, source.empty() ? path : source).Read();
+}
 
 const PipelineSpec* Spec::FindPipeline(std::string_view name) const {
   const auto found = std::ranges::find(pipelines, name, &PipelineSpec::name);

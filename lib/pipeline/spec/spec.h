@@ -28,14 +28,18 @@ struct ReplicaSpec {
 struct StageSpec {
   enum class Language : std::uint8_t { kBuiltIn, kPython, kProgram };
 
+  // Equal for stages that have the same handler, options and concurrency.
+  std::uint64_t Digest() const;
+
   std::string name;
   std::string handler;
   Language language = Language::kBuiltIn;
   std::vector<ReplicaSpec> replicas;
   std::uint32_t concurrency = 1;
   Duration drain_timeout = std::chrono::seconds(25);
-  Duration delay{0};                  // Of a built-in handler.
-  StageOptions options;               // Of a program.
+  Duration call_timeout{0};  // Once the file is read, 0 has become the gateway's request_timeout.
+  Duration delay{0};         // Of a built-in handler.
+  StageOptions options;      // Of a program.
   std::string python_options = "{}";  // As PythonOptions gives them.
   Settings settings;
 };
@@ -49,11 +53,13 @@ struct PipelineSpec {
 
 struct GatewaySpec {
   std::string grpc_listen = "127.0.0.1:8001";
-  std::uint32_t max_requests = 256;
+  std::uint32_t max_requests = 2048;
   std::uint64_t max_bytes = 16 * kGiB;
   std::uint64_t max_message = 128 * kMiB;
   Duration request_timeout = std::chrono::minutes(10);
+  Duration stall_timeout = std::chrono::minutes(2);
   Duration drain_timeout = std::chrono::seconds(25);
+  Duration min_ping_interval = std::chrono::seconds(1);
   // Files.
   std::string tls_cert;
   std::string tls_key;
@@ -64,8 +70,8 @@ struct GatewaySpec {
 };
 
 struct Spec {
-  // Throws ConfigError, with the line.
-  static Spec Read(const std::string& path);
+  // Throws ConfigError, with the line. A `source` is read in the file's place.
+  static Spec Read(const std::string& path, const std::string& source = {});
 
   // Null if there is none.
   const PipelineSpec* FindPipeline(std::string_view name) const;
@@ -81,6 +87,7 @@ struct Spec {
   void Apply(const StageSpec& stage, const ReplicaSpec& replica, Config& config) const;
 
   std::string path;
+  std::string source;     // Where its text came from.
   std::string directory;  // The file's, as an absolute path. Paths in the file are relative to it.
   Settings settings;
   GatewaySpec gateway;

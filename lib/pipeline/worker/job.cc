@@ -9,41 +9,54 @@
 
 namespace tensorferry {
 namespace pipeline {
+namespace {
+
+// The gateway's clock for a request runs a little ahead of a worker's.
+constexpr Duration kDeadlineLead = std::chrono::milliseconds(50);
+
+EdgeSender::Setup OutputOf(const std::shared_ptr<Service>& service, const std::string& stage,
+                           const std::string& request, const pb::Data& data) {
+  const pb::Route& route = data.route();
+  const std::uint32_t position = data.step().position();
+  if (std::cmp_greater_equal(position, route.stages_size()) ||
+      route.stages(static_cast<int>(position)) != stage) {
+    throw Failure(Code::kDataLoss, "its first message is damaged, or is for another stage");
+  }
+  const Duration remaining(
+      std::min<std::uint64_t>(route.remaining_nanoseconds(), Duration::max().count()));
+  // A loss can show after the job has finished and gone.
+  auto on_loss = [weak = std::weak_ptr(service), gateway = route.gateway(), request, stage,
+                  described = DescribeRequest(route.client_id(), route.traceparent())](
+                     const pb::Step& step, const Failure& failure) {
+    if (const auto alive = weak.lock())
+      ReportFailure(*alive, gateway, request, stage, described, step, failure);
+  };
+  return {request, route, position + 1, base::After(base::Clock::now(), remaining),
+          std::move(on_loss)};
+}
+
+}  // namespace
 
 void ReportFailure(Service& service, const pb::Party& gateway, const std::string& request,
-                   const std::string& stage, const std::string& described, const Failure& failure) {
+                   const std::string& stage, const std::string& described, const pb::Step& step,
+                   const Failure& failure) {
   constexpr std::size_t kLongestText = 4 * kKiB;
   const std::string_view why = std::string_view(failure.what()).substr(0, kLongestText);
   base::Log(LogLevel::kWarning, "{} fails with {}: {}", described, NameOf(failure.code()), why);
   pb::Envelope envelope = EnvelopeFor(request);
+  *envelope.mutable_failure()->mutable_step() = step;
   envelope.mutable_failure()->set_code(static_cast<std::uint32_t>(failure.code()));
   envelope.mutable_failure()->set_text(fmt::format(
       "stage {} ({}): {}", base::Quote(stage), base::Printable(service.endpoint().name()), why));
   service.SendFailure(ToPeer(gateway), envelope);
 }
 
-std::shared_ptr<Job> Job::Start(std::shared_ptr<Service> service, std::string stage,
-                                const std::string& request, const pb::Data& data) {
-  const pb::Route& route = data.route();
-  if (std::cmp_greater_equal(data.position(), route.hops_size()) ||
-      route.hops(static_cast<int>(data.position())).stage() != stage) {
-    throw Failure(Code::kDataLoss,
-                  "its first message was lost or damaged, or is for another stage");
-  }
-  const Duration remaining(
-      std::min<std::uint64_t>(route.remaining_nanoseconds(), Duration::max().count()));
-  // A loss can show after the job has finished and gone.
-  auto on_loss = [weak = std::weak_ptr(service), gateway = data.gateway(), request, stage,
-                  described = DescribeRequest(route.client_id(), route.traceparent())](
-                     const Failure& failure) {
-    if (const auto alive = weak.lock())
-      ReportFailure(*alive, gateway, request, stage, described, failure);
-  };
-  return std::shared_ptr<Job>(
-      new Job(std::move(service), std::move(stage),
-              {request, route, data.position() + 1, data.gateway(),
-               base::After(base::Clock::now(), remaining), std::move(on_loss)}));
-}
+Job::Job(std::shared_ptr<Service> service, std::string stage, const std::string& request,
+         const pb::Data& data)
+    : service_(std::move(service)),
+      stage_(std::move(stage)),
+      step_(data.step()),
+      output_(*service_, OutputOf(service_, stage_, request, data)) {}
 
 void Job::Receive(const pb::Data& data, const Message& message) {
   try {
@@ -54,15 +67,24 @@ void Job::Receive(const pb::Data& data, const Message& message) {
   } catch (const Failure& failure) {
     return Fail(failure);
   }
-  if (!data.end() || data.position() == 0) return;
+  if (data.end() && step_.position() != 0) Tell(&pb::Envelope::mutable_arrived);
+}
+
+void Job::Tell(pb::Step* (pb::Envelope::*field)()) {
   pb::Envelope envelope = EnvelopeFor(id());
-  envelope.mutable_complete()->set_position(data.position() - 1);
+  *(envelope.*field)() = step_;
+  service_->SendEnvelope(ToPeer(gateway()), envelope);
+}
+
+void Job::AskForReceiver() {
+  pb::Envelope envelope = EnvelopeFor(id());
+  envelope.mutable_reach()->set_position(output_.setup().position);
   service_->SendEnvelope(ToPeer(gateway()), envelope);
 }
 
 void Job::Grant(std::uint64_t bytes) {
+  output_.Grant(bytes);
   const base::MutexLock lock(mutex_);
-  unacknowledged_ -= static_cast<std::int64_t>(std::min(bytes, 1024 * kGiB));
   changed_.notify_all();
 }
 
@@ -80,11 +102,14 @@ void Job::Fail(const Failure& failure) {
   const bool late = base::Clock::now() >= deadline();
   const Failure reported =
       late ? Failure(Code::kDeadlineExceeded, "the deadline has passed") : failure;
-  if (End(reported.code())) setup_.on_loss(reported);
+  if (End(reported.code())) output_.setup().on_loss(step_, reported);
 }
 
-void Job::Cancel() {
-  if (!End(Code::kCancelled)) return;
+void Job::Cancel(Code code) {
+  const bool late =
+      code == Code::kDeadlineExceeded || base::Clock::now() + kDeadlineLead >= deadline();
+  output_.Drop();
+  if (!End(late ? Code::kDeadlineExceeded : Code::kCancelled)) return;
   base::Log(LogLevel::kDebug, "{} is cancelled",
             DescribeRequest(route().client_id(), route().traceparent()));
 }
@@ -94,18 +119,19 @@ std::optional<Job::Item> Job::Take() {
   if (queue_.empty()) return std::nullopt;
   Item item = std::move(queue_.front());
   queue_.pop_front();
-  const auto credit = item.message ? input_.Take(id(), *item.message) : std::nullopt;
+  const std::uint64_t credit = item.message ? input_.Read(*item.message) : 0;
+  const bool is_first = !std::exchange(has_started_, true);
+  if (!is_first && (credit == 0 || end_received_)) return item;
   const Peer sender = input_.sender();
   lock.unlock();
-  if (credit && !end_received_) {
-    // If the credit is lost the sender would wait for ever, so the job fails. That does not apply
-    // to a sender that has sent its end, which may already have exited.
-    service_->SendEnvelope(sender, *credit,
-                           [weak = weak_from_this()](const std::optional<Error>& error) {
-                             const auto job = error ? weak.lock() : nullptr;
-                             if (job && !job->end_received_) job->Fail(Failure::Of(*error));
-                           });
-  }
+  // If the credit is lost the sender would wait for ever, so the job fails. That does not apply to
+  // a sender that has sent its end, which may already have exited.
+  Service::Done on_loss = [weak = weak_from_this()](const std::optional<Error>& error) {
+    const auto job = error ? weak.lock() : nullptr;
+    if (job && !job->end_received_) job->Fail(Failure::Of(*error));
+  };
+  service_->SendEnvelope(sender, CreditFor(id(), credit),
+                         end_received_ ? nullptr : std::move(on_loss));
   return item;
 }
 
@@ -130,13 +156,24 @@ void Job::RequireOpen() const {
     throw Cancelled(DescribeRequest(route().client_id(), route().traceparent()) + " has ended");
 }
 
-// Runs `send`. If that throws, the job fails too, so that a handler that catches the error cannot
-// make a request with missing outputs succeed.
-void Job::Forward(const std::function<void()>& send) {
+void Job::AnnounceOutput() {
+  if (!std::exchange(is_announced_, true) && !output_.leads_to_client()) AskForReceiver();
+}
+
+// If the send throws, the job fails too, so that a handler that catches the error cannot make a
+// request with missing outputs succeed.
+void Job::Emit(TensorList tensors, const std::string& meta) {
+  const base::MutexLock sending(send_mutex_);
+  progress_ = base::kNever;
+  const std::unique_ptr<Job, void (*)(Job*)> at_return(this, [](Job* job) { job->NoteProgress(); });
+  {
+    base::MutexLock lock(mutex_);
+    changed_.wait(lock, [this]() TF_REQUIRES(mutex_) { return outcome_ || !output_.is_blocked(); });
+  }
   RequireOpen();
-  const bool is_first = !output_.receiver();
+  AnnounceOutput();
   try {
-    send();
+    output_.Send(tensors, meta, [this] { RequireOpen(); });
   } catch (const Cancelled&) {
     Cancel();
     throw;
@@ -147,25 +184,6 @@ void Job::Forward(const std::function<void()>& send) {
           fmt::format("cannot emit: {}", error.what())});
     throw;
   }
-  if (!is_first || std::cmp_equal(setup_.position, route().hops_size())) return;
-  pb::Envelope envelope = EnvelopeFor(id());
-  envelope.mutable_passed()->set_position(setup_.position);
-  *envelope.mutable_passed()->mutable_replica() = *output_.receiver();
-  service_->SendEnvelope(ToPeer(gateway()), envelope);
-}
-
-void Job::Emit(TensorList tensors, const std::string& meta) {
-  const base::MutexLock sending(send_mutex_);
-  {
-    base::MutexLock lock(mutex_);
-    changed_.wait(lock, [this]() TF_REQUIRES(mutex_) {
-      return outcome_ || std::cmp_less(unacknowledged_, kEdgeCreditBytes);
-    });
-  }
-  std::uint64_t cost = 0;
-  Forward([&]() TF_REQUIRES(send_mutex_) { cost = output_.Send(tensors, meta); });
-  const base::MutexLock lock(mutex_);
-  unacknowledged_ += static_cast<std::int64_t>(cost);
 }
 
 Buffer Job::Empty(std::vector<std::int64_t> shape, DType dtype) {
@@ -176,9 +194,12 @@ Buffer Job::Empty(std::vector<std::int64_t> shape, DType dtype) {
 }
 
 void Job::Finish() {
-  const base::MutexLock sending(send_mutex_);
-  Forward([&]() TF_REQUIRES(send_mutex_) { output_.End(); });
+  // This wakes an Emit that has outlived its call, which would otherwise keep the lock.
   if (!End(Code::kOk)) return;
+  const base::MutexLock sending(send_mutex_);
+  AnnounceOutput();
+  output_.End();
+  if (!output_.leads_to_client()) Tell(&pb::Envelope::mutable_finished);
   base::Log(LogLevel::kDebug, "{} is done",
             DescribeRequest(route().client_id(), route().traceparent()));
 }
@@ -203,6 +224,9 @@ void Request::Emit(TensorList tensors, const std::string& meta) const { job_->Em
 Buffer Request::Empty(std::vector<std::int64_t> shape, DType dtype) const {
   return job_->Empty(std::move(shape), dtype);
 }
-std::any& Request::state() const { return job_->state; }
+std::any& Request::state() const { return *job_->state; }
+void Request::Continue(std::function<void(const Request&)> step) const {
+  job_->continuation = std::move(step);
+}
 
 }  // namespace tensorferry

@@ -20,7 +20,16 @@ void RunTask(Handler& handler, Worker& worker, Worker::Task task) {
   std::optional<Failure> failure;
   try {
     const Request request(task.job);
-    task.message ? handler.OnMessage(*task.message, request) : handler.OnEnd(request);
+    if (task.continuation.has_value()) {
+      if (!task.job->outcome()) task.job->continuation = std::move(task.continuation);
+    } else {
+      task.message ? handler.OnMessage(*task.message, request) : handler.OnEnd(request);
+    }
+    while (task.job->continuation.has_value() && !task.job->outcome() &&
+           !task.job->output().is_blocked()) {
+      std::any_cast<std::function<void(const Request&)>>(std::exchange(task.job->continuation, {}))(
+          request);
+    }
   } catch (const std::exception& error) {
     failure = Failure::Of(error);
   } catch (...) {
@@ -74,14 +83,14 @@ void StartHandlerThreads(Handler& handler, Worker& worker, std::size_t count,
 }  // namespace
 
 Launch Launch::FromArguments(std::span<const std::string> arguments) {
-  if (arguments.size() < 3) {
+  if (arguments.size() < 4) {
     throw ConfigError(
         "this is a stage of a pipeline. Name it as a handler in a pipeline file, and start it with "
         "`tensorferry worker` or `tensorferry up`");
   }
-  Launch launch{.spec = Spec::Read(arguments[0]), .name = arguments[2]};
-  launch.stage = launch.spec.Stage(arguments[1]);
-  for (const std::string& setting : arguments.subspan(3)) {
+  Launch launch{.spec = Spec::Read(arguments[0], arguments[1]), .name = arguments[3]};
+  launch.stage = launch.spec.Stage(arguments[2]);
+  for (const std::string& setting : arguments.subspan(4)) {
     const std::size_t equals = setting.find('=');
     launch.config.Set(setting.substr(0, equals),
                       equals == std::string::npos ? "" : setting.substr(equals + 1));
@@ -90,7 +99,7 @@ Launch Launch::FromArguments(std::span<const std::string> arguments) {
 }
 
 std::vector<std::string> Launch::ToArguments() const {
-  std::vector<std::string> arguments = {spec.path, stage.name, name};
+  std::vector<std::string> arguments = {spec.path, spec.source, stage.name, name};
   for (const config::Setting& setting : config::Settings()) {
     const std::string value = config::Show(setting, config);
     if (value != config::Show(setting, Config()))
@@ -116,7 +125,7 @@ void RunWorker(const Launch& launch, const HandlerFactory& make) {
     } else {
       StartHandlerThreads(*handler, worker, launch.stage.concurrency, threads);
     }
-    worker.SetReady();
+    worker.SetReady(launch.stage.language != StageSpec::Language::kBuiltIn);
     if (on_this_thread) RunTasks(*handler, worker);
     shutdown.Wait();
   } catch (...) {

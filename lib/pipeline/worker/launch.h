@@ -10,7 +10,7 @@ namespace tensorferry::pipeline {
 
 // All that a worker starts from. `tensorferry worker` passes it on to a stage's own program.
 struct Launch {
-  // FILE STAGE NAME KEY=VALUE... Throws ConfigError.
+  // FILE SOURCE STAGE NAME KEY=VALUE... Throws ConfigError.
   static Launch FromArguments(std::span<const std::string> arguments);
   std::vector<std::string> ToArguments() const;
 

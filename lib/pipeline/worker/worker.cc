@@ -1,22 +1,40 @@
 #include "pipeline/worker/worker.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "base/log.h"
 #include "base/text.h"
 #include "base/thread.h"
+#include "endpoint/service_access.h"
 #include "metrics/families.h"
 
 namespace tensorferry::pipeline {
 namespace {
 
 constexpr Duration kIdleTick = std::chrono::milliseconds(500);
+// With thousands of jobs the sweeps come less often, so that they take a small share of the time.
+constexpr Duration kSweepTimeForEachJob = std::chrono::microseconds(100);
 constexpr Duration kCloseTimeout = std::chrono::seconds(2);
 
 }  // namespace
 
+Worker::TableLock::TableLock(Worker& worker) : worker_(worker) { worker.mutex_.lock(); }
+
+Worker::TableLock::~TableLock() TF_NO_THREAD_SAFETY_ANALYSIS {
+  const auto jobs = worker_.table_.TakeGarbage();
+  const auto states = std::exchange(worker_.ended_states_, {});
+  const bool has_work = worker_.table_.has_work();
+  worker_.mutex_.unlock();
+  if (has_work) worker_.work_.notify_one();
+}
+
 Worker::Worker(const Launch& launch)
-    : stage_(launch.stage), service_(std::make_shared<Service>(launch.name, launch.config)) {
+    : stage_(launch.stage),
+      service_(std::make_shared<Service>(launch.name, launch.config,
+                                         launch.spec.gateway.request_timeout)),
+      table_(stage_.concurrency) {
   service_->recorder().Add(metrics::kStageRequests, {stage_.name, "OK"}, 0);
   thread_ = base::StartThread("tf-stage", [this] {
     service_->Serve(
@@ -27,8 +45,9 @@ Worker::Worker(const Launch& launch)
 
 Worker::~Worker() { Close(); }
 
-void Worker::SetReady() {
+void Worker::SetReady(bool handles_end) {
   const base::MutexLock lock(mutex_);
+  table_.set_handles_end(handles_end);
   if (state_ != pb::STATE_LOADING) return;
   SetState(pb::STATE_READY);
   base::Log(LogLevel::kInfo, "stage {} is ready", base::Quote(stage_.name));
@@ -45,10 +64,12 @@ void Worker::Drain() {
 void Worker::SetState(pb::State state) {
   state_ = state;
   service_->SetReady(state == pb::STATE_READY);
-  for (const auto& [instance, gateway] : gateways_) SendStatus(gateway);
+  for (auto& [instance, gateway] : gateways_) SendStatus(gateway, false);
 }
 
-void Worker::SendStatus(const KnownGateway& gateway) {
+void Worker::SendStatus(KnownGateway& gateway, bool always) {
+  std::uint32_t other_load = abandoned_calls_;
+  for (const auto& [instance, other] : gateways_) other_load += &other == &gateway ? 0 : other.load;
   pb::Envelope envelope;
   pb::Status& status = *envelope.mutable_status();
   status.set_address(gateway.address);
@@ -56,53 +77,96 @@ void Worker::SendStatus(const KnownGateway& gateway) {
   status.set_state(state_);
   status.set_node(service_->node());
   status.set_concurrency(stage_.concurrency);
-  status.set_other_requests(std::ranges::count_if(entries_, [&](const auto& entry) {
-    return entry.second.job->gateway().instance() != gateway.peer.instance;
-  }));
-  service_->SendEnvelope(gateway.peer, envelope);
+  status.set_other_load(other_load);
+  status.set_paused_requests(gateway.paused);
+  status.set_has_free_thread(table_.has_free_thread());
+  status.set_blocked(abandoned_calls_ >= stage_.concurrency);
+  status.set_definition(stage_.Digest());
+  const std::string last = std::exchange(gateway.last_status, status.SerializeAsString());
+  if (always || last != gateway.last_status) service_->SendEnvelope(gateway.peer, envelope);
 }
 
 void Worker::Handle(const pb::Envelope& envelope, const Message& message) {
+  const TableLock lock(*this);
   if (envelope.has_data()) return OnData(envelope, message);
-  std::any ended_state;  // Destroyed after the lock is released.
-  const base::MutexLock lock(mutex_);
   const Peer& sender = message.sender();
-  const auto found = entries_.find(envelope.request());
   if (envelope.has_probe()) {
     KnownGateway& gateway = gateways_[sender.instance];
     gateway.peer = sender;
     gateway.address = envelope.probe().address();
-    SendStatus(gateway);
+    SendStatus(gateway, true);
   } else if (envelope.has_release() && gateways_.contains(sender.instance)) {
     gateways_[sender.instance].released = true;
-  } else if (envelope.has_credit() && found != entries_.end()) {
-    found->second.job->Grant(envelope.credit().bytes());
-  } else if (envelope.has_cancel() && found == entries_.end()) {
-    service_->endpoint().Cancel(envelope.request());
+  } else if (envelope.has_end_sequence()) {
+    EndSequence(envelope.end_sequence().sequence());
+  } else if (Entry* const entry = table_.Find(envelope.request())) {
+    HandleRequest(envelope, *entry);
   } else if (envelope.has_cancel()) {
-    found->second.job->Cancel();
-    CancelInEndpoint(found->second);
-    ended_state = Reschedule(envelope.request());
+    service_->endpoint().Cancel(envelope.request());
   }
 }
 
-void Worker::OnData(const pb::Envelope& envelope, const Message& message) {
-  const std::string& id = envelope.request();
-  std::any ended_state;  // Destroyed after the lock is released.
-  const base::MutexLock lock(mutex_);
-  if (!entries_.contains(id)) {
-    try {
-      if (stopped_ || state_ == pb::STATE_LOADING)
-        throw Failure(Code::kUnavailable, "this replica takes no requests now");
-      const std::shared_ptr<Job> job = Job::Start(service_, stage_.name, id, envelope.data());
-      entries_[id].job = job;
-    } catch (const Failure& failure) {
-      return ReportFailure(*service_, envelope.data().gateway(), id, stage_.name,
-                           DescribeRequest(id, ""), failure);
-    }
+void Worker::HandleRequest(const pb::Envelope& envelope, Entry& entry) {
+  Job& job = *entry.job;
+  if (envelope.has_recall()) {
+    if (envelope.recall().attempt() >= job.step().attempt()) table_.Recall(entry);
+    return;
   }
-  entries_.at(id).job->Receive(envelope.data(), message);
-  ended_state = Reschedule(id);
+  if (envelope.has_start() && envelope.start().attempt() == job.step().attempt()) {
+    table_.OnStart(entry);
+  } else if (envelope.has_direct()) {
+    job.output().Direct(envelope.direct());
+  } else if (envelope.has_credit()) {
+    job.Grant(envelope.credit().bytes());
+  } else if (envelope.has_cancel()) {
+    job.Cancel(FailureCode(envelope.cancel().code()));
+    CancelInEndpoint(entry);
+  }
+  table_.Update(entry);
+}
+
+void Worker::OnData(const pb::Envelope& envelope, const Message& message) {
+  const pb::Data& data = envelope.data();
+  const std::string& id = envelope.request();
+  const std::uint32_t attempt = data.step().attempt();
+  if (Entry* const earlier = table_.Find(id); earlier && earlier->job->step().attempt() < attempt)
+    table_.Recall(*earlier);
+  Entry* entry = table_.Find(id);
+  // The rest of a request that has been recalled is dropped. So is that of one whose first message
+  // was lost, which its sender reports.
+  if (entry != nullptr ? entry->job->step().attempt() != attempt : data.serial() != 0) return;
+  try {
+    if (entry == nullptr) entry = &table_.Add(MakeJob(envelope), data.may_start());
+  } catch (const Failure& failure) {
+    const pb::Party& gateway = data.route().gateway();
+    pb::Envelope unstarted = EnvelopeFor(id);
+    *unstarted.mutable_queued() = data.step();
+    service_->SendEnvelope(ToPeer(gateway), unstarted);
+    return ReportFailure(*service_, gateway, id, stage_.name,
+                         DescribeRequest(data.route().client_id(), ""), data.step(), failure);
+  }
+  entry->job->Receive(data, message);
+  table_.Update(*entry);
+}
+
+std::shared_ptr<Job> Worker::MakeJob(const pb::Envelope& envelope) {
+  if (stopped_ || state_ == pb::STATE_LOADING || state_ == pb::STATE_STUCK)
+    throw Failure(Code::kUnavailable, "this replica takes no requests now");
+  auto job = std::make_shared<Job>(service_, stage_.name, envelope.request(), envelope.data());
+  const pb::Route& route = job->route();
+  if (route.sequence() == 0) return job;
+  if (route.starts_sequence())
+    sequences_.try_emplace(route.sequence(), Sequence{route.gateway().instance(), job->state});
+  const auto found = sequences_.find(route.sequence());
+  if (found == sequences_.end())
+    throw Failure(Code::kUnavailable, "this replica has lost the state of the request's sequence");
+  job->state = found->second.state;
+  return job;
+}
+
+void Worker::EndSequence(std::uint64_t sequence) {
+  if (auto node = sequences_.extract(sequence))
+    ended_states_.push_back(std::move(node.mapped().state));
 }
 
 // The endpoint's cancel ends any send that is waiting, and drops the request's later messages.
@@ -111,112 +175,153 @@ void Worker::CancelInEndpoint(Entry& entry) {
     service_->endpoint().Cancel(entry.job->id());
 }
 
-// A failed request stays until the gateway cancels it, because cancelling it from here could drop
-// earlier outputs that are still on their way.
-std::any Worker::Reschedule(const std::string& id) {
-  std::any state;
-  const auto found = entries_.find(id);
-  if (found != entries_.end() && found->second.job->outcome() &&
-      std::erase(ready_, found->second.job) > 0) {
-    found->second.scheduled = false;
-  }
-  if (found != entries_.end() && !found->second.scheduled) {
-    Entry& entry = found->second;
-    const Job::Backlog backlog = entry.job->backlog();
-    if (const std::optional<Code> outcome = entry.job->outcome()) {
-      state = std::exchange(entry.job->state, {});
-      if (entry.cancelled_in_endpoint || outcome == Code::kOk) entries_.erase(found);
-    } else if (backlog.items > 0) {
-      entry.scheduled = true;
-      // An end is quick, and its client is waiting for it.
-      ready_.insert(backlog.only_the_end ? ready_.begin() : ready_.end(), entry.job);
-      work_.notify_one();
-    }
-  }
-  return state;
-}
-
 std::optional<Worker::Task> Worker::Next(base::Time until) {
   while (true) {
-    std::any ended_state;  // Destroyed after the lock is released.
-    base::MutexLock lock(mutex_);
-    const auto can_return = [this]() TF_REQUIRES(mutex_) { return stopped_ || !ready_.empty(); };
-    if (!work_.wait_until(lock, until, can_return) || stopped_) return std::nullopt;
-    const std::shared_ptr<Job> job = std::move(ready_.front());
-    ready_.pop_front();
-    if (std::optional<Job::Item> item = job->Take()) {
-      const base::Time now = base::Clock::now();
-      ++running_;
-      if (item->message)
-        service_->recorder().Observe(metrics::kStageQueueSeconds, {stage_.name},
-                                     now - item->arrived);
-      const bool is_end = !item->message;
-      return Task{job, std::move(item->message), is_end, now};
+    {
+      base::MutexLock lock(mutex_);
+      const auto can_return = [this]()
+                                  TF_REQUIRES(mutex_) { return stopped_ || table_.has_work(); };
+      if (!work_.wait_until(lock, until, can_return) || stopped_) return std::nullopt;
     }
-    entries_.at(job->id()).scheduled = false;
-    ended_state = Reschedule(job->id());
+    const TableLock lock(*this);
+    if (!table_.has_work()) continue;
+    Entry& entry = table_.BeginCall();
+    Task task{.job = entry.job, .continuation = std::exchange(entry.job->continuation, {})};
+    if (task.continuation.has_value()) return task;
+    if (std::optional<Job::Item> item = entry.job->Take()) {
+      entry.is_at_end = !item->message;
+      task.message = std::move(item->message);
+      if (task.message) {
+        service_->recorder().Observe(metrics::kStageQueueSeconds, {stage_.name},
+                                     entry.began - item->arrived);
+      }
+      return task;
+    }
+    table_.EndCall(entry);
   }
 }
 
 void Worker::Finish(Task task, const std::optional<Failure>& failure) {
-  const bool is_end = task.is_end;
+  Job& job = *task.job;
   task.message.reset();
-  if (!is_end)
+  task.continuation.reset();
+  if (failure) job.Fail(*failure);
+  const TableLock lock(*this);
+  Entry& entry = *table_.Find(job.id());
+  entry.handler_time += base::Clock::now() - entry.began;
+  if (!job.continuation.has_value() && entry.is_at_end) {
+    job.Finish();
+  } else if (!job.continuation.has_value()) {
     service_->recorder().Observe(metrics::kStageSeconds, {stage_.name},
-                                 base::Clock::now() - task.started);
-  if (failure) task.job->Fail(*failure);
-  try {
-    if (is_end) task.job->Finish();
-  } catch (const std::exception&) {
-    // The job has already failed and reported the cause.
+                                 std::exchange(entry.handler_time, {}));
   }
-  std::any ended_state;  // Destroyed after the lock is released.
-  const base::MutexLock lock(mutex_);
-  if (--running_ == 0 && stopped_) stop_progress_.notify_all();
-  entries_.at(task.job->id()).scheduled = false;
-  ended_state = Reschedule(task.job->id());
+  table_.EndCall(entry);
+  if (table_.running() == 0 && stopped_) stop_progress_.notify_all();
+}
+
+void Worker::Check(Entry& entry, const std::set<std::uint64_t>& live, base::Time now) {
+  Job& job = *entry.job;
+  if (entry.place == JobTable::Place::kRunning && now - job.progress() > stage_.call_timeout &&
+      !std::exchange(entry.is_stuck, true)) {
+    const std::string what = fmt::format("a call has made no progress for {} (call_timeout)",
+                                         base::FormatDuration(stage_.call_timeout));
+    base::Log(LogLevel::kError, "{}: {}, so /healthz fails until it returns",
+              DescribeRequest(job.route().client_id(), job.route().traceparent()), what);
+    job.Fail({Code::kDeadlineExceeded, what});
+  }
+  if (now >= drain_deadline_) {
+    job.Fail({Code::kUnavailable, "the worker is stopping, and its drain_timeout has passed"});
+  } else if (!entry.cancelled_in_endpoint && service_->IsCancelled(job.id())) {
+    job.Cancel();
+    entry.cancelled_in_endpoint = true;
+  } else if (!live.contains(job.gateway().instance()) || now >= job.deadline()) {
+    job.Fail({Code::kUnavailable, "the worker has lost touch with the gateway"});
+    CancelInEndpoint(entry);
+  } else if (state_ == pb::STATE_STUCK) {
+    job.Fail({Code::kUnavailable, "every thread of this replica is stuck in a call"});
+  }
+}
+
+void Worker::Sweep(const std::set<std::uint64_t>& live, base::Time now) {
+  std::vector<std::uint64_t> orphans;
+  for (const auto& [id, sequence] : sequences_) {
+    if (!live.contains(sequence.gateway)) orphans.push_back(id);
+  }
+  for (const std::uint64_t id : orphans) EndSequence(id);
+  for (auto next = table_.entries().begin(); next != table_.entries().end();) {
+    Entry& entry = (next++)->second;
+    Check(entry, live, now);
+    JobTable::Remind(entry, now);
+    if (entry.job->outcome()) table_.Update(entry);
+  }
+}
+
+void Worker::Publish(base::Time now) {
+  using Place = JobTable::Place;
+  internal::StageActivity activity{.stage = stage_.name};
+  std::size_t messages = 0;
+  std::size_t held = 0;
+  abandoned_calls_ = 0;
+  for (auto& [instance, gateway] : gateways_) gateway.load = gateway.paused = 0;
+  for (const auto& [id, entry] : table_.entries()) {
+    const std::optional<Code> outcome = entry.job->outcome();
+    const bool is_running = entry.place == Place::kRunning;
+    const bool is_paused = entry.place == Place::kPaused;
+    held += outcome == Code::kOk ? 0 : 1;
+    messages += entry.job->backlog().items;
+    activity.stuck += entry.is_stuck ? 1 : 0;
+    if (is_running)
+      activity.longest_call =
+          std::max<Duration>(activity.longest_call, now - entry.job->progress());
+    if (entry.place != Place::kIdle)
+      ++(is_running ? activity.running : (is_paused ? activity.paused : activity.queued));
+    const auto gateway = gateways_.find(entry.job->gateway().instance());
+    if (outcome) {
+      abandoned_calls_ += is_running ? 1 : 0;
+    } else if (gateway != gateways_.end()) {
+      ++(is_paused ? gateway->second.paused : gateway->second.load);
+    }
+  }
+  const auto set = [this](const metrics::Family& family, auto value) {
+    service_->recorder().Set(family, {stage_.name}, static_cast<double>(value));
+  };
+  set(metrics::kStageQueued, messages);
+  set(metrics::kStageActive, held);
+  set(metrics::kStageQueuedRequests, activity.queued);
+  set(metrics::kStageRunning, activity.running);
+  set(metrics::kStagePaused, activity.paused);
+  set(metrics::kStageStuck, activity.stuck);
+  set(metrics::kStageLongestCall, base::Seconds(activity.longest_call));
+  service_->SetHealthy(activity.stuck == 0);
+  const bool takes_requests = state_ == pb::STATE_READY || state_ == pb::STATE_STUCK;
+  const pb::State state = activity.stuck >= stage_.concurrency ? pb::STATE_STUCK : pb::STATE_READY;
+  SetState(takes_requests ? state : state_);
+  internal::ReportActivity(service_->endpoint(), std::move(activity));
 }
 
 std::optional<Duration> Worker::Tick() {
-  const std::set<std::uint64_t> live = service_->LivePeers();
+  const Service::Liveness peers = service_->CheckPeers();
   const base::Time now = base::Clock::now();
-  std::vector<std::any> ended_states;  // Destroyed after the lock is released.
-  const base::MutexLock lock(mutex_);
-  std::erase_if(gateways_, [&](const auto& gateway) { return !live.contains(gateway.first); });
-  std::vector<std::string> ended;
-  std::size_t queued = 0;
-  for (auto& [id, entry] : entries_) {
-    Job& job = *entry.job;
-    const bool gateway_lost = !live.contains(job.gateway().instance());
-    if (now >= drain_deadline_) {
-      job.Fail({Code::kUnavailable, "the worker is stopping, and its drain_timeout has passed"});
-    } else if (!entry.cancelled_in_endpoint && service_->IsCancelled(id)) {
-      job.Cancel();
-      entry.cancelled_in_endpoint = true;
-      ended.push_back(id);
-    } else if (gateway_lost || now >= job.deadline()) {
-      job.Fail({Code::kUnavailable, "the worker has lost touch with the gateway"});
-      CancelInEndpoint(entry);
-      ended.push_back(id);
-    }
-    queued += job.backlog().items;
+  const TableLock lock(*this);
+  std::erase_if(gateways_,
+                [&](const auto& gateway) { return !peers.live.contains(gateway.first); });
+  table_.ExpireClaims(now);
+  if (peers.any_lost || now >= next_sweep_ || now >= drain_deadline_) {
+    Sweep(peers.live, now);
+    Publish(now);
+    next_sweep_ = now + kSweepTimeForEachJob * table_.entries().size();
   }
-  service_->recorder().Set(metrics::kStageQueued, {stage_.name}, static_cast<double>(queued));
-  service_->recorder().Set(metrics::kStageActive, {stage_.name},
-                           static_cast<double>(entries_.size()));
 
+  const bool is_empty = table_.entries().empty();
   const bool released =
       std::ranges::all_of(gateways_, [](const auto& gateway) { return gateway.second.released; });
-  if (now >= drain_deadline_ || (state_ == pb::STATE_DRAINING && released && entries_.empty())) {
+  if (now >= drain_deadline_ || (state_ == pb::STATE_DRAINING && released && is_empty)) {
     stopped_ = true;
     work_.notify_all();
     stop_progress_.notify_all();
     return std::nullopt;
   }
-  const bool busy = !entries_.empty() || state_ == pb::STATE_DRAINING;
-  ended_states.reserve(ended.size());
-  for (const std::string& id : ended) ended_states.push_back(Reschedule(id));
-  return busy ? Service::kBusyTick : kIdleTick;
+  return !is_empty || state_ == pb::STATE_DRAINING ? Service::kBusyTick : kIdleTick;
 }
 
 bool Worker::AwaitStop(Duration timeout) {
@@ -234,12 +339,12 @@ bool Worker::Close() {
   if (thread_.joinable()) thread_.join();
   base::MutexLock lock(mutex_);
   stopped_ = true;
-  for (const auto& [id, entry] : entries_) entry.job->Cancel();
+  for (const auto& [id, entry] : table_.entries()) entry.job->Cancel();
   work_.notify_all();
   if (stop_progress_.wait_for(lock, kCloseTimeout,
-                              [this]() TF_REQUIRES(mutex_) { return running_ == 0; }))
+                              [this]() TF_REQUIRES(mutex_) { return table_.running() == 0; }))
     return true;
-  base::Log(LogLevel::kError, "stopping while {} calls of the handler still run", running_);
+  base::Log(LogLevel::kError, "stopping while {} calls of the handler still run", table_.running());
   return false;
 }
 

@@ -1,14 +1,13 @@
 #pragma once
 
 #include <condition_variable>
-#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
 #include <thread>
 
 #include "base/mutex.h"
-#include "pipeline/worker/job.h"
+#include "pipeline/worker/job_table.h"
 #include "pipeline/worker/launch.h"
 
 namespace tensorferry::pipeline {
@@ -19,9 +18,10 @@ class Worker {
  public:
   struct Task {
     std::shared_ptr<Job> job;
-    std::optional<Message> message;
-    bool is_end = false;  // The request's end, which has no message.
-    base::Time started;
+    std::optional<Message> message;  // Neither this nor a continuation: the request's end.
+    // If it has a value, the task is to go on with this, or to drop it if the job has ended. A call
+    // that gives its thread back leaves a new one in the job.
+    std::any continuation;
   };
 
   explicit Worker(const Launch& launch);
@@ -29,8 +29,8 @@ class Worker {
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
-  // Call this once the handler has loaded.
-  void SetReady();
+  // Call this once the handler has loaded. Without `handles_end`, no task is a request's end.
+  void SetReady(bool handles_end);
 
   // Waits for a task. Returns nothing once the worker has stopped, or at `until`.
   std::optional<Task> Next(base::Time until = base::kNever);
@@ -46,28 +46,49 @@ class Worker {
   bool Close();
 
  private:
-  struct Entry {
-    std::shared_ptr<Job> job;
-    bool scheduled = false;              // In `ready_`, or with the handler.
-    bool cancelled_in_endpoint = false;  // Nothing more can arrive for it.
-  };
+  using Entry = JobTable::Entry;
 
   // A gateway that has probed this worker.
   struct KnownGateway {
     Peer peer;
     std::string address;  // This worker's address, as the gateway lists it.
     bool released = false;
+    std::uint32_t load = 0;  // Its requests that have or want a thread, at the last tick.
+    std::uint32_t paused = 0;
+    std::string last_status;
+  };
+
+  struct Sequence {
+    std::uint64_t gateway = 0;
+    std::shared_ptr<std::any> state;
+  };
+
+  // Holds the lock. At its end it wakes a thread if there is work, and then, unlocked, destroys
+  // what the table has let go.
+  class TF_SCOPED_CAPABILITY TableLock {
+   public:
+    explicit TableLock(Worker& worker) TF_ACQUIRE(worker.mutex_);
+    ~TableLock() TF_RELEASE();
+    TableLock(const TableLock&) = delete;
+    TableLock& operator=(const TableLock&) = delete;
+
+   private:
+    Worker& worker_;
   };
 
   void Handle(const pb::Envelope& envelope, const Message& message);
-  void OnData(const pb::Envelope& envelope, const Message& message);
+  void HandleRequest(const pb::Envelope& envelope, Entry& entry) TF_REQUIRES(mutex_);
+  void OnData(const pb::Envelope& envelope, const Message& message) TF_REQUIRES(mutex_);
+  std::shared_ptr<Job> MakeJob(const pb::Envelope& envelope) TF_REQUIRES(mutex_);
+  void EndSequence(std::uint64_t sequence) TF_REQUIRES(mutex_);
   void CancelInEndpoint(Entry& entry) TF_REQUIRES(mutex_);
-  // Queues a request that has work, or forgets one that is over. Returns the handler's state of a
-  // request that is over. Destroying that runs the handler's code, so unlock first.
-  [[nodiscard]] std::any Reschedule(const std::string& id) TF_REQUIRES(mutex_);
   std::optional<Duration> Tick();
+  void Sweep(const std::set<std::uint64_t>& live, base::Time now) TF_REQUIRES(mutex_);
+  void Check(Entry& entry, const std::set<std::uint64_t>& live, base::Time now) TF_REQUIRES(mutex_);
+  void Publish(base::Time now) TF_REQUIRES(mutex_);
   void SetState(pb::State state) TF_REQUIRES(mutex_);
-  void SendStatus(const KnownGateway& gateway) TF_REQUIRES(mutex_);
+  // Unless `always`, only if it has changed.
+  void SendStatus(KnownGateway& gateway, bool always) TF_REQUIRES(mutex_);
 
   const StageSpec stage_;
   const std::shared_ptr<Service> service_;
@@ -75,12 +96,14 @@ class Worker {
   base::Mutex mutex_;
   std::condition_variable work_;
   std::condition_variable stop_progress_;  // The worker has stopped, or its last call has ended.
-  std::map<std::string, Entry> entries_ TF_GUARDED_BY(mutex_);
-  std::deque<std::shared_ptr<Job>> ready_ TF_GUARDED_BY(mutex_);
+  JobTable table_ TF_GUARDED_BY(mutex_);
+  std::map<std::uint64_t, Sequence> sequences_ TF_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<void>> ended_states_ TF_GUARDED_BY(mutex_);
   std::map<std::uint64_t, KnownGateway> gateways_ TF_GUARDED_BY(mutex_);
   pb::State state_ TF_GUARDED_BY(mutex_) = pb::STATE_LOADING;
   base::Time drain_deadline_ TF_GUARDED_BY(mutex_) = base::kNever;
-  std::size_t running_ TF_GUARDED_BY(mutex_) = 0;
+  base::Time next_sweep_ TF_GUARDED_BY(mutex_);
+  std::uint32_t abandoned_calls_ TF_GUARDED_BY(mutex_) = 0;  // Their requests have ended.
   bool stopped_ TF_GUARDED_BY(mutex_) = false;
 
   std::thread thread_;

@@ -59,6 +59,12 @@ std::optional<Task> NextTask(pipeline::Worker& worker) {
   return std::nullopt;
 }
 
+nb::object TakeContinuation(Task& task) {
+  if (!task.continuation.has_value()) return nb::none();
+  return nb::borrow(
+      std::any_cast<std::shared_ptr<ObjectRef>>(std::exchange(task.continuation, {}))->get());
+}
+
 void FinishTask(StageWorker& self, Task& task, int code, nb::handle text) {
   std::optional<pipeline::Failure> failure;
   if (!text.is_none())
@@ -74,6 +80,8 @@ void BindJob(nb::module_& module) {
       .def("parameters", [](const Request& self) { return Str(self.parameters()); })
       .def("remaining", [](const Request& self) { return base::Seconds(self.remaining()); })
       .def("cancelled", &Request::cancelled)
+      .def("is_blocked",
+           [](const Request& self) { return pipeline::Job::Of(self).output().is_blocked(); })
       .def(
           "wait_cancelled",
           [](const Request& self, nb::handle seconds) {
@@ -100,6 +108,11 @@ void BindWorker(nb::module_& module) {
   BindJob(module);
   nb::class_<Task>(module, "Task")
       .def("job", [](const Task& self) { return Request(self.job); })
+      .def("pause",
+           [](Task& self, nb::object rest) {
+             self.job->continuation = std::make_shared<ObjectRef>(std::move(rest));
+           })
+      .def("take_paused", TakeContinuation)
       .def("take_message", [](Task& self) {
         std::optional<Message> message = std::exchange(self.message, std::nullopt);
         return message ? Wrap(std::move(*message)) : nb::none();
@@ -113,10 +126,10 @@ void BindWorker(nb::module_& module) {
                                    Str(stage.python_options), stage.concurrency);
            })
       .def("set_ready",
-           [](StageWorker& self, const std::vector<int>& signals) {
+           [](StageWorker& self, const std::vector<int>& signals, bool handles_end) {
              WithoutGil([&] {
                self.shutdown.emplace(*self.worker, signals);
-               self.worker->SetReady();
+               self.worker->SetReady(handles_end);
              });
            })
       .def("next",

@@ -44,17 +44,30 @@ class Handler:
         if self._on_thread_start:
             self._on_thread_start()
 
-    def handle(self, message: Message | None, request: Request) -> None:
-        """A message of the request, or with None its end."""
+    @property
+    def handles_end(self) -> bool:
+        return self._end is not None
+
+    def handle(
+        self, message: Message | None, request: Request, must_pause: Callable[[], bool]
+    ) -> Generator[None, None, None]:
+        """A message of the request, or with None its end. It yields where `must_pause` says so."""
         if message is not None:
             result = self._call(message, request)
         else:
             result = self._end(request) if self._end else None
+        del message
+        has_more = isinstance(result, Iterator | list)
         with contextlib.closing(_outputs(result)) as outputs:
             for output in outputs:
                 if request.cancelled:
                     return
                 _emit(output, request)
+                if has_more and must_pause():
+                    del output
+                    yield
+                    if request.cancelled:
+                        return
 
 
 def _outputs(result: Any) -> Generator[Any, None, None]:

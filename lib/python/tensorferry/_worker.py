@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import contextvars
+import faulthandler
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ from typing import Any, NoReturn
 from tensorferry import _core, _events, errors
 from tensorferry._handlers import Handler
 from tensorferry._request import Request
+from tensorferry._thread_modes import ThreadModes
 
 _current: contextvars.ContextVar[_core.Job | None] = contextvars.ContextVar("job", default=None)
 _WORKER_PID = os.getpid()
@@ -41,12 +43,36 @@ class _ServiceLog(logging.Handler):
             _core.log(level, about + line.encode(errors="backslashreplace").decode())
 
 
+class _Call:
+    """One call of the handler. It runs in parts if its outputs are not read fast enough."""
+
+    def __init__(self, handler: Handler, task: _core.Task, options: Mapping[str, Any]) -> None:
+        self.request = Request(task.job(), options)
+        self._steps = handler.handle(task.take_message(), self.request, task.job().is_blocked)
+        self._own_modes = contextlib.ExitStack()
+        self._context = contextvars.copy_context()
+        self._context.run(_current.set, self.request._job)
+
+    def go_on(self) -> bool:
+        """Runs the next part. Returns whether another is to come."""
+        thread_modes = ThreadModes.current()
+        self._own_modes.close()
+        is_paused = self._context.run(next, self._steps, "done") is None
+        if is_paused:
+            self._own_modes = thread_modes.enter()
+        return is_paused
+
+
 def _run(handler: Handler, task: _core.Task, options: Mapping[str, Any]) -> tuple[int, str | None]:
     """Returns the failure, if any, with its place in C++'s ErrorCode."""
-    request = Request(task.job(), options)
+    call: _Call = task.take_paused() or _Call(handler, task, options)
+    request = call.request
     token = _current.set(request._job)
+    is_paused = False
     try:
-        handler.handle(task.take_message(), request)
+        is_paused = call.go_on()
+        if is_paused:
+            task.pause(call)
         if request._unsent is not None:
             raise request._unsent
     except BaseException as error:
@@ -59,7 +85,7 @@ def _run(handler: Handler, task: _core.Task, options: Mapping[str, Any]) -> tupl
         text = "".join(lines).strip().removeprefix(f"{type(error).__module__}.")
         return code, text.encode(errors="backslashreplace").decode()
     finally:
-        request._open = False
+        request._open = is_paused
         request._unsent = None  # Its traceback holds the message, in a cycle through the request.
         _current.reset(token)
     return 0, None
@@ -121,14 +147,14 @@ def _restore_default_signals() -> None:
             signal.signal(number, signal.default_int_handler if is_interrupt else signal.SIG_DFL)
 
 
-def _set_ready(worker: _core.Worker) -> None:
+def _set_ready(worker: _core.Worker, handler: Handler) -> None:
     # The library takes these signals over, since Python could not act on one during a long native
     # call. Python's handler is for code that sets its own for a while, and then puts this back.
     numbers = _core.stop_signals()
     for number in numbers:
         signal.signal(number, _on_stop_signal)
     os.register_at_fork(after_in_child=_restore_default_signals)
-    worker.set_ready(numbers)
+    worker.set_ready(numbers, handler.handles_end)
 
 
 def _decode_keys(entries: list[tuple[str, Any]]) -> dict[Any, Any]:
@@ -144,17 +170,18 @@ def _work(worker: _core.Worker) -> None:
     if concurrency == 1:
         # What the handler has set for this thread, such as torch's grad mode, holds in its calls.
         handler.start_thread()
-        _set_ready(worker)
+        _set_ready(worker, handler)
         _serve(worker, handler, options)
     else:
         threads = [_start_thread(worker, handler, options) for _ in range(concurrency)]
-        _set_ready(worker)
+        _set_ready(worker, handler)
     worker.await_stop()
     for thread in threads:
         thread.join()
 
 
 def main() -> int:
+    faulthandler.enable(file=2)
     _core.log_to_stderr()
     logging.basicConfig(level=logging.INFO, handlers=[_ServiceLog()])
     signal.signal(signal.SIGINT, signal.SIG_DFL)

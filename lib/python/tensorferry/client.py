@@ -75,7 +75,15 @@ def _request(
     meta: bytes = b"",
     traceparent: str | None = None,
     timeout: float | None = None,
+    session: str = "",
+    priority: int = 0,
 ) -> _Request:
+    if not 0 <= priority < 2**64:
+        raise InvalidArgument(f"a priority is 1 or more, or 0 for the last, and not {priority}")
+    try:
+        parameters_json = json.dumps(dict(parameters or {}))
+    except RecursionError:
+        raise InvalidArgument("the parameters may be nested 100 deep") from None
     chunker = _core.Chunker(_interop.with_strings(tensors))
     described = [
         {"name": name, "dtype_code": c, "dtype_bits": b, "dtype_lanes": n, "shape": shape}
@@ -84,7 +92,9 @@ def _request(
     first = _message_class("InferRequest")(
         pipeline=pipeline,
         request_id=request_id,
-        parameters=json.dumps(dict(parameters or {})),
+        parameters=parameters_json,
+        session=session,
+        priority=priority,
         header={"tensors": described, "meta": meta},
     )
     headers = [("traceparent", traceparent)] if traceparent else []
@@ -177,7 +187,7 @@ class Client(_Base):
 
         The tensors are copied before it returns. Closing or dropping the generator cancels the
         request. Options: `request_id`, `parameters` (anything that is JSON), `meta`, `traceparent`,
-        and `timeout` in seconds.
+        `timeout` in seconds, `session` and `priority`.
         """
         return self._stream(_request(pipeline, tensors, **options).with_inputs_copied())
 

@@ -148,7 +148,7 @@ def test_a_silent_client_does_not_keep_others_out(site):
     silent = client._infer(iter(never.get, None))
     eventually(lambda: site.gateway.metric("gateway_requests_in_flight") == 1)
     assert len(client.infer("p", ONE)) == 1
-    assert silent.code().name == "CANCELLED"
+    assert silent.code().name == "DEADLINE_EXCEEDED"
     never.put(None)
 
 

@@ -8,33 +8,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 from helpers import MIB, PATIENT, ROOT, eventually, need_program, run
 from services import stage
+from triton_client import connect, inputs, open_stream
 
 OPEN = "inference.GRPCInferenceService"
 
 
-def inputs(**arrays):
-    return [
-        triton.InferInput(name, a.shape, np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
-        for name, a in arrays.items()
-    ]
-
-
 ONE = inputs(x=np.ones(1))
-
-
-def connect(site, *stages, **keys):
-    site.serve(*stages, **keys)
-    return triton.InferenceServerClient(site.address)
-
-
-def open_stream(client):
-    answers = queue.Queue()
-    client.start_stream(lambda result, error: answers.put(error or result))
-    return lambda: answers.get(timeout=PATIENT)
 
 
 def grpcurl(site, *words, data=None, check=True):
@@ -76,10 +59,8 @@ def test_triton_metadata_and_readiness(site):
     client = connect(site, stage("a"), inputs=signature, outputs=signature)
     assert client.get_server_metadata().name == "tensorferry"
     described = client.get_model_metadata("p", "1").inputs
-    assert [(t.name, t.datatype, list(t.shape)) for t in described] == [
-        ("x", "FP32", [-1, 2]),
-        ("s", "BYTES", [-1]),
-    ]
+    # The protocol has no way to say that `s` may have any rank.
+    assert [(t.name, t.datatype, list(t.shape)) for t in described] == [("x", "FP32", [-1, 2])]
     assert client.is_server_ready()
     assert client.is_model_ready("p")
     assert not client.is_model_ready("q")

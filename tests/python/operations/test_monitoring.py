@@ -58,7 +58,7 @@ def test_every_dashboard_query_has_data(site):
     client.infer("p", {}, parameters={"thin": True})
 
     def after_traffic(expression):
-        client.infer("p", {"x": np.zeros(MIB, np.uint8)})
+        list(client.stream("p", {"x": np.zeros(MIB, np.uint8)}, parameters={"twice": True}))
         return query(expression)
 
     eventually(lambda: after_traffic('rate(tensorferry_spills_total{reason="fragmented"}[1m]) > 0'))
@@ -117,6 +117,7 @@ CASES = {
     "MessagesExpiring": ({"expired_total": "0x20 1x20"}, {"expired_total": "7x40"}),
     "PeerDown": ({'peer_up{peer="b"}': "1x20 0x20"}, {'peer_up{peer="b"}': "1x23 0 0 1x10"}),
     "StageDown": ({"gateway_ready_replicas": "1x15 0x25"}, {"gateway_ready_replicas": "2x15 1x25"}),
+    "HandlerStuck": ({"stage_stuck_calls": "0x20 1x20"}, {"stage_stuck_calls": "0x10 1 0x30"}),
     "GatewayErrors": (
         {OK: "0+90x40", 'gateway_requests_total{status="UNAVAILABLE"}': "0+10x40"},
         {OK: "0+90x40", 'gateway_requests_total{status="INVALID_ARGUMENT"}': "0+50x40"},

@@ -1,10 +1,7 @@
 """Cancels, deaths, restarts and full arenas, seen through the gateway."""
 
 import collections
-import concurrent.futures
 import contextlib
-import functools
-import os
 import signal
 import threading
 
@@ -22,28 +19,16 @@ def holder(name, **keys):
     return stage(name, "handlers:hold", options={"name": name}, **keys)
 
 
-def notes(site):
-    path = site.directory / "notes"
-    return path.read_text() if path.exists() else ""
-
-
-@pytest.fixture
-def pool():
-    made = concurrent.futures.ThreadPoolExecutor(40)
-    yield made
-    made.shutdown(wait=False)
-
-
 def test_fault_10_cancel_and_deadline_at_every_stage(site):
     client = site.serve(holder("a"), holder("b"), holder("c"))
     for name in "abc":
         stream = client.stream("p", BIG, request_id=name, parameters={"at": name})
-        eventually(lambda name=name: f"holding {name}" in notes(site))
+        eventually(lambda name=name: f"holding {name}" in site.notes())
         # This one waits in the queue behind it.
         with fails("DEADLINE_EXCEEDED"):
             client.infer("p", BIG, timeout=0.1)
         stream.close()
-        eventually(lambda name=name: f"cancelled {name}" in notes(site))
+        eventually(lambda name=name: f"cancelled {name}" in site.notes())
         with fails("DEADLINE_EXCEEDED"):
             client.infer("p", BIG, request_id="late", parameters={"at": name}, timeout=0.3)
         site.await_rest()
@@ -89,7 +74,7 @@ def test_fault_19_a_drain_is_bounded(site, pool, who):
     limit = {"drain_timeout": "200ms"}
     client = site.serve(stage("a", "handlers:stubborn", **limit), gateway=limit)
     call = pool.submit(client.infer, "p", BIG)
-    eventually(lambda: "stuck" in notes(site))
+    eventually(lambda: "stuck" in site.notes())
     (site.gateway if who == "gateway" else site.workers["a", 0]).stop()
     with fails("UNAVAILABLE"):
         call.result()
@@ -116,9 +101,9 @@ def test_a_kill_fails_exactly_the_requests_that_the_replica_held(site, pool):
         )
         for index in range(32)
     }
-    eventually(lambda: notes(site).count("\n") == 32)
+    eventually(lambda: site.notes().count("\n") == 32)
     victim = site.workers["b", 0]
-    lines = [line.split() for line in notes(site).splitlines()]
+    lines = [line.split() for line in site.notes().splitlines()]
     held = {name for _, name, pid in lines if int(pid) == victim.popen.pid}
     assert 0 < len(held) < 32
     victim.stop(signal.SIGKILL)
@@ -133,7 +118,7 @@ def test_a_kill_fails_exactly_the_requests_that_the_replica_held(site, pool):
 def test_a_request_on_its_way_to_a_dead_replica_takes_another(site, pool):
     client = site.serve(holder("a", concurrency=8), stage("b", replicas=2))
     calls = [pool.submit(client.infer, "p", BIG, parameters={"at": "a"}) for _ in range(8)]
-    eventually(lambda: notes(site).count("holding") == 8)
+    eventually(lambda: site.notes().count("holding") == 8)
     site.workers["b", 0].stop(signal.SIGKILL)
     site.await_replicas("b", 1)
     (site.directory / "go").touch()
@@ -143,43 +128,20 @@ def test_a_request_on_its_way_to_a_dead_replica_takes_another(site, pool):
 def test_workers_let_go_when_the_gateway_dies(site, pool):
     client = site.serve(stage("a"), holder("b"))
     call = pool.submit(client.infer, "p", BIG, request_id="r", parameters={"at": "b"})
-    eventually(lambda: "holding" in notes(site))
+    eventually(lambda: "holding" in site.notes())
     site.gateway.stop(signal.SIGKILL)
     with fails("UNAVAILABLE"):
         call.result()
-    eventually(lambda: "cancelled r" in notes(site))
+    eventually(lambda: "cancelled r" in site.notes())
     site.start_gateway()
     assert site.client.infer("p", BIG).nbytes == MIB
     site.await_rest()
 
 
-def serve_apart(site, *stages, **keys):
-    """As Site.serve, but each replica is a node of its own, which the others reach by TCP."""
-    # Each has an address of its own in 127/8, so one free port does for all.
-    port = 20_000 + os.getpid() % 10_000
-    for index, one in enumerate(stages):
-        one["replicas"] = [
-            f"tcp://127.9.{index}.{n + 1}:{port}" for n in range(one.get("replicas", 1))
-        ]
-    site.define(*stages, **keys)
-    site.start_gateway()
-    for one in stages:
-        for replica in range(len(one["replicas"])):
-            start_apart(site, one["name"], replica)
-        site.await_replicas(one["name"], len(one["replicas"]))
-    return site.client
-
-
-def start_apart(site, name, replica):
-    site.start_worker(
-        name, replica, f"--run-dir={os.environ['TENSORFERRY_SHM_DIR']}/{name}{replica}"
-    )
-
-
 def test_fault_22_across_nodes(site, pool):
     strict = {"arena.max": "4MiB", "on_full": "wait"}
     slow = stage("a", "delay", options={"time": "20ms"}, settings=strict)
-    client = serve_apart(site, slow, stage("b", "handlers:grow"), stage("c", settings=strict))
+    client = site.serve_apart(slow, stage("b", "handlers:grow"), stage("c", settings=strict))
     calls = [pool.submit(client.infer, "p", BIG, parameters={"size": MIB}) for _ in range(16)]
     assert [call.result().nbytes for call in calls] == [MIB] * 16
     for _ in range(5):
@@ -189,7 +151,7 @@ def test_fault_22_across_nodes(site, pool):
 
 
 def test_queued_requests_do_not_each_wait_for_a_dead_node(site, pool):
-    client = serve_apart(site, holder("a"), stage("b", replicas=2), settings={"peer_timeout": "1s"})
+    client = site.serve_apart(holder("a"), stage("b", replicas=2), settings={"peer_timeout": "1s"})
     # Half of them are routed to it. At a second each, they would pass their deadline.
     keys = {"parameters": {"at": "a"}, "timeout": 15}
     calls = [pool.submit(client.infer, "p", {}, **keys) for _ in range(40)]
@@ -204,7 +166,7 @@ def test_queued_requests_do_not_each_wait_for_a_dead_node(site, pool):
 def test_a_long_pause_ends_the_request_on_both_sides(site, pool, who):
     client = site.serve(holder("a"), settings={"peer_timeout": "500ms"})
     call = pool.submit(client.infer, "p", BIG, request_id="r", parameters={"at": "a"})
-    eventually(lambda: "holding" in notes(site))
+    eventually(lambda: "holding" in site.notes())
     paused, awake = site.services[:: 1 if who == "worker" else -1]
     paused.popen.send_signal(signal.SIGSTOP)
     # Its word of the failure has timed out too.
@@ -212,14 +174,14 @@ def test_a_long_pause_ends_the_request_on_both_sides(site, pool, who):
     paused.popen.send_signal(signal.SIGCONT)
     with fails("UNAVAILABLE"):
         call.result(PATIENT)
-    eventually(lambda: "cancelled r" in notes(site))
+    eventually(lambda: "cancelled r" in site.notes())
     site.await_rest()
 
 
 def test_cancelled_requests_do_not_pile_up_behind_a_busy_handler(site, pool):
     client = site.serve(holder("a"))
     call = pool.submit(client.infer, "p", BIG, parameters={"at": "a"})
-    eventually(lambda: "holding" in notes(site))
+    eventually(lambda: "holding" in site.notes())
     for _ in range(5):
         with fails("DEADLINE_EXCEEDED"):
             client.infer("p", BIG, timeout=0.05)
@@ -262,8 +224,8 @@ def test_a_rolling_restart_fails_nothing_and_a_kill_little(site, pool, way):
     stages = [
         stage(name, "delay", options={"time": "2ms"}, concurrency=4, replicas=2) for name in "abc"
     ]
-    serve = functools.partial(serve_apart, site) if way == "tcp" else site.serve
-    start = functools.partial(start_apart, site) if way == "tcp" else site.start_worker
+    serve = site.serve_apart if way == "tcp" else site.serve
+    start = site.start_apart if way == "tcp" else site.start_worker
     serve(*stages, settings={"peer_timeout": "2s"})
     with load(site.client, pool) as go_on:
         for name, replica in list(site.workers):

@@ -1,5 +1,7 @@
 """Stages for the tests of pipelines."""
 
+import contextlib
+import ctypes
 import json
 import logging
 import os
@@ -125,7 +127,7 @@ class Hoard:
             self.kept.append(message)
         if request.parameters.get("thin"):
             del self.kept[::2]
-        return {}
+        return [{}, {}] if request.parameters.get("twice") else {}
 
 
 class Parent:
@@ -147,3 +149,69 @@ class Slow:
 
 async def coroutine(message):
     return message
+
+
+def tokens(message, request):
+    """Streams n rows of `words` numbers, which are its seed plus the row's index."""
+    asked = request.parameters
+    try:
+        for index in range(asked["n"]):
+            if asked.get("pause"):
+                time.sleep(asked["pause"])
+            yield {"t": np.full(asked.get("words", 1), asked.get("seed", 0) + index, np.int64)}
+    finally:
+        if asked.get("note"):
+            note(f"closed {request.id} {threading.current_thread() is threading.main_thread()}")
+
+
+def work(message, request):
+    """Notes the call, and takes `seconds`, or until the file `until` exists. It ignores a cancel."""
+    note(f"start {request.id} {os.getpid()}")
+    time.sleep(request.parameters.get("seconds", 0))
+    while "until" in request.parameters and not (HERE / request.parameters["until"]).exists():
+        time.sleep(0.005)
+    if request.parameters.get("crash"):
+        ctypes.string_at(0)
+    return {"pid": np.array([os.getpid()]), **message}
+
+
+def total(message, request):
+    """Adds up what a sequence has sent."""
+    time.sleep(request.parameters.get("seconds", 0))
+    if request.parameters.get("fail"):
+        raise RuntimeError("as asked")
+    if not request.state:
+        request.state["token"] = token = set()
+        weakref.finalize(token, note, f"freed {request.parameters.get('sequence_id')}")
+    request.state.setdefault("seen", []).extend(message["x"].numpy().tolist())
+    return {
+        "x": message["x"],
+        "seen": np.array(request.state["seen"]),
+        "pid": np.array([os.getpid()]),
+    }
+
+
+class Modes:
+    """Streams which of torch's modes hold, from inside a `with` if it is asked to."""
+
+    def __init__(self):
+        import torch
+
+        self.torch = torch
+
+    def __call__(self, message, request):
+        torch = self.torch
+        contexts = {
+            "": contextlib.nullcontext,
+            "no_grad": torch.no_grad,
+            "inference": torch.inference_mode,
+            "autocast": lambda: torch.autocast("cpu"),
+        }
+        with contexts[request.parameters["mode"]]():
+            for _ in range(request.parameters["n"]):
+                modes = [
+                    torch.is_grad_enabled(),
+                    torch.is_inference_mode_enabled(),
+                    torch.is_autocast_enabled("cpu"),
+                ]
+                yield {"modes": np.array(modes), "pad": np.zeros(1 << 18, np.uint8)}

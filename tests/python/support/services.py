@@ -11,6 +11,7 @@ import sys
 import textwrap
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import grpc
 import pytest
@@ -80,6 +81,11 @@ class Process:
         assert lines or labels, name
         return sum(float(value) for have, value in lines if all(w in have for w in wanted))
 
+    def status(self, field):
+        """A number from /proc/PID/status. Sizes are in KiB."""
+        text = Path(f"/proc/{self.popen.pid}/status").read_text()
+        return int(re.search(rf"^{field}:\s*(\d+)", text, re.M)[1])
+
     def stop(self, number=signal.SIGTERM):
         self.popen.send_signal(number)
         return self.popen.wait(PATIENT)
@@ -143,6 +149,35 @@ class Site:
         for name, count in counts.items():
             self.await_replicas(name, count)
         return self.client
+
+    def serve_apart(self, *stages, **keys):
+        """As `serve`, but each replica is a node of its own, which the others reach by TCP."""
+        # Each has an address of its own in 127/8, so one free port does for all.
+        port = 20_000 + os.getpid() % 10_000
+        for index, one in enumerate(stages):
+            one["replicas"] = [
+                f"tcp://127.9.{index}.{n + 1}:{port}" for n in range(one.get("replicas", 1))
+            ]
+        self.define(*stages, **keys)
+        self.start_gateway()
+        for one in stages:
+            for replica in range(len(one["replicas"])):
+                self.start_apart(one["name"], replica)
+            self.await_replicas(one["name"], len(one["replicas"]))
+        return self.client
+
+    def start_apart(self, name, replica):
+        run_dir = f"{os.environ['TENSORFERRY_SHM_DIR']}/{name}{replica}"
+        return self.start_worker(name, replica, f"--run-dir={run_dir}")
+
+    def sluggish_client(self):
+        """One whose gRPC does not read far ahead, so that it stalls soon after its caller does."""
+        options = {"grpc.http2.bdp_probe": 0, "grpc.use_local_subchannel_pool": 1}
+        return self._stack.enter_context(Client(self.address, options=options))
+
+    def notes(self):
+        path = self.directory / "notes"
+        return path.read_text() if path.exists() else ""
 
     def await_replicas(self, name, count):
         eventually(lambda: self.gateway.metric("gateway_ready_replicas", stage=name) == count)

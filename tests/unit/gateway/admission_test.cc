@@ -2,7 +2,6 @@
 
 #include <gmock/gmock.h>
 
-#include <future>
 #include <list>
 
 #include "pipeline/status.h"
@@ -15,15 +14,21 @@ namespace {
 using pipeline::Failure;
 using testing::Raises;
 using Request = Admission::RequestReservation;
-using Stream = Admission::StreamReservation;
-
-constexpr base::Time kWithoutWaiting{};
+using Claim = Admission::Claim;
+using ::testing::HasSubstr;
 
 class Admitting : public ::testing::Test {
  protected:
-  pipeline::GatewaySpec limits_{.max_requests = 3, .max_bytes = 100, .max_message = 30};
-  metrics::Recorder recorder_;
-  Admission admission_{limits_, recorder_};
+  Claim& Ask(Admission::Room room, std::uint64_t bytes = 0) {
+    return claims_.emplace_back(admission_, room, bytes, [this] { ++wakes_; });
+  }
+
+  metrics::Recorder recorder_{Duration::zero()};
+  std::shared_ptr<Admission> shared_ = std::make_shared<Admission>(
+      pipeline::GatewaySpec{.max_requests = 3, .max_bytes = 100, .max_message = 30}, 50, recorder_);
+  Admission& admission_ = *shared_;
+  int wakes_ = 0;
+  std::list<Claim> claims_;
 };
 
 TEST_F(Admitting, RefusesRequestsBeyondMaxRequestsUntilOneEnds) {
@@ -53,29 +58,41 @@ TEST_F(Admitting, RequestsShareMaxBytes) {
 }
 
 TEST_F(Admitting, OneReaderAlwaysFitsAndTheNextWaitsForIt) {
-  Request first(admission_);
-  Request second(admission_);
-  first.Charge(100);
-  first.BeginRead(kWithoutWaiting);
-  EXPECT_TRUE(Raises<Failure>([&] { second.BeginRead(kWithoutWaiting); }, {"still arriving"}));
-  auto waiting = std::async(
-      std::launch::async, [&] { second.BeginRead(base::Clock::now() + std::chrono::seconds(60)); });
-  EXPECT_TRUE(testing::Eventually([&] { return admission_.has_waiting_readers(); }));
-  first.EndRead();
-  EXPECT_EQ(waiting.wait_for(std::chrono::seconds(30)), std::future_status::ready);
-  waiting.get();
+  Request request(admission_);
+  request.Charge(100);
+  EXPECT_TRUE(Ask(Admission::kMessage).granted());
+  EXPECT_FALSE(admission_.IsWantedSince(base::Clock::now()));
+  const Claim& second = Ask(Admission::kMessage);
+  EXPECT_FALSE(second.granted());
+  EXPECT_THAT(second.Refusal().what(), HasSubstr("still arriving"));
+  EXPECT_TRUE(admission_.IsWantedSince(base::Clock::now()));
+  claims_.pop_front();
+  EXPECT_TRUE(second.granted());
+  EXPECT_EQ(wakes_, 1);
 }
 
 TEST_F(Admitting, StreamsLeaveAQuarterAndOnlyTheFirstIsFree) {
-  std::list<Stream> streams;
-  for (int i = 0; i < 2; ++i) streams.emplace_back(admission_, kWithoutWaiting);
-  EXPECT_TRUE(Raises<Failure>([&] { streams.emplace_back(admission_, kWithoutWaiting); },
-                              {"2 streams are open"}));
+  for (int i = 0; i < 2; ++i) EXPECT_TRUE(Ask(Admission::kStream).granted());
+  EXPECT_FALSE(Ask(Admission::kStream).granted());
+  EXPECT_THAT(claims_.back().Refusal().what(), HasSubstr("2 streams are open"));
+  claims_.pop_back();
   Request request(admission_);
   request.Charge(70);
   EXPECT_THROW(request.Charge(1), Failure);
-  streams.pop_front();
+  claims_.pop_front();
   request.Charge(30);
+}
+
+TEST_F(Admitting, InputsTakeTheirShareOfTheArenaInOrder) {
+  EXPECT_TRUE(Ask(Admission::kArena, 40).granted());
+  const Claim& large = Ask(Admission::kArena, 60);
+  const Claim& small = Ask(Admission::kArena, 10);
+  EXPECT_FALSE(large.granted() || small.granted());
+  claims_.pop_front();
+  EXPECT_TRUE(large.granted());
+  EXPECT_FALSE(small.granted());
+  claims_.pop_front();
+  EXPECT_TRUE(small.granted());
 }
 
 }  // namespace

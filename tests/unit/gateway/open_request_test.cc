@@ -13,10 +13,9 @@ namespace {
 
 using inference::ModelInferRequest;
 
-class OpenInference : public ::testing::Test {
+class OpenRequests : public ::testing::Test {
  protected:
-  OpenInference() {
-    inference_.Admit();
+  OpenRequests() {
     request_.set_model_name("p");
     request_.set_id("r1");
     input_.set_name("x");
@@ -27,7 +26,10 @@ class OpenInference : public ::testing::Test {
   void Load() {
     const grpc::Slice slice(request_.SerializeAsString());
     grpc::ByteBuffer buffer(&slice, 1);
-    open_.LoadInputs({buffer, OpenRequest::kBulkField});
+    const RawRequest raw(buffer, OpenRequest::kBulkField);
+    open_.Identify(request_);
+    open_.Describe(request_);
+    open_.LayOut(request_, raw.bulk(), pipeline_);
   }
 
   template <typename Expected = InvalidArgument>
@@ -48,18 +50,13 @@ class OpenInference : public ::testing::Test {
   }
 
   testing::Sandbox sandbox_;
-  // These receive the gateway's probes, which it would otherwise wait for when it closes.
-  Endpoint a_{"a", QuietConfig(sandbox_)};
-  Endpoint b_{"b", QuietConfig(sandbox_)};
-  GatewayState gateway_{TwoStages(), "gateway", QuietConfig(sandbox_)};
-  Call call_{gateway_.watchdog};
-  Inference inference_{gateway_, call_};
-  OpenRequest open_{inference_};
+  const pipeline::PipelineSpec pipeline_ = TwoStages().pipelines[0];
+  OpenRequest open_;
   ModelInferRequest request_;
   ModelInferRequest::InferInputTensor& input_ = *request_.add_inputs();
 };
 
-TEST_F(OpenInference, RawContentsMustMatchTheShapeAndTheInputs) {
+TEST_F(OpenRequests, RawContentsMustMatchTheShapeAndTheInputs) {
   request_.add_raw_input_contents("abc");
   EXPECT_TRUE(IsRefused("INT8[2] has 2 bytes, and 3 came"));
   request_.add_raw_input_contents("ab");
@@ -70,7 +67,7 @@ TEST_F(OpenInference, RawContentsMustMatchTheShapeAndTheInputs) {
   EXPECT_TRUE(IsRefused("it has contents, and the request has raw_input_contents"));
 }
 
-TEST_F(OpenInference, TypedContentsMustFitTheirDatatype) {
+TEST_F(OpenRequests, TypedContentsMustFitTheirDatatype) {
   input_.mutable_contents()->add_int_contents(-128);
   input_.mutable_contents()->add_int_contents(127);
   Load();
@@ -82,19 +79,17 @@ TEST_F(OpenInference, TypedContentsMustFitTheirDatatype) {
   EXPECT_TRUE(IsRefused("no datatype of the protocol"));
 }
 
-TEST_F(OpenInference, RefusesWhatTheGatewayDoesNotHave) {
+TEST_F(OpenRequests, RefusesWhatTheGatewayDoesNotHave) {
   request_.add_raw_input_contents("ab");
   (*input_.mutable_parameters())["shared_memory_region"].set_string_param("region");
   EXPECT_TRUE(IsRefused("no shared_memory_region extension"));
   request_.set_model_version("2");
   EXPECT_TRUE(IsRefused<Failure>("only version 1"));
-  request_.set_model_name("q");
-  EXPECT_TRUE(IsRefused<Failure>("no pipeline 'q'"));
   (*request_.mutable_parameters())["heat"].set_double_param(NAN);
   EXPECT_TRUE(IsRefused("'heat' is not a finite number"));
 }
 
-TEST_F(OpenInference, RespondsWithTheRequestedOutputsInTheRequestedOrder) {
+TEST_F(OpenRequests, RespondsWithTheRequestedOutputsInTheRequestedOrder) {
   request_.add_raw_input_contents("ab");
   request_.add_outputs()->set_name("z");
   request_.add_outputs()->set_name("y");
@@ -102,7 +97,7 @@ TEST_F(OpenInference, RespondsWithTheRequestedOutputsInTheRequestedOrder) {
   const Message message = Output({"y", "unwanted", "z"});
   grpc::Slice bytes;
   ASSERT_TRUE(open_.Respond(open_.Select(message), true).Finish().DumpToSingleSlice(&bytes).ok());
-  open_.CheckComplete();
+  open_.CheckComplete(pipeline_);
 
   inference::ModelInferResponse response;
   ASSERT_TRUE(response.ParseFromArray(bytes.begin(), static_cast<int>(bytes.size())));
@@ -119,11 +114,11 @@ TEST_F(OpenInference, RespondsWithTheRequestedOutputsInTheRequestedOrder) {
   }
 }
 
-TEST_F(OpenInference, AMissingOutputIsAnError) {
+TEST_F(OpenRequests, AMissingOutputIsAnError) {
   request_.add_raw_input_contents("ab");
   request_.add_outputs()->set_name("z");
   Load();
-  const auto check = [this] { open_.CheckComplete(); };
+  const auto check = [this] { open_.CheckComplete(pipeline_); };
   EXPECT_TRUE(testing::Raises<Failure>(check, {"stage 'b' ended without any output"}));
   open_.Select(Output({"y"}));
   EXPECT_TRUE(testing::Raises<InvalidArgument>(check, {"the requested output 'z'"}));

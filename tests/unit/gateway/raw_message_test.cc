@@ -1,4 +1,4 @@
-#include "gateway/raw_message.h"
+#include "gateway/rpc/raw_message.h"
 
 #include <gmock/gmock.h>
 

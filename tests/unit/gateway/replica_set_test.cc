@@ -1,4 +1,4 @@
-#include "gateway/replica_set.h"
+#include "gateway/routing/replica_set.h"
 
 #include <gmock/gmock.h>
 
@@ -15,7 +15,7 @@ class Choosing : public ::testing::Test {
  protected:
   // The first tick learns which replicas are listed.
   Choosing() {
-    replicas_.Tick([](std::uint64_t) { return false; });
+    replicas_.Tick([](const ReplicaSet::Replica&) { return false; });
   }
 
   pb::Status Ready(const std::string& stage) const {
@@ -32,14 +32,8 @@ class Choosing : public ::testing::Test {
     replicas_.OnStatus({.name = "worker", .instance = instance}, status);
   }
 
-  // The candidates for one stage of a new route, best first.
-  std::vector<std::uint64_t> Choose(int position = 0) {
-    pb::Route route;
-    replicas_.Choose(spec_.pipelines[0], route);
-    std::vector<std::uint64_t> instances;
-    for (const pb::Party& party : route.hops(position).replicas())
-      instances.push_back(party.instance());
-    return instances;
+  std::uint64_t Choose(const std::string& node = "") {
+    return replicas_.Choose("a", node.empty() ? service_.node() : node)->instance();
   }
 
   std::string Unready() const {
@@ -49,7 +43,7 @@ class Choosing : public ::testing::Test {
 
   testing::Sandbox sandbox_;
   const pipeline::Spec spec_ = TwoStages();
-  pipeline::Service service_{"gateway", QuietConfig(sandbox_)};
+  pipeline::Service service_{"gateway", QuietConfig(sandbox_), Duration::zero()};
   ReplicaSet replicas_{spec_, service_};
 };
 
@@ -65,51 +59,53 @@ TEST_F(Choosing, AStageIsReadyWhileAListedReplicaIs) {
   status.set_state(pb::STATE_DRAINING);
   Report(3, status);
   EXPECT_EQ(Unready(), "b");
-  replicas_.ForgetAllBut({3});
+  replicas_.ForgetLost({3});
   EXPECT_EQ(Unready(), "a");
 }
 
-TEST_F(Choosing, EqualReplicasTakeTurnsAndARouteNamesThree) {
-  Report(9, Ready("b"));
+TEST_F(Choosing, EqualReplicasTakeTurns) {
   for (std::uint64_t instance = 1; instance <= 4; ++instance) Report(instance, Ready("a"));
   std::set<std::uint64_t> chosen;
-  for (int i = 0; i < 4; ++i) chosen.insert(Choose().at(0));
+  for (int i = 0; i < 4; ++i) chosen.insert(Choose());
   EXPECT_THAT(chosen, ElementsAre(1, 2, 3, 4));
-  EXPECT_EQ(Choose().size(), 3);
 }
 
-TEST_F(Choosing, TheLeastBusyComesFirstCountingOtherGatewaysRequests) {
-  Report(9, Ready("b"));
+TEST_F(Choosing, TheLeastBusyComesFirstCountingOthersLoadButNotPausedRequests) {
   pb::Status shared = Ready("a");
-  shared.set_other_requests(3);
+  shared.set_other_load(3);
   Report(1, shared);
   Report(2, Ready("a"));
-  Report(3, Ready("a"));
-  replicas_.AddLoad(2, 2);
-  EXPECT_THAT(Choose(), ElementsAre(3, 2, 1));
+  replicas_.Find(2)->load = 2;
+  EXPECT_EQ(Choose(), 2);
+  replicas_.Find(2)->load = 9;
+  EXPECT_EQ(Choose(), 1);
+  pb::Status paused = Ready("a");
+  paused.set_paused_requests(8);
+  Report(2, paused);
+  EXPECT_EQ(Choose(), 2);
 }
 
 TEST_F(Choosing, TheNodeOfTheStageBeforeComesFirstUntilItsReplicaIsFull) {
-  pb::Status far_a = Ready("a");
-  pb::Status far_b = Ready("b");
-  far_a.set_node("far");
-  far_b.set_node("far");
-  Report(1, far_a);
-  Report(2, Ready("b"));
-  Report(3, far_b);
-  replicas_.AddLoad(3, 3);
-  EXPECT_THAT(Choose(1), ElementsAre(3, 2));
-  replicas_.AddLoad(3, 1);
-  EXPECT_THAT(Choose(1), ElementsAre(2, 3));
+  pb::Status far = Ready("a");
+  far.set_node("far");
+  Report(2, Ready("a"));
+  Report(3, far);
+  replicas_.Find(3)->load = 3;
+  EXPECT_EQ(Choose("far"), 3);
+  replicas_.Find(3)->load = 4;
+  EXPECT_EQ(Choose("far"), 2);
 }
 
-TEST_F(Choosing, AReplicaThatHasNotAnsweredComesAfterAFullOne) {
-  Report(9, Ready("b"));
+TEST_F(Choosing, ASilentReplicaComesAfterAFullOneAndADrainingOneOnlyAlone) {
+  pb::Status draining = Ready("a");
+  draining.set_state(pb::STATE_DRAINING);
+  Report(3, draining);
+  EXPECT_EQ(Choose(), 3);
   Report(1, Ready("a"));
   Report(2, Ready("a"));
-  replicas_.AddLoad(2, 4);
-  service_.NoteUnanswered(1);
-  EXPECT_THAT(Choose(), ElementsAre(2, 1));
+  replicas_.Find(2)->load = 4;
+  replicas_.Find(1)->heard -= std::chrono::seconds(2);
+  EXPECT_EQ(Choose(), 2);
 }
 
 }  // namespace

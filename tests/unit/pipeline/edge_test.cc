@@ -20,45 +20,52 @@ class Edge : public ::testing::Test {
     Message message;
   };
 
-  static pb::Party PartyOf(const Service& service) { return ToParty(service.self()); }
-
   Config ServiceConfig() const {
     Config config = sandbox_.config();
     config.log_level = LogLevel::kError;
     return config;
   }
 
-  // An edge to a route's only stage, which has these replicas.
-  EdgeSender SenderTo(const std::vector<pb::Party>& replicas) {
+  // An edge to a route's only stage.
+  EdgeSender NewSender() {
     pb::Route route;
-    pb::Hop& hop = *route.add_hops();
-    for (const pb::Party& replica : replicas) *hop.add_replicas() = replica;
-    return {from_,
-            {"r", route, 0, PartyOf(from_), base::Clock::now() + std::chrono::minutes(1),
-             [](const Failure&) {}}};
+    route.add_stages("a");
+    return {
+        from_,
+        {"r", route, 0, base::Clock::now() + kPatience, [](const pb::Step&, const Failure&) {}}};
   }
 
-  Arrival Next() {
-    const Message message = to_.endpoint().Recv({.timeout = std::chrono::seconds(30)});
+  static pb::Direct DirectTo(const Service& replica, std::uint32_t attempt) {
+    pb::Direct direct;
+    *direct.mutable_step() = StepOf(0, attempt);
+    *direct.mutable_replica() = ToParty(replica.self());
+    return direct;
+  }
+
+  static Arrival Next(Service& replica) {
+    const Message message = replica.endpoint().Recv({.timeout = kPatience});
     pb::Envelope envelope;
     EXPECT_TRUE(envelope.ParseFromString(message.meta()));
     return {envelope.data(), message};
   }
 
+  static constexpr Duration kPatience = std::chrono::seconds(30);
   testing::Sandbox sandbox_;
-  Service from_{"from", ServiceConfig()};
-  Service to_{"to", ServiceConfig()};
-  EdgeReceiver receiver_;
+  Service from_{"from", ServiceConfig(), kPatience};
+  Service to_{"to", ServiceConfig(), kPatience};
+  EdgeSender sender_ = NewSender();
+  EdgeReceiver receiver_{kStageWindow};
 };
 
 TEST_F(Edge, NumbersItsMessagesAndSendsTheRouteOnlyWithTheFirst) {
-  EdgeSender sender = SenderTo({PartyOf(to_)});
-  sender.Send({PatternTensor(8, 1)}, "first");
-  sender.Send({}, "second");
-  sender.End();
+  sender_.Send({PatternTensor(8, 1)}, "first", nullptr);
+  sender_.Direct(DirectTo(to_, 1));
+  sender_.Grant(0);
+  sender_.Send({}, "second", nullptr);
+  sender_.End();
   std::vector<std::string> metas;
   for (std::uint64_t serial = 0; serial < 3; ++serial) {
-    const Arrival arrival = Next();
+    const Arrival arrival = Next(to_);
     EXPECT_EQ(arrival.data.serial(), serial);
     EXPECT_EQ(arrival.data.has_route(), serial == 0);
     const std::optional<Message> message = receiver_.Accept(arrival.data, arrival.message);
@@ -69,45 +76,67 @@ TEST_F(Edge, NumbersItsMessagesAndSendsTheRouteOnlyWithTheFirst) {
 }
 
 TEST_F(Edge, TheEndRevealsALostLastMessage) {
-  EdgeSender sender = SenderTo({PartyOf(to_)});
-  sender.Send({}, "lost");
-  sender.End();
-  Next();
-  const Arrival end = Next();
+  sender_.Direct(DirectTo(to_, 1));
+  sender_.Send({}, "lost", nullptr);
+  sender_.End();
+  Next(to_);
+  const Arrival end = Next(to_);
   EXPECT_TRUE(testing::Raises<Failure>([&] { receiver_.Accept(end.data, end.message); },
                                        {"from 'from' was lost"}));
 }
 
 TEST_F(Edge, ASendThatThrowsUsesNoNumber) {
-  EdgeSender sender = SenderTo({PartyOf(to_)});
-  EXPECT_THROW(sender.Send({PatternTensor(8, 1), PatternTensor(8, 1)}, ""), InvalidArgument);
-  sender.Send({}, "");
-  const Arrival arrival = Next();
+  sender_.Direct(DirectTo(to_, 1));
+  EXPECT_THROW(sender_.Send({PatternTensor(8, 1), PatternTensor(8, 1)}, "", nullptr),
+               InvalidArgument);
+  sender_.Send({}, "", nullptr);
+  const Arrival arrival = Next(to_);
   EXPECT_EQ(arrival.data.serial(), 0);
   EXPECT_TRUE(arrival.data.has_route());
 }
 
-TEST_F(Edge, CreditEqualsWhatTheSenderChargedAndComesOnceHalfIsDue) {
-  EdgeSender sender = SenderTo({PartyOf(to_)});
-  std::uint64_t charged = 0;
-  for (int i = 1; i <= 8; ++i) {
-    charged += sender.Send({PatternTensor(kEdgeCreditBytes / 8, i)}, "meta");
-    const Arrival arrival = Next();
-    const auto credit = receiver_.Take("r", *receiver_.Accept(arrival.data, arrival.message));
-    ASSERT_EQ(credit.has_value(), i % 4 == 0) << i;
-    if (!credit) continue;
-    EXPECT_EQ(credit->request(), "r");
-    EXPECT_EQ(credit->credit().bytes(), std::exchange(charged, 0));
+TEST_F(Edge, BlocksAtItsWindowAndTheReceiversCreditOpensItAgain) {
+  sender_.Direct(DirectTo(to_, 1));
+  for (int round = 0; round < 3; ++round) {
+    int sent = 0;
+    while (!sender_.is_blocked())
+      sender_.Send({PatternTensor(kStageWindow / 8, ++sent)}, "meta", nullptr);
+    EXPECT_EQ(sent, round == 0 ? 9 : 8);
+    for (int i = 1; i <= 8; ++i) {
+      const Arrival arrival = Next(to_);
+      const std::uint64_t credit = receiver_.Read(*receiver_.Accept(arrival.data, arrival.message));
+      ASSERT_EQ(credit != 0, i % 4 == 0) << i;
+      if (credit != 0) sender_.Grant(credit);
+    }
   }
 }
 
-TEST_F(Edge, PassesOverAReplicaThatHasNotAnswered) {
-  Service silent("silent", ServiceConfig());
-  from_.NoteUnanswered(silent.self().instance);
-  EdgeSender sender = SenderTo({PartyOf(silent), PartyOf(to_)});
-  sender.Send({}, "");
-  EXPECT_EQ(sender.receiver()->name(), "to");
-  EXPECT_TRUE(Next().data.has_route());
+TEST_F(Edge, SendsWhatItKeepsToEachNewReceiverWithTheBytesOfTheSend) {
+  for (const std::uint64_t size : {std::uint64_t{100}, kMiB}) {
+    std::vector<std::byte> source(size, std::byte{7});
+    const Buffer buffer = from_.endpoint().Empty({static_cast<std::int64_t>(size)}, kUInt8);
+    std::ranges::fill(buffer.bytes(), std::byte{7});
+    sender_.Send({{"x", source.data(), kUInt8, {static_cast<std::int64_t>(size)}}}, "", nullptr);
+    sender_.Send({buffer.Ref("x")}, "", nullptr);
+    std::ranges::fill(source, std::byte{0});
+    std::ranges::fill(buffer.bytes(), std::byte{0});
+  }
+  Service other("other", ServiceConfig(), kPatience);
+  std::uint32_t attempt = 0;
+  for (Service* replica : {&to_, &other, &to_}) {
+    sender_.Direct(DirectTo(*replica, ++attempt));
+    sender_.Direct(DirectTo(from_, attempt - 1));  // Old news.
+    for (int serial = 0; serial < 4; ++serial) {
+      const Arrival arrival = Next(*replica);
+      EXPECT_EQ(arrival.data.serial(), serial);
+      EXPECT_EQ(arrival.data.step().attempt(), attempt);
+      EXPECT_EQ(std::ranges::count(arrival.message["x"].bytes(), std::byte{7}),
+                serial < 2 ? 100 : kMiB);
+    }
+  }
+  sender_.Grant(0);
+  EXPECT_TRUE(
+      testing::Eventually([&] { return from_.endpoint().stats().at("arena_live_slots") == 0; }));
 }
 
 }  // namespace

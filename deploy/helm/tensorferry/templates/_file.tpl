@@ -29,6 +29,12 @@ gateway:
   max_bytes: {{ .maxBytes }}B
   max_message: {{ .maxMessage }}B
   request_timeout: {{ toJson .requestTimeout }}
+  {{- with .stallTimeout }}
+  stall_timeout: {{ toJson . }}
+  {{- end }}
+  {{- with .minPingInterval }}
+  min_ping_interval: {{ toJson . }}
+  {{- end }}
   drain_timeout: {{ $drain }}
   {{- if .insecure }}
   insecure: true
@@ -61,6 +67,9 @@ pipelines:
         handler: {{ toJson .handler }}
         options: {{ toJson .options }}
         concurrency: {{ int .concurrency }}
+        {{- with .callTimeout }}
+        call_timeout: {{ toJson . }}
+        {{- end }}
         drain_timeout: {{ $drain }}
         replicas: ["dns://{{ include "tensorferry.name" (list $ .pool) }}.{{ $.Release.Namespace }}.svc:{{ int .port }}"]
         settings: {{ include "tensorferry.settings" . }}

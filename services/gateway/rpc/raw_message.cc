@@ -1,6 +1,7 @@
-#include "gateway/raw_message.h"
+#include "gateway/rpc/raw_message.h"
 
 #include <fmt/core.h>
+#include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
@@ -53,6 +54,46 @@ ByteRanges ReadInPlace(CodedInputStream& input, std::uint64_t size) {
   return ranges;
 }
 
+// What protobuf allocates for a value besides its bytes, with the list's room to grow.
+constexpr std::uint64_t kValueOverhead = 80;
+constexpr std::uint64_t kMessageOverhead = 400;
+// One byte of a packed list can become a 64-bit number, in a list that has doubled.
+constexpr std::uint64_t kPackedGrowth = 16;
+
+// None of the gateway's messages holds its own type, so the depth is small.
+// NOLINTNEXTLINE(misc-no-recursion)
+std::uint64_t EstimateParsed(CodedInputStream& input, const google::protobuf::Descriptor& type) {
+  using google::protobuf::FieldDescriptor;
+  std::uint64_t total = 0;
+  std::uint64_t messages = 0;
+  while (input.BytesUntilLimit() > 0) {
+    const std::uint64_t tag = ReadVarint(input);
+    const std::uint64_t wire_type = tag & 7U;
+    std::uint64_t size = wire_type == kEightBytes ? 8 : 4;
+    if (wire_type == kVarint || wire_type == kDelimited) size = ReadVarint(input);
+    total += kValueOverhead;
+    if (wire_type == kVarint) continue;
+    if (std::cmp_greater(size, input.BytesUntilLimit())) RefuseMessage();
+    const FieldDescriptor* const field = type.FindFieldByNumber(static_cast<int>(tag >> 3U));
+    if (wire_type != kDelimited || field == nullptr || field->message_type() == nullptr) {
+      const bool is_varints = field != nullptr && field->is_packable() &&
+                              field->type() != FieldDescriptor::TYPE_FLOAT &&
+                              field->type() != FieldDescriptor::TYPE_DOUBLE;
+      total += size * (is_varints ? kPackedGrowth : 2);
+      input.Skip(static_cast<int>(size));
+      continue;
+    }
+    if (++messages > 3 * protocol::kMaxTensors) {
+      throw InvalidArgument(fmt::format("the request has too many {}: the most is {}",
+                                        field->name(), protocol::kMaxTensors));
+    }
+    const auto outer = input.PushLimit(static_cast<int>(size));
+    total += kMessageOverhead + EstimateParsed(input, *field->message_type());
+    input.PopLimit(outer);
+  }
+  return total;
+}
+
 }  // namespace
 
 RawRequest::RawRequest(grpc::ByteBuffer& buffer, int bulk_field) {
@@ -82,6 +123,13 @@ RawRequest::RawRequest(grpc::ByteBuffer& buffer, int bulk_field) {
   }
 }
 
+std::uint64_t RawRequest::ParsedSize(const google::protobuf::Message& message) const {
+  const auto size = static_cast<int>(rest_.size());
+  CodedInputStream input(reinterpret_cast<const std::uint8_t*>(rest_.data()), size);
+  input.PushLimit(size);
+  return EstimateParsed(input, *message.GetDescriptor());
+}
+
 void RawRequest::ParseRest(google::protobuf::MessageLite& message) const {
   if (!message.ParseFromString(rest_)) RefuseMessage();
 }
@@ -92,6 +140,8 @@ RawResponse::RawResponse(const google::protobuf::MessageLite& fields) {
 
 void RawResponse::Append(const Tensor& tensor, std::span<const std::byte> bytes) {
   if (bytes.empty()) return;
+  // A few bytes are cheaper to copy than to hold.
+  if (bytes.size() <= 256) return Add(grpc::Slice(bytes.data(), bytes.size()));
   Add(grpc::Slice(
       const_cast<std::byte*>(bytes.data()), bytes.size(),
       [](void* held) { delete static_cast<Tensor*>(held); }, new Tensor(tensor)));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <google/protobuf/message_lite.h>
+#include <google/protobuf/message.h>
 #include <grpcpp/support/byte_buffer.h>
 
 #include <cstdint>
@@ -31,6 +31,9 @@ class RawRequest {
   const std::vector<ByteRanges>& bulk() const { return bulk_; }
   // The other fields. ParseRest throws InvalidArgument.
   std::uint64_t rest_size() const { return rest_.size(); }
+  // An upper limit for the memory that they take once parsed. Throws InvalidArgument if a list of
+  // messages is longer than any valid request's.
+  std::uint64_t ParsedSize(const google::protobuf::Message& message) const;
   void ParseRest(google::protobuf::MessageLite& message) const;
 
  private:

@@ -1,4 +1,4 @@
-#include "gateway/discovery.h"
+#include "gateway/routing/discovery.h"
 
 #include <fmt/format.h>
 #include <netdb.h>

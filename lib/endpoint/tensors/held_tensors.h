@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "tensorferry/endpoint.h"
+
+namespace tensorferry::internal {
+
+// A message's tensors, staged before it is known who gets them. They can be sent with no further
+// copy, and sent again for as long as no receiver has written to them.
+class HeldTensors {
+ public:
+  HeldTensors() = default;
+  // Does to the caller's memory and Buffers what a blocking Send does, and throws as that would.
+  // `on_wait` may throw, to end a wait for room.
+  HeldTensors(const Endpoint& endpoint, TensorList tensors, Duration timeout,
+              std::function<void()> on_wait);
+
+  // For one send.
+  std::vector<TensorRef> Refs() const;
+  std::uint64_t nbytes() const { return nbytes_; }
+
+ private:
+  std::vector<TensorRef> tensors_;
+  std::uint64_t nbytes_ = 0;
+};
+
+}  // namespace tensorferry::internal

@@ -1,0 +1,218 @@
+#include "gateway/rpc/call.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.h"
+
+namespace tensorferry::gateway {
+
+namespace {
+
+using pipeline::Code;
+using pipeline::Failure;
+
+constexpr std::uint64_t kQueueRoomBytes = 32 * kKiB;
+constexpr std::size_t kQueueRoomMessages = 128;
+// A write gets one stall_timeout for each so many bytes.
+constexpr std::uint64_t kBytesForEachStallTimeout = 16 * kMiB;
+constexpr Duration kStalledAfter = std::chrono::seconds(1);
+
+base::Time DeadlineOf(const grpc::CallbackServerContext& context) {
+  const auto deadline = context.deadline();
+  if (deadline == std::chrono::system_clock::time_point::max()) return base::kNever;
+  return base::After(base::Clock::now(), deadline - std::chrono::system_clock::now());
+}
+
+Failure ClientGone() { return {Code::kCancelled, "the client has gone"}; }
+
+}  // namespace
+
+// Clients refuse trailers over 8 KiB, and gRPC writes a byte as up to three.
+grpc::Status ToStatus(const pipeline::Failure& failure) {
+  constexpr std::size_t kLongestStatus = 1500;
+  std::string text = base::Printable(failure.what());
+  if (text.size() > kLongestStatus) text = base::Printable(text.substr(0, kLongestStatus)) + "...";
+  return {static_cast<grpc::StatusCode>(failure.code()), text};
+}
+
+std::string HeaderOf(const grpc::ServerContextBase& context, std::string_view name) {
+  const auto found = context.client_metadata().find({name.data(), name.size()});
+  return found == context.client_metadata().end()
+             ? ""
+             : std::string(found->second.begin(), found->second.end());
+}
+
+std::size_t CallList::Tick() {
+  base::MutexLock lock(mutex_);
+  const std::vector<std::shared_ptr<Call>> calls(calls_.begin(), calls_.end());
+  lock.unlock();
+  const base::Time stalled_since = base::Clock::now() - kStalledAfter;
+  std::size_t stalled = 0;
+  for (const auto& call : calls) {
+    stalled += call->writing_since_.load() < stalled_since ? 1 : 0;
+    call->Post([&one = *call] { one.Tick(); });
+  }
+  return stalled;
+}
+
+bool CallList::empty() const {
+  const base::MutexLock lock(mutex_);
+  return calls_.empty();
+}
+
+std::shared_ptr<Call> Call::Open(grpc::CallbackServerContext& context, CallList& list,
+                                 Duration stall_timeout) {
+  const base::MutexLock lock(list.mutex_);
+  return *list.calls_.insert(std::make_shared<Call>(context, list, stall_timeout)).first;
+}
+
+Call::Call(grpc::CallbackServerContext& context, CallList& list, Duration stall_timeout)
+    : context_(context),
+      list_(list),
+      stall_timeout_(stall_timeout),
+      headers_{HeaderOf(context, "authorization"), HeaderOf(context, "x-request-id"),
+               HeaderOf(context, "traceparent")},
+      client_deadline_(DeadlineOf(context)) {}
+
+void Call::Post(std::function<void()> task) {
+  {
+    const base::MutexLock lock(mutex_);
+    tasks_.push_back(std::move(task));
+    if (std::exchange(running_tasks_, true)) return;
+  }
+  RunTasks();
+}
+
+void Call::RunTasks() {
+  const std::shared_ptr<Call> self = shared_from_this();
+  while (true) {
+    base::MutexLock lock(mutex_);
+    running_tasks_ = !tasks_.empty();
+    if (!running_tasks_) return;
+    const std::function<void()> task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    try {
+      task();
+      Flush();
+    } catch (const std::exception& error) {
+      Abort(Failure::Of(error));
+    }
+  }
+}
+
+void Call::Join(std::shared_ptr<Member> member) {
+  Member* const key = member.get();
+  members_.emplace(key, std::move(member));
+}
+
+std::vector<std::shared_ptr<Call::Member>> Call::Members() const {
+  std::vector<std::shared_ptr<Member>> members;
+  members.reserve(members_.size());
+  for (const auto& [key, member] : members_) members.push_back(member);
+  return members;
+}
+
+void Call::Read(std::function<void(grpc::ByteBuffer*)> then) {
+  if (finished_) return;
+  on_read_ = std::move(then);
+  StartRead(&incoming_);
+}
+
+void Call::OnReadDone(bool ok) {
+  Post([this, ok] {
+    grpc::ByteBuffer buffer;
+    buffer.Swap(&incoming_);
+    const auto then = std::exchange(on_read_, nullptr);
+    if (finished_) return;
+    if (!ok && context_.IsCancelled()) return Abort(ClientGone());
+    then(ok ? &buffer : nullptr);
+  });
+}
+
+bool Call::has_room() const {
+  return queued_bytes_ < kQueueRoomBytes && queue_.size() < kQueueRoomMessages;
+}
+
+void Call::Write(const RawResponse& raw) {
+  if (finished_) return;
+  queue_.push_back({raw.Finish(), nullptr});
+  queued_bytes_ += raw.size();
+}
+
+void Call::AfterWrites(std::function<void()> then) {
+  if (!finished_) queue_.push_back({{}, std::move(then)});
+}
+
+void Call::Finish(const grpc::Status& status) {
+  AfterWrites([this, status] {
+    finished_ = true;
+    queue_.clear();
+    grpc::ServerGenericBidiReactor::Finish(status);
+  });
+}
+
+void Call::Flush() {
+  while (!outgoing_ && !queue_.empty()) {
+    Queued next = std::move(queue_.front());
+    queue_.pop_front();
+    if (next.then) {
+      next.then();
+      continue;
+    }
+    // Small messages that wait together leave in one system call. The first write also has the
+    // headers, and would not complete until something else made gRPC send them.
+    const bool more_follows = !queue_.empty() && !queue_.front().then;
+    grpc::WriteOptions options;
+    if (outgoing_bytes_ != 0 && more_follows && next.message.Length() < kQueueRoomBytes)
+      options.set_buffer_hint();
+    outgoing_.emplace().Swap(&next.message);
+    outgoing_bytes_ = outgoing_->Length();
+    writing_since_ = base::Clock::now();
+    StartWrite(&*outgoing_, options);
+  }
+}
+
+void Call::OnWriteDone(bool ok) {
+  Post([this, ok] {
+    queued_bytes_ -= outgoing_bytes_;
+    outgoing_.reset();
+    writing_since_ = base::kNever;
+    if (!ok) Abort(ClientGone());
+  });
+}
+
+void Call::Abort(const Failure& failure) {
+  if (std::exchange(finished_, true)) return;
+  queue_.clear();
+  if (outgoing_) context_.TryCancel();
+  for (const auto& member : Members()) member->OnAbort(failure);
+  grpc::ServerGenericBidiReactor::Finish(ToStatus(failure));
+}
+
+void Call::Tick() {
+  const base::Time now = base::Clock::now();
+  const auto timeouts = static_cast<std::int64_t>(1 + outgoing_bytes_ / kBytesForEachStallTimeout);
+  if (outgoing_ && (now - writing_since_.load()) / timeouts > stall_timeout_) {
+    Abort({Code::kDeadlineExceeded,
+           fmt::format("the client has read nothing for {} (gateway.stall_timeout)",
+                       base::FormatDuration(stall_timeout_))});
+  }
+  for (const auto& member : Members()) member->OnTick(now);
+}
+
+void Call::OnCancel() {
+  Post([this] { Abort(ClientGone()); });
+}
+
+void Call::OnDone() {
+  const std::shared_ptr<Call> self = shared_from_this();
+  Post([this] { members_.clear(); });
+  const base::MutexLock lock(list_.mutex_);
+  list_.calls_.erase(self);
+}
+
+}  // namespace tensorferry::gateway

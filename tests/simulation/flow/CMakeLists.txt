@@ -1,0 +1,1 @@
+tensorferry_suite(flow . LINKS tensorferry_pipeline)
