@@ -108,42 +108,55 @@ def compare_tokens(rounds: int) -> None:
 
 
 def compare_stream_counts(rounds: int) -> None:
-    print("\nOPEN STREAMS   CPU FOR EACH TOKEN   GATEWAY'S THREADS   ITS HEAP")
-    for streams in (100, 1000):
-        with serving(stage("a", "timed:tokens", concurrency=streams)) as site:
-            asked = {"n": 100, "pause": streams / 4000}  # 4,000 tokens a second in all.
-            with concurrent.futures.ThreadPoolExecutor() as pool:
-                costs, peaks = [], []
-                for _ in range(rounds if streams == 100 else 1):
-                    cost = pool.submit(token_cost, site.address, site.services, streams, asked)
-                    while concurrent.futures.wait([cost], 0.2).not_done:
-                        peaks.append((site.gateway.status("Threads"), site.gateway.status("RssAnon")))
-                    costs.append(cost.result())
-        threads, heap = map(max, zip(*peaks, strict=True))
-        print(f"{streams:12}{statistics.median(costs):18.1f} us{threads:20}{heap // 1024:7} MiB")
+    print("\nOPEN STREAMS   us FOR EACH TOKEN: WORKER   GATEWAY   ITS THREADS   ITS HEAP, MiB")
+    results = collections.defaultdict(list)
+    for streams in (100, 1000) * rounds:
+        # 4,000 tokens a second in all.
+        asked = {"n": 40_000 // streams, "pause": streams / 4000}
+        with (
+            serving(stage("a", "timed:tokens", concurrency=streams)) as site,
+            concurrent.futures.ThreadPoolExecutor() as pool,
+        ):
+            before = np.array([cpu_seconds([one]) for one in site.services])
+            reading = pool.submit(asyncio.run, read_streams(site.address, streams, asked))
+            peaks = []
+            while concurrent.futures.wait([reading], 0.2).not_done:
+                peaks.append(
+                    (site.gateway.status("Threads"), site.gateway.status("RssAnon") / 1024)
+                )
+            reading.result()
+            costs = np.array([cpu_seconds([one]) for one in site.services]) - before
+        results[streams].append([*costs / 40_000 * 1e6, *np.max(peaks, axis=0)])
+    for streams, rows in results.items():
+        worker, gateway, threads, heap = np.median(rows, axis=0)
+        print(f"{streams:12}{worker:28.1f}{gateway:10.1f}{threads:14.0f}{heap:16.0f}")
 
 
 async def latencies(address: str, clients: int, seconds: float) -> list[float]:
-    """Each client asks for 20 tokens, 1 ms apart, every half second or so."""
+    """Each client asks for 20 tokens, 1 ms apart, every 1.5 s or so."""
     times: list[float] = []
     end = time.monotonic() + seconds
     async with AsyncClient(address) as client:
 
         async def call_until_the_end(rng: np.random.Generator) -> None:
-            while await asyncio.sleep(rng.exponential(0.5), True) and time.monotonic() < end:
+            while await asyncio.sleep(rng.exponential(1.5), True) and time.monotonic() < end:
                 start = time.monotonic()
                 stream = client.stream("p", {}, parameters={"n": 20, "pause": 0.001})
                 assert len([one async for one in stream]) == 20
                 times.append(time.monotonic() - start)
 
-        await asyncio.gather(*(call_until_the_end(np.random.default_rng(i)) for i in range(clients)))
+        await asyncio.gather(
+            *(call_until_the_end(np.random.default_rng(i)) for i in range(clients))
+        )
     return times
 
 
 def make_trouble(address: str, stalled: int, begun: Any, stop: Any, passed: Any) -> None:
     os.nice(19)  # It stands for a client on another machine.
     with Client(address, options={"grpc.http2.bdp_probe": 0}) as client:
-        streams = [client.stream("p", {}, parameters={"n": 10**9, "words": 512}) for _ in range(stalled)]
+        streams = [
+            client.stream("p", {}, parameters={"n": 10**9, "words": 512}) for _ in range(stalled)
+        ]
         with contextlib.suppress(grpc.RpcError):
             client.infer("p", {}, parameters={"n": 1, "stuck": 10**6}, timeout=1)
         large = {"x": np.ones(1 << 30, np.uint8)}
@@ -162,12 +175,14 @@ def compare_trouble(rounds: int) -> None:
     passed = spawn.Value("i", 0)
     for _ in range(rounds):
         with serving(stage("a", "timed:tokens", replicas=2, concurrency=8), stage("b")) as site:
-            times["calm"] += asyncio.run(latencies(site.address, 90, 8))
+            times["calm"] += asyncio.run(latencies(site.address, 90, 10))
             begun, stop = spawn.Event(), spawn.Event()
-            trouble = spawn.Process(target=make_trouble, args=(site.address, 10, begun, stop, passed))
+            trouble = spawn.Process(
+                target=make_trouble, args=(site.address, 10, begun, stop, passed)
+            )
             trouble.start()
             begun.wait()
-            times["10 stalled, 1 stuck, 1 GiB"] += asyncio.run(latencies(site.address, 90, 8))
+            times["10 stalled, 1 stuck, 1 GiB"] += asyncio.run(latencies(site.address, 90, 10))
             assert site.gateway.metric("gateway_stalled_calls") == 10
             stop.set()
             trouble.join()
