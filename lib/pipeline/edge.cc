@@ -70,7 +70,7 @@ void EdgeSender::Send(TensorList tensors, const std::string& meta, std::function
     lock.unlock();
     return Send({service_.endpoint(), tensors, Timeout(), std::move(on_wait)}, meta);
   }
-  const Target& receiver = receiver_;
+  const Target receiver = receiver_;
   const SendOptions options{.request_id = setup_.request,
                             .meta = Envelope(outlet_.next_serial(), meta, false),
                             .timeout = Timeout()};

@@ -77,7 +77,7 @@ class EdgeSender {
 
   mutable base::Mutex mutex_;
   flow::Outlet<Item> outlet_ TF_GUARDED_BY(mutex_);
-  Target receiver_ TF_GUARDED_BY(mutex_);  // It no longer changes once the outlet keeps nothing.
+  Target receiver_ TF_GUARDED_BY(mutex_);
   bool may_start_ TF_GUARDED_BY(mutex_) = false;
 };
 

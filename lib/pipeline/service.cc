@@ -122,7 +122,7 @@ void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& ha
   }
 }
 
-void Service::SendEnvelope(const Target& to, const pb::Envelope& envelope, Done done) {
+void Service::SendEnvelope(const Target& to, const pb::Envelope& envelope, const Done& done) {
   SendNotice(to, "", envelope, done);
 }
 

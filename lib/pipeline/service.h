@@ -50,7 +50,7 @@ class Service {
 
   // Sends an envelope alone, and never waits. `done` runs later, or at once.
   using Done = std::function<void(const std::optional<Error>&)>;
-  void SendEnvelope(const Target& to, const pb::Envelope& envelope, Done done = nullptr);
+  void SendEnvelope(const Target& to, const pb::Envelope& envelope, const Done& done = nullptr);
   // The same for a failure, which must not overtake the outputs of its request.
   void SendFailure(const Target& to, const pb::Envelope& envelope);
 

@@ -395,7 +395,7 @@ void Inference::Conclude() {
 }
 
 void Inference::Report(const std::optional<Failure>& failure) {
-  call_->Finish(failure ? ToStatus(*failure) : grpc::Status::OK);
+  call_->End(failure ? ToStatus(*failure) : grpc::Status::OK);
 }
 
 }  // namespace tensorferry::gateway

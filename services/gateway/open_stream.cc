@@ -147,7 +147,7 @@ void OpenStream::OnTick(base::Time now) {
 }
 
 void OpenStream::Finish(const grpc::Status& status) {
-  call_->Finish(status);
+  call_->End(status);
   Leave();
 }
 

@@ -48,8 +48,9 @@ def infer(requests, context):
             time.sleep(asked["pause"])
         yield Response(header=HEADER, chunk=np.array([index]).tobytes())
 
-method = grpc.stream_stream_rpc_method_handler(infer, Request.FromString, Response.SerializeToString)
-service = grpc.method_handlers_generic_handler("tensorferry.gateway.v1.GatewayService", {"Infer": method})
+codecs = Request.FromString, Response.SerializeToString
+methods = {"Infer": grpc.stream_stream_rpc_method_handler(infer, *codecs)}
+service = grpc.method_handlers_generic_handler("tensorferry.gateway.v1.GatewayService", methods)
 server = grpc.server(concurrent.futures.ThreadPoolExecutor(128), [service])
 print("gRPC is at 127.0.0.1:%d" % server.add_insecure_port("127.0.0.1:0"), flush=True)
 server.start()

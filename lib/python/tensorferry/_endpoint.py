@@ -35,7 +35,7 @@ class PeerStatus:
 class Endpoint:
     """A named place that sends and receives messages of tensors.
 
-    Every call is thread-safe, lets go of the GIL to wait or to copy much, and can be ended by Ctrl-C.
+    Every call is thread-safe, drops the GIL to wait or to copy much, and can be ended by Ctrl-C.
     A `timeout` is in seconds: 0 never blocks, and None is the `send_timeout` setting, except that
     a receive then waits until `close`.
 

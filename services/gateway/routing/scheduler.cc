@@ -39,7 +39,8 @@ void Scheduler::Count(RoutedRequest& request, std::size_t stage, const Flow::Sta
   if (ReplicaSet::Replica* const replica = replicas_.Find(state.replica)) replica->load += change;
   if (state.phase != Phase::kQueued) return;
   if (request.affinity() == nullptr) update(queues.movable[state.replica]);
-  if ((queues.queued[state.replica] += change) != 0) return;
+  queues.queued[state.replica] += change;
+  if (queues.queued[state.replica] != 0) return;
   queues.queued.erase(state.replica);
   queues.movable.erase(state.replica);
 }

@@ -147,11 +147,11 @@ void Call::AfterWrites(std::function<void()> then) {
   if (!finished_) queue_.push_back({{}, std::move(then)});
 }
 
-void Call::Finish(const grpc::Status& status) {
+void Call::End(const grpc::Status& status) {
   AfterWrites([this, status] {
     finished_ = true;
     queue_.clear();
-    grpc::ServerGenericBidiReactor::Finish(status);
+    Finish(status);
   });
 }
 
@@ -190,7 +190,7 @@ void Call::Abort(const Failure& failure) {
   queue_.clear();
   if (outgoing_) context_.TryCancel();
   for (const auto& member : Members()) member->OnAbort(failure);
-  grpc::ServerGenericBidiReactor::Finish(ToStatus(failure));
+  Finish(ToStatus(failure));
 }
 
 void Call::Tick() {

@@ -82,7 +82,7 @@ class Call final : public grpc::ServerGenericBidiReactor,
   // Runs `then` once all that is queued now has been written. It is dropped if the call is aborted.
   void AfterWrites(std::function<void()> then);
   // Sends the status, after what is queued.
-  void Finish(const grpc::Status& status);
+  void End(const grpc::Status& status);
   // Ends the call now. A client that is not reading sees only that it was cancelled.
   void Abort(const pipeline::Failure& failure);
 

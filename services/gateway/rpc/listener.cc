@@ -43,7 +43,8 @@ Listener::Listener(const std::string& host, std::uint16_t port, Duration silence
     // Either wildcard means both IPv6 and IPv4, where the machine has both.
     const bool is_wildcard = address == "0.0.0.0" || address == "::";
     if (is_wildcard ? Listen("::") || Listen("0.0.0.0") : Listen(address)) continue;
-    if ((error = errno) == EADDRINUSE) break;
+    error = errno;
+    if (error == EADDRINUSE) break;
   }
   if (!sockets_.empty() && error != EADDRINUSE) return;
   throw ConfigError(

@@ -82,7 +82,7 @@ def one_request(client, name, rng):
             "DEADLINE_EXCEEDED": how == "late" or stalled > 1,
             "CANCELLED": how == "late" or stalled > 1,
         }
-        assert has_cause.get(code), (name, how, code, error.details())
+        assert has_cause.get(code), (name, how, code, error.details())  # noqa: PT017
         return code
     assert (seen, how != "fail") == (count + 1, True), name
     return "OK"

@@ -44,7 +44,7 @@ def test_sequences_keep_their_order_their_replicas_and_their_state(site):
         assert len({one.as_numpy("pid").item() for one in own}) == 1
     eventually(lambda: site.notes().count("freed") == 3)
     client.stop_stream()
-    with pytest.raises(InferenceServerException, match="FAILED_PRECONDITION.*not open"):
+    with pytest.raises(InferenceServerException, match=r"FAILED_PRECONDITION.*not open"):
         step(client.infer, 7, 0)
     site.await_rest()
 
@@ -75,7 +75,7 @@ def test_a_sequence_outlasts_a_drain_and_fails_with_its_replica(site):
     site.await_replicas("a", 0)
     site.start_worker("a", 0)
     site.await_replicas("a", 1)
-    with pytest.raises(InferenceServerException, match="UNAVAILABLE.*had the sequence"):
+    with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*had the sequence"):
         step(client.infer, 2, 1)
 
 

@@ -165,7 +165,7 @@ def tokens(message, request):
 
 
 def work(message, request):
-    """Notes the call, and takes `seconds`, or until the file `until` exists. It ignores a cancel."""
+    """Notes the call, and takes `seconds`, or until the file `until` exists, come what may."""
     note(f"start {request.id} {os.getpid()}")
     time.sleep(request.parameters.get("seconds", 0))
     while "until" in request.parameters and not (HERE / request.parameters["until"]).exists():

@@ -50,7 +50,7 @@ void World::Send(ReplicaId from, ReplicaId to, std::function<void()> arrive) {
   links_[{from, to}].push_back(std::move(arrive));
 }
 
-void World::Ask(ReplicaId from, std::function<void()> arrive) {
+void World::Ask(ReplicaId from, const std::function<void()>& arrive) {
   Send(from, kGateway, [=, this] { flow_.ended() ? Cancel(from) : arrive(); });
 }
 

@@ -81,7 +81,7 @@ class World final : private Flow::Actions {
   std::size_t Below(std::size_t limit) { return random_() % limit; }
   void Send(ReplicaId from, ReplicaId to, std::function<void()> arrive);
   // Something that waits for an answer. A gateway whose request is over answers with a cancel.
-  void Ask(ReplicaId from, std::function<void()> arrive);
+  void Ask(ReplicaId from, const std::function<void()>& arrive);
   void Cancel(ReplicaId replica);
   Job NewJob(std::size_t stage, std::uint32_t attempt) const;
   void Emit(ReplicaId from, Item item);
