@@ -95,6 +95,8 @@ tensorferry_mutant(started_stage_moves flow *Promises pipeline/flow/flow.cc
                    "return stages_.at(stage).phase == Phase::kStarted || stages_[stage].phase == Phase::kQueued")
 tensorferry_mutant(stage_moves_without_its_source flow *Promises pipeline/flow/flow.cc
                    "edges_[i].source_lost = true" "edges_[i].source_lost = false")
+tensorferry_mutant(start_answers_a_later_claim flow *Promises pipeline/flow/flow.cc
+                   "actions_.Start(stage, claim);" "actions_.Start(stage, claim); actions_.Start(stage, claim + 1);")
 tensorferry_mutant(earlier_attempt_counts flow *Promises pipeline/flow/flow.cc
                    "stages_[stage].attempt == attempt" "stages_[stage].attempt >= attempt")
 tensorferry_mutant(one_edge_makes_a_request_whole flow *Promises pipeline/flow/flow.cc

@@ -32,6 +32,20 @@ bool IsCancelled(const Endpoint& endpoint, const std::string& request_id) {
   return context.requests.Cancellation(request_id).has_value();
 }
 
+std::optional<Message> TryRecv(const Endpoint& endpoint, Duration timeout,
+                               std::optional<std::string>& damaged) {
+  Engine& engine = *Access::EngineOf(endpoint);
+  const RecvOptions any;
+  RecvWait wait(engine.receiving(), any, false);
+  try {
+    return engine.Counted([&] { return wait.Poll(engine.receiving().state.Deadline(timeout)); });
+  } catch (const Corrupt&) {
+    const auto& taken = wait.taken();
+    damaged = taken && taken->header ? taken->header->request_id : "";
+    throw;
+  }
+}
+
 Delivery SendWithoutGap(const Endpoint& endpoint, const Target& to, TensorList tensors,
                         std::string request_id, std::string meta, Duration timeout) {
   const std::shared_ptr<Engine>& engine = Access::EngineOf(endpoint);

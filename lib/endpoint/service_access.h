@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "tensorferry/endpoint.h"
@@ -30,9 +31,14 @@ std::map<std::uint64_t, std::uint64_t> UpPeers(const Endpoint& endpoint);
 
 bool IsCancelled(const Endpoint& endpoint, const std::string& request_id);
 
+// Endpoint::TryRecv. Before it throws Corrupt, it gives `damaged` that message's request id.
+std::optional<Message> TryRecv(const Endpoint& endpoint, Duration timeout,
+                               std::optional<std::string>& damaged);
+
 // A non-blocking send that leaves its receiver no gap if it cannot go. For messages that are
 // numbered or repeated, or whose sender deals with the failure. It follows the earlier messages of
-// `request_id`, which may be empty.
+// `request_id`, which may be empty. It never waits: where too many sends are queued, it throws,
+// unless it has only a little meta.
 Delivery SendWithoutGap(const Endpoint& endpoint, const Target& to, TensorList tensors,
                         std::string request_id, std::string meta, Duration timeout);
 

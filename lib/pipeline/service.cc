@@ -95,10 +95,12 @@ std::string Service::RenderMetrics(const std::string& name) {
 }
 
 void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& handle,
+                    const std::function<void(const std::string&, const Failure&)>& on_damage,
                     const std::function<std::optional<Duration>()>& tick,
                     const std::function<void()>& after_burst) {
   base::RateLimit complaints(std::chrono::seconds(1));
   for (base::Time due = base::Clock::now();;) {
+    std::optional<std::string> damaged;
     try {
       if (base::Clock::now() >= due) {
         due = base::Clock::now() + kBusyTick;
@@ -107,17 +109,22 @@ void Service::Serve(const std::function<void(pb::Envelope&, const Message&)>& ha
         due = base::Clock::now() + *pause;
       }
       after_burst();
-      auto message = endpoint_->TryRecv({.timeout = due - base::Clock::now()});
+      auto message = internal::TryRecv(*endpoint_, due - base::Clock::now(), damaged);
       if (message) due = std::min(due, base::Clock::now() + kBusyTick);
       for (int count = 1; message; ++count) {
         OpenEnvelope(*message, handle);
-        message = count < kLongestBurst ? endpoint_->TryRecv() : std::nullopt;
+        message = count < kLongestBurst ? internal::TryRecv(*endpoint_, {}, damaged) : std::nullopt;
       }
     } catch (const Closed&) {
       return;
     } catch (const std::exception& error) {
       // A gap fails its request where it is sent, or where the next serial arrives.
       if (complaints.Allow()) base::Log(LogLevel::kWarning, "{}", error.what());
+      if (!damaged) continue;
+      if (!damaged->empty()) on_damage(*damaged, Failure::Of(error));
+      // Nobody can tell what a damaged notice said, so every peer counts as having been lost.
+      if (damaged->empty())
+        std::ranges::for_each(peers_, [](auto& peer) { peer.second.up_since = 0; });
     }
   }
 }
@@ -148,13 +155,21 @@ void Service::SendNotice(const Target& to, const std::string& request, const pb:
 }
 
 Service::Liveness Service::CheckPeers() {
-  const auto earlier = std::exchange(last_peers_, internal::UpPeers(*endpoint_));
-  Liveness result{.any_lost = !std::ranges::includes(last_peers_, earlier)};
-  for (const auto& [instance, since] : last_peers_) {
-    const auto found = earlier.find(instance);
-    if (found == earlier.end() || found->second == since) result.live.insert(instance);
+  auto earlier = std::exchange(peers_, {});
+  Liveness result;
+  for (const auto& [instance, since] : internal::UpPeers(*endpoint_)) {
+    const auto known = earlier.extract(instance);
+    const bool is_steady = known && known.mapped().up_since == since;
+    peers_[instance] = {since, is_steady ? known.mapped().epoch : ++epochs_};
+    if (is_steady || !known) result.live.insert(instance);
   }
+  result.any_lost = !earlier.empty() || result.live.size() != peers_.size();
   return result;
+}
+
+std::uint64_t Service::EpochOf(std::uint64_t instance) const {
+  const auto found = peers_.find(instance);
+  return found == peers_.end() ? 0 : found->second.epoch;
 }
 
 bool Service::IsReachable(std::uint64_t instance) {

@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "metrics/exporter.h"
 #include "metrics/recorder.h"
+#include "pipeline/status.h"
 #include "tensorferry/endpoint.h"
 #include "tensorferry/pipeline/v1/pipeline.pb.h"
 
@@ -45,6 +46,7 @@ class Service {
   static constexpr Duration kBusyTick = std::chrono::milliseconds(50);
   void Serve(
       const std::function<void(pb::Envelope&, const Message&)>& handle,
+      const std::function<void(const std::string& request, const Failure&)>& on_damage,
       const std::function<std::optional<Duration>()>& tick,
       const std::function<void()>& after_burst = [] {});
 
@@ -61,6 +63,8 @@ class Service {
     bool any_lost = false;
   };
   Liveness CheckPeers();
+  // As of that call. It is new whenever the peer has not been live, and 0 if the peer is not up.
+  std::uint64_t EpochOf(std::uint64_t instance) const;
 
   // False as soon as a peer's connection has closed, which is before it counts as lost.
   bool IsReachable(std::uint64_t instance);
@@ -81,7 +85,12 @@ class Service {
   std::atomic<bool> ready_{false};
   std::atomic<bool> healthy_{true};
   std::string node_;
-  std::map<std::uint64_t, std::uint64_t> last_peers_;
+  struct KnownPeer {
+    std::uint64_t up_since = 0;
+    std::uint64_t epoch = 0;
+  };
+  std::map<std::uint64_t, KnownPeer> peers_;
+  std::uint64_t epochs_ = 0;
   std::optional<metrics::Exporter> exporter_;
   std::optional<Endpoint> endpoint_;
 };

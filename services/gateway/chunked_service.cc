@@ -108,6 +108,7 @@ class ChunkedInference final : public Inference {
       message_.Swap(buffer);
       // A chunk of the usual size is copied sooner than another thread wakes.
       const bool is_usual = message_.Length() <= 2 * protocol::kChunkBytes;
+      if (!is_usual) ChargeForParse(message_.Length());
       Work(
           is_usual ? 0 : message_.Length(), [this] { TakeChunk(); }, [this] { ReadNext(); });
     });

@@ -223,12 +223,13 @@ RawRequest Inference::Open(grpc::ByteBuffer& buffer, int bulk_field) const {
 }
 
 void Inference::Parse(const RawRequest& raw, google::protobuf::Message& message) {
-  if (raw.rest_size() > kKiB) {
-    const std::uint64_t bytes = raw.ParsedSize(message);
-    reservation_->Charge(bytes);
-    parsed_bytes_ += bytes;
-  }
+  if (raw.rest_size() > kKiB) ChargeForParse(raw.ParsedSize(message));
   raw.ParseRest(message);
+}
+
+void Inference::ChargeForParse(std::uint64_t bytes) {
+  reservation_->Charge(bytes);
+  parsed_bytes_ += bytes;
 }
 
 void Inference::EndParse() {

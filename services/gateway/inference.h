@@ -57,6 +57,8 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
   // until EndParse is told that it has been destroyed.
   RawRequest Open(grpc::ByteBuffer& buffer, int bulk_field) const;
   void Parse(const RawRequest& raw, google::protobuf::Message& message);
+  // The same for other memory that is held until then.
+  void ChargeForParse(std::uint64_t bytes);
   void EndParse();
   void Describe(Description description);
   void JoinSequence(Sequences::Marks marks);

@@ -34,9 +34,9 @@ struct GatewayState {
   const std::shared_ptr<Admission> admission;
   Dispatcher dispatcher{spec, service};
   Sequences sequences{dispatcher, spec.gateway};
-  CallList calls;
   std::atomic<std::uint32_t> open_streams{0};  // Of ModelStreamInfer.
   ThreadPool wakers{"tf-wake", 1};
+  CallList calls{wakers};
   ThreadPool loaders{"tf-load", 8};  // They parse large messages, find them room and copy them.
 };
 

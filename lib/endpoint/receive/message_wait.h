@@ -37,6 +37,8 @@ class MessageWait {
   std::optional<Message> Poll(base::Time deadline);
   // The same, but it throws Timeout instead.
   Message Await(base::Time deadline);
+  // What the last call has taken, even if it then threw.
+  const std::optional<protocol::InboundMessage>& taken() const { return message_; }
   // Undoes the call that returned the message or threw the gap, for a caller that was interrupted.
   void PutBack();
 

@@ -42,6 +42,7 @@ class SendCall {
 
   const protocol::MessageHeader& header() const { return *header_; }
   const Destination& first_receiver() const { return receivers_.front().destination; }
+  bool may_wait_for_the_queue() const { return on_failure_ == OnFailure::kLeaveGap; }
   base::Time deadline() const { return deadline_; }
   std::uint64_t cost() const { return cost_; }
   std::uint64_t position() const { return position_; }

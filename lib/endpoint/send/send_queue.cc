@@ -40,10 +40,13 @@ void Dispose(SendContext& context, std::shared_ptr<SendCall> call) {
 
 void SendQueue::Add(SendContext& context, EventLoop::Lock& lock, std::shared_ptr<SendCall> call) {
   const SendOrder& order = context.order;
-  if (!lock.WaitUntil(call->deadline(), [&]() TF_LOCKED {
+  const bool may_wait = call->may_wait_for_the_queue();
+  const bool is_notice =
+      !may_wait && call->header().layout.size() == 0 && call->header().meta.size() < kKiB;
+  if (!lock.WaitUntil(may_wait ? call->deadline() : base::Time(), [&]() TF_LOCKED {
         call->RequireWanted();
-        return order.held() < kMaxQueuedSends &&
-               order.held_descriptor_bytes() < context.state.descriptor_limit();
+        return is_notice || (order.held() < kMaxQueuedSends &&
+                             order.held_descriptor_bytes() < context.state.descriptor_limit());
       })) {
     throw Timeout(fmt::format(
         "cannot send {}: {} non-blocking sends are waiting, with {} of meta and tables, and the "

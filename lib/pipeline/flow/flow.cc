@@ -41,7 +41,10 @@ bool Flow::Needs(ReplicaId replica) const {
   for (std::size_t i = 0; i < stages_.size() && !ended_; ++i) {
     if (stages_[i].replica == replica && !HasSentEverything(i)) return true;
   }
-  return false;
+  return !ended_ && std::ranges::any_of(graph_.edges, [&](const Graph::Edge& edge) {
+    return edge.from != Graph::kClient && edge.to != Graph::kClient &&
+           stages_[edge.from].replica == replica && stages_[edge.to].phase == Phase::kQueued;
+  });
 }
 
 void Flow::SetPhase(std::size_t stage, Phase phase) {
@@ -89,10 +92,11 @@ void Flow::OnQueued(std::size_t stage, std::uint32_t attempt) {
     SetPhase(stage, Phase::kQueued);
 }
 
-void Flow::OnClaim(std::size_t stage, ReplicaId replica, std::uint32_t attempt) {
+void Flow::OnClaim(std::size_t stage, ReplicaId replica, std::uint32_t attempt,
+                   std::uint32_t claim) {
   if (!IsCurrent(stage, attempt)) return actions_.Recall(stage, replica, attempt);
   if (stages_.at(stage).phase == Phase::kQueued) SetPhase(stage, Phase::kStarted);
-  actions_.Start(stage);
+  actions_.Start(stage, claim);
 }
 
 // An edge ends only after its source has finished, and that only after its own edges have arrived.

@@ -41,7 +41,7 @@ class Flow {
     // Tells the edge's source to send everything to the present replica of its target.
     virtual void Direct(std::size_t edge, bool may_start) = 0;
     // Tells the stage's replica that it may start.
-    virtual void Start(std::size_t stage) = 0;
+    virtual void Start(std::size_t stage, std::uint32_t claim) = 0;
     // Tells a replica to forget the request, up to this attempt.
     virtual void Recall(std::size_t stage, ReplicaId replica, std::uint32_t attempt) = 0;
     virtual void OnStageChanged(std::size_t stage, const Stage& before) = 0;
@@ -59,7 +59,7 @@ class Flow {
   bool IsCurrent(std::size_t stage, std::uint32_t attempt) const;
   // Whether the stage is queued, and its sources can still send to another replica.
   bool CanMove(std::size_t stage) const;
-  // Whether losing this replica now would fail the request, or move it.
+  // Whether this replica has work left for the request, or may have to send its outputs again.
   bool Needs(ReplicaId replica) const;
 
   // For a stage that is unbound, or that can move. `has_room` saves the replica its claim.
@@ -71,7 +71,7 @@ class Flow {
   // The replica has no thread for the request after all, and will claim it later.
   void OnQueued(std::size_t stage, std::uint32_t attempt);
   // A replica has a thread for the request. This one answers even an earlier attempt.
-  void OnClaim(std::size_t stage, ReplicaId replica, std::uint32_t attempt);
+  void OnClaim(std::size_t stage, ReplicaId replica, std::uint32_t attempt, std::uint32_t claim);
   // The edge's target has its end, and every message before it. The client's attempt is 0.
   void OnArrived(std::size_t edge, std::uint32_t attempt);
   void OnFinished(std::size_t stage, std::uint32_t attempt);

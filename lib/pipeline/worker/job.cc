@@ -76,6 +76,13 @@ void Job::Tell(pb::Step* (pb::Envelope::*field)()) {
   service_->SendEnvelope(ToPeer(gateway()), envelope);
 }
 
+void Job::Claim(std::uint32_t number) {
+  pb::Envelope envelope = EnvelopeFor(id());
+  *envelope.mutable_claim() = step_;
+  envelope.mutable_claim()->set_claim(number);
+  service_->SendEnvelope(ToPeer(gateway()), envelope);
+}
+
 void Job::AskForReceiver() {
   pb::Envelope envelope = EnvelopeFor(id());
   envelope.mutable_reach()->set_position(output_.setup().position);
@@ -194,9 +201,11 @@ Buffer Job::Empty(std::vector<std::int64_t> shape, DType dtype) {
 }
 
 void Job::Finish() {
-  // This wakes an Emit that has outlived its call, which would otherwise keep the lock.
+  if (!send_mutex_.try_lock())
+    return Fail({Code::kInternal, "a thread still emits, though the handler's call has returned"});
+  const std::lock_guard sending(send_mutex_, std::adopt_lock);
+  send_mutex_.AssertHeld();
   if (!End(Code::kOk)) return;
-  const base::MutexLock sending(send_mutex_);
   AnnounceOutput();
   output_.End();
   if (!output_.leads_to_client()) Tell(&pb::Envelope::mutable_finished);

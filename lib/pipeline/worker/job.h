@@ -40,6 +40,7 @@ class Job : public std::enable_shared_from_this<Job> {
   void Grant(std::uint64_t bytes);
   // Sends the gateway this job's step, in the envelope's field that `field` gives.
   void Tell(pb::Step* (pb::Envelope::*field)());
+  void Claim(std::uint32_t number);
   // Tells the gateway that the output needs a receiver.
   void AskForReceiver();
   // Ends the job and tells the gateway, unless the job has already ended.

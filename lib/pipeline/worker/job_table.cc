@@ -50,8 +50,8 @@ JobTable::Entry& JobTable::Add(std::shared_ptr<Job> job, bool may_start) {
   return entry;
 }
 
-void JobTable::OnStart(Entry& entry) {
-  if (entry.place != Place::kClaimed) return;
+void JobTable::OnStart(Entry& entry, std::uint32_t claim) {
+  if (entry.place != Place::kClaimed || claim != entry.claims) return;
   const bool starts = entry.holds_thread || Spare() > 0;
   if (!starts) entry.job->Tell(&pb::Envelope::mutable_queued);
   Move(entry, starts ? Place::kStarting : Place::kUnclaimed);
@@ -112,7 +112,7 @@ void JobTable::Claim() {
     Move(entry, Place::kClaimed);
     entry.holds_thread = true;
     entry.asked = base::Clock::now();
-    entry.job->Tell(&pb::Envelope::mutable_claim);
+    entry.job->Claim(++entry.claims);
     --spare;
   }
 }
@@ -128,7 +128,7 @@ void JobTable::ExpireClaims(base::Time now) {
 void JobTable::Remind(Entry& entry, base::Time now) {
   if (now - entry.asked < kReminderInterval) return;
   entry.asked = now;
-  if (entry.place == Place::kClaimed) entry.job->Tell(&pb::Envelope::mutable_claim);
+  if (entry.place == Place::kClaimed) entry.job->Claim(entry.claims);
   if (entry.job->outcome() == Code::kOk) entry.job->AskForReceiver();
 }
 

@@ -35,6 +35,7 @@ class JobTable {
     Place place = Place::kIdle;
     Rank rank;
     bool has_started = false;
+    std::uint32_t claims = 0;
     base::Time asked;                    // When it last asked the gateway, or its call began.
     bool holds_thread = false;           // For a claim that is not overdue.
     bool cancelled_in_endpoint = false;  // Nothing more can arrive for it.
@@ -58,7 +59,7 @@ class JobTable {
 
   Entry& Add(std::shared_ptr<Job> job, bool may_start);
   // The gateway's answers to a claim. A recall may also come without one.
-  void OnStart(Entry& entry);
+  void OnStart(Entry& entry, std::uint32_t claim);
   void Recall(Entry& entry);
   // Call this when anything has happened to the job. It may erase the entry.
   void Update(Entry& entry);

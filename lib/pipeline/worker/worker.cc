@@ -39,6 +39,7 @@ Worker::Worker(const Launch& launch)
   thread_ = base::StartThread("tf-stage", [this] {
     service_->Serve(
         [this](const pb::Envelope& envelope, const Message& message) { Handle(envelope, message); },
+        [this](const std::string& request, const Failure& failure) { OnDamage(request, failure); },
         [this] { return Tick(); });
   });
 }
@@ -82,6 +83,7 @@ void Worker::SendStatus(KnownGateway& gateway, bool always) {
   status.set_has_free_thread(table_.has_free_thread());
   status.set_blocked(abandoned_calls_ >= stage_.concurrency);
   status.set_definition(stage_.Digest());
+  status.set_epoch(gateway.epoch);
   const std::string last = std::exchange(gateway.last_status, status.SerializeAsString());
   if (always || last != gateway.last_status) service_->SendEnvelope(gateway.peer, envelope);
 }
@@ -93,6 +95,7 @@ void Worker::Handle(const pb::Envelope& envelope, const Message& message) {
   if (envelope.has_probe()) {
     KnownGateway& gateway = gateways_[sender.instance];
     gateway.peer = sender;
+    gateway.epoch = service_->EpochOf(sender.instance);
     gateway.address = envelope.probe().address();
     SendStatus(gateway, true);
   } else if (envelope.has_release() && gateways_.contains(sender.instance)) {
@@ -109,11 +112,13 @@ void Worker::Handle(const pb::Envelope& envelope, const Message& message) {
 void Worker::HandleRequest(const pb::Envelope& envelope, Entry& entry) {
   Job& job = *entry.job;
   if (envelope.has_recall()) {
-    if (envelope.recall().attempt() >= job.step().attempt()) table_.Recall(entry);
+    const pb::Step& step = envelope.recall();
+    if (step.position() == job.step().position() && step.attempt() >= job.step().attempt())
+      table_.Recall(entry);
     return;
   }
   if (envelope.has_start() && envelope.start().attempt() == job.step().attempt()) {
-    table_.OnStart(entry);
+    table_.OnStart(entry, envelope.start().claim());
   } else if (envelope.has_direct()) {
     job.output().Direct(envelope.direct());
   } else if (envelope.has_credit()) {
@@ -146,6 +151,15 @@ void Worker::OnData(const pb::Envelope& envelope, const Message& message) {
                          DescribeRequest(data.route().client_id(), ""), data.step(), failure);
   }
   entry->job->Receive(data, message);
+  table_.Update(*entry);
+}
+
+void Worker::OnDamage(const std::string& request, const Failure& failure) {
+  const TableLock lock(*this);
+  Entry* const entry = table_.Find(request);
+  // Without its first message, its gateway is unknown. The endpoint's cancel finds the way back.
+  if (entry == nullptr) return service_->endpoint().Cancel(request);
+  entry->job->Fail(failure);
   table_.Update(*entry);
 }
 
@@ -250,6 +264,11 @@ void Worker::Sweep(const std::set<std::uint64_t>& live, base::Time now) {
   for (const std::uint64_t id : orphans) EndSequence(id);
   for (auto next = table_.entries().begin(); next != table_.entries().end();) {
     Entry& entry = (next++)->second;
+    // The request may be running at another replica by now, so this one only lets go of it.
+    if (!entry.has_started && !live.contains(entry.job->gateway().instance())) {
+      table_.Recall(entry);
+      continue;
+    }
     Check(entry, live, now);
     JobTable::Remind(entry, now);
     if (entry.job->outcome()) table_.Update(entry);
@@ -305,6 +324,7 @@ std::optional<Duration> Worker::Tick() {
   const TableLock lock(*this);
   std::erase_if(gateways_,
                 [&](const auto& gateway) { return !peers.live.contains(gateway.first); });
+  for (auto& [instance, gateway] : gateways_) gateway.epoch = service_->EpochOf(instance);
   table_.ExpireClaims(now);
   if (peers.any_lost || now >= next_sweep_ || now >= drain_deadline_) {
     Sweep(peers.live, now);

@@ -53,6 +53,7 @@ class Worker {
     Peer peer;
     std::string address;  // This worker's address, as the gateway lists it.
     bool released = false;
+    std::uint64_t epoch = 0;
     std::uint32_t load = 0;  // Its requests that have or want a thread, at the last tick.
     std::uint32_t paused = 0;
     std::string last_status;
@@ -79,6 +80,7 @@ class Worker {
   void Handle(const pb::Envelope& envelope, const Message& message);
   void HandleRequest(const pb::Envelope& envelope, Entry& entry) TF_REQUIRES(mutex_);
   void OnData(const pb::Envelope& envelope, const Message& message) TF_REQUIRES(mutex_);
+  void OnDamage(const std::string& request, const Failure& failure);
   std::shared_ptr<Job> MakeJob(const pb::Envelope& envelope) TF_REQUIRES(mutex_);
   void EndSequence(std::uint64_t sequence) TF_REQUIRES(mutex_);
   void CancelInEndpoint(Entry& entry) TF_REQUIRES(mutex_);

@@ -29,6 +29,7 @@ Dispatcher::Dispatcher(const pipeline::Spec& spec, pipeline::Service& service)
   thread_ = base::StartThread("tf-dispatch", [this] {
     service_.Serve(
         [this](const pb::Envelope& envelope, const Message& message) { Handle(envelope, message); },
+        [this](const std::string& request, const Failure& failure) { OnDamage(request, failure); },
         [this] { return Tick(); }, [this] { WakeReaders(); });
   });
 }
@@ -116,6 +117,13 @@ void Dispatcher::Handle(const pb::Envelope& envelope, const Message& message) {
     answer.mutable_cancel()->set_code(static_cast<std::uint32_t>(Code::kCancelled));
     service_.SendEnvelope(message.sender(), answer);
   }
+  scheduler_.Run();
+}
+
+void Dispatcher::OnDamage(const std::string& request, const Failure& failure) {
+  const base::MutexLock lock(mutex_);
+  if (const auto found = requests_.find(request); found != requests_.end())
+    found->second.flow().Fail(failure);
   scheduler_.Run();
 }
 

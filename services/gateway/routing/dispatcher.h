@@ -56,6 +56,7 @@ class Dispatcher {
   };
 
   void Handle(const pb::Envelope& envelope, const Message& message);
+  void OnDamage(const std::string& request, const Failure& failure);
   Duration Tick();
   void HandleInputLosses() TF_REQUIRES(mutex_);
   bool Needs(const ReplicaSet::Replica& replica) TF_REQUIRES(mutex_);

@@ -40,7 +40,7 @@ double ReplicaSet::Replica::Busyness() const {
 }
 
 bool ReplicaSet::Replica::IsFree() const {
-  return !suspect && !status.blocked() && (Busyness() < 1 || status.has_free_thread());
+  return !suspect && !was_full && !status.blocked() && (Busyness() < 1 || status.has_free_thread());
 }
 
 ReplicaSet::ReplicaSet(const pipeline::Spec& spec, pipeline::Service& service)
@@ -84,6 +84,9 @@ void ReplicaSet::OnStatus(const Peer& sender, const pb::Status& status) {
     base::Log(LogLevel::kInfo, "{} of stage {} is {}", base::Quote(sender.name),
               base::Quote(status.stage()), Describe(status.state()));
   }
+  if (replica.status.epoch() != 0 && status.epoch() != replica.status.epoch())
+    replica.has_dropped_all = true;
+  replica.was_full = false;
   replica.status = status;
   replica.release_is_due = true;  // It is still running, so an earlier release may have been lost.
   replica.heard = base::Clock::now();
@@ -95,7 +98,8 @@ std::vector<pb::Party> ReplicaSet::ForgetLost(const std::set<std::uint64_t>& liv
   std::vector<pb::Party> lost;
   std::erase_if(replicas_, [&](const auto& entry) {
     const auto& [instance, replica] = entry;
-    if (live.contains(instance) && (replica.heard > silent_since || service_.IsReachable(instance)))
+    if (live.contains(instance) && !replica.has_dropped_all &&
+        (replica.heard > silent_since || service_.IsReachable(instance)))
       return false;
     base::Log(replica.status.state() == pb::STATE_DRAINING ? LogLevel::kInfo : LogLevel::kWarning,
               "{} of stage {} has gone", base::Quote(replica.party.name()),

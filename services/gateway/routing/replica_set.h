@@ -34,6 +34,8 @@ class ReplicaSet {
     std::uint64_t last_chosen = 0;
     bool suspect = false;    // As of the last call of Candidates.
     bool dismissed = false;  // It has been told that it may exit.
+    bool was_full = false;   // It has given a leave back, since its last status or claim.
+    bool has_dropped_all = false;
     bool release_is_due = true;
   };
 

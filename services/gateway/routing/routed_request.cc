@@ -53,19 +53,25 @@ void RoutedRequest::Handle(const pb::Envelope& envelope, const Message& message)
   } else if (envelope.has_reach()) {
     flow_.OnReach(envelope.reach().position());
   } else if (const pb::Failure& failure = envelope.failure(); envelope.has_failure()) {
-    OnFailure(failure.step(), {pipeline::FailureCode(failure.code()), failure.text()});
+    const pb::Step& step = failure.step();
+    OnFailure(step, {pipeline::FailureCode(failure.code()), failure.text()});
+    // Its recall may have overtaken its first message.
+    if (step.position() < parties_.size() && !flow_.IsCurrent(step.position(), step.attempt()))
+      Recall(step.position(), message.sender().instance, step.attempt());
   } else {
     HandleStep(envelope, message.sender());
   }
 }
 
 void RoutedRequest::HandleStep(const pb::Envelope& envelope, const Peer& sender) {
+  ReplicaSet::Replica* const replica = replicas_.Find(sender.instance);
+  if (replica != nullptr && (envelope.has_queued() || envelope.has_claim()))
+    replica->was_full = envelope.has_queued();
   if (const pb::Step& step = envelope.queued(); envelope.has_queued()) {
-    if (auto* replica = replicas_.Find(sender.instance)) replica->status.set_has_free_thread(false);
     flow_.OnQueued(step.position(), step.attempt());
   }
   if (const pb::Step& step = envelope.claim(); envelope.has_claim())
-    flow_.OnClaim(step.position(), sender.instance, step.attempt());
+    flow_.OnClaim(step.position(), sender.instance, step.attempt(), step.claim());
   if (const pb::Step& step = envelope.arrived(); envelope.has_arrived())
     flow_.OnArrived(step.position(), step.attempt());
   if (const pb::Step& step = envelope.finished(); envelope.has_finished())
@@ -146,9 +152,10 @@ void RoutedRequest::Direct(std::size_t edge, bool may_start) {
   from == Graph::kClient ? input_.Direct(direct) : Tell(flow_.stage(from).replica, envelope);
 }
 
-void RoutedRequest::Start(std::size_t stage) {
+void RoutedRequest::Start(std::size_t stage, std::uint32_t claim) {
   pb::Envelope envelope = EnvelopeFor(id());
   *envelope.mutable_start() = StepOf(stage, flow_.stage(stage).attempt);
+  envelope.mutable_start()->set_claim(claim);
   Tell(flow_.stage(stage).replica, envelope);
 }
 

@@ -62,7 +62,7 @@ class RoutedRequest final : private Flow::Actions {
 
  private:
   void Direct(std::size_t edge, bool may_start) override;
-  void Start(std::size_t stage) override;
+  void Start(std::size_t stage, std::uint32_t claim) override;
   void Recall(std::size_t stage, std::uint64_t replica, std::uint32_t attempt) override;
   void OnStageChanged(std::size_t stage, const Flow::Stage& before) override;
   Failure DescribeLoss(std::size_t stage) override;

@@ -21,7 +21,9 @@ Sequences::Turn::~Turn() {
   Sequence& sequence = found->second;
   std::deque<Turn*>& turns = sequence.turns;
   if (turns.front() != this) {
-    *std::ranges::find(turns, this) = nullptr;
+    const auto place = std::prev(std::find(turns.rbegin(), turns.rend(), this).base());
+    *place = nullptr;
+    if (*std::prev(place) == nullptr) turns.erase(place);
     return;
   }
   turns.pop_front();

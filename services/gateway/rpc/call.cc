@@ -18,6 +18,7 @@ constexpr std::uint64_t kQueueRoomBytes = 32 * kKiB;
 constexpr std::size_t kQueueRoomMessages = 128;
 // A write gets one stall_timeout for each so many bytes.
 constexpr std::uint64_t kBytesForEachStallTimeout = 16 * kMiB;
+constexpr int kMostTasksInARow = 16;
 constexpr Duration kStalledAfter = std::chrono::seconds(1);
 
 base::Time DeadlineOf(const grpc::CallbackServerContext& context) {
@@ -88,7 +89,7 @@ void Call::Post(std::function<void()> task) {
 
 void Call::RunTasks() {
   const std::shared_ptr<Call> self = shared_from_this();
-  while (true) {
+  for (int count = 0; count < kMostTasksInARow; ++count) {
     base::MutexLock lock(mutex_);
     running_tasks_ = !tasks_.empty();
     if (!running_tasks_) return;
@@ -102,6 +103,7 @@ void Call::RunTasks() {
       Abort(Failure::Of(error));
     }
   }
+  list_.overflow_.Post([self] { self->RunTasks(); });
 }
 
 void Call::Join(std::shared_ptr<Member> member) {

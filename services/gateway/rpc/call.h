@@ -15,6 +15,7 @@
 #include "base/clock.h"
 #include "base/mutex.h"
 #include "gateway/rpc/raw_message.h"
+#include "gateway/thread_pool.h"
 #include "pipeline/status.h"
 
 namespace tensorferry::gateway {
@@ -28,12 +29,16 @@ class Call;
 // The calls that are open. Thread-safe.
 class CallList {
  public:
+  // A call with many tasks in a row goes on in `overflow`, so that it keeps no thread from others.
+  explicit CallList(ThreadPool& overflow) : overflow_(overflow) {}
+
   // Has each call check its time limits. Returns how many have a client that has stopped reading.
   std::size_t Tick();
   bool empty() const;
 
  private:
   friend class Call;
+  ThreadPool& overflow_;
   mutable base::Mutex mutex_;
   std::set<std::shared_ptr<Call>> calls_ TF_GUARDED_BY(mutex_);
 };

@@ -198,3 +198,26 @@ def test_inputs_leave_room_for_replies(site, pool, way):
 
     assert list(pool.map(call, range(24))) == [True] * 24
     site.await_rest()
+
+
+def test_a_request_that_has_moved_outlives_the_replica_that_lost_touch(site, pool):
+    site.define(worker(replicas=["a", "spare"]), settings={"peer_timeout": "2s"})
+    site.start_worker("a", 0)
+    site.start_gateway()
+    client = site.client
+    site.await_replicas("a", 1)
+    blocker = pool.submit(client.infer, "p", {}, parameters={"until": "go"})
+    eventually(lambda: starts(site))
+    moved = pool.submit(client.infer, "p", DATA, parameters={"until": "later"})
+    first = site.workers["a", 0]
+    eventually(lambda: first.metric("stage_queued_requests") == 1)
+    first.popen.send_signal(signal.SIGSTOP)
+    spare = site.start_worker("a", 1)
+    with fails("UNAVAILABLE"):
+        blocker.result()
+    first.popen.send_signal(signal.SIGCONT)
+    (site.directory / "go").touch()
+    eventually(lambda: first.metric("stage_active_requests") == 0)
+    (site.directory / "later").touch()
+    assert pid_of(moved.result()) == spare.popen.pid
+    assert len(starts(site)) == 2

@@ -73,10 +73,11 @@ void World::Direct(std::size_t edge, bool may_start) {
   });
 }
 
-void World::Start(std::size_t stage) {
-  Send(kGateway, flow_.stage(stage).replica, [this, target = flow_.stage(stage)] {
+void World::Start(std::size_t stage, std::uint32_t claim) {
+  Send(kGateway, flow_.stage(stage).replica, [=, this, target = flow_.stage(stage)] {
     const std::optional<Job>& job = parties_[target.replica].job;
-    if (job && job->attempt == target.attempt && job->state == Job::State::kClaimed)
+    if (job && job->attempt == target.attempt && job->claims == claim &&
+        job->state == Job::State::kClaimed)
       Allow(target.replica);
   });
 }
@@ -192,7 +193,9 @@ bool World::Work(ReplicaId replica) {
   const std::uint32_t attempt = job.attempt;
   if (job.state == Job::State::kUnclaimed) {
     job.state = Job::State::kClaimed;
-    Ask(replica, [=, this] { flow_.OnClaim(stage, replica, attempt); });
+    const std::uint32_t claim = ++job.claims;
+    for (std::size_t times = 1 + Below(2); times > 0; --times)
+      Ask(replica, [=, this] { flow_.OnClaim(stage, replica, attempt, claim); });
     return true;
   }
   if (job.state == Job::State::kAllowed) {

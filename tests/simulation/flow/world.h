@@ -60,6 +60,7 @@ class World final : private Flow::Actions {
     std::map<std::size_t, Input> inputs;
     std::map<std::size_t, Output> outputs;
     int emitted = 0;
+    std::uint32_t claims = 0;
   };
   // The gateway is one too, whose job sends the input and takes the outputs.
   struct Party {
@@ -71,7 +72,7 @@ class World final : private Flow::Actions {
   };
 
   void Direct(std::size_t edge, bool may_start) override;
-  void Start(std::size_t stage) override;
+  void Start(std::size_t stage, std::uint32_t claim) override;
   void Recall(std::size_t stage, ReplicaId replica, std::uint32_t attempt) override;
   void OnStageChanged(std::size_t stage, const Flow::Stage& before) override;
   Failure DescribeLoss(std::size_t stage) override;
