@@ -97,6 +97,8 @@ tensorferry_mutant(stage_moves_without_its_source flow *Promises pipeline/flow/f
                    "edges_[i].source_lost = true" "edges_[i].source_lost = false")
 tensorferry_mutant(start_answers_a_later_claim flow *Promises pipeline/flow/flow.cc
                    "actions_.Start(stage, claim);" "actions_.Start(stage, claim); actions_.Start(stage, claim + 1);")
+tensorferry_mutant(one_empty_edge_skips_a_stage flow *Promises pipeline/flow/flow.cc
+                   "to == stage && !edges_[i].skipped) return;" "to == stage && false) return;")
 tensorferry_mutant(earlier_attempt_counts flow *Promises pipeline/flow/flow.cc
                    "stages_[stage].attempt == attempt" "stages_[stage].attempt >= attempt")
 tensorferry_mutant(one_edge_makes_a_request_whole flow *Promises pipeline/flow/flow.cc

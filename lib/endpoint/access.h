@@ -12,12 +12,19 @@
 // What lies behind the public handles.
 namespace tensorferry::internal {
 
+// What a message of a pipeline has besides.
+struct PipelineOrigin {
+  std::string stage;
+  std::vector<Tensor> joined;  // If there are any, these are its tensors, and it has no payload.
+};
+
 struct MessageBody {
   std::shared_ptr<const Peer> sender;
   std::shared_ptr<const protocol::MessageHeader> header;
   protocol::Region payload;
   Path path{};
   bool writable = false;
+  std::shared_ptr<const PipelineOrigin> origin;
 };
 
 struct Access {
@@ -26,7 +33,6 @@ struct Access {
     return endpoint.engine_;
   }
   static Message MakeMessage(MessageBody body);
-  static Message WithMeta(const Message& message, std::string meta);
   static Tensor MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index);
   static Copy MakeCopy(std::shared_ptr<device::Completion> completion);
   static Buffer MakeBuffer(std::shared_ptr<BufferState> state);

@@ -69,8 +69,43 @@ void ReportActivity(const Endpoint& endpoint, StageActivity activity) {
   context.activity = std::move(activity);
 }
 
-Message WithMeta(const Message& message, std::string meta) {
-  return Access::WithMeta(message, std::move(meta));
+Message FromStage(const Message& message, std::string stage, std::string meta) {
+  MessageBody body = Access::BodyOf(message);
+  const protocol::MessageHeader& old = *body.header;
+  body.header = std::make_shared<protocol::MessageHeader>(
+      protocol::MessageHeader{old.request_id, old.key, std::move(meta), old.layout});
+  body.origin = std::make_shared<PipelineOrigin>(PipelineOrigin{std::move(stage), {}});
+  return Access::MakeMessage(std::move(body));
+}
+
+Message Join(const std::vector<Message>& messages) {
+  if (messages.size() == 1) return messages.front();
+  const auto origin = std::make_shared<PipelineOrigin>();
+  const auto header = std::make_shared<protocol::MessageHeader>();
+  header->request_id = messages.front().request_id();
+  std::size_t count = 0;
+  for (const Message& message : messages) count += message.size();
+  header->layout = protocol::Layout(count);
+  for (auto message = messages.begin(); message != messages.end(); ++message) {
+    for (const Message& earlier : std::span(messages.begin(), message)) {
+      const std::string both = fmt::format("{} and {} both sent", base::Quote(earlier.stage()),
+                                           base::Quote(message->stage()));
+      if (!earlier.meta().empty() && !message->meta().empty() && earlier.meta() != message->meta())
+        throw InvalidArgument(both + " meta, and a joined message has only one");
+      for (const Tensor& tensor : message->tensors()) {
+        if (earlier.contains(tensor.name()))
+          throw InvalidArgument(fmt::format("{} a tensor {}", both, base::Quote(tensor.name())));
+      }
+    }
+    if (header->meta.empty()) header->meta = message->meta();
+    for (const Tensor& tensor : message->tensors()) {
+      header->layout.Add(tensor.name(), tensor.dtype(), tensor.shape());
+      origin->joined.push_back(tensor);
+    }
+  }
+  const MessageBody& first = Access::BodyOf(messages.front());
+  return Access::MakeMessage(
+      {.sender = first.sender, .header = header, .path = first.path, .origin = origin});
 }
 
 }  // namespace tensorferry::internal

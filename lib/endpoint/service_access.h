@@ -57,7 +57,10 @@ struct StageActivity {
 };
 void ReportActivity(const Endpoint& endpoint, StageActivity activity);
 
-// The same message with other meta.
-Message WithMeta(const Message& message, std::string meta);
+// The same message with other meta, as one that `stage` has emitted.
+Message FromStage(const Message& message, std::string stage, std::string meta);
+// One message with the tensors of all of them, which are not copied. Throws InvalidArgument if a
+// name comes twice, or two have different meta.
+Message Join(const std::vector<Message>& messages);
 
 }  // namespace tensorferry::internal

@@ -39,6 +39,8 @@ struct Slot {
     std::uint64_t peer = 0;
   };
   mutable Use use;
+  // It is sent to several receivers one by one, so none may write to it. Set it before the first.
+  bool has_many_readers = false;
 };
 
 // A map of the segments and a list of the oldest slots, for diagnostics.

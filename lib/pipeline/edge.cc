@@ -5,33 +5,52 @@
 #include "base/text.h"
 #include "device/geometry.h"
 #include "endpoint/service_access.h"
+#include "pipeline/spec/spec.h"
 
 namespace tensorferry::pipeline {
 namespace {
 
 // A message of up to this cost needs no room at its receiver, so it is lost only with its peer.
+// Watching it would cost more than sending it, and the next message shows its loss.
 constexpr std::uint64_t kSmallMessageCost = 16 * kKiB;
 
 }  // namespace
 
-pb::Step StepOf(std::size_t position, std::uint32_t attempt) {
+pb::Step StepOf(std::size_t position, std::uint32_t attempt, std::size_t edge) {
   pb::Step step;
   step.set_position(position);
   step.set_attempt(attempt);
+  step.set_edge(edge);
   return step;
 }
 
-pb::Envelope CreditFor(const std::string& request, std::uint64_t bytes) {
+std::uint64_t CostOf(const Message& message) {
+  return kMessageCost + message.meta().size() + message.nbytes();
+}
+
+std::string NameAt(const pb::Route& route, std::uint32_t position) {
+  if (std::cmp_greater_equal(position, route.stages_size())) return std::string(kClientName);
+  return route.stages(static_cast<int>(position)).name();
+}
+
+pb::Envelope CreditFor(const std::string& request, std::uint32_t edge, std::uint64_t bytes) {
   pb::Envelope envelope = EnvelopeFor(request);
+  envelope.mutable_credit()->set_edge(edge);
   envelope.mutable_credit()->set_bytes(bytes);
   return envelope;
 }
 
-EdgeSender::EdgeSender(Service& service, Setup setup)
+EdgeSender::EdgeSender(Service& service, const EdgeSetup& setup, std::uint32_t edge)
     : service_(service),
-      setup_(std::move(setup)),
+      setup_(setup),
+      edge_(edge),
       outlet_(leads_to_client() ? kClientWindow : kStageWindow, leads_to_client()),
       receiver_(leads_to_client() ? ToPeer(setup_.route.gateway()) : Peer()) {}
+
+std::int64_t EdgeSender::unread() const {
+  const base::MutexLock lock(mutex_);
+  return outlet_.unread();
+}
 
 bool EdgeSender::keeps() const {
   const base::MutexLock lock(mutex_);
@@ -54,7 +73,7 @@ std::string EdgeSender::Envelope(std::uint64_t serial, const std::string& meta, 
   data.set_serial(serial);
   data.set_end(end);
   if (!meta.empty()) data.set_meta(meta);
-  if (!leads_to_client()) *data.mutable_step() = StepOf(setup_.position, outlet_.attempt());
+  *data.mutable_step() = StepOf(target(), outlet_.attempt(), edge_);
   if (!leads_to_client() && serial == 0) {
     data.set_may_start(may_start_);
     *data.mutable_route() = setup_.route;
@@ -81,7 +100,6 @@ void EdgeSender::Send(TensorList tensors, const std::string& meta, std::function
     cost += ByteSize(tensor.dtype, device::View::Of(tensor).PackedShape());
   lock.lock();
   outlet_.Count(cost);
-  // Watching costs more than a small message does, and the next message shows its loss.
   if (cost > kSmallMessageCost || outlet_.is_blocked()) Watch(delivery);
 }
 
@@ -103,6 +121,7 @@ void EdgeSender::Direct(const pb::Direct& direct) {
   if (!outlet_.Direct(direct.step().attempt())) return;
   receiver_ = ToPeer(direct.replica());
   may_start_ = direct.may_start();
+  has_reported_ = std::make_shared<std::atomic<bool>>();
   Flush();
 }
 
@@ -110,21 +129,25 @@ void EdgeSender::Flush() {
   outlet_.Flush([this](std::uint64_t serial, const Item& item) {
     mutex_.AssertHeld();
     try {
-      Watch(internal::SendWithoutGap(service_.endpoint(), receiver_, item.tensors.Refs(),
-                                     setup_.request, Envelope(serial, item.meta, item.end),
-                                     Timeout()));
+      const Delivery delivery = internal::SendWithoutGap(
+          service_.endpoint(), receiver_, item.tensors.Refs(), setup_.request,
+          Envelope(serial, item.meta, item.end), Timeout());
+      if (outlet_.keeps() || item.end || item.tensors.nbytes() > kSmallMessageCost ||
+          outlet_.is_blocked())
+        Watch(delivery);
     } catch (const Cancelled&) {
       // The request has ended.
     } catch (const std::exception& error) {
-      setup_.on_loss(StepOf(setup_.position, outlet_.attempt()), Failure::Of(error));
+      setup_.on_loss(StepOf(target(), outlet_.attempt()), Failure::Of(error));
     }
   });
 }
 
 void EdgeSender::Watch(const Delivery& delivery) const {
-  delivery.OnDone([on_loss = setup_.on_loss, step = StepOf(setup_.position, outlet_.attempt())](
-                      const std::optional<Error>& error) {
-    if (error && error->code() != ErrorCode::kCancelled) on_loss(step, Failure::Of(*error));
+  delivery.OnDone([on_loss = setup_.on_loss, has_reported = has_reported_,
+                   step = StepOf(target(), outlet_.attempt())](const std::optional<Error>& error) {
+    if (error && error->code() != ErrorCode::kCancelled && !has_reported->exchange(true))
+      on_loss(step, Failure::Of(*error));
   });
 }
 
@@ -145,11 +168,7 @@ std::optional<Message> EdgeReceiver::Accept(const pb::Data& data, const Message&
   }
   if (data.serial() == 0) sender_ = message.sender();
   if (data.end()) return std::nullopt;
-  return internal::WithMeta(message, data.meta());
-}
-
-std::uint64_t EdgeReceiver::Read(const Message& message) {
-  return inlet_.Read(kMessageCost + message.meta().size() + message.nbytes());
+  return internal::FromStage(message, source_, data.meta());
 }
 
 }  // namespace tensorferry::pipeline

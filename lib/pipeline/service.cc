@@ -175,7 +175,7 @@ std::uint64_t Service::EpochOf(std::uint64_t instance) const {
 bool Service::IsReachable(std::uint64_t instance) {
   using internal::Reachability;
   const Reachability reachability = internal::ReachabilityOf(*endpoint_, instance);
-  return reachability != Reachability::kCutOff && reachability != Reachability::kLost;
+  return reachability == Reachability::kConnected;
 }
 
 bool Service::IsCancelled(const std::string& request) {

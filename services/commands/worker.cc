@@ -65,6 +65,16 @@ void ExportSettings(const Config& config) {
   }
 }
 
+void ExportEnvironment(const pipeline::Launch& launch) {
+  constexpr std::string_view kReplica = "{replica}";
+  for (auto [name, value] : launch.stage.env) {
+    for (std::size_t at = value.find(kReplica); at != std::string::npos; at = value.find(kReplica))
+      value.replace(at, kReplica.size(), std::to_string(launch.replica));
+    ::setenv(name.c_str(), value.c_str(),
+             1);  // NOLINT(concurrency-mt-unsafe): no other thread reads it.
+  }
+}
+
 // `python -m` would look in the working directory first, even for the standard library's modules.
 constexpr const char* kPythonMain =
     "import sys; sys.path[:] = filter(None, sys.path); "
@@ -72,6 +82,7 @@ constexpr const char* kPythonMain =
 
 [[noreturn]] void Become(std::vector<std::string> line, const pipeline::Launch& launch) {
   ExportSettings(launch.config);
+  ExportEnvironment(launch);
   for (std::string& argument : launch.ToArguments()) line.push_back(std::move(argument));
   std::vector<char*> argv;
   argv.reserve(line.size() + 1);
@@ -91,6 +102,7 @@ int RunWorkerCommand(const Invocation& invocation) {
                                  base::Quote(replica.name)));
   }
   launch.name = invocation.Has("--name") ? invocation.Get("--name") : replica.name;
+  launch.replica = &replica - stage.replicas.data();
   const bool has_own_port = std::ranges::count(stage.settings, "metrics.listen",
                                                &pipeline::Settings::value_type::first) > 0;
   launch.config = ServiceConfig(invocation, has_own_port && stage.replicas.size() == 1);

@@ -40,6 +40,7 @@ void WriteChunks(Call& call, const Message& message) {
   const std::vector<Tensor> tensors = message.tensors();
   v1::InferResponse response;
   response.mutable_header()->set_meta(message.meta());
+  response.mutable_header()->set_stage(message.stage());
   for (const Tensor& tensor : tensors) {
     v1::Tensor& out = *response.mutable_header()->add_tensors();
     out.set_name(std::string(tensor.name()));
@@ -72,46 +73,54 @@ class ChunkedInference final : public Inference {
  private:
   void Begin() override {
     Admit();
-    ReadFirst([this](grpc::ByteBuffer& buffer) {
-      message_.Swap(&buffer);
-      Work(
-          message_.Length(), [this] { ReadHeader(); }, [this] { TakeFirstChunk(); });
-    });
-  }
-
-  void ReadHeader() {
-    {
-      v1::InferRequest request;
-      Parse(first_.emplace(Open(message_, kChunkField)), request);
-      Describe({request.pipeline(), request.request_id(), request.parameters(), request.session(),
-                request.priority(), std::nullopt});
-      Expect(LayoutOf(request.header()));
-      meta_ = request.header().meta();
-    }
-    EndParse();
-  }
-
-  void TakeFirstChunk() {
-    const auto fill = [this] {
-      AppendChunk(*first_, inputs());
-      first_.reset();
-    };
-    Allocate(fill, [this] {
-      EndRead();
-      ReadNext();
-    });
+    ReadFirst([this](grpc::ByteBuffer& buffer) { TakeHeader(buffer); });
   }
 
   void ReadNext() {
     Read([this](grpc::ByteBuffer* buffer) {
-      if (buffer == nullptr) return Submit(std::move(meta_));
-      message_.Swap(buffer);
+      if (buffer == nullptr) return Submit(std::move(meta_), nullptr);
       // A chunk of the usual size is copied sooner than another thread wakes.
-      const bool is_usual = message_.Length() <= 2 * protocol::kChunkBytes;
-      if (!is_usual) ChargeForParse(message_.Length());
+      const bool is_usual = buffer->Length() <= 2 * protocol::kChunkBytes;
+      if (!is_usual) ChargeForParse(buffer->Length());
+      if (!expects_bytes()) return TakeHeader(*buffer);
+      message_.Swap(buffer);
       Work(
-          is_usual ? 0 : message_.Length(), [this] { TakeChunk(); }, [this] { ReadNext(); });
+          is_usual ? 0 : message_.Length(), [this] { TakeChunk(); }, [this] { AfterChunk(); });
     });
+  }
+
+  void TakeHeader(grpc::ByteBuffer& buffer) {
+    message_.Swap(&buffer);
+    const auto fill = [this] {
+      AppendChunk(*raw_, inputs());
+      raw_.reset();
+    };
+    const auto go_on = [this] {
+      raw_.reset();
+      EndParse();
+      EndRead();
+      AfterChunk();
+    };
+    Work(
+        message_.Length(), [this] { ReadHeader(); },
+        [this, fill, go_on] { expects_bytes() ? Allocate(fill, go_on) : go_on(); });
+  }
+
+  void ReadHeader() {
+    v1::InferRequest request;
+    Parse(raw_.emplace(Open(message_, kChunkField)), request);
+    if (!std::exchange(is_described_, true)) {
+      streams_ = request.streams_input();
+      Describe({request.pipeline(), request.request_id(), request.parameters(), request.session(),
+                request.priority(), std::nullopt, streams_});
+    }
+    if (streams_ && !request.has_header()) {
+      if (!raw_->bulk().empty() && raw_->bulk().back().size != 0)
+        throw InvalidArgument("a chunk has come with no header before it");
+      return;
+    }
+    Expect(LayoutOf(request.header()));
+    meta_ = request.header().meta();
   }
 
   void TakeChunk() {
@@ -119,16 +128,27 @@ class ChunkedInference final : public Inference {
     if (raw.rest_size() != 0) {
       v1::InferRequest later;
       Parse(raw, later);
-      if (later.has_header()) throw InvalidArgument("a call has one header, in its first request");
+      if (later.has_header()) {
+        throw InvalidArgument(
+            streams_ ? "a header has come before the bytes of the one before it"
+                     : "without streams_input a call has one header, in its first request");
+      }
     }
     EndParse();
     AppendChunk(raw, inputs());
   }
 
+  void AfterChunk() {
+    if (!streams_ || (expects_bytes() && !inputs().is_whole())) return ReadNext();
+    Submit(std::exchange(meta_, {}), [this] { ReadNext(); });
+  }
+
   void OnOutput(const Message& message) override { WriteChunks(call(), message); }
 
   grpc::ByteBuffer message_;
-  std::optional<RawRequest> first_;
+  std::optional<RawRequest> raw_;
+  bool is_described_ = false;
+  bool streams_ = false;
   std::string meta_;
 };
 

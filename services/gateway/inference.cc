@@ -102,6 +102,12 @@ Inference::Step Inference::Later(Step step) {
   };
 }
 
+Inference::Step Inference::Posted(Step step) {
+  return [weak = std::weak_ptr(call_), task = Later(std::move(step))] {
+    if (const auto call = weak.lock()) call->Post(task);
+  };
+}
+
 void Inference::Work(std::uint64_t bytes, Step work, Step then) {
   if (bytes <= kQuickWorkBytes) {
     work();
@@ -121,6 +127,7 @@ void Inference::Work(std::uint64_t bytes, Step work, Step then) {
         call_->Post([this, self, failure, then] {
           is_working_ = false;
           if (abort_) return OnAbort(*abort_);
+          if (failure_while_working_) return End(failure_while_working_);
           failure ? End(failure) : Attempt(then);
         });
       });
@@ -174,7 +181,8 @@ void Inference::Read(std::function<void(grpc::ByteBuffer*)> then) {
 // A first message may be large, and shows no progress until it is whole.
 void Inference::CheckUpload(base::Time now) {
   const Duration idle = now - upload_progress_;
-  const bool keeps_others_out = idle > gateway_.service.config().peer_timeout &&
+  const bool keeps_others_out = (read_room_ || inputs_) &&
+                                idle > gateway_.service.config().peer_timeout &&
                                 gateway_.admission->IsWantedSince(upload_progress_);
   if (!keeps_others_out && (!inputs_ || idle <= gateway_.spec.gateway.stall_timeout)) return;
   End(Failure(
@@ -255,6 +263,10 @@ void Inference::Describe(Description description) {
   session_ = std::move(description.session);
   if (description.timeout)
     deadline_ = std::min(deadline_, base::After(started_, *description.timeout));
+  streams_input_ = description.streams_input;
+  for (const pipeline::TensorSpec& input : pipeline_->inputs.tensors) {
+    if (!input.optional) missing_inputs_.insert(input.name);
+  }
   for (const pipeline::TensorSpec& output : pipeline_->outputs.tensors) {
     if (!output.optional) missing_outputs_.insert(output.name);
   }
@@ -269,7 +281,22 @@ void Inference::JoinSequence(Sequences::Marks marks) {
 }
 
 void Inference::Expect(protocol::Layout layout) {
+  std::erase_if(missing_inputs_,
+                [&](const std::string& name) { return layout.Find(name).has_value(); });
+  const std::uint64_t bytes = layout.end();
   inputs_.emplace(std::move(layout), pipeline_->inputs, *reservation_);
+  if (!streams_input_) RequireInputs();
+  // Of a stream's earlier messages, only a window and the last one can still be unread.
+  const std::uint64_t unread = std::min(input_charge_, pipeline::kStageWindow + last_input_bytes_);
+  if (unread != input_charge_) reservation_->Refund(input_charge_ - unread);
+  input_charge_ = unread + bytes;
+  last_input_bytes_ = bytes;
+}
+
+void Inference::RequireInputs() const {
+  if (!missing_inputs_.empty())
+    throw InvalidArgument(
+        fmt::format("the input {} is missing", base::Quote(*missing_inputs_.begin())));
 }
 
 void Inference::Allocate(Step fill, Step then) {
@@ -287,15 +314,22 @@ void Inference::Allocate(Step fill, Step then) {
   bytes == 0 ? allocate() : Await(arena_room_, Admission::kArena, bytes, allocate);
 }
 
-void Inference::Submit(std::string meta) {
-  if (meta.size() > kKiB) reservation_->Charge(meta.size());
+void Inference::Submit(std::string meta, Step more) {
+  if (meta.size() > kKiB) {
+    reservation_->Charge(meta.size());
+    input_charge_ += meta.size();
+    last_input_bytes_ += meta.size();
+  }
   meta_ = std::move(meta);
+  more_ = std::move(more);
   const auto finish = [this] {
-    held_ = inputs_->Finish(gateway_.service.endpoint());
+    if (inputs_) held_ = inputs_->Finish(gateway_.service.endpoint());
     inputs_.reset();
+    if (!more_) RequireInputs();
   };
-  Work(inputs_->bytes_to_check(), finish, [this] {
+  Work(inputs_ ? inputs_->bytes_to_check() : 0, finish, [this] {
     is_submitted_ = true;
+    if (routed_ != nullptr) return Forward();
     if (!turn_ || turn_->is_due()) Route();
   });
 }
@@ -304,30 +338,38 @@ void Inference::Route() {
   std::shared_ptr<Affinity> sequence = turn_ ? turn_->Begin() : nullptr;
   route_.set_sequence(sequence ? sequence->id : 0);
   route_.set_starts_sequence(turn_ && turn_->marks().starts);
-  routed_ = &gateway_.dispatcher.Submit(
-      {*pipeline_, route_, deadline_, session_, std::move(sequence), std::exchange(held_, {}),
-       std::move(meta_), [weak = std::weak_ptr(call_), write = Later([this] { WriteOutputs(); })] {
-         if (const auto call = weak.lock()) call->Post(write);
-       }});
+  routed_ = &gateway_.dispatcher.Submit({*pipeline_, route_, deadline_, session_,
+                                         std::move(sequence), Posted([this] { WriteOutputs(); }),
+                                         Posted([this] { GoOnWithInputs(); })});
   std::string().swap(*route_.mutable_parameters());
+  Forward();
   WriteOutputs();
 }
+
+void Inference::Forward() {
+  if (gateway_.dispatcher.AddInput(*routed_, std::exchange(held_, std::nullopt),
+                                   std::exchange(meta_, {}), !more_))
+    call_->Post(Later([this] { GoOnWithInputs(); }));
+}
+
+void Inference::GoOnWithInputs() { std::exchange(more_, nullptr)(); }
 
 void Inference::WriteOutputs() {
   // One output goes even without room, so that the requests of a stream take turns.
   do {
     const RoutedRequest::Output output = gateway_.dispatcher.Next(*routed_);
     if (output.ended && !missing_outputs_.empty()) {
-      throw Failure(Code::kInternal, fmt::format("stage {} ended without the output {}",
-                                                 base::Quote(pipeline_->stages.back()),
-                                                 base::Quote(*missing_outputs_.begin())));
+      throw Failure(Code::kInternal,
+                    fmt::format("{} ended without the output {}", pipeline_->DescribeReplying(),
+                                base::Quote(*missing_outputs_.begin())));
     }
     if (output.ended) {
       OnLastOutput();
       End(std::nullopt);
     }
     if (!output.message) return;
-    for (std::size_t i = 0; i < output.message->size(); ++i) CheckOutput(output.message->at(i));
+    for (std::size_t i = 0; i < output.message->size(); ++i)
+      CheckOutput(output.message->at(i), output.message->stage());
     TimeOutput();
     OnOutput(*output.message);
   } while (call_->has_room());
@@ -342,7 +384,7 @@ void Inference::TimeOutput() {
   last_output_ = now;
 }
 
-void Inference::CheckOutput(const Tensor& tensor) {
+void Inference::CheckOutput(const Tensor& tensor, const std::string& stage) {
   try {
     std::string_view bytes(static_cast<const char*>(tensor.data()), tensor.nbytes());
     const std::vector<std::int64_t> shape =
@@ -351,14 +393,18 @@ void Inference::CheckOutput(const Tensor& tensor) {
             pipeline_->outputs.Check("output", tensor.name(), tensor.dtype(), shape))
       throw InvalidArgument(*problem);
   } catch (const InvalidArgument& error) {
-    throw Failure(Code::kInternal,
-                  fmt::format("stage {}: {}", base::Quote(pipeline_->stages.back()), error.what()));
+    throw Failure(Code::kInternal, fmt::format("stage {}: {}", base::Quote(stage), error.what()));
   }
   if (const auto found = missing_outputs_.find(tensor.name()); found != missing_outputs_.end())
     missing_outputs_.erase(found);
 }
 
 void Inference::End(std::optional<Failure> failure) {
+  if (is_working_) {
+    is_aborted_ = true;
+    if (!failure_while_working_) failure_while_working_ = std::move(failure);
+    return;
+  }
   if (std::exchange(ended_, true)) return;
   const bool is_cancel = failure && failure->code() == Code::kCancelled;
   const Duration slack = is_cancel ? DeadlineSlack(deadline_ - started_) : Duration::zero();
@@ -370,7 +416,8 @@ void Inference::End(std::optional<Failure> failure) {
   read_room_.reset();
   arena_room_.reset();
   inputs_.reset();
-  held_ = {};
+  held_.reset();
+  more_ = nullptr;
   call_->AfterWrites([self = shared_from_this()] { self->Conclude(); });
 }
 

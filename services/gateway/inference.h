@@ -26,6 +26,7 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
     std::string session;
     std::uint64_t priority = 0;
     std::optional<Duration> timeout;
+    bool streams_input = false;  // It has any number of messages, and not one.
   };
 
   Inference(GatewayState& gateway, std::shared_ptr<Call> call);
@@ -67,9 +68,14 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
 
   // Finds the expected inputs room, and then runs `fill` as work.
   void Allocate(Step fill, Step then);
-  // Sends the inputs, once they are whole. The outputs follow.
-  void Submit(std::string meta);
+  bool expects_bytes() const { return inputs_.has_value(); }
+  // Sends the expected message, if there is one. `more` runs once there is room for another.
+  // Without it, the inputs end. The outputs follow from the first call on.
+  void Submit(std::string meta, Step more);
+  void Attempt(const Step& step);
+  void End(std::optional<Failure> failure);
 
+  bool has_ended() const { return ended_; }
   Call& call() { return *call_; }
   const pipeline::PipelineSpec& pipeline() const { return *pipeline_; }
 
@@ -77,18 +83,21 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
   void OnTick(base::Time now) override;
   void OnAbort(const Failure& failure) override;
 
-  void Attempt(const Step& step);
   // The step as a task, which does nothing once the request has ended.
   Step Later(Step step);
   // Runs `then` once there is room.
   void Await(std::shared_ptr<Admission::Claim>& claim, Admission::Room room, std::uint64_t bytes,
              Step then);
   void CheckUpload(base::Time now);
+  void RequireInputs() const;
   void Route();
+  void Forward();
+  void GoOnWithInputs();
+  // The same as a function for another thread.
+  Step Posted(Step step);
   void WriteOutputs();
-  void CheckOutput(const Tensor& tensor);
+  void CheckOutput(const Tensor& tensor, const std::string& stage);
   void TimeOutput();
-  void End(std::optional<Failure> failure);
   void Conclude();
 
   GatewayState& gateway_;
@@ -107,16 +116,24 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
   base::Time awaited_since_;
   std::uint64_t parsed_bytes_ = 0;
   std::optional<Inputs> inputs_;
-  internal::HeldTensors held_;
+  bool streams_input_ = false;
+  std::set<std::string, std::less<>> missing_inputs_;  // Declared, and not yet seen.
+  std::uint64_t input_charge_ = 0;
+  std::uint64_t last_input_bytes_ = 0;
+  // From Submit until it is forwarded.
+  std::optional<internal::HeldTensors> held_;
   std::string meta_;
+  Step more_;
   bool is_submitted_ = false;
 
   bool is_reading_ = false;
   base::Time upload_progress_;
   std::uint64_t bytes_since_progress_ = 0;
 
-  bool is_working_ = false;  // Nothing else touches the request meanwhile, but for the next two.
+  // Meanwhile only its outputs are written, and an end waits.
+  bool is_working_ = false;
   std::optional<Failure> abort_;
+  std::optional<Failure> failure_while_working_;
   std::atomic<bool> is_aborted_{false};
 
   RoutedRequest* routed_ = nullptr;

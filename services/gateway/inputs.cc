@@ -31,10 +31,6 @@ Inputs::Inputs(protocol::Layout layout, const pipeline::Signature& signature,
   for (std::size_t i = 0; i < layout_.size(); ++i) {
     if (layout_[i].dtype != kStrings) Check(layout_[i], layout_[i].shape);
   }
-  for (const pipeline::TensorSpec& wanted : signature.tensors) {
-    if (!wanted.optional && !layout_.Find(wanted.name))
-      throw InvalidArgument(fmt::format("the input {} is missing", base::Quote(wanted.name)));
-  }
   reservation.Charge(layout_.end());
 }
 

@@ -12,7 +12,7 @@
 
 namespace tensorferry::gateway {
 
-// A request's tensors, written once into the memory from which the first stage reads them. Invalid
+// One message of a request, written once into the memory from which its stages read it. Invalid
 // tensors throw InvalidArgument.
 class Inputs {
  public:
@@ -29,6 +29,7 @@ class Inputs {
 
   // The next bytes of the tensors, which follow one another with no padding.
   void Append(std::string_view bytes);
+  bool is_whole() const { return total_ == layout_.nbytes(); }
   // Call this once every byte has been appended.
   internal::HeldTensors Finish(const Endpoint& endpoint);
 

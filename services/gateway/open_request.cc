@@ -18,6 +18,8 @@ using Parameters = google::protobuf::Map<std::string, inference::InferParameter>
 
 constexpr const char* kFinalResponseParameter = "triton_enable_empty_final_response";
 
+constexpr const char* kMoreInputParameter = "tensorferry_more_input";
+
 [[noreturn]] void RefuseInput(const InputTensor& input, std::string_view why) {
   throw InvalidArgument(fmt::format("input {}: {}", base::Quote(input.name()), why));
 }
@@ -25,7 +27,7 @@ constexpr const char* kFinalResponseParameter = "triton_enable_empty_final_respo
 std::string ToJson(const Parameters& parameters) {
   auto json = nlohmann::json::object();
   for (const auto& [key, value] : parameters) {
-    if (key == kFinalResponseParameter) continue;
+    if (key == kFinalResponseParameter || key == kMoreInputParameter) continue;
     if (value.has_double_param() && !std::isfinite(value.double_param())) {
       throw InvalidArgument(
           fmt::format("the parameter {} is not a finite number", base::Quote(key)));
@@ -157,6 +159,10 @@ void CheckModelVersion(const std::string& version) {
                                              kModelVersion, base::Quote(version)));
 }
 
+bool OpenRequest::HasMoreInput(const inference::ModelInferRequest& request) {
+  return FlagOf(request.parameters(), kMoreInputParameter);
+}
+
 std::optional<Sequences::Marks> OpenRequest::Identify(const inference::ModelInferRequest& request) {
   constexpr std::size_t kLongestEcho = 4 * kKiB;
   if (request.model_name().size() <= kLongestEcho) model_ = request.model_name();
@@ -177,16 +183,16 @@ Inference::Description OpenRequest::Describe(const inference::ModelInferRequest&
   Inference::Description description{.pipeline = request.model_name(),
                                      .id = request.id(),
                                      .parameters = ToJson(parameters),
-                                     .priority = NumberOf(parameters, "priority")};
+                                     .priority = NumberOf(parameters, "priority"),
+                                     .streams_input = HasMoreInput(request)};
   constexpr std::uint64_t kLongestMicroseconds = Duration::max() / std::chrono::microseconds(1);
   if (const std::uint64_t timeout = NumberOf(parameters, "timeout"); timeout != 0)
     description.timeout = std::chrono::microseconds(std::min(timeout, kLongestMicroseconds));
   return description;
 }
 
-protocol::Layout OpenRequest::LayOut(const inference::ModelInferRequest& request,
-                                     const std::vector<ByteRanges>& contents,
-                                     const pipeline::PipelineSpec& pipeline) {
+void OpenRequest::ChooseOutputs(const inference::ModelInferRequest& request,
+                                const pipeline::PipelineSpec& pipeline) {
   CheckModelVersion(request.model_version());
   const std::vector<pipeline::TensorSpec>& declared = pipeline.outputs.tensors;
   for (const auto& output : request.outputs()) {
@@ -198,7 +204,10 @@ protocol::Layout OpenRequest::LayOut(const inference::ModelInferRequest& request
     }
     wanted_.emplace(output.name(), wanted_.size());
   }
+}
 
+protocol::Layout OpenRequest::LayOut(const inference::ModelInferRequest& request,
+                                     const std::vector<ByteRanges>& contents) {
   if (!contents.empty() && std::ssize(contents) != request.inputs_size()) {
     throw InvalidArgument(fmt::format("there are {} inputs and {} raw_input_contents",
                                       request.inputs_size(), contents.size()));
@@ -229,17 +238,17 @@ std::vector<Tensor> OpenRequest::Select(const Message& message) {
 }
 
 void OpenRequest::CheckComplete(const pipeline::PipelineSpec& pipeline) const {
-  const std::string stage = base::Quote(pipeline.stages.back());
-  if (!answered_)
-    throw Failure(Code::kInternal, fmt::format("stage {} ended without any output", stage));
+  const std::string stage = pipeline.DescribeReplying();
+  if (!answered_) throw Failure(Code::kInternal, fmt::format("{} ended without any output", stage));
   for (const auto& [name, place] : wanted_) {
     if (!given_.contains(name))
       throw InvalidArgument(
-          fmt::format("stage {} ended without the requested output {}", stage, base::Quote(name)));
+          fmt::format("{} ended without the requested output {}", stage, base::Quote(name)));
   }
 }
 
-RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool> is_final) const {
+RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool> is_final,
+                                 const std::string& stage) const {
   if (!wanted_.empty())
     std::ranges::sort(outputs, {},
                       [&](const Tensor& tensor) { return wanted_.find(tensor.name())->second; });
@@ -248,6 +257,7 @@ RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool
   response.set_model_version(kModelVersion);
   response.set_id(id_);
   if (is_final) (*response.mutable_parameters())["triton_final_response"].set_bool_param(*is_final);
+  if (!stage.empty()) (*response.mutable_parameters())["tensorferry_stage"].set_string_param(stage);
   std::vector<RawResponse> contents;
   for (const Tensor& tensor : outputs) {
     const std::string name(tensor.name());
@@ -277,39 +287,45 @@ RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool
   return raw;
 }
 
-void OpenInference::Load(grpc::ByteBuffer& buffer, bool is_admitted, const Step& then) {
+void OpenInference::Load(grpc::ByteBuffer& buffer, Part part, bool is_admitted, const Step& then) {
   message_.Swap(&buffer);
   const auto fill = [this] {
     request_.Fill(raw_->bulk(), inputs());
     raw_.reset();
+  };
+  const auto submit = [this, part, then] {
+    raw_.reset();
     EndParse();
+    if (part.is_last) then();
+    Submit({}, part.is_last ? nullptr : then);
   };
   Work(
-      message_.Length(), [this, is_admitted] { ReadRequest(is_admitted); },
-      [this, fill, then] {
-        Allocate(fill, [this, then] {
-          then();
-          Submit({});
-        });
-      });
+      message_.Length(), [this, part, is_admitted] { ReadRequest(part, is_admitted); },
+      [this, fill, submit] { expects_bytes() ? Allocate(fill, submit) : submit(); });
 }
 
-void OpenInference::ReadRequest(bool is_admitted) {
+void OpenInference::ReadRequest(Part part, bool is_admitted) {
   const RawRequest& raw = raw_.emplace(Open(message_, OpenRequest::kBulkField));
   inference::ModelInferRequest request;
   const auto identify = [&] {
     if (auto marks = request_.Identify(request)) JoinSequence(std::move(*marks));
   };
   if (!is_admitted) {
-    // A refusal should name its request and fail its sequence. A large one is not worth parsing.
-    if (raw.rest_size() <= 64 * kKiB) raw.ParseRest(request);
+    // A refusal should name its request and fail its sequence.
+    if (raw.rest_size() <= OpenRequest::kMostForPeek) raw.ParseRest(request);
     identify();
     Admit();
   }
   Parse(raw, request);
-  identify();
-  Describe(request_.Describe(request));
-  Expect(request_.LayOut(request, raw.bulk(), pipeline()));
+  if (part.is_first) identify();
+  if (OpenRequest::HasMoreInput(request) && part.is_last) RefuseMoreInput();
+  if (part.is_first) {
+    Describe(request_.Describe(request));
+    request_.ChooseOutputs(request, pipeline());
+  }
+  // One of several parts that has no inputs only begins or ends the request.
+  if ((part.is_first && part.is_last) || request.inputs_size() > 0 || !raw.bulk().empty())
+    Expect(request_.LayOut(request, raw.bulk()));
 }
 
 }  // namespace tensorferry::gateway

@@ -22,13 +22,21 @@ class OpenRequest {
  public:
   static constexpr int kBulkField = inference::ModelInferRequest::kRawInputContentsFieldNumber;
 
+  // A request is worth parsing before it is admitted if it has at most this much besides its
+  // tensors.
+  static constexpr std::uint64_t kMostForPeek = 64 * kKiB;
+
+  // Whether another request of its id will bring more of its input.
+  static bool HasMoreInput(const inference::ModelInferRequest& request);
+
   // Notes the request's id and model, which even a refusal names. Returns its place in a sequence.
   std::optional<Sequences::Marks> Identify(const inference::ModelInferRequest& request);
   Inference::Description Describe(const inference::ModelInferRequest& request);
-  // Checks the tensors, and lays the inputs out. `contents` is its raw_input_contents.
+  void ChooseOutputs(const inference::ModelInferRequest& request,
+                     const pipeline::PipelineSpec& pipeline);
+  // Checks the inputs, and lays them out. `contents` is its raw_input_contents.
   protocol::Layout LayOut(const inference::ModelInferRequest& request,
-                          const std::vector<ByteRanges>& contents,
-                          const pipeline::PipelineSpec& pipeline);
+                          const std::vector<ByteRanges>& contents);
   void Fill(const std::vector<ByteRanges>& contents, Inputs& inputs);
 
   // The outputs of a message that the client has asked for.
@@ -36,8 +44,9 @@ class OpenRequest {
   // Call this after the last message. It throws unless every requested output has come.
   void CheckComplete(const pipeline::PipelineSpec& pipeline) const;
 
-  // A ModelInferResponse. `is_final` is for streams.
-  RawResponse Respond(std::vector<Tensor> outputs, std::optional<bool> is_final) const;
+  // A ModelInferResponse. `is_final` and the `stage` that emitted the outputs are for streams.
+  RawResponse Respond(std::vector<Tensor> outputs, std::optional<bool> is_final,
+                      const std::string& stage = {}) const;
   bool wants_final_response() const { return wants_final_response_; }
 
  private:
@@ -56,13 +65,21 @@ class OpenInference : public Inference {
   using Inference::Inference;
 
  protected:
-  // Takes over the request's message, and sends it into its pipeline. `then` runs once the message
-  // has been destroyed. The request is admitted here unless it `is_admitted`.
-  void Load(grpc::ByteBuffer& buffer, bool is_admitted, const Step& then);
+  // What a ModelInferRequest is to its request, whose input may come in several.
+  struct Part {
+    bool is_first = true;
+    bool is_last = true;
+  };
+
+  // Takes over the message, and sends its inputs into the pipeline. `then` runs once it has been
+  // destroyed, and there is room for another. The request is admitted here unless it `is_admitted`.
+  void Load(grpc::ByteBuffer& buffer, Part part, bool is_admitted, const Step& then);
   OpenRequest& request() { return request_; }
+  // The request says that more input follows, and its call has not expected that.
+  virtual void RefuseMoreInput() = 0;
 
  private:
-  void ReadRequest(bool is_admitted);
+  void ReadRequest(Part part, bool is_admitted);
 
   OpenRequest request_;
   grpc::ByteBuffer message_;

@@ -21,7 +21,11 @@ class UnaryInference final : public OpenInference {
  private:
   void Begin() override {
     Admit();
-    ReadFirst([this](grpc::ByteBuffer& buffer) { Load(buffer, true, [this] { EndRead(); }); });
+    ReadFirst([this](grpc::ByteBuffer& buffer) { Load(buffer, {}, true, [this] { EndRead(); }); });
+  }
+
+  void RefuseMoreInput() override {
+    throw InvalidArgument("tensorferry_more_input needs ModelStreamInfer");
   }
 
   void OnOutput(const Message& message) override {

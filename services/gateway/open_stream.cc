@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <map>
+
 #include "base/text.h"
 #include "gateway/open_request.h"
 #include "gateway/rpc/services.h"
@@ -22,6 +24,13 @@ RawResponse InStream(RawResponse response, const std::string& error = {}) {
   return raw;
 }
 
+Failure TooLargeToStream() {
+  return {Code::kInvalidArgument,
+          "beside tensorferry_more_input, large inputs go in raw_input_contents"};
+}
+
+class StreamedInference;
+
 class OpenStream final : public Call::Member, public std::enable_shared_from_this<OpenStream> {
  public:
   OpenStream(GatewayState& gateway, std::shared_ptr<Call> call)
@@ -37,6 +46,7 @@ class OpenStream final : public Call::Member, public std::enable_shared_from_thi
 
   void BeginIfAdmitted();
   void OnRead(grpc::ByteBuffer* buffer);
+  void OnClosed();
   void Finish(const grpc::Status& status);
   void Leave();
 
@@ -47,24 +57,46 @@ class OpenStream final : public Call::Member, public std::enable_shared_from_thi
   bool is_closed_ = false;  // The client's side.
   bool has_left_ = false;
   int requests_ = 0;
+  // By id, the requests whose input is not complete. One that has failed stays, so that the rest of
+  // its input does not count as a new request.
+  std::map<std::string, std::weak_ptr<StreamedInference>> unfinished_;
   base::Time last_active_ = base::Clock::now();
 };
 
 class StreamedInference final : public OpenInference {
  public:
   StreamedInference(GatewayState& gateway, const std::shared_ptr<Call>& call,
-                    std::shared_ptr<OpenStream> stream, grpc::ByteBuffer& buffer)
-      : OpenInference(gateway, call), stream_(std::move(stream)) {
+                    std::shared_ptr<OpenStream> stream, grpc::ByteBuffer& buffer, bool is_last)
+      : OpenInference(gateway, call), stream_(std::move(stream)), has_one_part_(is_last) {
     buffer_.Swap(&buffer);
+  }
+
+  // False if the request has ended, so that the stream can go on at once.
+  bool AddPart(grpc::ByteBuffer& buffer, bool is_last) {
+    if (has_ended()) return false;
+    holds_stream_ = true;
+    Attempt([&] { Load(buffer, {false, is_last}, true, [this] { LetStreamGoOn(); }); });
+    return true;
+  }
+
+  void CutShort() {
+    End(Failure(Code::kInvalidArgument,
+                "the stream has closed, though tensorferry_more_input was set"));
   }
 
  private:
   void Begin() override {
-    Load(buffer_, false, [this] { LetStreamGoOn(); });
+    Load(buffer_, {true, has_one_part_}, false, [this] { LetStreamGoOn(); });
+  }
+
+  // The stream could not tell which of its later requests belong to this one.
+  void RefuseMoreInput() override {
+    call().Post([&whole = call()] { whole.Abort(TooLargeToStream()); });
+    throw TooLargeToStream();
   }
 
   void OnOutput(const Message& message) override {
-    call().Write(InStream(request().Respond(request().Select(message), false)));
+    call().Write(InStream(request().Respond(request().Select(message), false, message.stage())));
   }
 
   void OnLastOutput() override {
@@ -86,12 +118,13 @@ class StreamedInference final : public OpenInference {
 
   // The stream has room for one message at a time.
   void LetStreamGoOn() {
-    if (!std::exchange(has_let_go_on_, true)) stream_->ReadNext();
+    if (std::exchange(holds_stream_, false)) stream_->ReadNext();
   }
 
   const std::shared_ptr<OpenStream> stream_;
   grpc::ByteBuffer buffer_;
-  bool has_let_go_on_ = false;
+  const bool has_one_part_;
+  bool holds_stream_ = true;
 };
 
 void OpenStream::Run() {
@@ -122,14 +155,43 @@ void OpenStream::ReadNext() {
 
 void OpenStream::OnRead(grpc::ByteBuffer* buffer) {
   if (has_left_) return;
-  if (buffer == nullptr) {
-    is_closed_ = true;
-    room_.reset();
-    if (requests_ == 0) Finish(grpc::Status::OK);
+  if (buffer == nullptr) return OnClosed();
+  inference::ModelInferRequest request;
+  bool is_last = true;
+  try {
+    grpc::ByteBuffer same_bytes(*buffer);
+    const RawRequest raw(same_bytes, OpenRequest::kBulkField, OpenRequest::kMostForPeek);
+    if (!raw.is_whole() && !unfinished_.empty()) throw TooLargeToStream();
+    if (raw.is_whole()) raw.ParseRest(request);
+    is_last = !OpenRequest::HasMoreInput(request);
+  } catch (const InvalidArgument&) {
+    // Unless it may be a part of another, the request reports this itself.
+    if (!unfinished_.empty()) throw;
+  }
+  if (const auto found = unfinished_.find(request.id()); found != unfinished_.end()) {
+    const std::shared_ptr<StreamedInference> earlier = found->second.lock();
+    if (is_last) unfinished_.erase(found);
+    if (!earlier || !earlier->AddPart(*buffer, is_last)) ReadNext();
     return;
   }
+  if (!is_last &&
+      (unfinished_.size() >= gateway_.spec.gateway.max_requests || request.id().size() > kKiB))
+    throw Failure(Code::kResourceExhausted,
+                  "too many requests await more input, or an id is over 1024 bytes");
   ++requests_;
-  std::make_shared<StreamedInference>(gateway_, call_, shared_from_this(), *buffer)->Run();
+  const auto inference =
+      std::make_shared<StreamedInference>(gateway_, call_, shared_from_this(), *buffer, is_last);
+  if (!is_last) unfinished_.emplace(request.id(), inference);
+  inference->Run();
+}
+
+void OpenStream::OnClosed() {
+  is_closed_ = true;
+  room_.reset();
+  if (requests_ == 0) return Finish(grpc::Status::OK);
+  for (const auto& [id, weak] : unfinished_) {
+    if (const auto inference = weak.lock()) inference->CutShort();
+  }
 }
 
 void OpenStream::OnRequestEnded() {

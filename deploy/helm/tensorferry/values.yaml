@@ -48,6 +48,7 @@ stageDefaults:
   handler: echo
   options: {}
   concurrency: 1
+  batch: {}    # As in a pipeline file: {max: 16, wait: 5ms}.
   callTimeout: ""    # A call with no progress for this long restarts the worker. Empty: requestTimeout.
   settings: {}
   gpus: 1
@@ -61,7 +62,8 @@ stageDefaults:
   env: []
   volumeMounts: []
 
-# Each may also have `inputs` and `outputs`, as in a pipeline file.
+# Each may also have `inputs`, `outputs` and `reply`, as in a pipeline file. A stage is its name, or
+# {name, from, when, join}.
 pipelines:
   - name: echo
     stages: [prefill, decode]
@@ -80,7 +82,7 @@ gateway:
   maxBytes: 4Gi
   maxMessage: 128Mi
   requestTimeout: 10m
-  stallTimeout: 2m
+  stallTimeout: 5m
   minPingInterval: 1s
   cpu: "1"
   arena: 2Gi

@@ -17,3 +17,4 @@ pipelines:
       - name: decode
         handler: stages:Decode
         options: *options
+        concurrency: 16

@@ -56,7 +56,8 @@ Loan Lender::Lend(const Region& payload, bool exclusive) {
     loan.runs.push_back(
         {segment, static_cast<std::uint64_t>(run.data - slot.segment->data()), run.size});
     // A sent buffer belongs to its receiver, but a ticket's stays its owner's to read.
-    if (slot.use.kind == "ticket" && !slot.buffer.expired()) loan.exclusive = false;
+    if (slot.has_many_readers || (slot.use.kind == "ticket" && !slot.buffer.expired()))
+      loan.exclusive = false;
   }
   loan.id = loans_.Lend(payload);
   return loan;

@@ -173,8 +173,14 @@ Copy Tensor::CopyTo(const TensorOut& out, std::optional<Duration> timeout) const
 }
 
 Copy Message::CopyTo(const std::vector<TensorOut>& targets, std::optional<Duration> timeout) const {
-  const protocol::Payload runs = body_->payload.runs();
-  Unpacking unpacking(std::ranges::min_element(runs, {}, &protocol::Region::data)->data);
+  // The tensors may lie in several places.
+  const void* lowest = nullptr;
+  for (const TensorOut& out : targets) {
+    const Tensor tensor = (*this)[out.name];
+    if (tensor.nbytes() != 0 && (lowest == nullptr || std::less<>()(tensor.data(), lowest)))
+      lowest = tensor.data();
+  }
+  Unpacking unpacking(lowest);
   for (const TensorOut& out : targets) {
     const Tensor tensor = (*this)[out.name];
     RequireSame(out.name, tensor.dtype(), tensor.shape(), out);

@@ -1,5 +1,6 @@
 #include "endpoint/tensors/held_tensors.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "endpoint/access.h"
@@ -59,6 +60,16 @@ HeldTensors::HeldTensors(const Endpoint& endpoint, TensorList tensors, Duration 
   }
   nbytes_ = layout.nbytes();
   claim.Keep();
+}
+
+void HeldTensors::Share() const {
+  for (const TensorRef& tensor : tensors_) {
+    if (tensor.buffer) tensor.buffer->slot->has_many_readers = true;
+  }
+}
+
+bool HeldTensors::contains(std::string_view name) const {
+  return std::ranges::count(tensors_, name, &TensorRef::name) > 0;
 }
 
 // A Buffer can be sent once, so each send gets new ones around the same slots.

@@ -18,6 +18,9 @@ class HeldTensors {
   HeldTensors(const Endpoint& endpoint, TensorList tensors, Duration timeout,
               std::function<void()> on_wait);
 
+  // Call this before it goes to several receivers at once. None of them can then write to it.
+  void Share() const;
+  bool contains(std::string_view name) const;
   // For one send.
   std::vector<TensorRef> Refs() const;
   std::uint64_t nbytes() const { return nbytes_; }

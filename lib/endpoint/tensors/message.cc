@@ -90,15 +90,8 @@ Message Access::MakeMessage(MessageBody body) {
   return message;
 }
 
-Message Access::WithMeta(const Message& message, std::string meta) {
-  MessageBody body = *message.body_;
-  const protocol::MessageHeader& old = *body.header;
-  body.header = std::make_shared<protocol::MessageHeader>(
-      protocol::MessageHeader{old.request_id, old.key, std::move(meta), old.layout});
-  return MakeMessage(std::move(body));
-}
-
 Tensor Access::MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index) {
+  if (body->origin && !body->origin->joined.empty()) return body->origin->joined[index];
   const protocol::Layout::Item item = body->header->layout[index];
   Tensor tensor;
   tensor.name_ = item.name;
@@ -121,6 +114,10 @@ const Peer& Message::sender() const { return *body_->sender; }
 const std::string& Message::request_id() const { return body_->header->request_id; }
 const std::string& Message::key() const { return body_->header->key; }
 const std::string& Message::meta() const { return body_->header->meta; }
+const std::string& Message::stage() const {
+  static const std::string kNone;
+  return body_->origin ? body_->origin->stage : kNone;
+}
 Path Message::path() const { return body_->path; }
 std::size_t Message::size() const { return body_->header->layout.size(); }
 std::uint64_t Message::nbytes() const { return body_->header->layout.nbytes(); }

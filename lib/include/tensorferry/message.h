@@ -33,6 +33,8 @@ class TENSORFERRY_API Message {
   const std::string& key() const;
   const std::string& meta() const;
   Path path() const;
+  // In a pipeline: the stage that emitted it, or "$client". Empty for a join of several.
+  const std::string& stage() const;
 
   // The tensors, in the order sent. An unknown name or index throws InvalidArgument.
   std::size_t size() const;

@@ -23,6 +23,8 @@ class Outlet {
   // message can go on to its end.
   bool is_blocked() const { return std::cmp_greater_equal(unread_, window_ + last_cost_); }
 
+  std::int64_t unread() const { return unread_; }
+
   // For a message that the caller has sent itself, which it may unless the outlet keeps().
   void Count(std::uint64_t cost) {
     ++count_;

@@ -25,14 +25,14 @@ bool Flow::IsCurrent(std::size_t stage, std::uint32_t attempt) const {
 
 bool Flow::CanMove(std::size_t stage) const {
   for (std::size_t i = 0; i < edges_.size(); ++i) {
-    if (graph_.edges[i].to == stage && edges_[i].source_lost) return false;
+    if (graph_.edges[i].to == stage && edges_[i].source_lost && !edges_[i].skipped) return false;
   }
   return stages_.at(stage).phase == Phase::kQueued;
 }
 
 bool Flow::HasSentEverything(std::size_t stage) const {
   for (std::size_t i = 0; i < edges_.size(); ++i) {
-    if (graph_.edges[i].from == stage && !edges_[i].arrived) return false;
+    if (graph_.edges[i].from == stage && !edges_[i].arrived && !edges_[i].skipped) return false;
   }
   return stages_[stage].phase == Phase::kFinished;
 }
@@ -85,6 +85,26 @@ void Flow::OnReach(std::size_t edge) {
   if (stage == Graph::kClient) return;
   if (stages_[stage].phase == Phase::kUnreached) SetPhase(stage, Phase::kUnbound);
   if (stages_[stage].replica != 0) actions_.Direct(edge, false);
+}
+
+void Flow::OnSkip(std::size_t edge) {
+  if (ended_ || edge >= edges_.size() || edges_[edge].reached) return;
+  Skip(edge);
+  EndIfWhole();
+}
+
+void Flow::Skip(std::size_t edge) {
+  edges_[edge].reached = edges_[edge].skipped = true;
+  const std::size_t stage = graph_.edges[edge].to;
+  if (stage == Graph::kClient) return MarkArrived(edge);
+  if (stages_[stage].replica != 0) return actions_.Direct(edge, false);
+  for (std::size_t i = 0; i < edges_.size(); ++i) {
+    if (graph_.edges[i].to == stage && !edges_[i].skipped) return;
+  }
+  MarkFinished(stage);
+  for (std::size_t i = 0; i < edges_.size(); ++i) {
+    if (graph_.edges[i].from == stage) Skip(i);
+  }
 }
 
 void Flow::OnQueued(std::size_t stage, std::uint32_t attempt) {

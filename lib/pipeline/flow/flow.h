@@ -55,6 +55,7 @@ class Flow {
   const Graph& graph() const { return graph_; }
   const Stage& stage(std::size_t index) const { return stages_.at(index); }
   bool ended() const { return ended_; }
+  bool is_skipped(std::size_t edge) const { return edges_.at(edge).skipped; }
   // Whether news of this attempt still counts.
   bool IsCurrent(std::size_t stage, std::uint32_t attempt) const;
   // Whether the stage is queued, and its sources can still send to another replica.
@@ -68,6 +69,10 @@ class Flow {
 
   // The edge's source has a message, or its end.
   void OnReach(std::size_t edge);
+  // Instead of that: the edge has ended with nothing that its target wants. A stage whose edges all
+  // do so is skipped, and so are its own edges. For any other, the gateway takes the source's
+  // place.
+  void OnSkip(std::size_t edge);
   // The replica has no thread for the request after all, and will claim it later.
   void OnQueued(std::size_t stage, std::uint32_t attempt);
   // A replica has a thread for the request. This one answers even an earlier attempt.
@@ -83,12 +88,14 @@ class Flow {
   struct Edge {
     bool reached = false;
     bool arrived = false;  // At its target's present replica.
+    bool skipped = false;
     bool source_lost = false;
   };
 
   bool HasSentEverything(std::size_t stage) const;
   void SetPhase(std::size_t stage, Phase phase);
   void Unbind(std::size_t stage);
+  void Skip(std::size_t edge);
   void MarkArrived(std::size_t edge);
   void MarkFinished(std::size_t stage);
   void EndIfWhole();

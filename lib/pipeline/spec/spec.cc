@@ -16,6 +16,7 @@
 #include "config/yaml_scan.h"
 #include "pipeline/spec/fields.h"
 #include "pipeline/spec/options.h"
+#include "pipeline/spec/topology.h"
 #include "protocol/limits.h"
 #include "transport/address.h"
 
@@ -26,6 +27,7 @@ constexpr std::int64_t kFormatVersion = 1;
 constexpr std::size_t kLongestName = 128;
 constexpr std::int64_t kMostReplicas = 1024;
 constexpr Duration kDefaultDelay = std::chrono::milliseconds(100);
+constexpr Duration kDefaultBatchWait = std::chrono::milliseconds(5);
 constexpr std::string_view kDnsScheme = "dns://";
 
 bool IsMadeOf(std::string_view text, std::string_view marks) {
@@ -97,6 +99,33 @@ Signature ReadSignature(const Field& field) {
   return signature;
 }
 
+void ReadBatch(const Field& field, StageSpec& stage) {
+  stage.batch_wait = kDefaultBatchWait;
+  if (field.value().IsMap()) {
+    field.Read(
+        {{"max", [&](const Field& f) { stage.batch_size = f.Number(1, 4096); }},
+         {"wait", [&](const Field& f) { stage.batch_wait = f.Parse(config::ParseDuration); }}});
+  }
+  if (stage.batch_size == 0) field.Fail("expected {max: COUNT}, or {max: COUNT, wait: DURATION}");
+}
+
+// A value is the text that was written, whatever type YAML would give it.
+Settings ReadEnvironment(const Field& field) {
+  Settings variables;
+  for (const Field& entry : field.Entries()) {
+    const std::string& name = entry.key();
+    if (!IsMadeOf(name, "_.-"))
+      entry.Fail("expected a variable's name, and then a colon and a space");
+    if (name.starts_with("TENSORFERRY_")) entry.Fail("set it under the stage's `settings`");
+    // Without quotes, {replica} is a mapping.
+    if (!entry.value().IsScalar())
+      entry.Fail(R"(expected text. Write "{replica}" and "" in quotes)");
+    const std::string& value = variables.emplace_back(name, entry.ExactText()).second;
+    if (value.find('\0') != std::string::npos) entry.Fail("a variable cannot hold a NUL");
+  }
+  return variables;
+}
+
 class SpecReader {
  public:
   SpecReader(const std::string& path, const std::string& source) : file_(source, "pipeline file") {
@@ -164,21 +193,25 @@ class SpecReader {
 
   void ReadPipeline(const Field& field) {
     PipelineSpec pipeline{CheckedName(field, field.key())};
-    std::set<std::string> listed;
+    TopologyReader topology(pipeline);
     const auto read_stages = [&](const Field& f) {
       for (const Field& item : f.Items()) {
+        TopologyReader::Keys keys;
         if (item.value().IsScalar()) references_.push_back(item);
-        const std::string name = item.value().IsScalar() ? item.Text() : ReadStage(item);
-        if (!listed.insert(name).second)
-          item.Fail(base::Quote(name) + " is in this pipeline twice");
-        if (!pipeline.stages.empty()) AddEdge(item, pipeline.stages.back(), name);
-        pipeline.stages.push_back(name);
+        const std::string name = item.value().IsScalar() ? item.Text() : ReadStage(item, keys);
+        topology.AddStage(item, name, std::move(keys));
       }
     };
     field.Read({{"stages", read_stages},
+                {"reply", [&](const Field& f) { topology.SetReply(f); }},
                 {"inputs", [&](const Field& f) { pipeline.inputs = ReadSignature(f); }},
                 {"outputs", [&](const Field& f) { pipeline.outputs = ReadSignature(f); }}});
     if (pipeline.stages.empty()) field.Fail("it needs a list of stages");
+    topology.Finish();
+    for (const auto [from, to] : pipeline.graph.edges) {
+      if (from != flow::Graph::kClient && to != flow::Graph::kClient)
+        AddEdge(topology.item(to), pipeline.stages[from], pipeline.stages[to]);
+    }
     spec_.pipelines.push_back(std::move(pipeline));
   }
 
@@ -202,19 +235,36 @@ class SpecReader {
     edges_[from].insert(to);
   }
 
-  std::string ReadStage(const Field& field) {
+  std::string ReadStage(const Field& field, TopologyReader::Keys& keys) {
     StageSpec stage;
+    std::vector<Field> names;
     std::vector<Field> replicas;
     std::vector<Field> options;
-    field.Read({{"name", [&](const Field& f) { stage.name = CheckedName(f, f.Text()); }},
-                {"handler", [&](const Field& f) { ReadHandler(f, stage); }},
-                {"replicas", [&](const Field& f) { replicas.push_back(f); }},
-                {"concurrency", [&](const Field& f) { stage.concurrency = f.Number(1, 4096); }},
-                {"drain_timeout",
-                 [&](const Field& f) { stage.drain_timeout = f.Parse(config::ParseDuration); }},
-                {"call_timeout", [&](const Field& f) { stage.call_timeout = PositiveDuration(f); }},
-                {"options", [&](const Field& f) { options.push_back(f); }},
-                {"settings", [&](const Field& f) { stage.settings = f.Settings(); }}});
+    field.Read(
+        {{"name",
+          [&](const Field& f) { stage.name = CheckedName(names.emplace_back(f), f.Text()); }},
+         {"from", [&](const Field& f) { keys.from.push_back(f); }},
+         {"when", [&](const Field& f) { keys.when.push_back(f); }},
+         {"join", [&](const Field& f) { keys.join = f.Parse(config::kinds::Bool::Read); }},
+         {"batch", [&](const Field& f) { ReadBatch(f, stage); }},
+         {"env", [&](const Field& f) { stage.env = ReadEnvironment(f); }},
+         {"handler", [&](const Field& f) { ReadHandler(f, stage); }},
+         {"replicas", [&](const Field& f) { replicas.push_back(f); }},
+         {"concurrency", [&](const Field& f) { stage.concurrency = f.Number(1, 4096); }},
+         {"drain_timeout",
+          [&](const Field& f) { stage.drain_timeout = f.Parse(config::ParseDuration); }},
+         {"call_timeout", [&](const Field& f) { stage.call_timeout = PositiveDuration(f); }},
+         {"options", [&](const Field& f) { options.push_back(f); }},
+         {"settings", [&](const Field& f) { stage.settings = f.Settings(); }}});
+    // A stage that is defined elsewhere, and only placed here.
+    const auto is_placing = [](const Field& f) {
+      return f.key() == "from" || f.key() == "when" || f.key() == "join";
+    };
+    const std::vector<Field> entries = field.Entries();
+    if (const auto placing = std::ranges::count_if(entries, is_placing);
+        !names.empty() && placing > 0 && placing + 1 == std::ssize(entries)) {
+      return references_.emplace_back(names.front()).Text();
+    }
     if (stage.name.empty() || stage.handler.empty()) field.Fail("each needs a name and a handler");
     if (const auto [first, fresh] = stage_lines_.emplace(stage.name, field.line()); !fresh) {
       field.Fail(fmt::format("{0} is defined on line {1}. To share it, write '- {2}' here",
@@ -300,9 +350,17 @@ class SpecReader {
 std::uint64_t StageSpec::Digest() const {
   // A program's directory may differ from node to node.
   const std::string text =
-      fmt::format("{} {} {} {} {}", std::filesystem::path(handler).filename().string(), concurrency,
-                  delay.count(), python_options, options);
+      fmt::format("{} {} {} {} {} {}", std::filesystem::path(handler).filename().string(),
+                  concurrency, batch_size, delay.count(), python_options, options);
   return XXH3_64bits(text.data(), text.size());
+}
+
+std::string PipelineSpec::DescribeReplying() const {
+  std::vector<std::string> names;
+  for (const auto [from, to] : graph.edges) {
+    if (to == flow::Graph::kClient) names.push_back(base::Quote(stages.at(from)));
+  }
+  return fmt::format("{} {}", names.size() == 1 ? "stage" : "stages", fmt::join(names, " and "));
 }
 
 Spec Spec::Read(const std::string& path, const std::string& source) {

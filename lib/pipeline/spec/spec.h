@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "pipeline/flow/graph.h"
 #include "pipeline/spec/signature.h"
 #include "tensorferry/config.h"
 #include "tensorferry/stage.h"
@@ -14,6 +15,9 @@
 namespace tensorferry::pipeline {
 
 using Settings = std::vector<std::pair<std::string, std::string>>;
+
+// The client, as a source or a receiver.
+inline constexpr std::string_view kClientName = "$client";
 
 struct ReplicaSpec {
   enum class Kind : std::uint8_t { kName, kAddress, kDns };
@@ -28,7 +32,7 @@ struct ReplicaSpec {
 struct StageSpec {
   enum class Language : std::uint8_t { kBuiltIn, kPython, kProgram };
 
-  // Equal for stages that have the same handler, options and concurrency.
+  // Equal for stages that have the same handler, options, concurrency and batch size.
   std::uint64_t Digest() const;
 
   std::string name;
@@ -36,6 +40,9 @@ struct StageSpec {
   Language language = Language::kBuiltIn;
   std::vector<ReplicaSpec> replicas;
   std::uint32_t concurrency = 1;
+  std::uint32_t batch_size = 0;  // 0: the handler takes one message, and not a list.
+  Duration batch_wait{0};
+  Settings env;
   Duration drain_timeout = std::chrono::seconds(25);
   Duration call_timeout{0};  // Once the file is read, 0 has become the gateway's request_timeout.
   Duration delay{0};         // Of a built-in handler.
@@ -45,10 +52,22 @@ struct StageSpec {
 };
 
 struct PipelineSpec {
+  // How a stage takes its messages in this pipeline.
+  struct Intake {
+    std::vector<std::string> when;
+    bool join = false;
+    bool always_runs = true;  // No request can skip it.
+  };
+
+  // "stage 'a'", or "stages 'a' and 'b'": those whose outputs reach the client.
+  std::string DescribeReplying() const;
+
   std::string name;
   std::vector<std::string> stages;
   Signature inputs;
   Signature outputs;
+  std::vector<Intake> intakes;  // One for each stage.
+  flow::Graph graph;
 };
 
 struct GatewaySpec {
@@ -57,7 +76,7 @@ struct GatewaySpec {
   std::uint64_t max_bytes = 16 * kGiB;
   std::uint64_t max_message = 128 * kMiB;
   Duration request_timeout = std::chrono::minutes(10);
-  Duration stall_timeout = std::chrono::minutes(2);
+  Duration stall_timeout = std::chrono::minutes(5);
   Duration drain_timeout = std::chrono::seconds(25);
   Duration min_ping_interval = std::chrono::seconds(1);
   // Files.

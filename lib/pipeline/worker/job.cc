@@ -2,24 +2,28 @@
 
 #include <fmt/core.h>
 
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "metrics/families.h"
-#include "tensorferry/stage.h"
 
-namespace tensorferry {
-namespace pipeline {
+namespace tensorferry::pipeline {
 namespace {
 
 // The gateway's clock for a request runs a little ahead of a worker's.
 constexpr Duration kDeadlineLead = std::chrono::milliseconds(50);
+// How far an emit that may not wait may run ahead of a receiver.
+constexpr std::int64_t kMostUnread = 64 * kMiB;
 
-EdgeSender::Setup OutputOf(const std::shared_ptr<Service>& service, const std::string& stage,
-                           const std::string& request, const pb::Data& data) {
+EdgeSetup SetupOf(const std::shared_ptr<Service>& service, const std::string& stage,
+                  const std::string& request, const pb::Data& data) {
   const pb::Route& route = data.route();
   const std::uint32_t position = data.step().position();
-  if (std::cmp_greater_equal(position, route.stages_size()) ||
-      route.stages(static_cast<int>(position)) != stage) {
+  const auto is_in_route = [&](const pb::Route::Edge& edge) {
+    return std::cmp_less_equal(std::max(edge.from(), edge.to()), route.stages_size());
+  };
+  if (std::cmp_greater_equal(position, route.stages_size()) || NameAt(route, position) != stage ||
+      !std::ranges::all_of(route.edges(), is_in_route)) {
     throw Failure(Code::kDataLoss, "its first message is damaged, or is for another stage");
   }
   const Duration remaining(
@@ -31,8 +35,7 @@ EdgeSender::Setup OutputOf(const std::shared_ptr<Service>& service, const std::s
     if (const auto alive = weak.lock())
       ReportFailure(*alive, gateway, request, stage, described, step, failure);
   };
-  return {request, route, position + 1, base::After(base::Clock::now(), remaining),
-          std::move(on_loss)};
+  return {request, route, base::After(base::Clock::now(), remaining), std::move(on_loss)};
 }
 
 }  // namespace
@@ -55,42 +58,50 @@ Job::Job(std::shared_ptr<Service> service, std::string stage, const std::string&
          const pb::Data& data)
     : service_(std::move(service)),
       stage_(std::move(stage)),
-      step_(data.step()),
-      output_(*service_, OutputOf(service_, stage_, request, data)) {}
+      step_(StepOf(data.step().position(), data.step().attempt())),
+      outputs_(*service_, SetupOf(service_, stage_, request, data), step_.position(),
+               [this](const pb::Reach& reach) {
+                 pb::Envelope envelope;
+                 *envelope.mutable_reach() = reach;
+                 Tell(std::move(envelope));
+               }),
+      inputs_(route(), step_.position()) {}
+
+void Job::Tell(pb::Envelope envelope) const {
+  envelope.set_request(id());
+  service_->SendEnvelope(ToPeer(gateway()), envelope);
+}
+
+void Job::Claim(std::uint32_t number) {
+  pb::Envelope envelope;
+  *envelope.mutable_claim() = step_;
+  envelope.mutable_claim()->set_claim(number);
+  Tell(std::move(envelope));
+}
+
+void Job::GiveLeaveBack() {
+  pb::Envelope envelope;
+  *envelope.mutable_queued() = step_;
+  Tell(std::move(envelope));
+}
 
 void Job::Receive(const pb::Data& data, const Message& message) {
   try {
     const base::MutexLock lock(mutex_);
     if (outcome_) return;
-    queue_.push_back({input_.Accept(data, message), base::Clock::now()});
-    end_received_ = data.end();
+    inputs_.Accept(data, message);
   } catch (const Failure& failure) {
     return Fail(failure);
   }
-  if (data.end() && step_.position() != 0) Tell(&pb::Envelope::mutable_arrived);
+  if (data.serial() == 0) GiveCredit();
+  if (!data.end() || message.sender().instance == gateway().instance()) return;
+  pb::Envelope envelope;
+  *envelope.mutable_arrived() = data.step();
+  Tell(std::move(envelope));
 }
 
-void Job::Tell(pb::Step* (pb::Envelope::*field)()) {
-  pb::Envelope envelope = EnvelopeFor(id());
-  *(envelope.*field)() = step_;
-  service_->SendEnvelope(ToPeer(gateway()), envelope);
-}
-
-void Job::Claim(std::uint32_t number) {
-  pb::Envelope envelope = EnvelopeFor(id());
-  *envelope.mutable_claim() = step_;
-  envelope.mutable_claim()->set_claim(number);
-  service_->SendEnvelope(ToPeer(gateway()), envelope);
-}
-
-void Job::AskForReceiver() {
-  pb::Envelope envelope = EnvelopeFor(id());
-  envelope.mutable_reach()->set_position(output_.setup().position);
-  service_->SendEnvelope(ToPeer(gateway()), envelope);
-}
-
-void Job::Grant(std::uint64_t bytes) {
-  output_.Grant(bytes);
+void Job::Grant(const pb::Credit& credit) {
+  if (EdgeSender* const edge = outputs_.Find(credit.edge())) edge->Grant(credit.bytes());
   const base::MutexLock lock(mutex_);
   changed_.notify_all();
 }
@@ -99,52 +110,72 @@ bool Job::End(Code code) {
   const base::MutexLock lock(mutex_);
   if (outcome_) return false;
   outcome_ = code;
-  queue_.clear();
+  inputs_.Clear();
   changed_.notify_all();
+  if (const auto callback = std::exchange(on_cancel_, nullptr); callback && code != Code::kOk)
+    callback();
   service_->recorder().Add(metrics::kStageRequests, {stage_, std::string(NameOf(code))});
   return true;
+}
+
+void Job::OnCancel(std::function<void()> callback) {
+  const base::MutexLock lock(mutex_);
+  if (!outcome_) on_cancel_.swap(callback);
+  if (callback && outcome_.value_or(Code::kOk) != Code::kOk) callback();
 }
 
 void Job::Fail(const Failure& failure) {
   const bool late = base::Clock::now() >= deadline();
   const Failure reported =
       late ? Failure(Code::kDeadlineExceeded, "the deadline has passed") : failure;
-  if (End(reported.code())) output_.setup().on_loss(step_, reported);
+  if (End(reported.code())) outputs_.setup().on_loss(step_, reported);
 }
 
 void Job::Cancel(Code code) {
   const bool late =
       code == Code::kDeadlineExceeded || base::Clock::now() + kDeadlineLead >= deadline();
-  output_.Drop();
+  outputs_.Drop();
   if (!End(late ? Code::kDeadlineExceeded : Code::kCancelled)) return;
   base::Log(LogLevel::kDebug, "{} is cancelled",
             DescribeRequest(route().client_id(), route().traceparent()));
 }
 
-std::optional<Job::Item> Job::Take() {
-  base::MutexLock lock(mutex_);
-  if (queue_.empty()) return std::nullopt;
-  Item item = std::move(queue_.front());
-  queue_.pop_front();
-  const std::uint64_t credit = item.message ? input_.Read(*item.message) : 0;
-  const bool is_first = !std::exchange(has_started_, true);
-  if (!is_first && (credit == 0 || end_received_)) return item;
-  const Peer sender = input_.sender();
-  lock.unlock();
-  // If the credit is lost the sender would wait for ever, so the job fails. That does not apply to
-  // a sender that has sent its end, which may already have exited.
-  Service::Done on_loss = [weak = weak_from_this()](const std::optional<Error>& error) {
-    const auto job = error ? weak.lock() : nullptr;
-    if (job && !job->end_received_) job->Fail(Failure::Of(*error));
-  };
-  service_->SendEnvelope(sender, CreditFor(id(), credit),
-                         end_received_ ? nullptr : std::move(on_loss));
+std::optional<StageInputs::Item> Job::Take() {
+  std::optional<StageInputs::Item> item;
+  try {
+    const base::MutexLock lock(mutex_);
+    item = inputs_.Take();
+  } catch (const Failure& failure) {
+    Fail(failure);
+  }
+  GiveCredit();
   return item;
+}
+
+// If credit is lost its sender would wait for ever, so the job fails. That does not apply to a
+// sender that has sent its end, which may already have exited.
+void Job::GiveCredit() {
+  base::MutexLock lock(mutex_);
+  const std::vector<StageInputs::Credit> credits = inputs_.TakeCredits();
+  lock.unlock();
+  for (const StageInputs::Credit& credit : credits) {
+    const Service::Done on_loss = [weak = weak_from_this(),
+                                   edge = credit.edge](const std::optional<Error>& error) {
+      const auto job = error ? weak.lock() : nullptr;
+      if (!job) return;
+      base::MutexLock job_lock(job->mutex_);
+      const bool is_needed = !job->inputs_.has_ended(edge);
+      job_lock.unlock();
+      if (is_needed) job->Fail(Failure::Of(*error));
+    };
+    service_->SendEnvelope(credit.sender, CreditFor(id(), credit.edge, credit.bytes),
+                           credit.sender_has_ended ? nullptr : on_loss);
+  }
 }
 
 Job::Backlog Job::backlog() const {
   const base::MutexLock lock(mutex_);
-  return {queue_.size(), !queue_.empty() && !queue_.front().message};
+  return {inputs_.messages(), inputs_.has_work(), inputs_.has_only_the_end()};
 }
 
 std::optional<Code> Job::outcome() const {
@@ -152,10 +183,9 @@ std::optional<Code> Job::outcome() const {
   return outcome_;
 }
 
-bool Job::WaitUntilEnded(base::Time until) const {
+void Job::WaitUntilEnded(base::Time until) const {
   base::MutexLock lock(mutex_);
-  return changed_.wait_until(lock, until,
-                             [this]() TF_REQUIRES(mutex_) { return outcome_.has_value(); });
+  changed_.wait_until(lock, until, [this]() TF_REQUIRES(mutex_) { return outcome_.has_value(); });
 }
 
 void Job::RequireOpen() const {
@@ -163,24 +193,29 @@ void Job::RequireOpen() const {
     throw Cancelled(DescribeRequest(route().client_id(), route().traceparent()) + " has ended");
 }
 
-void Job::AnnounceOutput() {
-  if (!std::exchange(is_announced_, true) && !output_.leads_to_client()) AskForReceiver();
+std::unique_ptr<Job, void (*)(Job*)> Job::CountAsProgress() {
+  progress_ = base::kNever;
+  return {this, [](Job* job) { job->NoteProgress(); }};
 }
 
 // If the send throws, the job fails too, so that a handler that catches the error cannot make a
 // request with missing outputs succeed.
-void Job::Emit(TensorList tensors, const std::string& meta) {
+void Job::Emit(TensorList tensors, const std::string& meta, const std::string& to, bool may_wait) {
   const base::MutexLock sending(send_mutex_);
-  progress_ = base::kNever;
-  const std::unique_ptr<Job, void (*)(Job*)> at_return(this, [](Job* job) { job->NoteProgress(); });
-  {
+  const auto waiting = CountAsProgress();
+  if (may_wait) {
     base::MutexLock lock(mutex_);
-    changed_.wait(lock, [this]() TF_REQUIRES(mutex_) { return outcome_ || !output_.is_blocked(); });
+    changed_.wait(lock, [this]() TF_REQUIRES(mutex_) { return outcome_ || !is_blocked(); });
   }
   RequireOpen();
-  AnnounceOutput();
   try {
-    output_.Send(tensors, meta, [this] { RequireOpen(); });
+    if (!may_wait && is_blocked() && outputs_.unread() > kMostUnread) {
+      throw Exhausted(
+          fmt::format("over {} of its outputs are unread. In an async handler, yield or use "
+                      "emit_async, which wait",
+                      base::FormatBytes(kMostUnread)));
+    }
+    outputs_.Send(tensors, meta, to, [this] { RequireOpen(); });
   } catch (const Cancelled&) {
     Cancel();
     throw;
@@ -197,45 +232,30 @@ Buffer Job::Empty(std::vector<std::int64_t> shape, DType dtype) {
   RequireOpen();
   const Duration timeout =
       std::min<Duration>(service_->config().send_timeout, deadline() - base::Clock::now());
-  return service_->endpoint().Empty(std::move(shape), dtype, timeout);
+  const auto waiting = CountAsProgress();
+  const base::Interrupt interrupt([this] { return outcome().has_value(); });
+  try {
+    return service_->endpoint().Empty(std::move(shape), dtype, timeout);
+  } catch (const Error&) {
+    RequireOpen();
+    throw;
+  }
 }
 
 void Job::Finish() {
   if (!send_mutex_.try_lock())
     return Fail({Code::kInternal, "a thread still emits, though the handler's call has returned"});
-  const std::lock_guard sending(send_mutex_, std::adopt_lock);
-  send_mutex_.AssertHeld();
+  const std::lock_guard<std::mutex> sending(send_mutex_, std::adopt_lock);
   if (!End(Code::kOk)) return;
-  AnnounceOutput();
-  output_.End();
-  if (!output_.leads_to_client()) Tell(&pb::Envelope::mutable_finished);
+  outputs_.End();
+  // Otherwise the end of the client's edge says as much.
+  if (!outputs_.reaches_client()) {
+    pb::Envelope envelope;
+    *envelope.mutable_finished() = step_;
+    Tell(std::move(envelope));
+  }
   base::Log(LogLevel::kDebug, "{} is done",
             DescribeRequest(route().client_id(), route().traceparent()));
 }
 
-}  // namespace pipeline
-
-const std::string& Request::id() const { return job_->route().client_id(); }
-const std::string& Request::traceparent() const { return job_->route().traceparent(); }
-const std::string& Request::parameters() const { return job_->route().parameters(); }
-Duration Request::remaining() const {
-  return std::max<Duration>(job_->deadline() - base::Clock::now(), Duration::zero());
-}
-bool Request::cancelled() const {
-  return job_->outcome().value_or(pipeline::Code::kOk) != pipeline::Code::kOk;
-}
-
-bool Request::WaitCancelled(Duration time) const {
-  return job_->WaitUntilEnded(base::After(base::Clock::now(), time)) && cancelled();
-}
-
-void Request::Emit(TensorList tensors, const std::string& meta) const { job_->Emit(tensors, meta); }
-Buffer Request::Empty(std::vector<std::int64_t> shape, DType dtype) const {
-  return job_->Empty(std::move(shape), dtype);
-}
-std::any& Request::state() const { return *job_->state; }
-void Request::Continue(std::function<void(const Request&)> step) const {
-  job_->continuation = std::move(step);
-}
-
-}  // namespace tensorferry
+}  // namespace tensorferry::pipeline

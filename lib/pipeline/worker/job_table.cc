@@ -17,7 +17,7 @@ JobTable::Entry* JobTable::Find(const std::string& id) {
 
 std::int64_t JobTable::Spare() const {
   const std::size_t kept = claimed_.size() - silent_gateways_.size() + starting_.size();
-  return std::int64_t{threads_} - static_cast<std::int64_t>(running_ + kept);
+  return std::int64_t{threads_} - static_cast<std::int64_t>(running_ + unused_places_ + kept);
 }
 
 void JobTable::Move(Entry& entry, Place place) {
@@ -32,10 +32,11 @@ void JobTable::Move(Entry& entry, Place place) {
   if (entry.place == Place::kClaimed && !std::exchange(entry.holds_thread, false))
     silent_gateways_.erase(silent_gateways_.find(entry.job->gateway().instance()));
   if (entry.place == Place::kIdle || entry.place == Place::kPaused) {
-    // An end is quick, and its client is waiting for it. The priority 0 wraps round to the last.
-    const bool is_end = entry.has_started && entry.job->backlog().only_the_end &&
-                        !entry.job->continuation.has_value();
-    entry.rank = {is_end ? 0 : entry.job->route().priority() - 1, ++arrivals_};
+    // An end is quick, and its client is waiting for it. A call that has paused keeps its place.
+    // The priority 0 wraps round to the last.
+    const bool is_end = entry.has_started && entry.job->backlog().only_the_end;
+    if (!entry.job->continuation.has_value())
+      entry.rank = {is_end ? 0 : entry.job->route().priority() - 1, ++arrivals_};
   }
   entry.place = place;
   if (auto* queue = queue_of(place)) queue->emplace(entry.rank, &entry);
@@ -45,15 +46,15 @@ JobTable::Entry& JobTable::Add(std::shared_ptr<Job> job, bool may_start) {
   const bool starts = may_start && has_free_thread();
   Entry& entry = entries_[job->id()];
   entry.job = std::move(job);
-  if (may_start && !starts) entry.job->Tell(&pb::Envelope::mutable_queued);
-  Move(entry, starts ? Place::kStarting : Place::kUnclaimed);
+  if (may_start && !starts) entry.job->GiveLeaveBack();
+  if (starts) Move(entry, Place::kStarting);
   return entry;
 }
 
 void JobTable::OnStart(Entry& entry, std::uint32_t claim) {
   if (entry.place != Place::kClaimed || claim != entry.claims) return;
   const bool starts = entry.holds_thread || Spare() > 0;
-  if (!starts) entry.job->Tell(&pb::Envelope::mutable_queued);
+  if (!starts) entry.job->GiveLeaveBack();
   Move(entry, starts ? Place::kStarting : Place::kUnclaimed);
   Claim();
 }
@@ -67,7 +68,7 @@ void JobTable::Recall(Entry& entry) {
 void JobTable::Erase(Entry& entry) {
   Move(entry, Place::kIdle);
   const std::shared_ptr<Job> job = std::move(entry.job);
-  job->output().Drop();
+  job->outputs().Drop();
   entries_.erase(job->id());
   garbage_.push_back(job);
 }
@@ -75,13 +76,17 @@ void JobTable::Erase(Entry& entry) {
 JobTable::Place JobTable::PlaceOfStarted(Entry& entry) const {
   Job& job = *entry.job;
   // A call that has been cut short still has to clean up, on one of the handler's threads.
-  if (job.outcome()) return job.continuation.has_value() ? Place::kReady : Place::kIdle;
+  if (job.outcome())
+    return job.continuation.has_value() ||
+                   (entry.owes_cancel && hooks_.cancel && job.is_cancelled())
+               ? Place::kReady
+               : Place::kIdle;
   const Job::Backlog backlog = job.backlog();
   if (!job.continuation.has_value()) {
-    if (backlog.only_the_end && !handles_end_) job.Finish();
-    if (backlog.items == 0 || job.outcome()) return Place::kIdle;
+    if (backlog.only_the_end && !hooks_.end) job.Finish();
+    if (!backlog.has_work || job.outcome()) return Place::kIdle;
   }
-  return job.output().is_blocked() ? Place::kPaused : Place::kReady;
+  return job.is_blocked() ? Place::kPaused : Place::kReady;
 }
 
 // A failed request stays until the gateway cancels it, because cancelling it from here could drop
@@ -89,12 +94,21 @@ JobTable::Place JobTable::PlaceOfStarted(Entry& entry) const {
 void JobTable::Update(Entry& entry) {
   if (entry.place == Place::kRunning) return;
   Job& job = *entry.job;
-  if (entry.has_started || job.outcome()) Move(entry, PlaceOfStarted(entry));
+  if (entry.has_started || job.outcome()) {
+    Move(entry, PlaceOfStarted(entry));
+  } else if (entry.place == Place::kIdle && job.backlog().has_work) {
+    Move(entry, Place::kUnclaimed);
+  }
   if (const std::optional<Code> outcome = job.outcome(); outcome && entry.place == Place::kIdle) {
     garbage_.push_back(std::exchange(job.state, std::make_shared<std::any>()));
-    if (entry.cancelled_in_endpoint || (outcome == Code::kOk && !job.output().keeps()))
+    if (entry.cancelled_in_endpoint || (outcome == Code::kOk && !job.outputs().keeps()))
       Erase(entry);
   }
+  Claim();
+}
+
+void JobTable::SetUnusedPlaces(std::uint32_t places) {
+  unused_places_ = places;
   Claim();
 }
 
@@ -129,7 +143,7 @@ void JobTable::Remind(Entry& entry, base::Time now) {
   if (now - entry.asked < kReminderInterval) return;
   entry.asked = now;
   if (entry.place == Place::kClaimed) entry.job->Claim(entry.claims);
-  if (entry.job->outcome() == Code::kOk) entry.job->AskForReceiver();
+  if (entry.job->outcome() == Code::kOk) entry.job->outputs().Remind();
 }
 
 JobTable::Entry& JobTable::BeginCall() {

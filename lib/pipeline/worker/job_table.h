@@ -43,13 +43,23 @@ class JobTable {
     base::Time began;  // The latest part.
     Duration handler_time{0};
     bool is_at_end = false;
+    bool owes_cancel = false;  // The handler has seen it, and neither its end nor its cancel.
     bool is_stuck = false;
   };
 
+  // What the handler must be called for, besides messages.
+  struct Hooks {
+    bool end = true;
+    bool cancel = true;
+  };
+
+  // With batches, a thread counts as one for each request that it can take.
   explicit JobTable(std::uint32_t threads) : threads_(threads) {}
 
-  // Whether the handler must be called for a request's end.
-  void set_handles_end(bool handles) { handles_end_ = handles; }
+  void set_hooks(Hooks hooks) { hooks_ = hooks; }
+  // The places that running batches have left empty, and that nothing else can take meanwhile.
+  std::uint32_t unused_places() const { return unused_places_; }
+  void SetUnusedPlaces(std::uint32_t places);
 
   std::unordered_map<std::string, Entry>& entries() { return entries_; }
   Entry* Find(const std::string& id);
@@ -87,7 +97,8 @@ class JobTable {
   void Claim();
 
   const std::uint32_t threads_;
-  bool handles_end_ = true;
+  Hooks hooks_;
+  std::uint32_t unused_places_ = 0;
   std::unordered_map<std::string, Entry> entries_;
   std::map<Rank, Entry*> unclaimed_;
   std::map<Rank, Entry*> claimed_;

@@ -16,50 +16,81 @@ namespace tensorferry {
 namespace pipeline {
 namespace {
 
-void RunTask(Handler& handler, Worker& worker, Worker::Task task) {
-  std::optional<Failure> failure;
+constexpr Duration kHealthInterval = std::chrono::seconds(1);
+
+std::optional<Failure> Attempt(const std::function<void()>& call) {
   try {
-    const Request request(task.job);
-    if (task.continuation.has_value()) {
-      if (!task.job->outcome()) task.job->continuation = std::move(task.continuation);
-    } else {
-      task.message ? handler.OnMessage(*task.message, request) : handler.OnEnd(request);
-    }
-    while (task.job->continuation.has_value() && !task.job->outcome() &&
-           !task.job->output().is_blocked()) {
-      std::any_cast<std::function<void(const Request&)>>(std::exchange(task.job->continuation, {}))(
-          request);
-    }
+    call();
   } catch (const std::exception& error) {
-    failure = Failure::Of(error);
+    return Failure::Of(error);
   } catch (...) {
-    failure.emplace(Code::kInternal, "the handler threw what is not a std::exception");
+    return Failure(Code::kInternal, "the handler threw what is not a std::exception");
   }
-  worker.Finish(std::move(task), failure);
+  return std::nullopt;
 }
 
-void RunTasks(Handler& handler, Worker& worker) {
-  while (auto task = worker.Next()) RunTask(handler, worker, std::move(*task));
+void RunBatch(Handler& handler, std::vector<Worker::Task>& tasks) {
+  std::vector<Message> messages;
+  std::vector<Request> requests;
+  for (Worker::Task& task : tasks) {
+    const std::optional<Message> message = std::exchange(task.message, std::nullopt);
+    if (!message || task.job->is_cancelled()) continue;
+    messages.push_back(*message);
+    requests.emplace_back(task.job);
+  }
+  if (messages.empty()) return;
+  if (const std::optional<Failure> failure =
+          Attempt([&] { handler.OnBatch(messages, requests); })) {
+    for (const Request& request : requests) request.Fail(*failure);
+  }
+}
+
+void RunTask(Handler& handler, Worker::Task& task) {
+  using Kind = Worker::Task::Kind;
+  const Request request(task.job);
+  if (task.message) handler.OnMessage(*task.message, request);
+  if (task.kind == Kind::kEnd) handler.OnEnd(request);
+  if (task.kind == Kind::kCancel) handler.OnCancel(request);
+  if (task.kind == Kind::kContinue && !request.cancelled())
+    task.job->continuation = std::move(task.continuation);
+  RequestState::TakeSteps(request);
+}
+
+void RunTasks(Handler& handler, Worker& worker, bool has_batches) {
+  for (auto tasks = worker.Next(); !tasks.empty(); tasks = worker.Next()) {
+    if (has_batches) RunBatch(handler, tasks);
+    for (Worker::Task& task : tasks) {
+      const std::optional<Failure> failure = Attempt([&] { RunTask(handler, task); });
+      worker.Finish(std::move(task), failure);
+    }
+  }
+}
+
+void CheckHealth(Handler& handler, Worker& worker) {
+  bool healthy = false;
+  Attempt([&] { healthy = handler.IsHealthy(); });
+  worker.SetHealthy(healthy);
 }
 
 // Returns once the handler's hook has run on the new thread, or throws what that threw.
-std::thread StartHandlerThread(Handler& handler, Worker& worker) {
+std::thread StartHandlerThread(Handler& handler, Worker& worker, bool has_batches) {
   // The library's threads block every signal, and processes that the handler starts would inherit
   // that. So the new thread takes this thread's mask.
   sigset_t mask;
   ::pthread_sigmask(SIG_SETMASK, nullptr, &mask);
   const auto started = std::make_shared<std::promise<void>>();
   std::future<void> outcome = started->get_future();
-  std::thread thread = base::StartThread("tf-handler", [&handler, &worker, mask, started] {
-    ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
-    try {
-      handler.OnThreadStart();
-    } catch (...) {
-      return started->set_exception(std::current_exception());
-    }
-    started->set_value();
-    RunTasks(handler, worker);
-  });
+  std::thread thread =
+      base::StartThread("tf-handler", [&handler, &worker, has_batches, mask, started] {
+        ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
+        try {
+          handler.OnThreadStart();
+        } catch (...) {
+          return started->set_exception(std::current_exception());
+        }
+        started->set_value();
+        RunTasks(handler, worker, has_batches);
+      });
   try {
     outcome.get();
   } catch (...) {
@@ -69,10 +100,11 @@ std::thread StartHandlerThread(Handler& handler, Worker& worker) {
   return thread;
 }
 
-void StartHandlerThreads(Handler& handler, Worker& worker, std::size_t count,
+void StartHandlerThreads(Handler& handler, Worker& worker, const StageSpec& stage,
                          std::vector<std::thread>& threads) {
   try {
-    while (threads.size() < count) threads.push_back(StartHandlerThread(handler, worker));
+    while (threads.size() < stage.concurrency)
+      threads.push_back(StartHandlerThread(handler, worker, stage.batch_size != 0));
   } catch (const Exhausted& error) {
     if (threads.empty()) throw;
     base::Log(LogLevel::kWarning, "going on with a concurrency of {}: {}", threads.size(),
@@ -83,14 +115,15 @@ void StartHandlerThreads(Handler& handler, Worker& worker, std::size_t count,
 }  // namespace
 
 Launch Launch::FromArguments(std::span<const std::string> arguments) {
-  if (arguments.size() < 4) {
+  if (arguments.size() < 5) {
     throw ConfigError(
         "this is a stage of a pipeline. Name it as a handler in a pipeline file, and start it with "
         "`tensorferry worker` or `tensorferry up`");
   }
   Launch launch{.spec = Spec::Read(arguments[0], arguments[1]), .name = arguments[3]};
+  launch.replica = std::stoul(arguments[4]);
   launch.stage = launch.spec.Stage(arguments[2]);
-  for (const std::string& setting : arguments.subspan(4)) {
+  for (const std::string& setting : arguments.subspan(5)) {
     const std::size_t equals = setting.find('=');
     launch.config.Set(setting.substr(0, equals),
                       equals == std::string::npos ? "" : setting.substr(equals + 1));
@@ -99,7 +132,8 @@ Launch Launch::FromArguments(std::span<const std::string> arguments) {
 }
 
 std::vector<std::string> Launch::ToArguments() const {
-  std::vector<std::string> arguments = {spec.path, spec.source, stage.name, name};
+  std::vector<std::string> arguments = {spec.path, spec.source, stage.name, name,
+                                        std::to_string(replica)};
   for (const config::Setting& setting : config::Settings()) {
     const std::string value = config::Show(setting, config);
     if (value != config::Show(setting, Config()))
@@ -123,10 +157,17 @@ void RunWorker(const Launch& launch, const HandlerFactory& make) {
     if (on_this_thread) {
       handler->OnThreadStart();
     } else {
-      StartHandlerThreads(*handler, worker, launch.stage.concurrency, threads);
+      StartHandlerThreads(*handler, worker, launch.stage, threads);
     }
-    worker.SetReady(launch.stage.language != StageSpec::Language::kBuiltIn);
-    if (on_this_thread) RunTasks(*handler, worker);
+    const bool has_hooks = launch.stage.language != StageSpec::Language::kBuiltIn;
+    if (has_hooks) {
+      CheckHealth(*handler, worker);
+      threads.push_back(base::StartThread("tf-health", [&] {
+        while (!worker.AwaitStop(kHealthInterval)) CheckHealth(*handler, worker);
+      }));
+    }
+    worker.SetReady({.end = has_hooks, .cancel = has_hooks});
+    if (on_this_thread) RunTasks(*handler, worker, launch.stage.batch_size != 0);
     shutdown.Wait();
   } catch (...) {
     worker.Close();
@@ -134,6 +175,7 @@ void RunWorker(const Launch& launch, const HandlerFactory& make) {
     throw;
   }
   join();
+  handler->OnClose();
 }
 
 }  // namespace pipeline

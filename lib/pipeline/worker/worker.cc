@@ -32,9 +32,10 @@ Worker::TableLock::~TableLock() TF_NO_THREAD_SAFETY_ANALYSIS {
 
 Worker::Worker(const Launch& launch)
     : stage_(launch.stage),
+      replica_(launch.replica),
       service_(std::make_shared<Service>(launch.name, launch.config,
                                          launch.spec.gateway.request_timeout)),
-      table_(stage_.concurrency) {
+      table_(places()) {
   service_->recorder().Add(metrics::kStageRequests, {stage_.name, "OK"}, 0);
   thread_ = base::StartThread("tf-stage", [this] {
     service_->Serve(
@@ -46,12 +47,22 @@ Worker::Worker(const Launch& launch)
 
 Worker::~Worker() { Close(); }
 
-void Worker::SetReady(bool handles_end) {
+void Worker::SetReady(JobTable::Hooks hooks) {
   const base::MutexLock lock(mutex_);
-  table_.set_handles_end(handles_end);
+  table_.set_hooks(hooks);
   if (state_ != pb::STATE_LOADING) return;
-  SetState(pb::STATE_READY);
-  base::Log(LogLevel::kInfo, "stage {} is ready", base::Quote(stage_.name));
+  SetState(is_healthy_ ? pb::STATE_READY : pb::STATE_UNHEALTHY);
+  if (is_healthy_) base::Log(LogLevel::kInfo, "stage {} is ready", base::Quote(stage_.name));
+}
+
+void Worker::SetHealthy(bool healthy) {
+  const base::MutexLock lock(mutex_);
+  if (std::exchange(is_healthy_, healthy) == healthy) return;
+  base::Log(healthy ? LogLevel::kInfo : LogLevel::kWarning, "stage {} is {}",
+            base::Quote(stage_.name),
+            healthy ? "ready" : "not ready: its handler says that it is unhealthy");
+  if (state_ == pb::STATE_READY || state_ == pb::STATE_UNHEALTHY)
+    SetState(healthy ? pb::STATE_READY : pb::STATE_UNHEALTHY);
 }
 
 void Worker::Drain() {
@@ -69,7 +80,7 @@ void Worker::SetState(pb::State state) {
 }
 
 void Worker::SendStatus(KnownGateway& gateway, bool always) {
-  std::uint32_t other_load = abandoned_calls_;
+  std::uint32_t other_load = abandoned_calls_ + table_.unused_places();
   for (const auto& [instance, other] : gateways_) other_load += &other == &gateway ? 0 : other.load;
   pb::Envelope envelope;
   pb::Status& status = *envelope.mutable_status();
@@ -77,11 +88,11 @@ void Worker::SendStatus(KnownGateway& gateway, bool always) {
   status.set_stage(stage_.name);
   status.set_state(state_);
   status.set_node(service_->node());
-  status.set_concurrency(stage_.concurrency);
+  status.set_concurrency(places());
   status.set_other_load(other_load);
   status.set_paused_requests(gateway.paused);
   status.set_has_free_thread(table_.has_free_thread());
-  status.set_blocked(abandoned_calls_ >= stage_.concurrency);
+  status.set_blocked(abandoned_calls_ > 0 && abandoned_calls_ + table_.unused_places() >= places());
   status.set_definition(stage_.Digest());
   status.set_epoch(gateway.epoch);
   const std::string last = std::exchange(gateway.last_status, status.SerializeAsString());
@@ -120,9 +131,10 @@ void Worker::HandleRequest(const pb::Envelope& envelope, Entry& entry) {
   if (envelope.has_start() && envelope.start().attempt() == job.step().attempt()) {
     table_.OnStart(entry, envelope.start().claim());
   } else if (envelope.has_direct()) {
-    job.output().Direct(envelope.direct());
+    if (EdgeSender* const edge = job.outputs().Find(envelope.direct().step().edge()))
+      edge->Direct(envelope.direct());
   } else if (envelope.has_credit()) {
-    job.Grant(envelope.credit().bytes());
+    job.Grant(envelope.credit());
   } else if (envelope.has_cancel()) {
     job.Cancel(FailureCode(envelope.cancel().code()));
     CancelInEndpoint(entry);
@@ -167,6 +179,7 @@ std::shared_ptr<Job> Worker::MakeJob(const pb::Envelope& envelope) {
   if (stopped_ || state_ == pb::STATE_LOADING || state_ == pb::STATE_STUCK)
     throw Failure(Code::kUnavailable, "this replica takes no requests now");
   auto job = std::make_shared<Job>(service_, stage_.name, envelope.request(), envelope.data());
+  job->replica = replica_;
   const pb::Route& route = job->route();
   if (route.sequence() == 0) return job;
   if (route.starts_sequence())
@@ -189,7 +202,27 @@ void Worker::CancelInEndpoint(Entry& entry) {
     service_->endpoint().Cancel(entry.job->id());
 }
 
-std::optional<Worker::Task> Worker::Next(base::Time until) {
+std::vector<Worker::Task> Worker::Next(base::Time until) {
+  std::vector<Task> tasks;
+  std::unique_lock gathering(gather_mutex_, std::defer_lock);
+  if (stage_.batch_size > 1 && until == base::kNever) gathering.lock();
+  if (stage_.batch_size > 1 && !gathering && !gathering.try_lock_until(until)) return tasks;
+  std::optional<Task> task = NextTask(until);
+  if (!task) return tasks;
+  const bool is_batch = gathering && task->kind == Task::Kind::kMessage;
+  until = base::After(base::Clock::now(), stage_.batch_wait);
+  while (task) {
+    tasks.push_back(std::move(*task));
+    task = is_batch && tasks.size() < stage_.batch_size ? NextTask(until) : std::nullopt;
+  }
+  if (!gathering) return tasks;
+  const TableLock lock(*this);
+  tasks.front().unused_places = stage_.batch_size - tasks.size();
+  table_.SetUnusedPlaces(table_.unused_places() + tasks.front().unused_places);
+  return tasks;
+}
+
+std::optional<Worker::Task> Worker::NextTask(base::Time until) {
   while (true) {
     {
       base::MutexLock lock(mutex_);
@@ -201,9 +234,18 @@ std::optional<Worker::Task> Worker::Next(base::Time until) {
     if (!table_.has_work()) continue;
     Entry& entry = table_.BeginCall();
     Task task{.job = entry.job, .continuation = std::exchange(entry.job->continuation, {})};
-    if (task.continuation.has_value()) return task;
-    if (std::optional<Job::Item> item = entry.job->Take()) {
+    if (task.continuation.has_value()) {
+      task.kind = Task::Kind::kContinue;
+      return task;
+    }
+    if (entry.job->is_cancelled() && std::exchange(entry.owes_cancel, false)) {
+      task.kind = Task::Kind::kCancel;
+      return task;
+    }
+    if (std::optional<StageInputs::Item> item = entry.job->Take()) {
       entry.is_at_end = !item->message;
+      entry.owes_cancel = !entry.is_at_end;
+      task.kind = entry.is_at_end ? Task::Kind::kEnd : Task::Kind::kMessage;
       task.message = std::move(item->message);
       if (task.message) {
         service_->recorder().Observe(metrics::kStageQueueSeconds, {stage_.name},
@@ -219,17 +261,19 @@ void Worker::Finish(Task task, const std::optional<Failure>& failure) {
   Job& job = *task.job;
   task.message.reset();
   task.continuation.reset();
+  if (!job.continuation.has_value()) job.OnCancel(nullptr);
   if (failure) job.Fail(*failure);
   const TableLock lock(*this);
   Entry& entry = *table_.Find(job.id());
   entry.handler_time += base::Clock::now() - entry.began;
   if (!job.continuation.has_value() && entry.is_at_end) {
     job.Finish();
-  } else if (!job.continuation.has_value()) {
+  } else if (!job.continuation.has_value() && task.kind != Task::Kind::kCancel) {
     service_->recorder().Observe(metrics::kStageSeconds, {stage_.name},
                                  std::exchange(entry.handler_time, {}));
   }
   table_.EndCall(entry);
+  if (task.unused_places != 0) table_.SetUnusedPlaces(table_.unused_places() - task.unused_places);
   if (table_.running() == 0 && stopped_) stop_progress_.notify_all();
 }
 
@@ -287,7 +331,7 @@ void Worker::Publish(base::Time now) {
     const bool is_running = entry.place == Place::kRunning;
     const bool is_paused = entry.place == Place::kPaused;
     held += outcome == Code::kOk ? 0 : 1;
-    messages += entry.job->backlog().items;
+    messages += entry.job->backlog().messages;
     activity.stuck += entry.is_stuck ? 1 : 0;
     if (is_running)
       activity.longest_call =
@@ -312,8 +356,10 @@ void Worker::Publish(base::Time now) {
   set(metrics::kStageStuck, activity.stuck);
   set(metrics::kStageLongestCall, base::Seconds(activity.longest_call));
   service_->SetHealthy(activity.stuck == 0);
-  const bool takes_requests = state_ == pb::STATE_READY || state_ == pb::STATE_STUCK;
-  const pb::State state = activity.stuck >= stage_.concurrency ? pb::STATE_STUCK : pb::STATE_READY;
+  const bool takes_requests = state_ != pb::STATE_LOADING && state_ != pb::STATE_DRAINING;
+  pb::State state = is_healthy_ ? pb::STATE_READY : pb::STATE_UNHEALTHY;
+  if (activity.stuck > 0 && activity.stuck + table_.unused_places() >= places())
+    state = pb::STATE_STUCK;
   SetState(takes_requests ? state : state_);
   internal::ReportActivity(service_->endpoint(), std::move(activity));
 }
@@ -359,6 +405,7 @@ bool Worker::Close() {
   if (thread_.joinable()) thread_.join();
   base::MutexLock lock(mutex_);
   stopped_ = true;
+  stop_progress_.notify_all();
   for (const auto& [id, entry] : table_.entries()) entry.job->Cancel();
   work_.notify_all();
   if (stop_progress_.wait_for(lock, kCloseTimeout,

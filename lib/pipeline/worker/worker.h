@@ -17,11 +17,15 @@ namespace tensorferry::pipeline {
 class Worker {
  public:
   struct Task {
+    enum class Kind : std::uint8_t { kMessage, kEnd, kCancel, kContinue };
+
+    Kind kind = Kind::kMessage;
     std::shared_ptr<Job> job;
-    std::optional<Message> message;  // Neither this nor a continuation: the request's end.
-    // If it has a value, the task is to go on with this, or to drop it if the job has ended. A call
-    // that gives its thread back leaves a new one in the job.
+    std::optional<Message> message;
+    // For kContinue: what to go on with, or to drop if the job has ended. A call that gives its
+    // thread back leaves a new one in the job.
     std::any continuation;
+    std::uint32_t unused_places = 0;  // Of its batch, in the first task.
   };
 
   explicit Worker(const Launch& launch);
@@ -29,11 +33,14 @@ class Worker {
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
-  // Call this once the handler has loaded. Without `handles_end`, no task is a request's end.
-  void SetReady(bool handles_end);
+  // Call this once the handler has loaded.
+  void SetReady(JobTable::Hooks hooks);
+  // The handler's own word on whether it should get requests.
+  void SetHealthy(bool healthy);
 
-  // Waits for a task. Returns nothing once the worker has stopped, or at `until`.
-  std::optional<Task> Next(base::Time until = base::kNever);
+  // Waits for a task, or with `batch` for several. Finish each. Returns none once the worker has
+  // stopped, or at `until`.
+  std::vector<Task> Next(base::Time until = base::kNever);
   void Finish(Task task, const std::optional<Failure>& failure);
 
   // Tells gateways to send no new request. The worker stops when its requests are done, or at
@@ -77,6 +84,8 @@ class Worker {
     Worker& worker_;
   };
 
+  std::optional<Task> NextTask(base::Time until);
+  std::uint32_t places() const { return stage_.concurrency * std::max(stage_.batch_size, 1U); }
   void Handle(const pb::Envelope& envelope, const Message& message);
   void HandleRequest(const pb::Envelope& envelope, Entry& entry) TF_REQUIRES(mutex_);
   void OnData(const pb::Envelope& envelope, const Message& message) TF_REQUIRES(mutex_);
@@ -93,7 +102,9 @@ class Worker {
   void SendStatus(KnownGateway& gateway, bool always) TF_REQUIRES(mutex_);
 
   const StageSpec stage_;
+  const std::uint32_t replica_;
   const std::shared_ptr<Service> service_;
+  std::timed_mutex gather_mutex_;  // One batch is gathered at a time. It is taken before `mutex_`.
 
   base::Mutex mutex_;
   std::condition_variable work_;
@@ -106,6 +117,7 @@ class Worker {
   base::Time drain_deadline_ TF_GUARDED_BY(mutex_) = base::kNever;
   base::Time next_sweep_ TF_GUARDED_BY(mutex_);
   std::uint32_t abandoned_calls_ TF_GUARDED_BY(mutex_) = 0;  // Their requests have ended.
+  bool is_healthy_ TF_GUARDED_BY(mutex_) = true;
   bool stopped_ TF_GUARDED_BY(mutex_) = false;
 
   std::thread thread_;

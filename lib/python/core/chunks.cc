@@ -103,7 +103,8 @@ class Chunker {
 
 class Assembler {
  public:
-  Assembler(const nb::list& header, nb::handle request_id, nb::handle meta) {
+  Assembler(const nb::list& header, nb::handle request_id, nb::handle meta, nb::handle stage)
+      : stage_(Text(stage, "a stage")) {
     *header_ = {.request_id = Text(request_id, "request_id"),
                 .meta = Bytes(meta, "meta"),
                 .layout = protocol::Layout(header.size())};
@@ -127,15 +128,18 @@ class Assembler {
         });
     left_ -= chunk.size();
     if (left_ > 0) return nb::none();
-    return Wrap(
-        internal::Access::MakeMessage({.sender = std::make_shared<Peer>(Peer{.name = "gateway"}),
-                                       .header = header_,
-                                       .payload = payload_,
-                                       .path = Path::kInline,
-                                       .writable = true}));
+    return Wrap(internal::Access::MakeMessage(
+        {.sender = std::make_shared<Peer>(Peer{.name = "gateway"}),
+         .header = header_,
+         .payload = payload_,
+         .path = Path::kInline,
+         .writable = true,
+         .origin =
+             std::make_shared<internal::PipelineOrigin>(internal::PipelineOrigin{stage_, {}})}));
   }
 
  private:
+  std::string stage_;
   std::shared_ptr<protocol::MessageHeader> header_ = std::make_shared<protocol::MessageHeader>();
   protocol::Region payload_;
   protocol::Cursor cursor_;
@@ -152,7 +156,7 @@ void BindChunks(nb::module_& module) {
       .def("read", &Chunker::Read);
   module.def("host_elements", HostElements);
   nb::class_<Assembler>(module, "Assembler")
-      .def(nb::init<const nb::list&, nb::handle, nb::handle>())
+      .def(nb::init<const nb::list&, nb::handle, nb::handle, nb::handle>())
       .def("write", &Assembler::Write);
 }
 

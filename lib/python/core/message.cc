@@ -16,6 +16,7 @@ class ReleasableMessage {
       : sender_(internal::Access::BodyOf(message).sender),
         header_(internal::Access::BodyOf(message).header),
         path_(message.path()),
+        stage_(message.stage()),
         message_(std::move(message)) {}
 
   const Message& message() const {
@@ -29,6 +30,7 @@ class ReleasableMessage {
   const std::string& key() const { return header_->key; }
   const std::string& meta() const { return header_->meta; }
   Path path() const { return path_; }
+  const std::string& stage() const { return stage_; }
 
   void Release() { message_.reset(); }
 
@@ -42,6 +44,7 @@ class ReleasableMessage {
   std::shared_ptr<const Peer> sender_;
   std::shared_ptr<const protocol::MessageHeader> header_;
   Path path_;
+  std::string stage_;
   std::optional<Message> message_;
 };
 
@@ -123,6 +126,9 @@ void BindMessage(nb::module_& module) {
       .def_prop_ro(
           "path", [](const ReleasableMessage& self) { return Str(ToString(self.path())); },
           "How its bytes came: one of the names that the `paths` setting takes.")
+      .def_prop_ro(
+          "stage", [](const ReleasableMessage& self) { return Str(self.stage()); },
+          "In a pipeline: the stage that emitted it, or '$client'. Empty for a join of several.")
       .def_prop_ro("nbytes", [](const ReleasableMessage& self) { return self.message().nbytes(); })
       .def("__getitem__", Lookup, nb::arg("name").none())
       .def("__contains__", Has, nb::arg("name").none())

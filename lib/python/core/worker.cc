@@ -10,6 +10,7 @@
 #include "core/convert.h"
 #include "core/gil.h"
 #include "core/tensor_arguments.h"
+#include "pipeline/worker/local_request.h"
 #include "pipeline/worker/shutdown.h"
 
 namespace tensorferry::python {
@@ -29,10 +30,41 @@ nb::object StateOf(const Request& request) {
   return nb::borrow(std::any_cast<std::shared_ptr<ObjectRef>&>(state)->get());
 }
 
-void EmitTensors(const Request& request, nb::handle tensors, nb::handle meta, nb::handle stream) {
+void EmitTensors(const Request& request, nb::handle tensors, nb::handle meta, nb::handle stream,
+                 nb::handle to, bool may_wait) {
   TensorArguments arguments(stream);
   const std::vector<TensorRef> sources = arguments.Sources(tensors);
-  WithoutGil([&, bytes = Bytes(meta, "meta")] { request.Emit(sources, bytes); });
+  WithoutGil([&, bytes = Bytes(meta, "meta"), receiver = Text(to, "to")] {
+    pipeline::RequestState::Of(request).Emit(sources, bytes, receiver, may_wait);
+  });
+}
+
+struct LocalCall {
+  std::shared_ptr<pipeline::LocalRequest> request;
+};
+
+void BindLocalCall(nb::module_& module) {
+  nb::class_<LocalCall>(module, "LocalCall")
+      .def("__init__",
+           [](LocalCall* self, nb::handle parameters) {
+             new (self) LocalCall{
+                 std::make_shared<pipeline::LocalRequest>(Text(parameters, "parameters"))};
+           })
+      .def("job", [](const LocalCall& self) { return Request(self.request); })
+      .def("make_input",
+           [](const LocalCall& self, nb::handle tensors, nb::handle meta) {
+             TensorArguments arguments(Py_None);
+             const std::vector<TensorRef> sources = arguments.Sources(tensors);
+             return Wrap(WithoutGil([&, bytes = Bytes(meta, "meta")] {
+               return self.request->MakeInput(sources, bytes);
+             }));
+           })
+      .def("take_outputs", [](const LocalCall& self) {
+        nb::list outputs;
+        for (HandlerOutput& output : self.request->TakeOutputs())
+          outputs.append(nb::make_tuple(Wrap(std::move(output.message)), Str(output.to)));
+        return outputs;
+      });
 }
 
 struct StageWorker {
@@ -51,12 +83,17 @@ struct StageWorker {
 using Task = pipeline::Worker::Task;
 
 // The main thread wakes at intervals, to run the signal handlers that the stage has set in Python.
-std::optional<Task> NextTask(pipeline::Worker& worker) {
+std::vector<Task> NextTasks(pipeline::Worker& worker) {
   if (::gettid() != ::getpid()) return worker.Next();
   do {
-    if (auto task = worker.Next(base::Clock::now() + kSignalCheck)) return task;
+    if (auto tasks = worker.Next(base::Clock::now() + kSignalCheck); !tasks.empty()) return tasks;
   } while (!worker.AwaitStop({}) && !base::Interrupt::Raised());
-  return std::nullopt;
+  return {};
+}
+
+const char* KindOf(const Task& task) {
+  constexpr std::array kNames = {"message", "end", "cancel", "continue"};
+  return kNames.at(static_cast<std::size_t>(task.kind));
 }
 
 nb::object TakeContinuation(Task& task) {
@@ -79,9 +116,10 @@ void BindJob(nb::module_& module) {
       .def("traceparent", [](const Request& self) { return Str(self.traceparent()); })
       .def("parameters", [](const Request& self) { return Str(self.parameters()); })
       .def("remaining", [](const Request& self) { return base::Seconds(self.remaining()); })
+      .def("replica", &Request::replica)
       .def("cancelled", &Request::cancelled)
       .def("is_blocked",
-           [](const Request& self) { return pipeline::Job::Of(self).output().is_blocked(); })
+           [](const Request& self) { return pipeline::RequestState::Of(self).is_blocked(); })
       .def(
           "wait_cancelled",
           [](const Request& self, nb::handle seconds) {
@@ -92,7 +130,7 @@ void BindJob(nb::module_& module) {
           },
           any)
       .def("state", StateOf)
-      .def("emit", EmitTensors, any, any, any)
+      .def("emit", EmitTensors, any, any, any, any, nb::arg())
       .def("empty",
            [](const Request& self, const std::vector<std::int64_t>& shape, nb::handle dtype) {
              return WithoutGil([&, type = ToDType(dtype)] { return self.Empty(shape, type); });
@@ -106,11 +144,18 @@ void BindJob(nb::module_& module) {
 
 void BindWorker(nb::module_& module) {
   BindJob(module);
+  BindLocalCall(module);
   nb::class_<Task>(module, "Task")
       .def("job", [](const Task& self) { return Request(self.job); })
       .def("pause",
            [](Task& self, nb::object rest) {
              self.job->continuation = std::make_shared<ObjectRef>(std::move(rest));
+           })
+      .def("kind", KindOf)
+      .def("on_cancel",
+           [](Task& self, nb::object callback) {
+             self.job->OnCancel(
+                 [queue = QueuedCallback(std::move(callback))] { queue(std::nullopt); });
            })
       .def("take_paused", TakeContinuation)
       .def("take_message", [](Task& self) {
@@ -123,17 +168,29 @@ void BindWorker(nb::module_& module) {
            [](const StageWorker& self) {
              const pipeline::StageSpec& stage = self.launch.stage;
              return nb::make_tuple(Str(self.launch.spec.directory), Str(stage.handler),
-                                   Str(stage.python_options), stage.concurrency);
+                                   Str(stage.python_options), stage.concurrency,
+                                   stage.batch_size != 0);
            })
       .def("set_ready",
-           [](StageWorker& self, const std::vector<int>& signals, bool handles_end) {
+           [](StageWorker& self, const std::vector<int>& signals, bool has_end, bool has_cancel) {
              WithoutGil([&] {
                self.shutdown.emplace(*self.worker, signals);
-               self.worker->SetReady(handles_end);
+               self.worker->SetReady({has_end, has_cancel});
              });
            })
       .def("next",
-           [](StageWorker& self) { return WithoutGil([&] { return NextTask(*self.worker); }); })
+           [](StageWorker& self) { return WithoutGil([&] { return NextTasks(*self.worker); }); })
+      .def("set_healthy",
+           [](StageWorker& self, bool healthy) {
+             WithoutGil([&] { self.worker->SetHealthy(healthy); });
+           })
+      .def("has_stopped",
+           [](StageWorker& self, double seconds) {
+             return WithoutGil([&] {
+               return self.worker->AwaitStop(
+                   std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds)));
+             });
+           })
       .def("finish", FinishTask, nb::arg(), nb::arg(), nb::arg().none())
       .def("await_stop",
            [](StageWorker& self) {

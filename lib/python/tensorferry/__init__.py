@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping as _Mapping
 
+from tensorferry._batching import batched
 from tensorferry._core import Buffer, Message, Peer, Tensor, __version__
 from tensorferry._endpoint import Endpoint, PeerStatus
 from tensorferry._interop import Pages, Strings
@@ -53,6 +54,7 @@ __all__ = [
     "Tensor",
     "Timeout",
     "__version__",
+    "batched",
     "copy_tensor",
     "pack",
     "pin",

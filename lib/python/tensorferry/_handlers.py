@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -12,7 +11,7 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorferry import _events
@@ -25,63 +24,78 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Handler:
-    def __init__(self, name: str, directory: str, options: Mapping[str, Any]) -> None:
-        target = _find(name, directory)
-        self._end = self._on_thread_start = None
+    """A stage's function or class, with its arguments and hooks worked out."""
+
+    def __init__(
+        self, name: str, target: Any, options: Mapping[str, Any], is_instance: bool = False
+    ) -> None:
+        """`is_instance` says that the caller has made `target` from a handler's class."""
+        self.name = name
+        self.options = options
+        self.is_async = is_async(target)
+        self.end = self.cancel = self.health = self.close = self.on_thread_start = None
+        has_hooks = inspect.isclass(target) or is_instance
         if inspect.isclass(target):
             try:
                 inspect.signature(target).bind(**options)
             except TypeError as error:
                 raise ConfigError(f"the stage's options do not fit {name}: {error}") from None
             target = target(**options)
-            self._end = _method(name, target, "end", "request")
-            self._on_thread_start = _method(name, target, "on_thread_start")
             options = {}
-        self._call = _bind(name, target, options)
+        if has_hooks:
+            self.end = self._hook(target, "end", "request")
+            self.on_thread_start = self._hook(target, "on_thread_start")
+            self.cancel = self._hook(target, "cancel", "request", is_optional=True)
+            self.health = self._hook(target, "health", is_optional=True)
+            self.close = self._hook(target, "close", is_optional=True)
+        self.call = _bind(name, target, options)
 
-    def start_thread(self) -> None:
-        """On each thread, before its first `handle`."""
-        if self._on_thread_start:
-            self._on_thread_start()
+    def _hook(
+        self, instance: object, method: str, *arguments: str, is_optional: bool = False
+    ) -> Callable[..., Any] | None:
+        """With `is_optional`, a method that does not fit is taken to be for something else."""
+        found = _method(instance, method)
+        if found is None:
+            return None
+        problem = ""
+        try:
+            inspect.signature(found).bind(*arguments)
+        except TypeError:
+            problem = f"must be callable with ({', '.join(arguments)})"
+        if is_async(found) and not self.is_async:
+            problem = "can be async only if __call__ is"
+        if not problem:
+            return found
+        if not is_optional:
+            raise ConfigError(
+                f"{self.name}.{method} {problem}, since the worker calls it. If it is for "
+                "something else, rename it"
+            )
+        _events.logger.warning("%s.%s is not used as a hook: that %s", self.name, method, problem)
+        return None
 
-    @property
-    def handles_end(self) -> bool:
-        return self._end is not None
+    def start(self, kind: str, message: Message | None, request: Request) -> Any:
+        """Makes the call for a task of that kind."""
+        if kind == "message":
+            return self.call(message, request)
+        hook = self.end if kind == "end" else self.cancel
+        return hook(request) if hook else None
 
-    def handle(
-        self, message: Message | None, request: Request, must_pause: Callable[[], bool]
-    ) -> Generator[None, None, None]:
-        """A message of the request, or with None its end. It yields where `must_pause` says so."""
-        if message is not None:
-            result = self._call(message, request)
-        else:
-            result = self._end(request) if self._end else None
-        del message
-        has_more = isinstance(result, Iterator | list)
-        with contextlib.closing(_outputs(result)) as outputs:
-            for output in outputs:
-                if request.cancelled:
-                    return
-                _emit(output, request)
-                if has_more and must_pause():
-                    del output
-                    yield
-                    if request.cancelled:
-                        return
-
-
-def _outputs(result: Any) -> Generator[Any, None, None]:
-    """What a call gave, one output at a time. What a generator returns comes after its yields."""
-    if isinstance(result, Generator):
-        yield from _outputs((yield from result))
-    elif isinstance(result, Iterator | list):
-        for output in result:  # noqa: UP028, since `yield from` would close a shared iterator.
-            yield output
-    elif result is not None:
-        yield result
+    def check_batch(self, results: object, count: int) -> Sequence[Any]:
+        if not isinstance(results, list | tuple) or len(results) != count:
+            given = len(results) if isinstance(results, list | tuple) else type(results).__name__
+            raise TypeError(f"{self.name} must return a list of {count} results, and not {given}")
+        return results
 
 
-def _find(name: str, directory: str) -> Any:
+def is_async(target: Any) -> bool:
+    """For a function, a class or an instance."""
+    kind = target if inspect.isclass(target) else type(target)
+    calls = (target, inspect.unwrap(target), inspect.unwrap(kind.__call__))
+    return any(inspect.iscoroutinefunction(c) or inspect.isasyncgenfunction(c) for c in calls)
+
+
+def find(name: str, directory: str) -> Any:
     module_name, _, path = name.partition(":")
     package = module_name.partition(".")[0]
     places = [directory] if os.environ.get("PYTHONSAFEPATH") else [directory, ""]
@@ -120,15 +134,7 @@ def _is_torch_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
-def _refuse_async(name: str, target: Callable[..., object]) -> None:
-    for call in (target, type(target).__call__):
-        if inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call):
-            raise ConfigError(f"{name} is async. Handlers run on threads: see `concurrency`")
-
-
-def _method(
-    name: str, instance: object, method: str, *arguments: str
-) -> Callable[..., object] | None:
+def _method(instance: object, method: str) -> Callable[..., Any] | None:
     """An optional method. Data or a layer of the same name is not one, and does not hide one."""
     found: Any = getattr(instance, method, None)
     if not callable(found) or _is_torch_module(found):
@@ -136,15 +142,7 @@ def _method(
         if not inspect.isfunction(found):
             return None
         found = found.__get__(instance)
-    _refuse_async(f"{name}.{method}", found)
-    try:
-        inspect.signature(found).bind(*arguments)
-    except TypeError:
-        raise ConfigError(
-            f"{name}.{method} must be callable with ({', '.join(arguments)}), since the worker "
-            "calls it. If it is for something else, rename it"
-        ) from None
-    call: Callable[..., object] = found
+    call: Callable[..., Any] = found
     return call
 
 
@@ -178,14 +176,11 @@ def _options_for(
     return {key: value for key, value in options.items() if key in names}
 
 
-def _bind(
-    name: str, target: Any, options: Mapping[str, Any]
-) -> Callable[[Message, Request], object]:
+def _bind(name: str, target: Any, options: Mapping[str, Any]) -> Callable[[Any, Any], Any]:
     """Decides, once, what each of the handler's parameters gets."""
     usage = f"{name} must be callable with (message) or (message, request)"
     if not callable(target):
         raise ConfigError(usage)
-    _refuse_async(name, target)
     signature = inspect.signature(target)
     if _is_torch_module(target) and list(signature.parameters) == ["args", "kwargs"]:
         signature = inspect.signature(target.forward)
@@ -214,20 +209,3 @@ def _bind(
     except TypeError as error:
         raise ConfigError(f"{usage}, and the stage's options by name: {error}") from None
     return functools.partial(apply, target)
-
-
-def _emit(output: Any, request: Request) -> None:
-    match output:
-        case None:
-            pass
-        case Message():
-            request.emit(output, output.meta)
-        case Mapping():
-            request.emit(output)
-        case (Mapping() as tensors, meta):
-            request.emit(tensors, meta)
-        case _:
-            raise TypeError(
-                "a handler gives a mapping of tensors, (tensors, meta) or None, "
-                f"and not a {type(output).__name__}"
-            )

@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import json
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, SupportsIndex
 
 from tensorferry import _core, _dtypes, _interop
+from tensorferry._thread_modes import ThreadModes
 from tensorferry.errors import Closed, Error, InvalidArgument
+
+# An event loop copies up to this much itself.
+_QUICK_BYTES = 256 << 10
+
+
+def _is_on_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _is_quick(tensors: Mapping[str, Any]) -> bool:
+    total = 0
+    for value in tensors.values():
+        if getattr(value, "is_cuda", False) or isinstance(value, _interop.Pages):
+            return False
+        total += getattr(value, "nbytes", 0)
+    return total <= _QUICK_BYTES
 
 
 class Request:
@@ -18,8 +40,15 @@ class Request:
     options: Mapping[str, Any]
     """The stage's `options` in the pipeline file."""
 
-    def __init__(self, job: _core.Job, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        job: _core.Job,
+        options: Mapping[str, Any],
+        pause: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """`pause` is for a call on an event loop. It returns once the outputs are being read."""
         self._job = job
+        self._pause = pause
         self._open = True
         self._unsent: Exception | None = None
         self.options = options
@@ -33,6 +62,11 @@ class Request:
     def traceparent(self) -> str:
         """The client's W3C traceparent. It may be empty."""
         return self._job.traceparent()
+
+    @property
+    def replica(self) -> int:
+        """This worker's index among its stage's replicas."""
+        return self._job.replica()
 
     @functools.cached_property
     def parameters(self) -> dict[str, Any]:
@@ -59,14 +93,60 @@ class Request:
         """The handler's, from the request's first message until its end or its cancel."""
         return self._during_call().state()
 
-    def emit(self, tensors: Mapping[str, Any], meta: bytes = b"", stream: object = None) -> None:
-        """Sends a message on, as yielding it does. If this raises, the request fails.
+    def emit(
+        self,
+        tensors: Mapping[str, Any],
+        meta: bytes = b"",
+        stream: object = None,
+        to: str | None = None,
+    ) -> None:
+        """Sends a message on, as yielding it does, or only `to` that stage or "$client".
 
-        Several threads may call it at once. The messages of each keep their order.
+        If this raises, the request fails. Several threads may call it at once. The messages of each
+        keep their order. On an event loop it does not wait for a slow receiver: see `emit_async`.
         """
+        self._emit(tensors, meta, stream, to, self._pause is None or not _is_on_a_loop())
+
+    async def emit_async(
+        self,
+        tensors: Mapping[str, Any],
+        meta: bytes = b"",
+        stream: object = None,
+        to: str | None = None,
+    ) -> None:
+        """`emit` for an async handler. Other requests go on while it copies or waits."""
+        may_wait = self._pause is None
+        if _is_quick(tensors):
+            self._emit(tensors, meta, stream, to, may_wait)
+        else:
+            modes = ThreadModes.current()  # For the current CUDA stream.
+
+            def emit() -> None:
+                with modes.enter():
+                    self._emit(tensors, meta, stream, to, may_wait)
+
+            await asyncio.to_thread(emit)
+        if self._pause and self._job.is_blocked():
+            await self._pause()
+
+    def _raise_unsent(self) -> None:
+        """A request with a missing output fails, even if its handler has caught the error."""
+        # The error's traceback holds the message, in a cycle through this request.
+        error, self._unsent = self._unsent, None
+        if error is not None:
+            raise error
+
+    def _emit(
+        self,
+        tensors: Mapping[str, Any],
+        meta: bytes,
+        stream: object,
+        to: str | None,
+        may_wait: bool,
+    ) -> None:
         job = self._during_call()
         try:
-            job.emit(_interop.with_strings(tensors), meta, stream)
+            job.emit(_interop.with_strings(tensors), meta, stream, to or "", may_wait)
         except Exception as error:
             if isinstance(error, Error) and not isinstance(error, InvalidArgument):
                 self._unsent = error

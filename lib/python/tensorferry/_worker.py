@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
-import contextlib
-import contextvars
 import faulthandler
 import json
 import logging
@@ -13,17 +12,14 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
-from tensorferry import _core, _events, errors
+from tensorferry import _async_calls, _calls, _core, _events, _handlers, errors
 from tensorferry._handlers import Handler
-from tensorferry._request import Request
-from tensorferry._thread_modes import ThreadModes
 
-_current: contextvars.ContextVar[_core.Job | None] = contextvars.ContextVar("job", default=None)
-_WORKER_PID = os.getpid()
+_HEALTH_SECONDS = 1.0
 
 
 class _ServiceLog(logging.Handler):
@@ -31,7 +27,7 @@ class _ServiceLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = sum(record.levelno >= n for n in (logging.INFO, logging.WARNING, logging.ERROR))
-        job = _current.get()
+        job = _calls.current.get()
         about = f"{_core.describe_request(job)}: " if job else ""
         try:
             message = record.getMessage()
@@ -43,97 +39,48 @@ class _ServiceLog(logging.Handler):
             _core.log(level, about + line.encode(errors="backslashreplace").decode())
 
 
-class _Call:
-    """One call of the handler. It runs in parts if its outputs are not read fast enough."""
-
-    def __init__(self, handler: Handler, task: _core.Task, options: Mapping[str, Any]) -> None:
-        self.request = Request(task.job(), options)
-        self._steps = handler.handle(task.take_message(), self.request, task.job().is_blocked)
-        self._own_modes = contextlib.ExitStack()
-        self._context = contextvars.copy_context()
-        self._context.run(_current.set, self.request._job)
-
-    def go_on(self) -> bool:
-        """Runs the next part. Returns whether another is to come."""
-        thread_modes = ThreadModes.current()
-        self._own_modes.close()
-        is_paused = self._context.run(next, self._steps, "done") is None
-        if is_paused:
-            self._own_modes = thread_modes.enter()
-        return is_paused
-
-
-def _run(handler: Handler, task: _core.Task, options: Mapping[str, Any]) -> tuple[int, str | None]:
-    """Returns the failure, if any, with its place in C++'s ErrorCode."""
-    call: _Call = task.take_paused() or _Call(handler, task, options)
-    request = call.request
-    token = _current.set(request._job)
-    is_paused = False
-    try:
-        is_paused = call.go_on()
-        if is_paused:
-            task.pause(call)
-        if request._unsent is not None:
-            raise request._unsent
-    except BaseException as error:
-        if os.getpid() != _WORKER_PID:
-            _end_forked_child(error)
-        code = errors._BY_CODE.index(type(error)) if type(error) in errors._BY_CODE else 0
-        if not request.cancelled and not isinstance(error, errors.InvalidArgument):
-            _events.logger.exception("the handler raised")
-        lines = traceback.format_exception_only(error)
-        text = "".join(lines).strip().removeprefix(f"{type(error).__module__}.")
-        return code, text.encode(errors="backslashreplace").decode()
-    finally:
-        request._open = is_paused
-        request._unsent = None  # Its traceback holds the message, in a cycle through the request.
-        _current.reset(token)
-    return 0, None
-
-
-def _exit_status(error: BaseException) -> int:
-    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
-        return error.code or 0
-    return os.EX_CONFIG if isinstance(error, errors.ConfigError) else 1
-
-
-def _flush_output() -> None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # It is broken, closed or None.
-        sys.stdout.flush()
-
-
-def _end_forked_child(error: BaseException) -> NoReturn:
-    """A child of `os.fork` that exits or raises must not go on as a second worker."""
-    if not isinstance(error, SystemExit):
-        traceback.print_exception(error)
-    _flush_output()
-    os._exit(_exit_status(error))
-
-
-def _serve(worker: _core.Worker, handler: Handler, options: Mapping[str, Any]) -> None:
-    while task := worker.next():
-        worker.finish(task, *_run(handler, task, options))
-
-
-def _start_thread(
-    worker: _core.Worker, handler: Handler, options: Mapping[str, Any]
-) -> threading.Thread:
+def _start_thread(worker: _core.Worker, handler: Handler, has_batches: bool) -> threading.Thread:
     """Returns once the handler's hook has run on the new thread, or raises what that raised."""
     started: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def run() -> None:
         try:
-            handler.start_thread()
+            if handler.on_thread_start:
+                handler.on_thread_start()
         except BaseException as error:
             started.set_exception(error)
         else:
             started.set_result(None)
-            _serve(worker, handler, options)
+            _calls.serve(worker, handler, has_batches)
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
     started.result()
     return thread
+
+
+def _watch_health(worker: _core.Worker, ask: Callable[[], object]) -> None:
+    """Asks once now, and then on a thread of its own until the worker stops."""
+    was_healthy = True
+
+    def check() -> None:
+        nonlocal was_healthy
+        try:
+            answer = ask()
+            is_healthy = answer is None or bool(answer)
+        except Exception:
+            is_healthy = False
+            if was_healthy:
+                _events.logger.exception("the handler's health() raised")
+        was_healthy = is_healthy
+        worker.set_healthy(is_healthy)
+
+    def watch() -> None:
+        while not worker.has_stopped(_HEALTH_SECONDS):
+            check()
+
+    check()
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _on_stop_signal(number: int, _frame: FrameType | None) -> None:
@@ -154,7 +101,7 @@ def _set_ready(worker: _core.Worker, handler: Handler) -> None:
     for number in numbers:
         signal.signal(number, _on_stop_signal)
     os.register_at_fork(after_in_child=_restore_default_signals)
-    worker.set_ready(numbers, handler.handles_end)
+    worker.set_ready(numbers, handler.end is not None, handler.cancel is not None)
 
 
 def _decode_keys(entries: list[tuple[str, Any]]) -> dict[Any, Any]:
@@ -162,22 +109,54 @@ def _decode_keys(entries: list[tuple[str, Any]]) -> dict[Any, Any]:
     return {json.loads(key): value for key, value in entries}
 
 
-def _work(worker: _core.Worker) -> None:
-    directory, name, options_text, concurrency = worker.stage()
-    options = json.loads(options_text, object_pairs_hook=_decode_keys)
-    handler = Handler(name, directory, options)
+def _work_on_threads(worker: _core.Worker, handler: Handler, count: int, has_batches: bool) -> None:
     threads = []
-    if concurrency == 1:
+    if count > 1:
+        threads = [_start_thread(worker, handler, has_batches) for _ in range(count)]
+    elif handler.on_thread_start:
+        handler.on_thread_start()
+    if handler.health:
+        _watch_health(worker, handler.health)
+    _set_ready(worker, handler)
+    if not threads:
         # What the handler has set for this thread, such as torch's grad mode, holds in its calls.
-        handler.start_thread()
-        _set_ready(worker, handler)
-        _serve(worker, handler, options)
-    else:
-        threads = [_start_thread(worker, handler, options) for _ in range(concurrency)]
-        _set_ready(worker, handler)
+        _calls.serve(worker, handler, has_batches)
     worker.await_stop()
     for thread in threads:
         thread.join()
+    if handler.close:
+        handler.close()
+
+
+async def _work_on_loop(
+    worker: _core.Worker, make: Callable[[], Handler], has_batches: bool
+) -> None:
+    loop = asyncio.get_running_loop()
+    handler = make()  # An engine's async API may need the loop from the start.
+    if handler.on_thread_start:
+        await _async_calls.awaited(handler.on_thread_start())
+    if health := handler.health:
+
+        async def ask() -> Any:
+            return await _async_calls.awaited(health())
+
+        await asyncio.to_thread(
+            _watch_health, worker, lambda: asyncio.run_coroutine_threadsafe(ask(), loop).result()
+        )
+    _set_ready(worker, handler)
+    await _async_calls.serve(worker, handler, has_batches)
+    if handler.close:
+        await _async_calls.awaited(handler.close())
+
+
+def _work(worker: _core.Worker) -> None:
+    directory, name, options_text, concurrency, has_batches = worker.stage()
+    options = json.loads(options_text, object_pairs_hook=_decode_keys)
+    target = _handlers.find(name, directory)
+    if _handlers.is_async(target):
+        asyncio.run(_work_on_loop(worker, lambda: Handler(name, target, options), has_batches))
+    else:
+        _work_on_threads(worker, Handler(name, target, options), concurrency, has_batches)
 
 
 def main() -> int:
@@ -194,11 +173,11 @@ def main() -> int:
             worker.close()
             raise
     except BaseException as error:
-        _core.exit_soon(_exit_status(error))
+        _core.exit_soon(_calls.exit_status(error))
         if not isinstance(error, errors.ConfigError):
             raise
         _events.logger.error("%s", error)
         return os.EX_CONFIG
     finally:
-        _flush_output()  # A thread of the handler's may keep Python from doing it.
+        _calls.flush_output()  # A thread of the handler's may keep Python from doing it.
     return 0

@@ -5,17 +5,27 @@ It needs the `client` extra. A failed request raises `grpc.RpcError`, with its c
 
 from __future__ import annotations
 
+import asyncio
 import collections
 import contextlib
 import functools
 import itertools
 import json
 import re
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from tensorferry import _core, _events, _interop
+from tensorferry import _core, _events, _interop, _outputs
 from tensorferry._core import Message
 from tensorferry.errors import Corrupt, InvalidArgument
 
@@ -29,6 +39,9 @@ except ImportError as error:
     ) from error
 
 __all__ = ["AsyncClient", "Client"]
+
+# One message, or any number: each a mapping of tensors, or (tensors, meta).
+_Inputs = Mapping[str, Any] | Iterable[Any] | AsyncIterable[Any]
 
 _PACKAGE = "tensorferry.gateway.v1"
 _CHUNK_BYTES = 1 << 20
@@ -48,57 +61,115 @@ def _message_class(name: str) -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"{_PACKAGE}.{name}"))
 
 
-class _Request(NamedTuple):
-    first: Any  # The call's first message, without its chunk.
-    chunks: Iterator[bytes]  # Reads the caller's tensors as it advances.
-    headers: list[tuple[str, str]]
-    timeout: float | None
-
-    def with_inputs_copied(self) -> _Request:
-        """For a call that returns before it has sent them. Each chunk is freed once it is sent."""
-        chunks = collections.deque(self.chunks)
-        return self._replace(chunks=(chunks.popleft() for _ in range(len(chunks))))
-
-    def messages(self) -> Iterator[Any]:
-        self.first.chunk = next(self.chunks, b"")
-        yield self.first
-        for chunk in self.chunks:
-            yield type(self.first)(chunk=chunk)
-
-
-def _request(
-    pipeline: str,
-    tensors: Mapping[str, Any],
-    *,
-    request_id: str = "",
-    parameters: Mapping[str, Any] | None = None,
-    meta: bytes = b"",
-    traceparent: str | None = None,
-    timeout: float | None = None,
-    session: str = "",
-    priority: int = 0,
-) -> _Request:
-    if not 0 <= priority < 2**64:
-        raise InvalidArgument(f"a priority is 1 or more, or 0 for the last, and not {priority}")
+def _frames(message: Any) -> Iterator[Any]:
+    """One message as InferRequests. It checks the tensors now, and reads them as it advances."""
     try:
-        parameters_json = json.dumps(dict(parameters or {}))
-    except RecursionError:
-        raise InvalidArgument("the parameters may be nested 100 deep") from None
+        tensors, meta = _outputs.split(message)
+    except TypeError as error:
+        raise InvalidArgument(str(error)) from None
     chunker = _core.Chunker(_interop.with_strings(tensors))
     described = [
         {"name": name, "dtype_code": c, "dtype_bits": b, "dtype_lanes": n, "shape": shape}
         for name, (c, b, n), shape in chunker.header()
     ]
-    first = _message_class("InferRequest")(
-        pipeline=pipeline,
-        request_id=request_id,
-        parameters=parameters_json,
-        session=session,
-        priority=priority,
-        header={"tensors": described, "meta": meta},
-    )
-    headers = [("traceparent", traceparent)] if traceparent else []
-    return _Request(first, iter(lambda: chunker.read(_CHUNK_BYTES), b""), headers, timeout)
+    frame = _message_class("InferRequest")
+    first = frame(header={"tensors": described, "meta": meta})
+
+    def read() -> Iterator[Any]:
+        first.chunk = chunker.read(_CHUNK_BYTES)
+        yield first
+        while chunk := chunker.read(_CHUNK_BYTES):
+            yield frame(chunk=chunk)
+
+    return read()
+
+
+class _Request:
+    """What a call sends."""
+
+    def __init__(
+        self,
+        pipeline: str,
+        inputs: Any,
+        *,
+        request_id: str = "",
+        parameters: Mapping[str, Any] | None = None,
+        meta: bytes = b"",
+        traceparent: str | None = None,
+        timeout: float | None = None,
+        session: str = "",
+        priority: int = 0,
+    ) -> None:
+        if not 0 <= priority < 2**64:
+            raise InvalidArgument(f"a priority is 1 or more, or 0 for the last, and not {priority}")
+        try:
+            parameters_json = json.dumps(dict(parameters or {}))
+        except RecursionError:
+            raise InvalidArgument("the parameters may be nested 100 deep") from None
+        is_one = hasattr(inputs, "items")
+        if not is_one and (meta or not isinstance(inputs, Iterable | AsyncIterable)):
+            raise InvalidArgument(
+                "give a mapping of tensors, or an iterable of mappings or of (tensors, meta)"
+            )
+        self.start = _message_class("InferRequest")(
+            pipeline=pipeline,
+            request_id=request_id,
+            parameters=parameters_json,
+            session=session,
+            priority=priority,
+            streams_input=not is_one,
+        )
+        self.headers = [("traceparent", traceparent)] if traceparent else []
+        self.timeout = timeout
+        # What the caller's iterable has raised. gRPC would only log it.
+        self.error: BaseException | None = None
+        self._ready: Iterator[Any] = _frames((dict(inputs.items()), meta)) if is_one else iter(())
+        self._later: Any = () if is_one else inputs
+        if isinstance(inputs, list | tuple):
+            self._ready, self._later = itertools.chain(*map(_frames, inputs)), ()
+
+    def with_inputs_copied(self) -> _Request:
+        """For a call that returns before it has sent them. Each chunk is freed once it is sent."""
+        frames = collections.deque(self._ready)
+        self._ready = (frames.popleft() for _ in range(len(frames)))
+        return self
+
+    def _first_frames(self) -> Iterator[Any]:
+        first = next(self._ready, type(self.start)())
+        first.MergeFrom(self.start)
+        return itertools.chain([first], self._ready)
+
+    def frames(self) -> Iterator[Any]:
+        yield from self._first_frames()
+        try:
+            for message in self._later:
+                yield from _frames(message)
+        except Exception as error:
+            self.error = error
+            raise
+
+    async def async_frames(self) -> AsyncIterator[Any]:
+        is_async = isinstance(self._later, AsyncIterable)
+        for frame in self._first_frames() if is_async else self.frames():
+            yield frame
+        if not is_async:
+            return
+        try:
+            async for message in self._later:
+                for frame in _frames(message):
+                    yield frame
+        except Exception as error:
+            self.error = error
+            raise
+
+    @contextlib.contextmanager
+    def raising_own_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (grpc.RpcError, asyncio.CancelledError):
+            if self.error is not None:
+                raise self.error from None
+            raise
 
 
 class _Responses:
@@ -115,7 +186,9 @@ class _Responses:
                 (t.name, (t.dtype_code, t.dtype_bits, t.dtype_lanes or 1), list(t.shape))
                 for t in response.header.tensors
             ]
-            self._partial = _core.Assembler(header, self._request_id, response.header.meta)
+            self._partial = _core.Assembler(
+                header, self._request_id, response.header.meta, response.header.stage
+            )
         if self._partial is None:
             raise Corrupt("the gateway has sent a chunk of no message")
         if message := self._partial.write(response.chunk):
@@ -169,10 +242,10 @@ class _Base:
             _message_class("InferResponse").FromString,
         )
 
-    def _start(self, request: _Request) -> tuple[Any, _Responses]:
+    def _start(self, request: _Request, frames: object) -> tuple[Any, _Responses]:
         headers = self._headers + request.headers
-        call = self._infer(request.messages(), timeout=request.timeout, metadata=headers)
-        return call, _Responses(request.first.request_id)
+        call = self._infer(frames, timeout=request.timeout, metadata=headers)
+        return call, _Responses(request.start.request_id)
 
 
 class Client(_Base):
@@ -181,29 +254,31 @@ class Client(_Base):
     _api = grpc
 
     def stream(
-        self, pipeline: str, tensors: Mapping[str, Any], **options: Any
+        self, pipeline: str, tensors: _Inputs, **options: Any
     ) -> Generator[Message, None, None]:
         """Starts a request, and returns a generator of the messages that the pipeline emits.
 
-        The tensors are copied before it returns. Closing or dropping the generator cancels the
+        `tensors` is one message or a list of them, which are copied before it returns. Any other
+        iterable is read on another thread, while outputs already come. Closing or dropping the generator cancels the
         request. Options: `request_id`, `parameters` (anything that is JSON), `meta`, `traceparent`,
         `timeout` in seconds, `session` and `priority`.
         """
-        return self._stream(_request(pipeline, tensors, **options).with_inputs_copied())
+        return self._stream(_Request(pipeline, tensors, **options).with_inputs_copied())
 
-    def infer(self, pipeline: str, tensors: Mapping[str, Any], **options: Any) -> Message:
+    def infer(self, pipeline: str, tensors: _Inputs, **options: Any) -> Message:
         """As `stream`, for a pipeline that emits one message. It reads the tensors in place."""
-        with contextlib.closing(self._stream(_request(pipeline, tensors, **options))) as stream:
+        with contextlib.closing(self._stream(_Request(pipeline, tensors, **options))) as stream:
             return _only(list(itertools.islice(stream, 2)), pipeline)
 
     def _stream(self, request: _Request) -> Generator[Message, None, None]:
         def run() -> Generator[Any, None, None]:
-            call, responses = self._start(request)
+            call, responses = self._start(request, request.frames())
             try:
                 yield None
-                for response in call:
-                    if message := responses.take(response):
-                        yield message
+                with request.raising_own_error():
+                    for response in call:
+                        if message := responses.take(response):
+                            yield message
                 responses.check_whole()
             finally:
                 call.cancel()
@@ -229,15 +304,15 @@ class AsyncClient(_Base):
     _api = grpc.aio
 
     def stream(
-        self, pipeline: str, tensors: Mapping[str, Any], **options: Any
+        self, pipeline: str, tensors: _Inputs, **options: Any
     ) -> AsyncGenerator[Message, None]:
-        return self._stream(_request(pipeline, tensors, **options).with_inputs_copied())
+        return self._stream(_Request(pipeline, tensors, **options).with_inputs_copied())
 
     def infer(
-        self, pipeline: str, tensors: Mapping[str, Any], **options: Any
+        self, pipeline: str, tensors: _Inputs, **options: Any
     ) -> Coroutine[Any, Any, Message]:
         """Copies the tensors now, and returns a coroutine that makes the request."""
-        return self._infer_one(_request(pipeline, tensors, **options).with_inputs_copied())
+        return self._infer_one(_Request(pipeline, tensors, **options).with_inputs_copied())
 
     async def _infer_one(self, request: _Request) -> Message:
         messages = []
@@ -246,16 +321,17 @@ class AsyncClient(_Base):
                 messages.append(message)
                 if len(messages) == 2:
                     break
-        return _only(messages, request.first.pipeline)
+        return _only(messages, request.start.pipeline)
 
     def _stream(self, request: _Request) -> AsyncGenerator[Message, None]:
         async def run() -> AsyncGenerator[Any, None]:
-            call, responses = self._start(request)
+            call, responses = self._start(request, request.async_frames())
             try:
                 yield None
-                async for response in call:
-                    if message := responses.take(response):
-                        yield message
+                with request.raising_own_error():
+                    async for response in call:
+                        if message := responses.take(response):
+                            yield message
                 responses.check_whole()
             finally:
                 call.cancel()

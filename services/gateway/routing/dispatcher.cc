@@ -18,6 +18,20 @@ constexpr Duration kCloseTimeout = std::chrono::seconds(2);
 // The endpoint's request id begins with up to this much of the client's.
 constexpr std::size_t kShownIdBytes = 128;
 
+void AddGraph(const pipeline::PipelineSpec& pipeline, pb::Route& route) {
+  for (std::size_t i = 0; i < pipeline.stages.size(); ++i) {
+    pb::Route::Stage& stage = *route.add_stages();
+    stage.set_name(pipeline.stages[i]);
+    stage.set_join(pipeline.intakes[i].join);
+    stage.mutable_when()->Add(pipeline.intakes[i].when.begin(), pipeline.intakes[i].when.end());
+  }
+  for (const auto [from, to] : pipeline.graph.edges) {
+    pb::Route::Edge& edge = *route.add_edges();
+    edge.set_from(std::min(from, pipeline.stages.size()));
+    edge.set_to(std::min(to, pipeline.stages.size()));
+  }
+}
+
 }  // namespace
 
 Dispatcher::Dispatcher(const pipeline::Spec& spec, pipeline::Service& service)
@@ -42,12 +56,12 @@ void Dispatcher::Close() {
 
 bool Dispatcher::IsReady(const pipeline::PipelineSpec& pipeline) const {
   const base::MutexLock lock(mutex_);
-  return replicas_.FirstUnreadyStage(pipeline) == nullptr;
+  return replicas_.FirstUnreadyStage(pipeline, ReplicaSet::Stages::kAll) == nullptr;
 }
 
 RoutedRequest& Dispatcher::Submit(Submission submission) {
   pb::Route& route = submission.route;
-  for (const std::string& stage : submission.pipeline.stages) route.add_stages(stage);
+  AddGraph(submission.pipeline, route);
   *route.mutable_gateway() = self_;
   const base::MutexLock lock(mutex_);
   // Clients may repeat an id, and endpoints remember the ids that were cancelled.
@@ -60,19 +74,37 @@ RoutedRequest& Dispatcher::Submit(Submission submission) {
   const bool has_session = !submission.sequence && !submission.session.empty();
   RoutedRequest::Setup setup{
       .pipeline = submission.pipeline,
-      .input = {id, std::move(route), 0, submission.deadline, on_loss},
+      .input = {id, std::move(route), submission.deadline, on_loss},
       .affinity = has_session ? sessions_.Use(submission.session) : submission.sequence,
       .serial = serial_,
-      .on_output = [this, wake = std::move(submission.on_output)] {
-        mutex_.AssertHeld();
-        due_wakes_.push_back(wake);
-      }};
+      .on_output = Deferred(std::move(submission.on_output)),
+      .on_input_room = Deferred(std::move(submission.on_input_room))};
   RoutedRequest& request =
       requests_.try_emplace(id, std::move(setup), service_, replicas_, scheduler_).first->second;
-  request.SetInput(std::move(submission.input), submission.meta);
   scheduler_.Add(request);
-  scheduler_.Run();
   return request;
+}
+
+bool Dispatcher::AddInput(RoutedRequest& request,
+                          const std::optional<internal::HeldTensors>& tensors,
+                          const std::string& meta, bool is_last) {
+  base::MutexLock lock(mutex_);
+  if (request.flow().ended()) return false;
+  if (tensors) request.input().Send(*tensors, meta);
+  if (is_last) request.input().End();
+  scheduler_.Run();
+  const bool has_room = !is_last && request.HasInputRoom();
+  const bool has_ended = request.flow().ended();
+  lock.unlock();
+  if (has_ended) WakeReaders();
+  return has_room;
+}
+
+std::function<void()> Dispatcher::Deferred(std::function<void()> wake) {
+  return [this, wake = std::move(wake)] {
+    mutex_.AssertHeld();
+    due_wakes_.push_back(wake);
+  };
 }
 
 RoutedRequest::Output Dispatcher::Next(RoutedRequest& request) {
@@ -157,8 +189,7 @@ bool Dispatcher::Needs(const ReplicaSet::Replica& replica) {
     if (flow.Needs(replica.instance())) return true;
     const std::vector<std::string>& stages = request.pipeline().stages;
     const std::size_t index = std::ranges::find(stages, stage) - stages.begin();
-    const bool has_begun = flow.stage(0).phase != Flow::Phase::kUnreached;
-    if (is_last_resort && has_begun && index < stages.size() &&
+    if (is_last_resort && request.has_begun() && index < stages.size() &&
         flow.stage(index).phase <= Flow::Phase::kUnbound) {
       return true;
     }

@@ -18,14 +18,13 @@ class Dispatcher {
  public:
   struct Submission {
     const pipeline::PipelineSpec& pipeline;
-    pb::Route route;  // Without its stages and its gateway.
+    pb::Route route;  // Without its graph and its gateway.
     base::Time deadline;
     std::string session;
     std::shared_ptr<Affinity> sequence;
-    internal::HeldTensors input;
-    std::string meta;
     // Called once after Next has found nothing, when that is no longer so. No lock is held.
     std::function<void()> on_output;
+    std::function<void()> on_input_room;  // The same for AddInput.
   };
 
   Dispatcher(const pipeline::Spec& spec, pipeline::Service& service);
@@ -35,8 +34,12 @@ class Dispatcher {
 
   bool IsReady(const pipeline::PipelineSpec& pipeline) const;
 
-  // The result is for Next, and lives until Remove.
+  // The result is for the calls below, and lives until Remove.
   RoutedRequest& Submit(Submission submission);
+  // Adds the message, if there is one, and then ends the inputs if it `is_last`. Returns whether
+  // there is room for more.
+  bool AddInput(RoutedRequest& request, const std::optional<internal::HeldTensors>& tensors,
+                const std::string& meta, bool is_last);
   RoutedRequest::Output Next(RoutedRequest& request);
   // Unless the request has ended, this cancels it everywhere, with that status.
   void Remove(RoutedRequest& request, Code code);
@@ -60,6 +63,8 @@ class Dispatcher {
   Duration Tick();
   void HandleInputLosses() TF_REQUIRES(mutex_);
   bool Needs(const ReplicaSet::Replica& replica) TF_REQUIRES(mutex_);
+  // A function that has `wake` called once the lock has been released.
+  std::function<void()> Deferred(std::function<void()> wake);
   void WakeReaders() TF_EXCLUDES(mutex_);
 
   pipeline::Service& service_;

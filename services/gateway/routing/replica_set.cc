@@ -29,6 +29,7 @@ pb::Party PartyFor(const Peer& sender, const std::string& listed) {
 
 std::string_view Describe(pb::State state) {
   if (state == pb::STATE_STUCK) return "stuck, and gets no requests";
+  if (state == pb::STATE_UNHEALTHY) return "unhealthy, and gets no requests";
   return state == pb::STATE_READY ? "ready" : "draining";
 }
 
@@ -40,7 +41,8 @@ double ReplicaSet::Replica::Busyness() const {
 }
 
 bool ReplicaSet::Replica::IsFree() const {
-  return !suspect && !was_full && !status.blocked() && (Busyness() < 1 || status.has_free_thread());
+  return status.state() != pb::STATE_UNHEALTHY && !suspect && !was_full && !status.blocked() &&
+         (Busyness() < 1 || status.has_free_thread());
 }
 
 ReplicaSet::ReplicaSet(const pipeline::Spec& spec, pipeline::Service& service)
@@ -162,10 +164,13 @@ std::size_t ReplicaSet::CountReady(const std::string& stage) const {
   });
 }
 
-const std::string* ReplicaSet::FirstUnreadyStage(const pipeline::PipelineSpec& pipeline) const {
-  const auto found = std::ranges::find_if(
-      pipeline.stages, [&](const std::string& stage) { return CountReady(stage) == 0; });
-  return found == pipeline.stages.end() ? nullptr : &*found;
+const std::string* ReplicaSet::FirstUnreadyStage(const pipeline::PipelineSpec& pipeline,
+                                                 Stages which) const {
+  for (std::size_t i = 0; i < pipeline.stages.size(); ++i) {
+    const bool counts = which == Stages::kAll || pipeline.intakes[i].always_runs;
+    if (counts && CountReady(pipeline.stages[i]) == 0) return &pipeline.stages[i];
+  }
+  return nullptr;
 }
 
 ReplicaSet::Replica* ReplicaSet::Find(std::uint64_t instance) {
@@ -189,14 +194,16 @@ ReplicaSet::Replica* ReplicaSet::Choose(const std::string& stage, const std::str
                                         std::optional<std::uint64_t> session) {
   const std::vector<Replica*> candidates = Candidates(stage);
   if (candidates.empty()) return nullptr;
+  const base::Time silent_since = base::Clock::now() - kSuspectAfter;
   Replica* const best = std::ranges::min(candidates, {}, [&](const Replica* replica) {
     // Rendezvous hashing: each session has its own order of the replicas.
     const std::string& address = replica->status.address();
     const std::uint64_t draw =
         session ? XXH3_64bits_withSeed(address.data(), address.size(), *session) : 0;
     const double busyness = replica->Busyness();
-    return std::tuple(replica->suspect, replica->status.blocked(), draw, busyness >= 1,
-                      replica->status.node() != node, busyness, replica->last_chosen);
+    return std::tuple(replica->suspect, replica->heard < silent_since, replica->status.blocked(),
+                      draw, busyness >= 1, replica->status.node() != node, busyness,
+                      replica->last_chosen);
   });
   best->last_chosen = ++choices_;
   return best;

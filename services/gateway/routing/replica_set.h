@@ -39,6 +39,8 @@ class ReplicaSet {
     bool release_is_due = true;
   };
 
+  enum class Stages : std::uint8_t { kAll, kNeverSkipped };
+
   ReplicaSet(const pipeline::Spec& spec, pipeline::Service& service);
 
   void OnStatus(const Peer& sender, const pb::Status& status);
@@ -52,7 +54,8 @@ class ReplicaSet {
   Replica* Find(std::uint64_t instance);
   std::size_t CountReady(const std::string& stage) const;
   // The first stage with no ready replica, or null.
-  const std::string* FirstUnreadyStage(const pipeline::PipelineSpec& pipeline) const;
+  const std::string* FirstUnreadyStage(const pipeline::PipelineSpec& pipeline,
+                                       Stages which = Stages::kNeverSkipped) const;
   // The stage's ready replicas. With none, those that are draining and have not been dismissed.
   std::vector<Replica*> Candidates(const std::string& stage);
   // The best of them for a request that comes from `node`, or null. A session's is the same at

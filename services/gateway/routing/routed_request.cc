@@ -22,12 +22,19 @@ RoutedRequest::RoutedRequest(Setup setup, pipeline::Service& service, ReplicaSet
       affinity_(std::move(setup.affinity)),
       serial_(setup.serial),
       on_output_(std::move(setup.on_output)),
+      on_input_room_(std::move(setup.on_input_room)),
       service_(service),
       replicas_(replicas),
       scheduler_(scheduler),
-      flow_(Graph::Linear(pipeline_.stages.size()), *this),
+      flow_(pipeline_.graph, *this),
       parties_(pipeline_.stages.size()),
-      input_(service, std::move(setup.input)) {}
+      input_(service, std::move(setup.input), pipeline_.stages.size(),
+             [this](const pb::Reach& reach) { OnReach(reach); }) {
+  for (std::size_t edge = 0; edge < pipeline_.graph.edges.size(); ++edge) {
+    if (const auto [from, to] = pipeline_.graph.edges[edge]; to == Graph::kClient)
+      replies_.try_emplace(edge, pipeline_.stages[from], pipeline::kClientWindow);
+  }
+}
 
 // The priority 0 wraps round to the last.
 std::pair<std::uint64_t, std::uint64_t> RoutedRequest::rank() const {
@@ -35,13 +42,32 @@ std::pair<std::uint64_t, std::uint64_t> RoutedRequest::rank() const {
 }
 
 const std::string& RoutedRequest::NodeBefore(std::size_t stage) const {
-  const auto* before = stage == 0 ? nullptr : replicas_.Find(flow_.stage(stage - 1).replica);
-  return before == nullptr ? service_.node() : before->status.node();
+  for (const auto [from, to] : pipeline_.graph.edges) {
+    if (to != stage || from == Graph::kClient) continue;
+    if (const auto* before = replicas_.Find(flow_.stage(from).replica))
+      return before->status.node();
+  }
+  return service_.node();
 }
 
-void RoutedRequest::SetInput(internal::HeldTensors tensors, const std::string& meta) {
-  input_.Send(std::move(tensors), meta);
-  input_.End();
+void RoutedRequest::Begin() {
+  has_begun_ = true;
+  for (const pb::Reach& reach : std::exchange(early_reaches_, {})) OnReach(reach);
+}
+
+void RoutedRequest::OnReach(const pb::Reach& reach) {
+  if (!has_begun_) return early_reaches_.push_back(reach);
+  reach.skips() ? flow_.OnSkip(reach.edge()) : flow_.OnReach(reach.edge());
+}
+
+pipeline::EdgeSender* RoutedRequest::SenderOf(std::uint32_t edge) {
+  const auto found = skipped_.find(edge);
+  return found == skipped_.end() ? input_.Find(edge) : &found->second;
+}
+
+bool RoutedRequest::HasInputRoom() {
+  is_room_awaited_ = input_.is_blocked();
+  return !is_room_awaited_;
 }
 
 void RoutedRequest::Handle(const pb::Envelope& envelope, const Message& message) {
@@ -49,9 +75,11 @@ void RoutedRequest::Handle(const pb::Envelope& envelope, const Message& message)
   if (envelope.has_data()) {
     OnData(envelope.data(), message);
   } else if (envelope.has_credit()) {
-    input_.Grant(envelope.credit().bytes());
+    if (auto* const edge = SenderOf(envelope.credit().edge()))
+      edge->Grant(envelope.credit().bytes());
+    if (std::exchange(is_room_awaited_, false) && HasInputRoom()) on_input_room_();
   } else if (envelope.has_reach()) {
-    flow_.OnReach(envelope.reach().position());
+    OnReach(envelope.reach());
   } else if (const pb::Failure& failure = envelope.failure(); envelope.has_failure()) {
     const pb::Step& step = failure.step();
     OnFailure(step, {pipeline::FailureCode(failure.code()), failure.text()});
@@ -73,27 +101,28 @@ void RoutedRequest::HandleStep(const pb::Envelope& envelope, const Peer& sender)
   if (const pb::Step& step = envelope.claim(); envelope.has_claim())
     flow_.OnClaim(step.position(), sender.instance, step.attempt(), step.claim());
   if (const pb::Step& step = envelope.arrived(); envelope.has_arrived())
-    flow_.OnArrived(step.position(), step.attempt());
+    flow_.OnArrived(step.edge(), step.attempt());
   if (const pb::Step& step = envelope.finished(); envelope.has_finished())
     flow_.OnFinished(step.position(), step.attempt());
 }
 
 void RoutedRequest::OnData(const pb::Data& data, const Message& message) {
   if (failure_) return;
-  const std::size_t last_edge = pipeline_.stages.size();
+  const std::uint32_t edge = data.step().edge();
   try {
-    std::optional<Message> output = output_.Accept(data, message);
-    if (!output) return flow_.OnArrived(last_edge, 0);
-    outputs_.push_back(std::move(*output));
+    std::optional<Message> output = replies_.at(edge).Accept(data, message);
+    if (!output) return flow_.OnArrived(edge, 0);
+    outputs_.emplace_back(edge, std::move(*output));
     Wake();
   } catch (const Failure& failure) {
-    OnFailure(StepOf(last_edge, 0), failure);
+    OnFailure(data.step(), failure);
   }
 }
 
 void RoutedRequest::OnInputLoss(const pb::Step& step, const Failure& failure) {
-  OnFailure(step, {failure.code(), fmt::format("cannot send to stage {}: {}",
-                                               base::Quote(pipeline_.stages[0]), failure.what())});
+  OnFailure(step, {failure.code(),
+                   fmt::format("cannot send to stage {}: {}",
+                               base::Quote(pipeline_.stages.at(step.position())), failure.what())});
 }
 
 // A receiver that reports lost data has seen only a gap. Its sender knows the cause, so wait a
@@ -121,10 +150,11 @@ RoutedRequest::Output RoutedRequest::Next() {
     is_awaited_ = true;
     return {.ended = flow_.ended()};
   }
-  Message message = std::move(outputs_.front());
+  auto [edge, message] = std::move(outputs_.front());
   outputs_.pop_front();
-  if (const std::uint64_t credit = output_.Read(message); credit != 0 && !flow_.ended())
-    service_.SendEnvelope(output_.sender(), pipeline::CreditFor(id(), credit));
+  pipeline::EdgeReceiver& reply = replies_.at(edge);
+  if (const std::uint64_t credit = reply.Read(message); credit != 0 && !flow_.ended())
+    service_.SendEnvelope(reply.sender(), pipeline::CreditFor(id(), edge, credit));
   return {.message = std::move(message)};
 }
 
@@ -146,10 +176,15 @@ void RoutedRequest::Direct(std::size_t edge, bool may_start) {
   const auto [from, to] = flow_.graph().edges[edge];
   pb::Envelope envelope = EnvelopeFor(id());
   pb::Direct& direct = *envelope.mutable_direct();
-  *direct.mutable_step() = StepOf(to, flow_.stage(to).attempt);
+  *direct.mutable_step() = StepOf(to, flow_.stage(to).attempt, edge);
   *direct.mutable_replica() = parties_[to];
   direct.set_may_start(may_start);
-  from == Graph::kClient ? input_.Direct(direct) : Tell(flow_.stage(from).replica, envelope);
+  if (flow_.is_skipped(edge)) {
+    const auto [entry, is_new] = skipped_.try_emplace(edge, service_, input_.setup(), edge);
+    if (is_new) entry->second.End();
+  }
+  pipeline::EdgeSender* const own = SenderOf(edge);
+  own != nullptr ? own->Direct(direct) : Tell(flow_.stage(from).replica, envelope);
 }
 
 void RoutedRequest::Start(std::size_t stage, std::uint32_t claim) {

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,8 +10,8 @@
 
 #include "gateway/routing/affinity.h"
 #include "gateway/routing/replica_set.h"
-#include "pipeline/edge.h"
 #include "pipeline/flow/flow.h"
+#include "pipeline/outputs.h"
 
 namespace tensorferry::gateway {
 
@@ -26,11 +27,13 @@ class RoutedRequest final : private Flow::Actions {
  public:
   struct Setup {
     const pipeline::PipelineSpec& pipeline;
-    pipeline::EdgeSender::Setup input;
+    pipeline::EdgeSetup input;
     std::shared_ptr<Affinity> affinity;  // It may be null.
     std::uint64_t serial = 0;            // Of the gateway's requests.
     // Called once after Next has found nothing, when that is no longer so.
     std::function<void()> on_output;
+    // The same for HasInputRoom.
+    std::function<void()> on_input_room;
   };
 
   struct Output {
@@ -50,8 +53,12 @@ class RoutedRequest final : private Flow::Actions {
   // The node that a stage's input comes from.
   const std::string& NodeBefore(std::size_t stage) const;
 
-  // Gives the request its one input message, which stays here until the flow is begun.
-  void SetInput(internal::HeldTensors tensors, const std::string& meta);
+  // The inputs stay here until Begin.
+  void Begin();
+  bool has_begun() const { return has_begun_; }
+  pipeline::Outputs& input() { return input_; }
+  // False while a stage is far behind the inputs.
+  bool HasInputRoom();
   void Handle(const pb::Envelope& envelope, const Message& message);
   // The input could not be sent.
   void OnInputLoss(const pb::Step& step, const Failure& failure);
@@ -71,6 +78,9 @@ class RoutedRequest final : private Flow::Actions {
   void HandleStep(const pb::Envelope& envelope, const Peer& sender);
   void OnData(const pb::Data& data, const Message& message);
   void OnFailure(const pb::Step& step, const Failure& failure);
+  void OnReach(const pb::Reach& reach);
+  // Null unless the gateway is that edge's source.
+  pipeline::EdgeSender* SenderOf(std::uint32_t edge);
   void Tell(std::uint64_t replica, const pb::Envelope& envelope);
   void Wake();
 
@@ -78,16 +88,21 @@ class RoutedRequest final : private Flow::Actions {
   const std::shared_ptr<Affinity> affinity_;
   const std::uint64_t serial_;
   const std::function<void()> on_output_;
+  const std::function<void()> on_input_room_;
   pipeline::Service& service_;
   ReplicaSet& replicas_;
   Scheduler& scheduler_;
 
   Flow flow_;
   std::vector<pb::Party> parties_;  // Each stage's latest replica.
-  pipeline::EdgeSender input_;
-  pipeline::EdgeReceiver output_{pipeline::kClientWindow};
-  std::deque<Message> outputs_;
+  bool has_begun_ = false;
+  std::vector<pb::Reach> early_reaches_;
+  pipeline::Outputs input_;
+  std::map<std::uint32_t, pipeline::EdgeSender> skipped_;    // The gateway ends these edges.
+  std::map<std::uint32_t, pipeline::EdgeReceiver> replies_;  // By edge.
+  std::deque<std::pair<std::uint32_t, Message>> outputs_;    // Each with its edge.
   bool is_awaited_ = false;
+  bool is_room_awaited_ = false;
   std::optional<Failure> failure_;
   base::Time fail_at_ = base::kNever;
 };

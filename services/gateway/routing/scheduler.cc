@@ -23,7 +23,7 @@ void Scheduler::Add(RoutedRequest& request) {
   const bool has_replicas = request.affinity() != nullptr && request.affinity()->is_sequence &&
                             !request.affinity()->replicas.empty();
   if (has_replicas || replicas_.FirstUnreadyStage(request.pipeline()) == nullptr)
-    return request.flow().OnReach(0);
+    return request.Begin();
   unbegun_.emplace(request.rank(), Waiting{&request, 0, base::Clock::now()});
 }
 
@@ -47,7 +47,7 @@ void Scheduler::Count(RoutedRequest& request, std::size_t stage, const Flow::Sta
 
 void Scheduler::OnStageChanged(RoutedRequest& request, std::size_t stage,
                                const Flow::Stage& before) {
-  if (stage == 0 && before.phase == Phase::kUnreached) unbegun_.erase(request.rank());
+  if (request.flow().ended()) unbegun_.erase(request.rank());
   Count(request, stage, before, -1);
   Count(request, stage, request.flow().stage(stage), 1);
   changed_.insert(request.pipeline().stages[stage]);
@@ -72,7 +72,9 @@ void Scheduler::Run() {
 void Scheduler::BeginReady() {
   for (auto next = unbegun_.begin(); next != unbegun_.end();) {
     RoutedRequest& request = *(next++)->second.request;
-    if (replicas_.FirstUnreadyStage(request.pipeline()) == nullptr) request.flow().OnReach(0);
+    if (replicas_.FirstUnreadyStage(request.pipeline()) != nullptr) continue;
+    unbegun_.erase(request.rank());
+    request.Begin();
   }
 }
 

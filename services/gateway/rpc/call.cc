@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/log.h"
 #include "base/text.h"
 
 namespace tensorferry::gateway {
@@ -198,10 +199,12 @@ void Call::Abort(const Failure& failure) {
 void Call::Tick() {
   const base::Time now = base::Clock::now();
   const auto timeouts = static_cast<std::int64_t>(1 + outgoing_bytes_ / kBytesForEachStallTimeout);
-  if (outgoing_ && (now - writing_since_.load()) / timeouts > stall_timeout_) {
-    Abort({Code::kDeadlineExceeded,
-           fmt::format("the client has read nothing for {} (gateway.stall_timeout)",
-                       base::FormatDuration(stall_timeout_))});
+  if (!finished_ && outgoing_ && (now - writing_since_.load()) / timeouts > stall_timeout_) {
+    const std::string why =
+        fmt::format("the client's gRPC has taken nothing for {} (gateway.stall_timeout)",
+                    base::FormatDuration(stall_timeout_));
+    base::Log(LogLevel::kWarning, "ending the call from {}: {}", base::Quote(context_.peer()), why);
+    Abort({Code::kDeadlineExceeded, why});
   }
   for (const auto& member : Members()) member->OnTick(now);
 }

@@ -96,7 +96,7 @@ std::uint64_t EstimateParsed(CodedInputStream& input, const google::protobuf::De
 
 }  // namespace
 
-RawRequest::RawRequest(grpc::ByteBuffer& buffer, int bulk_field) {
+RawRequest::RawRequest(grpc::ByteBuffer& buffer, int bulk_field, std::uint64_t most_rest) {
   buffer_->Swap(&buffer);
   const std::size_t length = buffer_->Length();
   grpc::ProtoBufferReader reader(buffer_.get());
@@ -118,6 +118,8 @@ RawRequest::RawRequest(grpc::ByteBuffer& buffer, int bulk_field) {
     } else if (type != kEightBytes && type != kFourBytes) {
       RefuseMessage();
     }
+    is_whole_ = rest_.size() <= most_rest && (type == kVarint || size <= most_rest - rest_.size());
+    if (!is_whole_) return;
     if (type == kVarint) continue;
     for (const std::string_view part : ReadInPlace(input, size).parts) rest_ += part;
   }

@@ -24,8 +24,11 @@ struct ByteRanges {
 
 class RawRequest {
  public:
-  // Takes over the contents of `buffer`. Throws InvalidArgument.
-  RawRequest(grpc::ByteBuffer& buffer, int bulk_field);
+  // Takes over the contents of `buffer`. Throws InvalidArgument. It stops reading, and is not
+  // whole, if the other fields have more than `most_rest` bytes.
+  RawRequest(grpc::ByteBuffer& buffer, int bulk_field, std::uint64_t most_rest = UINT64_MAX);
+
+  bool is_whole() const { return is_whole_; }
 
   // Each value of the bulk field, still in gRPC's memory.
   const std::vector<ByteRanges>& bulk() const { return bulk_; }
@@ -41,6 +44,7 @@ class RawRequest {
   std::unique_ptr<grpc::ByteBuffer> buffer_ = std::make_unique<grpc::ByteBuffer>();
   std::vector<ByteRanges> bulk_;
   std::string rest_;
+  bool is_whole_ = true;
 };
 
 class RawResponse {

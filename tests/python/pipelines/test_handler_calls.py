@@ -198,7 +198,7 @@ def test_what_a_generator_returns_is_sent(site):
     ("method", "status", "why"),
     [
         ("def end(self): pass", 78, "mine:C.end must be callable with (request)"),
-        ("async def end(self, request): pass", 78, "mine:C.end is async"),
+        ("async def end(self, request): pass", 78, "mine:C.end can be async only if"),
         ("def on_thread_start(self): raise OSError('no such GPU')", 1, "no such GPU"),
     ],
 )

@@ -110,7 +110,6 @@ def test_a_worker_is_ready_once_loaded(site):
         ({"handler": "nowhere:f"}, "No module named 'nowhere'"),
         ({"handler": "handlers:nothing"}, "no attribute 'nothing'"),
         ({"handler": "handlers:HERE"}, "must be callable"),
-        ({"handler": "handlers:coroutine"}, "is async"),
         ({"handler": "handlers:Gather"}, "'scale'"),
         ({"handler": "./none"}, "cannot run"),
         ({"settings": {"arena.max": "900TiB"}}, "arena.max"),

@@ -147,10 +147,6 @@ class Slow:
         return message
 
 
-async def coroutine(message):
-    return message
-
-
 def tokens(message, request):
     """Streams n rows of `words` numbers, which are its seed plus the row's index."""
     asked = request.parameters

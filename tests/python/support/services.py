@@ -32,7 +32,9 @@ def fails(code, *parts):
         assert part in caught.value.details()
 
 
-def stage(name, handler="echo", **keys):
+def stage(name, handler="echo", sources=None, **keys):
+    if sources is not None:
+        keys["from"] = sources
     return {"name": name, "handler": handler, **keys}
 
 
@@ -92,7 +94,7 @@ class Process:
 
 
 class Site:
-    """A pipeline file in a directory that has handlers.py, and the processes started from it."""
+    """A pipeline file in a directory that has the tests' handlers, and the processes started from it."""
 
     def __init__(self, directory):
         self.directory = directory
@@ -101,7 +103,8 @@ class Site:
         self.services = []
         self.workers = {}
         self._stack = contextlib.ExitStack()
-        shutil.copy(ROOT / "tests/python/support/handlers.py", directory)
+        for name in ("handlers.py", "graph_handlers.py"):
+            shutil.copy(ROOT / "tests/python/support" / name, directory)
 
     def define(self, *stages, gateway=None, settings=None, **pipeline):
         """One pipeline, which is named p."""

@@ -25,6 +25,7 @@ TEST(FlowSimulation, KeepsThePromises) {
   EXPECT_GT(tally.moves, seeds / 4);
   EXPECT_GT(tally.ok_after_a_kill, seeds / 20);
   EXPECT_GT(tally.pauses, seeds);
+  EXPECT_GT(tally.skips, seeds / 4);
 }
 
 }  // namespace

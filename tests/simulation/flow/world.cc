@@ -22,6 +22,25 @@ World::World(std::uint64_t seed, Tally& tally)
     outputs_of_[stage] = static_cast<int>(Below(12));
     for (std::size_t i = 0, count = 1 + Below(3); i < count; ++i) parties_.push_back({stage});
   }
+  for (std::size_t edge = 0; edge < flow_.graph().edges.size(); ++edge) {
+    if (flow_.graph().edges[edge].to != Graph::kClient && Below(6) == 0) filtered_.insert(edge);
+  }
+}
+
+bool World::IsSkipped(std::size_t stage) const {
+  for (std::size_t edge = 0; edge < flow_.graph().edges.size(); ++edge) {
+    if (flow_.graph().edges[edge].to == stage && !IsEmpty(edge)) return false;
+  }
+  return true;
+}
+
+bool World::IsEmpty(std::size_t edge) const {
+  const std::size_t from = flow_.graph().edges[edge].from;
+  return filtered_.contains(edge) || (from != Graph::kClient && IsSkipped(from));
+}
+
+int World::CountOn(std::size_t edge) const {
+  return IsEmpty(edge) ? 0 : outputs_of_.at(flow_.graph().edges[edge].from);
 }
 
 Graph World::RandomGraph() {
@@ -63,6 +82,12 @@ void World::Cancel(ReplicaId replica) {
 
 void World::Direct(std::size_t edge, bool may_start) {
   const auto [from, to] = flow_.graph().edges[edge];
+  if (flow_.is_skipped(edge)) {
+    const Flow::Stage& target = flow_.stage(to);
+    return Send(kGateway, target.replica,
+                std::bind_front(&World::OnData, this, kGateway, target.replica, edge,
+                                target.attempt, may_start, 0, Item{.end = true}));
+  }
   const ReplicaId source = from == Graph::kClient ? kGateway : flow_.stage(from).replica;
   Send(kGateway, source, [=, this, target = flow_.stage(to)] {
     std::optional<Job>& job = parties_[source].job;
@@ -104,9 +129,12 @@ void World::OnEnd(const std::optional<Failure>& failure) {
   ++ends_;
   is_ok_ = !failure;
   if (is_ok_) {
-    Require(finished_.size() == flow_.graph().stages, "OK, though a stage has not finished");
+    for (std::size_t stage = 0; stage < flow_.graph().stages; ++stage) {
+      Require(finished_.contains(stage) != IsSkipped(stage), "OK, though a stage has not finished");
+      tally_.skips += IsSkipped(stage) ? 1 : 0;
+    }
     for (const auto& [edge, input] : parties_[kGateway].job.value().inputs)
-      Require(input.ended, "OK, though an edge to the client has not ended");
+      Require(input.ended || IsEmpty(edge), "OK, though an edge to the client has not ended");
     return;
   }
   Require(may_fail_, "it failed, though nothing that it needed was lost");
@@ -118,6 +146,11 @@ void World::OnEnd(const std::optional<Failure>& failure) {
 
 void World::Emit(ReplicaId from, Item item) {
   for (auto& [edge, output] : parties_[from].job.value().outputs) {
+    if (filtered_.contains(edge)) {
+      output.outlet.Grant(0);
+      if (item.end) Send(from, kGateway, [this, skipped = edge] { flow_.OnSkip(skipped); });
+      continue;
+    }
     if (!std::exchange(output.announced, true) && output.outlet.keeps())
       Ask(from, [this, reached = edge] { flow_.OnReach(reached); });
     output.outlet.Add(item, item.end ? 0 : 1);
@@ -167,6 +200,7 @@ void World::OnData(ReplicaId from, ReplicaId to, std::size_t edge, std::uint32_t
 }
 
 void World::GiveCredit(ReplicaId from, std::size_t edge, std::uint64_t credit) {
+  if (IsEmpty(edge)) return;
   const ReplicaId to = parties_[from].job.value().inputs.at(edge).sender;
   Send(from, to, [=, this] {
     if (auto& job = parties_[to].job) job->outputs.at(edge).outlet.Grant(credit);
@@ -199,6 +233,7 @@ bool World::Work(ReplicaId replica) {
     return true;
   }
   if (job.state == Job::State::kAllowed) {
+    Require(!IsSkipped(stage), "a stage has started that no message reaches");
     Require(started_.insert(stage).second, "two replicas have started one stage");
     job.state = Job::State::kRunning;
     for (const auto& [edge, input] : job.inputs) {
@@ -220,7 +255,7 @@ bool World::Work(ReplicaId replica) {
   if (!std::ranges::all_of(job.inputs, [](const auto& one) { return one.second.ended; }))
     return false;
   for (const auto& [edge, input] : job.inputs)
-    Require(input.read == outputs_of_[flow_.graph().edges[edge].from], "a stage missed a message");
+    Require(input.read == CountOn(edge), "a stage missed a message");
   job.state = Job::State::kDone;
   finished_.insert(stage);
   Emit(replica, {.end = true});
@@ -322,8 +357,7 @@ void World::CheckRest() {
   if (!is_ok_) return;
   tally_.ok_after_a_kill += kills_ > 0 ? 1 : 0;
   for (const auto& [edge, input] : parties_[kGateway].job.value().inputs)
-    Require(input.read == outputs_of_[flow_.graph().edges[edge].from],
-            "the client missed a message");
+    Require(input.read == CountOn(edge), "the client missed a message");
 }
 
 void World::Run() {

@@ -17,7 +17,8 @@ namespace tensorferry::pipeline::flow {
 
 // One request through a random graph. The flow and the ends of its edges are the product's. The
 // workers are a model, and each pair of parties has a link that keeps order and takes any time.
-// Replicas are killed, refuse and fail, queued stages are moved, and the client cancels.
+// Stages are skipped, replicas are killed, refuse and fail, queued stages are moved, and the client
+// cancels.
 class World final : private Flow::Actions {
  public:
   struct Tally {
@@ -26,6 +27,7 @@ class World final : private Flow::Actions {
     int moves = 0;
     int ok_after_a_kill = 0;
     int pauses = 0;
+    int skips = 0;
   };
 
   World(std::uint64_t seed, Tally& tally);
@@ -85,6 +87,9 @@ class World final : private Flow::Actions {
   void Ask(ReplicaId from, const std::function<void()>& arrive);
   void Cancel(ReplicaId replica);
   Job NewJob(std::size_t stage, std::uint32_t attempt) const;
+  bool IsSkipped(std::size_t stage) const;
+  bool IsEmpty(std::size_t edge) const;
+  int CountOn(std::size_t edge) const;
   void Emit(ReplicaId from, Item item);
   void Flush(ReplicaId from, std::size_t edge);
   void OnData(ReplicaId from, ReplicaId to, std::size_t edge, std::uint32_t attempt, bool may_start,
@@ -108,6 +113,7 @@ class World final : private Flow::Actions {
   std::deque<Party> parties_;
   std::map<std::pair<ReplicaId, ReplicaId>, std::deque<std::function<void()>>> links_;
   std::map<std::size_t, int> outputs_of_;  // How many each stage emits.
+  std::set<std::size_t> filtered_;         // The edges whose `when` nothing fits.
   std::set<std::size_t> started_;
   std::set<std::size_t> finished_;
   int load_ = 0;

@@ -9,7 +9,10 @@ namespace tensorferry::gateway {
 inline pipeline::Spec TwoStages() {
   return {
       .stages = {{.name = "a", .replicas = {{"a", "a"}}}, {.name = "b", .replicas = {{"b", "b"}}}},
-      .pipelines = {{.name = "p", .stages = {"a", "b"}}}};
+      .pipelines = {{.name = "p",
+                     .stages = {"a", "b"},
+                     .intakes = {{}, {}},
+                     .graph = pipeline::flow::Graph::Linear(2)}}};
 }
 
 inline Config QuietConfig(const testing::Sandbox& sandbox) {

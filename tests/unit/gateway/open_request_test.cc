@@ -29,7 +29,8 @@ class OpenRequests : public ::testing::Test {
     const RawRequest raw(buffer, OpenRequest::kBulkField);
     open_.Identify(request_);
     open_.Describe(request_);
-    open_.LayOut(request_, raw.bulk(), pipeline_);
+    open_.ChooseOutputs(request_, pipeline_);
+    open_.LayOut(request_, raw.bulk());
   }
 
   template <typename Expected = InvalidArgument>

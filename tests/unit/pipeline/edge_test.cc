@@ -26,13 +26,12 @@ class Edge : public ::testing::Test {
     return config;
   }
 
-  // An edge to a route's only stage.
-  EdgeSender NewSender() {
+  // The first edge leads to the route's only stage.
+  static EdgeSetup NewSetup() {
     pb::Route route;
-    route.add_stages("a");
-    return {
-        from_,
-        {"r", route, 0, base::Clock::now() + kPatience, [](const pb::Step&, const Failure&) {}}};
+    route.add_stages()->set_name("a");
+    route.add_edges()->set_from(1);
+    return {"r", route, base::Clock::now() + kPatience, [](const pb::Step&, const Failure&) {}};
   }
 
   static pb::Direct DirectTo(const Service& replica, std::uint32_t attempt) {
@@ -53,8 +52,9 @@ class Edge : public ::testing::Test {
   testing::Sandbox sandbox_;
   Service from_{"from", ServiceConfig(), kPatience};
   Service to_{"to", ServiceConfig(), kPatience};
-  EdgeSender sender_ = NewSender();
-  EdgeReceiver receiver_{kStageWindow};
+  const EdgeSetup setup_ = NewSetup();
+  EdgeSender sender_{from_, setup_, 0};
+  EdgeReceiver receiver_{"$client", kStageWindow};
 };
 
 TEST_F(Edge, NumbersItsMessagesAndSendsTheRouteOnlyWithTheFirst) {

@@ -56,14 +56,25 @@ pipelines:
   {{ toJson .name }}:
     inputs: {{ toJson (.inputs | default dict) }}
     outputs: {{ toJson (.outputs | default dict) }}
+    {{- with .reply }}
+    reply: {{ toJson . }}
+    {{- end }}
     stages:
-    {{- range $name := .stages }}
+    {{- range .stages }}
+    {{- $placed := include "tensorferry.placed" . | fromJson }}
+    {{- $name := $placed.name }}
     {{- if hasKey $defined $name }}
-      - {{ toJson $name }}
+      - {{ ternary $name $placed (eq (len $placed) 1) | toJson }}
     {{- else }}
     {{- $_ = set $defined $name true }}
     {{- with get $model.stages $name }}
       - name: {{ toJson .name }}
+        {{- range $key, $value := omit $placed "name" }}
+        {{ $key }}: {{ toJson $value }}
+        {{- end }}
+        {{- with .batch }}
+        batch: {{ toJson . }}
+        {{- end }}
         handler: {{ toJson .handler }}
         options: {{ toJson .options }}
         concurrency: {{ int .concurrency }}

@@ -47,10 +47,33 @@
 {{- range $key, $value := .from }}{{ if not (hasKey $.into $key) }}{{ $_ := set $.into $key $value }}{{ end }}{{ end -}}
 {{- end -}}
 
+{{/* A stage of a pipeline, which may be a bare name, as a JSON object. */}}
+{{- define "tensorferry.placed" -}}
+{{- ternary (dict "name" .) . (kindIs "string" .) | toJson -}}
+{{- end -}}
+
+{{/* Nothing, one name or several, as a JSON list. */}}
+{{- define "tensorferry.list" -}}
+{{- ternary (list .) (. | default list) (kindIs "string" .) | toJson -}}
+{{- end -}}
+
 {{/* The pools and the gateway, with defaults, ports and sizes, as JSON. It fails unless they fit. */}}
 {{- define "tensorferry.model" -}}
 {{- $pools := deepCopy .Values.pools }}{{ $stages := dict }}{{ $names := list "gateway" }}{{ $used := list -}}
-{{- range .Values.pipelines }}{{ $used = concat $used .stages }}{{ end -}}
+{{- range $pipeline := .Values.pipelines -}}
+{{- $earlier := list -}}
+{{- range .stages -}}
+{{- $placed := include "tensorferry.placed" . | fromJson -}}
+{{- range include "tensorferry.list" $placed.from | fromJsonArray -}}
+{{- if not (has . (append $earlier "$client")) }}{{ fail (printf "pipeline %s: %s is from %s, which is neither an earlier stage nor $client" $pipeline.name $placed.name .) }}{{ end -}}
+{{- end -}}
+{{- $earlier = append $earlier $placed.name -}}
+{{- end -}}
+{{- range include "tensorferry.list" .reply | fromJsonArray -}}
+{{- if not (has . $earlier) }}{{ fail (printf "pipeline %s: its reply %s is none of its stages" $pipeline.name .) }}{{ end -}}
+{{- end -}}
+{{- $used = concat $used $earlier -}}
+{{- end -}}
 {{- range $pool := $pools -}}
 {{- if has .name $names }}{{ fail (printf "the name %s cannot be given to another pool" .name) }}{{ end -}}
 {{- $names = append $names .name -}}
