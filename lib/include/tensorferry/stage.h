@@ -13,7 +13,7 @@
 #include "tensorferry/endpoint.h"
 #include "tensorferry/export.h"
 
-// For writing a stage of a pipeline. docs/pipelines.md has the details.
+// For writing a stage of a pipeline. docs/handlers.md has the details.
 namespace tensorferry {
 
 namespace pipeline {
