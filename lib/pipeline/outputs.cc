@@ -71,6 +71,7 @@ std::vector<EdgeSender*> Outputs::Choose(
         "no stage has this one in its `from`, and it is not in the pipeline's `reply`");
   if (!chosen.empty() || to.empty()) return chosen;
   std::vector<std::string> names;
+  names.reserve(edges_.size());
   for (const Edge& edge : edges_) names.push_back(NameAt(setup_.route, edge.sender.target()));
   throw InvalidArgument(fmt::format("{} is not among this stage's receivers, which are {}",
                                     base::Quote(to), fmt::join(names, ", ")));

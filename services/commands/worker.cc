@@ -70,8 +70,8 @@ void ExportEnvironment(const pipeline::Launch& launch) {
   for (auto [name, value] : launch.stage.env) {
     for (std::size_t at = value.find(kReplica); at != std::string::npos; at = value.find(kReplica))
       value.replace(at, kReplica.size(), std::to_string(launch.replica));
-    ::setenv(name.c_str(), value.c_str(),
-             1);  // NOLINT(concurrency-mt-unsafe): no other thread reads it.
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread reads it.
+    ::setenv(name.c_str(), value.c_str(), 1);
   }
 }
 

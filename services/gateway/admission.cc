@@ -158,11 +158,21 @@ void Admission::RequestReservation::Charge(std::uint64_t bytes) {
 }
 
 void Admission::RequestReservation::Refund(std::uint64_t bytes) {
-  const base::MutexLock lock(admission_.mutex_);
   bytes_ -= bytes;
-  admission_.bytes_ -= bytes;
-  admission_.Publish();
-  admission_.GrantWaiting();
+  admission_.Refund(bytes);
+}
+
+std::shared_ptr<void> Admission::RequestReservation::Detach(std::uint64_t bytes) {
+  bytes_ -= bytes;
+  return {&admission_,
+          [all = admission_.shared_from_this(), bytes](Admission*) { all->Refund(bytes); }};
+}
+
+void Admission::Refund(std::uint64_t bytes) {
+  const base::MutexLock lock(mutex_);
+  bytes_ -= bytes;
+  Publish();
+  GrantWaiting();
 }
 
 }  // namespace tensorferry::gateway

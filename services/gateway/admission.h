@@ -28,6 +28,8 @@ class Admission : public std::enable_shared_from_this<Admission> {
 
     void Charge(std::uint64_t bytes);
     void Refund(std::uint64_t bytes);
+    // Moves so much of the charge to the result, which refunds it when it is destroyed.
+    std::shared_ptr<void> Detach(std::uint64_t bytes);
 
    private:
     Admission& admission_;
@@ -92,6 +94,7 @@ class Admission : public std::enable_shared_from_this<Admission> {
   void Grant(Claim& claim) TF_REQUIRES(mutex_);
   void GrantWaiting() TF_REQUIRES(mutex_);
   [[noreturn]] void Refuse(const std::string& why) TF_REQUIRES(mutex_);
+  void Refund(std::uint64_t bytes) TF_EXCLUDES(mutex_);
   void Publish() TF_REQUIRES(mutex_);
 
   const pipeline::GatewaySpec limits_;

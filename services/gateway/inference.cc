@@ -286,7 +286,16 @@ void Inference::Expect(protocol::Layout layout) {
   const std::uint64_t bytes = layout.end();
   inputs_.emplace(std::move(layout), pipeline_->inputs, *reservation_);
   if (!streams_input_) RequireInputs();
-  // Of a stream's earlier messages, only a window and the last one can still be unread.
+  // A large message of a stream is charged until its memory is free.
+  if (streams_input_ && inputs_->arena_bytes() != 0) {
+    input_lease_ = reservation_->Detach(bytes);
+    return;
+  }
+  CountInputCharge(bytes);
+}
+
+// Of earlier meta and small messages, only a window and the last one can still be here.
+void Inference::CountInputCharge(std::uint64_t bytes) {
   const std::uint64_t unread = std::min(input_charge_, pipeline::kStageWindow + last_input_bytes_);
   if (unread != input_charge_) reservation_->Refund(input_charge_ - unread);
   input_charge_ = unread + bytes;
@@ -305,7 +314,10 @@ void Inference::Allocate(Step fill, Step then) {
     Work(
         bytes,
         [this, fill] {
-          inputs_->Allocate(gateway_.service.endpoint(), std::move(arena_room_));
+          inputs_->Allocate(
+              gateway_.service.endpoint(),
+              std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
+                  std::move(arena_room_), std::move(input_lease_)));
           fill();
           upload_progress_ = base::Clock::now();
         },
@@ -317,9 +329,13 @@ void Inference::Allocate(Step fill, Step then) {
 void Inference::Submit(std::string meta, Step more) {
   if (meta.size() > kKiB) {
     reservation_->Charge(meta.size());
-    input_charge_ += meta.size();
-    last_input_bytes_ += meta.size();
+    CountInputCharge(meta.size());
   }
+  // Its stream would wait for its turn, and so never bring the rest of the earlier one.
+  if (turn_ && more && routed_ == nullptr && turn_->FollowsOpenInput())
+    throw Failure(Code::kFailedPrecondition,
+                  "an earlier request of its sequence still awaits more input");
+  if (turn_) turn_->SetInputOpen(more != nullptr);
   meta_ = std::move(meta);
   more_ = std::move(more);
   const auto finish = [this] {
@@ -337,7 +353,6 @@ void Inference::Submit(std::string meta, Step more) {
 void Inference::Route() {
   std::shared_ptr<Affinity> sequence = turn_ ? turn_->Begin() : nullptr;
   route_.set_sequence(sequence ? sequence->id : 0);
-  route_.set_starts_sequence(turn_ && turn_->marks().starts);
   routed_ = &gateway_.dispatcher.Submit({*pipeline_, route_, deadline_, session_,
                                          std::move(sequence), Posted([this] { WriteOutputs(); }),
                                          Posted([this] { GoOnWithInputs(); })});
@@ -415,6 +430,7 @@ void Inference::End(std::optional<Failure> failure) {
                                failure_ ? failure_->code() : Code::kOk);
   read_room_.reset();
   arena_room_.reset();
+  input_lease_.reset();
   inputs_.reset();
   held_.reset();
   more_ = nullptr;

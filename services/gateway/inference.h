@@ -89,6 +89,7 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
   void Await(std::shared_ptr<Admission::Claim>& claim, Admission::Room room, std::uint64_t bytes,
              Step then);
   void CheckUpload(base::Time now);
+  void CountInputCharge(std::uint64_t bytes);
   void RequireInputs() const;
   void Route();
   void Forward();
@@ -118,6 +119,7 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
   std::optional<Inputs> inputs_;
   bool streams_input_ = false;
   std::set<std::string, std::less<>> missing_inputs_;  // Declared, and not yet seen.
+  std::shared_ptr<void> input_lease_;
   std::uint64_t input_charge_ = 0;
   std::uint64_t last_input_bytes_ = 0;
   // From Submit until it is forwarded.

@@ -318,7 +318,8 @@ void OpenInference::ReadRequest(Part part, bool is_admitted) {
   }
   Parse(raw, request);
   if (part.is_first) identify();
-  if (OpenRequest::HasMoreInput(request) && part.is_last) RefuseMoreInput();
+  if (OpenRequest::HasMoreInput(request) && part.is_last)
+    throw InvalidArgument("tensorferry_more_input needs ModelStreamInfer");
   if (part.is_first) {
     Describe(request_.Describe(request));
     request_.ChooseOutputs(request, pipeline());

@@ -75,8 +75,6 @@ class OpenInference : public Inference {
   // destroyed, and there is room for another. The request is admitted here unless it `is_admitted`.
   void Load(grpc::ByteBuffer& buffer, Part part, bool is_admitted, const Step& then);
   OpenRequest& request() { return request_; }
-  // The request says that more input follows, and its call has not expected that.
-  virtual void RefuseMoreInput() = 0;
 
  private:
   void ReadRequest(Part part, bool is_admitted);

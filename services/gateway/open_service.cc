@@ -24,10 +24,6 @@ class UnaryInference final : public OpenInference {
     ReadFirst([this](grpc::ByteBuffer& buffer) { Load(buffer, {}, true, [this] { EndRead(); }); });
   }
 
-  void RefuseMoreInput() override {
-    throw InvalidArgument("tensorferry_more_input needs ModelStreamInfer");
-  }
-
   void OnOutput(const Message& message) override {
     for (const Tensor& tensor : request().Select(message)) {
       if (!names_.insert(outputs_.emplace_back(tensor).name()).second ||

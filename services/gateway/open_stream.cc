@@ -16,17 +16,15 @@ using inference::ModelStreamInferResponse;
 // A gateway that is stopping closes a stream once that has been idle for this long.
 constexpr Duration kIdleTimeAtStop = std::chrono::seconds(1);
 
+// More than any valid id and parameters.
+constexpr std::uint64_t kMostPeekedBytes = 2 * kMiB;
+
 RawResponse InStream(RawResponse response, const std::string& error = {}) {
   ModelStreamInferResponse wrapper;
   wrapper.set_error_message(error);
   RawResponse raw(wrapper);
   raw.AppendField(ModelStreamInferResponse::kInferResponseFieldNumber, std::move(response));
   return raw;
-}
-
-Failure TooLargeToStream() {
-  return {Code::kInvalidArgument,
-          "beside tensorferry_more_input, large inputs go in raw_input_contents"};
 }
 
 class StreamedInference;
@@ -56,6 +54,7 @@ class OpenStream final : public Call::Member, public std::enable_shared_from_thi
   bool has_begun_ = false;
   bool is_closed_ = false;  // The client's side.
   bool has_left_ = false;
+  bool has_lost_track_ = false;
   int requests_ = 0;
   // By id, the requests whose input is not complete. One that has failed stays, so that the rest of
   // its input does not count as a new request.
@@ -87,12 +86,6 @@ class StreamedInference final : public OpenInference {
  private:
   void Begin() override {
     Load(buffer_, {true, has_one_part_}, false, [this] { LetStreamGoOn(); });
-  }
-
-  // The stream could not tell which of its later requests belong to this one.
-  void RefuseMoreInput() override {
-    call().Post([&whole = call()] { whole.Abort(TooLargeToStream()); });
-    throw TooLargeToStream();
   }
 
   void OnOutput(const Message& message) override {
@@ -156,18 +149,20 @@ void OpenStream::ReadNext() {
 void OpenStream::OnRead(grpc::ByteBuffer* buffer) {
   if (has_left_) return;
   if (buffer == nullptr) return OnClosed();
-  inference::ModelInferRequest request;
+  using inference::ModelInferRequest;
+  ModelInferRequest request;
   bool is_last = true;
   try {
-    grpc::ByteBuffer same_bytes(*buffer);
-    const RawRequest raw(same_bytes, OpenRequest::kBulkField, OpenRequest::kMostForPeek);
-    if (!raw.is_whole() && !unfinished_.empty()) throw TooLargeToStream();
-    if (raw.is_whole()) raw.ParseRest(request);
+    Peek(*buffer, {ModelInferRequest::kIdFieldNumber, ModelInferRequest::kParametersFieldNumber},
+         kMostPeekedBytes, request);
     is_last = !OpenRequest::HasMoreInput(request);
   } catch (const InvalidArgument&) {
-    // Unless it may be a part of another, the request reports this itself.
-    if (!unfinished_.empty()) throw;
+    // Nobody can tell which request it is of, so later ones might be taken for whole.
+    has_lost_track_ = true;
   }
+  if (has_lost_track_ && (!is_last || !unfinished_.empty()))
+    throw InvalidArgument(
+        "a stream with tensorferry_more_input cannot go on past a malformed request");
   if (const auto found = unfinished_.find(request.id()); found != unfinished_.end()) {
     const std::shared_ptr<StreamedInference> earlier = found->second.lock();
     if (is_last) unfinished_.erase(found);

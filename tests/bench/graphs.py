@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import asyncio
 import contextlib
 import os
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import yaml
+from serving import run_parts
 
 from helpers import MIB, ROOT
 from services import Site, stage
@@ -238,16 +238,5 @@ def compare_graphs(rounds: int) -> None:
     ray.shutdown()
 
 
-def main() -> None:
-    parts = {"batching": compare_batching, "graphs": compare_graphs}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=parts)
-    options = parser.parse_args()
-    for name, compare in parts.items():
-        if options.only in (None, name):
-            compare(options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, batching=compare_batching, graphs=compare_graphs)

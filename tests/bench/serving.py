@@ -13,7 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -194,9 +194,8 @@ def compare_trouble(rounds: int) -> None:
     print(f"No request failed, and {passed.value} of 1 GiB passed.")
 
 
-def main() -> None:
-    parts = {"tokens": compare_tokens, "streams": compare_stream_counts, "trouble": compare_trouble}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_parts(description: str, **parts: Callable[[int], None]) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=parts)
     options = parser.parse_args()
@@ -206,4 +205,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(
+        __doc__, tokens=compare_tokens, streams=compare_stream_counts, trouble=compare_trouble
+    )

@@ -75,7 +75,7 @@ class Think:
     def __call__(
         self, message: tensorferry.Message, request: tensorferry.Request
     ) -> Iterator[dict[str, Any]]:
-        # The first call has the first message of each encoder, and later ones have one or the other.
+        # The first call has the first message of each encoder, and later ones have either.
         if "seen" in message:
             request.state["seen"] = message["seen"].strings()[0].decode()
         if "heard" in message:

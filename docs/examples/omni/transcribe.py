@@ -5,9 +5,9 @@ cd docs/examples/omni
 tensorferry up pipeline.yaml &
 python transcribe.py speech.wav photo.jpg
 
-The recording is a 16-bit mono WAV at 16 kHz. The picture is optional, but without one the text comes
-only after the last piece, since until then one might still follow. GATEWAY gives the gateway's
-address, if it is not 127.0.0.1:8001.
+The recording is a 16-bit mono WAV at 16 kHz. The picture is optional, but without one the text
+comes only after the last piece, since until then one might still follow. GATEWAY gives the
+gateway's address, if it is not 127.0.0.1:8001.
 """
 
 import os
@@ -29,7 +29,7 @@ def messages(speech: str, picture: str | None = None) -> Iterator[dict[str, Any]
         if recording.getparams()[:3] != (1, 2, RATE):
             raise ValueError(f"{speech} is not 16-bit mono at 16 kHz")
         if picture:
-            from PIL import Image
+            from PIL import Image  # type: ignore[import-not-found,unused-ignore]
 
             yield {"image": np.asarray(Image.open(picture).convert("RGB"))}
         while frames := recording.readframes(PIECE_SECONDS * RATE):

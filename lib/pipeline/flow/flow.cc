@@ -72,15 +72,28 @@ void Flow::Bind(std::size_t stage, ReplicaId replica, bool has_room) {
   const bool may_start = has_room && std::ranges::count(graph_.edges, stage, &Graph::Edge::to) == 1;
   const Stage before = stages_[stage];
   stages_[stage] = {may_start ? Phase::kStarted : Phase::kQueued, replica, before.attempt + 1,
-                    before.refusals};
+                    before.refusals, before.is_fed};
   actions_.OnStageChanged(stage, before);
   for (std::size_t i = 0; i < edges_.size(); ++i) {
     if (graph_.edges[i].to == stage && edges_[i].reached) actions_.Direct(i, may_start);
   }
 }
 
+void Flow::MarkReached(std::size_t edge) {
+  edges_[edge].reached = true;
+  const std::size_t stage = graph_.edges[edge].to;
+  if (stage == Graph::kClient) return;
+  for (std::size_t i = 0; i < edges_.size(); ++i) {
+    if (graph_.edges[i].to == stage && !edges_[i].reached) return;
+  }
+  const Stage before = stages_[stage];
+  stages_[stage].is_fed = true;
+  if (before.replica != 0) actions_.OnStageChanged(stage, before);
+}
+
 void Flow::OnReach(std::size_t edge) {
-  if (ended_ || edge >= edges_.size() || std::exchange(edges_[edge].reached, true)) return;
+  if (ended_ || edge >= edges_.size() || edges_[edge].reached) return;
+  MarkReached(edge);
   const std::size_t stage = graph_.edges[edge].to;
   if (stage == Graph::kClient) return;
   if (stages_[stage].phase == Phase::kUnreached) SetPhase(stage, Phase::kUnbound);
@@ -94,7 +107,8 @@ void Flow::OnSkip(std::size_t edge) {
 }
 
 void Flow::Skip(std::size_t edge) {
-  edges_[edge].reached = edges_[edge].skipped = true;
+  edges_[edge].skipped = true;
+  MarkReached(edge);
   const std::size_t stage = graph_.edges[edge].to;
   if (stage == Graph::kClient) return MarkArrived(edge);
   if (stages_[stage].replica != 0) return actions_.Direct(edge, false);

@@ -32,6 +32,7 @@ class Flow {
     ReplicaId replica = 0;  // 0 while it has none.
     std::uint32_t attempt = 0;
     std::uint32_t refusals = 0;
+    bool is_fed = false;  // Every edge has reached it.
   };
 
   // What the flow has its owner do. None of these may call the flow, except to read it.
@@ -95,6 +96,7 @@ class Flow {
   bool HasSentEverything(std::size_t stage) const;
   void SetPhase(std::size_t stage, Phase phase);
   void Unbind(std::size_t stage);
+  void MarkReached(std::size_t edge);
   void Skip(std::size_t edge);
   void MarkArrived(std::size_t edge);
   void MarkFinished(std::size_t stage);

@@ -85,6 +85,12 @@ void Job::GiveLeaveBack() {
   Tell(std::move(envelope));
 }
 
+void Job::SayWaiting() {
+  pb::Envelope envelope;
+  *envelope.mutable_waiting() = step_;
+  Tell(std::move(envelope));
+}
+
 void Job::Receive(const pb::Data& data, const Message& message) {
   try {
     const base::MutexLock lock(mutex_);
@@ -207,8 +213,8 @@ void Job::Emit(TensorList tensors, const std::string& meta, const std::string& t
     base::MutexLock lock(mutex_);
     changed_.wait(lock, [this]() TF_REQUIRES(mutex_) { return outcome_ || !is_blocked(); });
   }
-  RequireOpen();
   try {
+    RequireOpen();
     if (!may_wait && is_blocked() && outputs_.unread() > kMostUnread) {
       throw Exhausted(
           fmt::format("over {} of its outputs are unread. In an async handler, yield or use "
@@ -217,8 +223,8 @@ void Job::Emit(TensorList tensors, const std::string& meta, const std::string& t
     }
     outputs_.Send(tensors, meta, to, [this] { RequireOpen(); });
   } catch (const Cancelled&) {
-    Cancel();
-    throw;
+    if (!outcome()) Cancel();
+    if (!is_in_batches) throw;
   } catch (const std::exception& error) {
     const Failure failure = Failure::Of(error);
     const bool handlers_fault = failure.code() == Code::kInvalidArgument;
@@ -229,11 +235,12 @@ void Job::Emit(TensorList tensors, const std::string& meta, const std::string& t
 }
 
 Buffer Job::Empty(std::vector<std::int64_t> shape, DType dtype) {
-  RequireOpen();
+  if (!is_in_batches) RequireOpen();
   const Duration timeout =
-      std::min<Duration>(service_->config().send_timeout, deadline() - base::Clock::now());
+      std::min<Duration>(service_->config().send_timeout,
+                         is_in_batches ? Duration::max() : deadline() - base::Clock::now());
   const auto waiting = CountAsProgress();
-  const base::Interrupt interrupt([this] { return outcome().has_value(); });
+  const base::Interrupt interrupt([this] { return !is_in_batches && outcome().has_value(); });
   try {
     return service_->endpoint().Empty(std::move(shape), dtype, timeout);
   } catch (const Error&) {

@@ -33,6 +33,7 @@ class Job final : public RequestState, public std::enable_shared_from_this<Job> 
   // These tell the gateway.
   void Claim(std::uint32_t number);
   void GiveLeaveBack();
+  void SayWaiting();
   // Ends the job and tells the gateway, unless the job has already ended.
   void Fail(const Failure& failure) override;
   // Ends the job because the request has ended with `code`.
@@ -64,6 +65,9 @@ class Job final : public RequestState, public std::enable_shared_from_this<Job> 
   Buffer Empty(std::vector<std::int64_t> shape, DType dtype) override;
   // Ends the outputs, without waiting. Call it after the handler has handled the request's end.
   void Finish();
+
+  // Then Emit and Empty do not throw because it has ended, which would fail the rest of its batch.
+  bool is_in_batches = false;
 
  private:
   bool End(Code code);

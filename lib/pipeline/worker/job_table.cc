@@ -94,12 +94,15 @@ JobTable::Place JobTable::PlaceOfStarted(Entry& entry) const {
 void JobTable::Update(Entry& entry) {
   if (entry.place == Place::kRunning) return;
   Job& job = *entry.job;
-  if (entry.has_started || job.outcome()) {
+  if (entry.has_started) {
     Move(entry, PlaceOfStarted(entry));
   } else if (entry.place == Place::kIdle && job.backlog().has_work) {
     Move(entry, Place::kUnclaimed);
   }
-  if (const std::optional<Code> outcome = job.outcome(); outcome && entry.place == Place::kIdle) {
+  // It can end on another thread at any moment.
+  const std::optional<Code> outcome = job.outcome();
+  if (outcome) Move(entry, PlaceOfStarted(entry));
+  if (outcome && entry.place == Place::kIdle) {
     garbage_.push_back(std::exchange(job.state, std::make_shared<std::any>()));
     if (entry.cancelled_in_endpoint || (outcome == Code::kOk && !job.outputs().keeps()))
       Erase(entry);
@@ -143,6 +146,7 @@ void JobTable::Remind(Entry& entry, base::Time now) {
   if (now - entry.asked < kReminderInterval) return;
   entry.asked = now;
   if (entry.place == Place::kClaimed) entry.job->Claim(entry.claims);
+  if (entry.place == Place::kIdle && !entry.has_started) entry.job->SayWaiting();
   if (entry.job->outcome() == Code::kOk) entry.job->outputs().Remind();
 }
 

@@ -34,7 +34,8 @@ void RunBatch(Handler& handler, std::vector<Worker::Task>& tasks) {
   std::vector<Request> requests;
   for (Worker::Task& task : tasks) {
     const std::optional<Message> message = std::exchange(task.message, std::nullopt);
-    if (!message || task.job->is_cancelled()) continue;
+    task.is_left_out = message && task.job->is_cancelled();
+    if (!message || task.is_left_out) continue;
     messages.push_back(*message);
     requests.emplace_back(task.job);
   }

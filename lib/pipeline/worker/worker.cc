@@ -16,7 +16,22 @@ namespace {
 constexpr Duration kIdleTick = std::chrono::milliseconds(500);
 // With thousands of jobs the sweeps come less often, so that they take a small share of the time.
 constexpr Duration kSweepTimeForEachJob = std::chrono::microseconds(100);
+constexpr Duration kCleanUpTime = std::chrono::seconds(1);
 constexpr Duration kCloseTimeout = std::chrono::seconds(2);
+
+void RecordActivity(metrics::Recorder& recorder, const internal::StageActivity& activity,
+                    std::size_t messages, std::size_t held) {
+  const auto set = [&](const metrics::Family& family, auto value) {
+    recorder.Set(family, {activity.stage}, static_cast<double>(value));
+  };
+  set(metrics::kStageQueued, messages);
+  set(metrics::kStageActive, held);
+  set(metrics::kStageQueuedRequests, activity.queued);
+  set(metrics::kStageRunning, activity.running);
+  set(metrics::kStagePaused, activity.paused);
+  set(metrics::kStageStuck, activity.stuck);
+  set(metrics::kStageLongestCall, base::Seconds(activity.longest_call));
+}
 
 }  // namespace
 
@@ -180,9 +195,10 @@ std::shared_ptr<Job> Worker::MakeJob(const pb::Envelope& envelope) {
     throw Failure(Code::kUnavailable, "this replica takes no requests now");
   auto job = std::make_shared<Job>(service_, stage_.name, envelope.request(), envelope.data());
   job->replica = replica_;
+  job->is_in_batches = stage_.batch_size != 0;
   const pb::Route& route = job->route();
   if (route.sequence() == 0) return job;
-  if (route.starts_sequence())
+  if (route.stages(static_cast<int>(job->step().position())).starts_sequence())
     sequences_.try_emplace(route.sequence(), Sequence{route.gateway().instance(), job->state});
   const auto found = sequences_.find(route.sequence());
   if (found == sequences_.end())
@@ -244,7 +260,7 @@ std::optional<Worker::Task> Worker::NextTask(base::Time until) {
     }
     if (std::optional<StageInputs::Item> item = entry.job->Take()) {
       entry.is_at_end = !item->message;
-      entry.owes_cancel = !entry.is_at_end;
+      task.is_first_call = !std::exchange(entry.owes_cancel, !entry.is_at_end);
       task.kind = entry.is_at_end ? Task::Kind::kEnd : Task::Kind::kMessage;
       task.message = std::move(item->message);
       if (task.message) {
@@ -265,6 +281,7 @@ void Worker::Finish(Task task, const std::optional<Failure>& failure) {
   if (failure) job.Fail(*failure);
   const TableLock lock(*this);
   Entry& entry = *table_.Find(job.id());
+  if (task.is_left_out && task.is_first_call) entry.owes_cancel = false;
   entry.handler_time += base::Clock::now() - entry.began;
   if (!job.continuation.has_value() && entry.is_at_end) {
     job.Finish();
@@ -330,9 +347,9 @@ void Worker::Publish(base::Time now) {
     const std::optional<Code> outcome = entry.job->outcome();
     const bool is_running = entry.place == Place::kRunning;
     const bool is_paused = entry.place == Place::kPaused;
-    held += outcome == Code::kOk ? 0 : 1;
+    held += static_cast<std::size_t>(outcome != Code::kOk);
     messages += entry.job->backlog().messages;
-    activity.stuck += entry.is_stuck ? 1 : 0;
+    activity.stuck += static_cast<std::uint32_t>(entry.is_stuck);
     if (is_running)
       activity.longest_call =
           std::max<Duration>(activity.longest_call, now - entry.job->progress());
@@ -345,16 +362,7 @@ void Worker::Publish(base::Time now) {
       ++(is_paused ? gateway->second.paused : gateway->second.load);
     }
   }
-  const auto set = [this](const metrics::Family& family, auto value) {
-    service_->recorder().Set(family, {stage_.name}, static_cast<double>(value));
-  };
-  set(metrics::kStageQueued, messages);
-  set(metrics::kStageActive, held);
-  set(metrics::kStageQueuedRequests, activity.queued);
-  set(metrics::kStageRunning, activity.running);
-  set(metrics::kStagePaused, activity.paused);
-  set(metrics::kStageStuck, activity.stuck);
-  set(metrics::kStageLongestCall, base::Seconds(activity.longest_call));
+  RecordActivity(service_->recorder(), activity, messages, held);
   service_->SetHealthy(activity.stuck == 0);
   const bool takes_requests = state_ != pb::STATE_LOADING && state_ != pb::STATE_DRAINING;
   pb::State state = is_healthy_ ? pb::STATE_READY : pb::STATE_UNHEALTHY;
@@ -381,7 +389,11 @@ std::optional<Duration> Worker::Tick() {
   const bool is_empty = table_.entries().empty();
   const bool released =
       std::ranges::all_of(gateways_, [](const auto& gateway) { return gateway.second.released; });
-  if (now >= drain_deadline_ || (state_ == pb::STATE_DRAINING && released && is_empty)) {
+  // The requests that have just been cut short get a moment for their hooks and clean-up.
+  const bool cleans_up =
+      (table_.has_work() || table_.running() > 0) && now - kCleanUpTime < drain_deadline_;
+  if ((now >= drain_deadline_ && !cleans_up) ||
+      (state_ == pb::STATE_DRAINING && released && is_empty)) {
     stopped_ = true;
     work_.notify_all();
     stop_progress_.notify_all();

@@ -25,6 +25,8 @@ class Worker {
     // For kContinue: what to go on with, or to drop if the job has ended. A call that gives its
     // thread back leaves a new one in the job.
     std::any continuation;
+    bool is_first_call = false;
+    bool is_left_out = false;         // Set this if the message was not given to the handler.
     std::uint32_t unused_places = 0;  // Of its batch, in the first task.
   };
 

@@ -152,6 +152,7 @@ void BindWorker(nb::module_& module) {
              self.job->continuation = std::make_shared<ObjectRef>(std::move(rest));
            })
       .def("kind", KindOf)
+      .def("leave_out", [](Task& self) { self.is_left_out = true; })
       .def("on_cancel",
            [](Task& self, nb::object callback) {
              self.job->OnCancel(

@@ -33,7 +33,7 @@ async def emit_all(request: Request, result: Any) -> None:
 
 
 class _AsyncCall:
-    """One call of the handler, as an asyncio task. While it is paused, it holds no worker's task."""
+    """One call of the handler, as an asyncio task. While it is paused, it has no worker's task."""
 
     def __init__(self, worker: _core.Worker, handler: Handler, task: _core.Task) -> None:
         self._worker = worker
@@ -41,11 +41,13 @@ class _AsyncCall:
         self._is_cancel_hook = task.kind() == "cancel"
         self._loop = asyncio.get_running_loop()
         self._runner: asyncio.Task[None] | None = None  # While the handler runs.
+        self._batch: asyncio.Task[Any] | None = None
         self._has_task = asyncio.Event()
         self._has_task.set()
         self.request = Request(task.job(), handler.options, self._pause)
 
-    async def run(self, produce: Callable[[], Any]) -> None:
+    async def run(self, produce: Callable[[], Any], batch: asyncio.Task[Any] | None = None) -> None:
+        self._batch = batch
         request = self.request
         _calls.current.set(request._job)
         self._runner = asyncio.current_task()
@@ -59,6 +61,9 @@ class _AsyncCall:
             is_expected = request.cancelled and not self._is_cancel_hook
             outcome = _calls.describe_failure(error, is_expected)
         self._runner = None
+        if batch:
+            await asyncio.wait([batch])  # It may still use this request.
+        self._batch = None
         request._open = False
         request._unsent = None
         await self._has_task.wait()
@@ -69,6 +74,8 @@ class _AsyncCall:
             self._loop.call_soon_threadsafe(lambda: self._runner and self._runner.cancel())
 
     async def _pause(self) -> None:
+        if self._batch and not self._batch.done():
+            return  # The rest of its batch must go on.
         if self._runner and self._has_task.is_set():
             self._has_task.clear()
             self._task.pause(self)
@@ -81,10 +88,11 @@ class _AsyncCall:
 
 
 class _Server:
-    def __init__(self, worker: _core.Worker, handler: Handler, has_batches: bool) -> None:
+    def __init__(self, worker: _core.Worker, handler: Handler, batches: int) -> None:
         self._worker = worker
         self._handler = handler
-        self._has_batches = has_batches
+        self._has_batches = batches > 0
+        self._free_batches = asyncio.Semaphore(batches)
         self._running: set[asyncio.Task[Any]] = set()  # The loop holds its tasks only weakly.
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
@@ -108,15 +116,16 @@ class _Server:
         calls = [_AsyncCall(self._worker, self._handler, task) for task in batch]
         results = self._spawn(self._call_batch(batch, [call.request for call in calls]))
         for index, call in enumerate(calls):
-            self._spawn(call.run(functools.partial(_result_at, results, index)))
+            self._spawn(call.run(functools.partial(_result_at, results, index), results))
 
     def _call_one(self, task: _core.Task, request: Request) -> Any:
         return self._handler.start(task.kind(), task.take_message(), request)
 
     async def _call_batch(self, tasks: list[_core.Task], requests: list[Request]) -> Sequence[Any]:
         try:
-            results = self._handler.call([task.take_message() for task in tasks], requests)
-            return self._handler.check_batch(await awaited(results), len(tasks))
+            async with self._free_batches:
+                results = self._handler.call([task.take_message() for task in tasks], requests)
+                return self._handler.check_batch(await awaited(results), len(tasks))
         except BaseException as error:
             return [error] * len(tasks)
 
@@ -126,10 +135,10 @@ async def _result_at(results: asyncio.Task[Sequence[Any]], index: int) -> Any:
     return (await asyncio.shield(results))[index]
 
 
-async def serve(worker: _core.Worker, handler: Handler, has_batches: bool) -> None:
-    """Until the worker has stopped and closed."""
+async def serve(worker: _core.Worker, handler: Handler, batches: int) -> None:
+    """Until the worker has stopped and closed. So many `batches` may run at once: 0 for none."""
     loop = asyncio.get_running_loop()
-    server = _Server(worker, handler, has_batches)
+    server = _Server(worker, handler, batches)
     closed = asyncio.Event()
 
     def feed() -> None:

@@ -119,6 +119,7 @@ def split_batch(worker: _core.Worker, tasks: list[_core.Task]) -> tuple[list[_co
         if task.kind() != "message":
             others.append(task)
         elif task.job().cancelled():
+            task.leave_out()
             worker.finish(task, 0, None)
         else:
             batch.append(task)

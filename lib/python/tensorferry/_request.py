@@ -13,8 +13,8 @@ from tensorferry import _core, _dtypes, _interop
 from tensorferry._thread_modes import ThreadModes
 from tensorferry.errors import Closed, Error, InvalidArgument
 
-# An event loop copies up to this much itself.
-_QUICK_BYTES = 256 << 10
+# Up to this much needs no room in the arena, so an event loop sends it itself.
+_QUICK_BYTES = 16 << 10
 
 
 def _is_on_a_loop() -> bool:
@@ -49,6 +49,7 @@ class Request:
         """`pause` is for a call on an event loop. It returns once the outputs are being read."""
         self._job = job
         self._pause = pause
+        self._emits: list[None] = []  # One for each that is under way.
         self._open = True
         self._unsent: Exception | None = None
         self.options = options
@@ -115,8 +116,19 @@ class Request:
         to: str | None = None,
     ) -> None:
         """`emit` for an async handler. Other requests go on while it copies or waits."""
+        async with self._turn:
+            await self._emit_and_pause(tensors, meta, stream, to)
+
+    @functools.cached_property
+    def _turn(self) -> asyncio.Lock:
+        """While one of the call's tasks is paused, the others must not run ahead."""
+        return asyncio.Lock()
+
+    async def _emit_and_pause(
+        self, tensors: Mapping[str, Any], meta: bytes, stream: object, to: str | None
+    ) -> None:
         may_wait = self._pause is None
-        if _is_quick(tensors):
+        if not self._emits and _is_quick(tensors):
             self._emit(tensors, meta, stream, to, may_wait)
         else:
             modes = ThreadModes.current()  # For the current CUDA stream.
@@ -145,6 +157,7 @@ class Request:
         may_wait: bool,
     ) -> None:
         job = self._during_call()
+        self._emits.append(None)
         try:
             job.emit(_interop.with_strings(tensors), meta, stream, to or "", may_wait)
         except Exception as error:
@@ -154,6 +167,8 @@ class Request:
             # Not the client's fault, which InvalidArgument would say.
             self._unsent = Error(f"cannot emit: {error}")
             raise self._unsent from error
+        finally:
+            self._emits.pop()
 
     def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: object) -> _core.Buffer:
         """`Endpoint.empty`, for an output that is not to be copied."""

@@ -59,7 +59,7 @@ def _start_thread(worker: _core.Worker, handler: Handler, has_batches: bool) -> 
     return thread
 
 
-def _watch_health(worker: _core.Worker, ask: Callable[[], object]) -> None:
+def _watch_health(worker: _core.Worker, ask: Callable[[], object]) -> threading.Thread:
     """Asks once now, and then on a thread of its own until the worker stops."""
     was_healthy = True
 
@@ -80,7 +80,9 @@ def _watch_health(worker: _core.Worker, ask: Callable[[], object]) -> None:
             check()
 
     check()
-    threading.Thread(target=watch, daemon=True).start()
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    return thread
 
 
 def _on_stop_signal(number: int, _frame: FrameType | None) -> None:
@@ -115,8 +117,7 @@ def _work_on_threads(worker: _core.Worker, handler: Handler, count: int, has_bat
         threads = [_start_thread(worker, handler, has_batches) for _ in range(count)]
     elif handler.on_thread_start:
         handler.on_thread_start()
-    if handler.health:
-        _watch_health(worker, handler.health)
+    watcher = _watch_health(worker, handler.health) if handler.health else None
     _set_ready(worker, handler)
     if not threads:
         # What the handler has set for this thread, such as torch's grad mode, holds in its calls.
@@ -124,27 +125,30 @@ def _work_on_threads(worker: _core.Worker, handler: Handler, count: int, has_bat
     worker.await_stop()
     for thread in threads:
         thread.join()
+    if watcher:
+        watcher.join(_HEALTH_SECONDS)
     if handler.close:
         handler.close()
 
 
-async def _work_on_loop(
-    worker: _core.Worker, make: Callable[[], Handler], has_batches: bool
-) -> None:
+async def _work_on_loop(worker: _core.Worker, make: Callable[[], Handler], batches: int) -> None:
     loop = asyncio.get_running_loop()
     handler = make()  # An engine's async API may need the loop from the start.
     if handler.on_thread_start:
         await _async_calls.awaited(handler.on_thread_start())
+    watcher = None
     if health := handler.health:
 
         async def ask() -> Any:
             return await _async_calls.awaited(health())
 
-        await asyncio.to_thread(
+        watcher = await asyncio.to_thread(
             _watch_health, worker, lambda: asyncio.run_coroutine_threadsafe(ask(), loop).result()
         )
     _set_ready(worker, handler)
-    await _async_calls.serve(worker, handler, has_batches)
+    await _async_calls.serve(worker, handler, batches)
+    if watcher:
+        await asyncio.to_thread(watcher.join, _HEALTH_SECONDS)
     if handler.close:
         await _async_calls.awaited(handler.close())
 
@@ -154,7 +158,8 @@ def _work(worker: _core.Worker) -> None:
     options = json.loads(options_text, object_pairs_hook=_decode_keys)
     target = _handlers.find(name, directory)
     if _handlers.is_async(target):
-        asyncio.run(_work_on_loop(worker, lambda: Handler(name, target, options), has_batches))
+        batches = concurrency if has_batches else 0
+        asyncio.run(_work_on_loop(worker, lambda: Handler(name, target, options), batches))
     else:
         _work_on_threads(worker, Handler(name, target, options), concurrency, has_batches)
 

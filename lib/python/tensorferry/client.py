@@ -84,6 +84,17 @@ def _frames(message: Any) -> Iterator[Any]:
     return read()
 
 
+async def _as_async(messages: Any) -> AsyncIterator[Any]:
+    """A plain iterable may block, so it is read on a thread."""
+    if isinstance(messages, AsyncIterable):
+        async for message in messages:
+            yield message
+    elif not isinstance(messages, tuple):
+        each, end = iter(messages), object()
+        while (message := await asyncio.to_thread(next, each, end)) is not end:
+            yield message
+
+
 class _Request:
     """What a call sends."""
 
@@ -149,13 +160,10 @@ class _Request:
             raise
 
     async def async_frames(self) -> AsyncIterator[Any]:
-        is_async = isinstance(self._later, AsyncIterable)
-        for frame in self._first_frames() if is_async else self.frames():
+        for frame in self._first_frames():
             yield frame
-        if not is_async:
-            return
         try:
-            async for message in self._later:
+            async for message in _as_async(self._later):
                 for frame in _frames(message):
                     yield frame
         except Exception as error:
@@ -259,9 +267,9 @@ class Client(_Base):
         """Starts a request, and returns a generator of the messages that the pipeline emits.
 
         `tensors` is one message or a list of them, which are copied before it returns. Any other
-        iterable is read on another thread, while outputs already come. Closing or dropping the generator cancels the
-        request. Options: `request_id`, `parameters` (anything that is JSON), `meta`, `traceparent`,
-        `timeout` in seconds, `session` and `priority`.
+        iterable is read on another thread, while outputs already come. Closing or dropping the
+        generator cancels the request. Options: `request_id`, `parameters` (anything that is JSON),
+        `meta`, `traceparent`, `timeout` in seconds, `session` and `priority`.
         """
         return self._stream(_Request(pipeline, tensors, **options).with_inputs_copied())
 

@@ -64,6 +64,9 @@ RoutedRequest& Dispatcher::Submit(Submission submission) {
   AddGraph(submission.pipeline, route);
   *route.mutable_gateway() = self_;
   const base::MutexLock lock(mutex_);
+  for (pb::Route::Stage& stage : *route.mutable_stages())
+    stage.set_starts_sequence(submission.sequence &&
+                              !submission.sequence->replicas.contains(stage.name()));
   // Clients may repeat an id, and endpoints remember the ids that were cancelled.
   const std::string id =
       fmt::format("{}#{:x}", route.client_id().substr(0, kShownIdBytes), first_id_ + ++serial_);
@@ -143,7 +146,8 @@ void Dispatcher::Handle(const pb::Envelope& envelope, const Message& message) {
     scheduler_.OnReplicaChanged(envelope.status().stage());
   } else if (found != requests_.end() && !found->second.flow().ended()) {
     found->second.Handle(envelope, message);
-  } else if (envelope.has_failure() || envelope.has_claim() || envelope.has_reach()) {
+  } else if (envelope.has_failure() || envelope.has_claim() || envelope.has_waiting() ||
+             envelope.has_reach()) {
     // These wait for an answer.
     pb::Envelope answer = pipeline::EnvelopeFor(envelope.request());
     answer.mutable_cancel()->set_code(static_cast<std::uint32_t>(Code::kCancelled));

@@ -100,6 +100,10 @@ void RoutedRequest::HandleStep(const pb::Envelope& envelope, const Peer& sender)
   }
   if (const pb::Step& step = envelope.claim(); envelope.has_claim())
     flow_.OnClaim(step.position(), sender.instance, step.attempt(), step.claim());
+  // A join whose recall has overtaken one of its messages would wait for the others in vain.
+  if (const pb::Step& step = envelope.waiting();
+      envelope.has_waiting() && !flow_.IsCurrent(step.position(), step.attempt()))
+    Recall(step.position(), sender.instance, step.attempt());
   if (const pb::Step& step = envelope.arrived(); envelope.has_arrived())
     flow_.OnArrived(step.edge(), step.attempt());
   if (const pb::Step& step = envelope.finished(); envelope.has_finished())

@@ -36,6 +36,8 @@ void Scheduler::Count(RoutedRequest& request, std::size_t stage, const Flow::Sta
   };
   if (state.phase == Phase::kUnbound) update(queues.unbound);
   if (state.phase != Phase::kQueued && state.phase != Phase::kStarted) return;
+  // A join that lacks a source wants no thread yet.
+  if (request.pipeline().intakes[stage].join && !state.is_fed) return;
   if (ReplicaSet::Replica* const replica = replicas_.Find(state.replica)) replica->load += change;
   if (state.phase != Phase::kQueued) return;
   if (request.affinity() == nullptr) update(queues.movable[state.replica]);

@@ -39,6 +39,13 @@ bool Sequences::Turn::is_due() const {
   return sequences_.all_.find({marks_.pipeline, marks_.id})->second.turns.front() == this;
 }
 
+bool Sequences::Turn::FollowsOpenInput() const {
+  const base::MutexLock lock(sequences_.mutex_);
+  const std::deque<Turn*>& turns = sequences_.all_.find({marks_.pipeline, marks_.id})->second.turns;
+  return std::any_of(turns.begin(), std::ranges::find(turns, this),
+                     [](const Turn* turn) { return turn != nullptr && turn->is_input_open_; });
+}
+
 std::shared_ptr<Affinity> Sequences::Turn::Begin() {
   Sequences& all = sequences_;
   const base::MutexLock lock(all.mutex_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
@@ -33,10 +34,12 @@ class Sequences {
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
 
-    const Marks& marks() const { return marks_; }
     bool is_due() const;
     // Call this once it is due. Throws Failure if the sequence is not open, and cannot be started.
     std::shared_ptr<Affinity> Begin();
+    // Whether an earlier request, which it must wait for, has yet to get all of its input.
+    bool FollowsOpenInput() const;
+    void SetInputOpen(bool is_open) { is_input_open_ = is_open; }
     void Succeed() { succeeded_ = true; }
 
    private:
@@ -45,6 +48,7 @@ class Sequences {
     const Marks marks_;
     const std::function<void()> on_due_;
     bool succeeded_ = false;
+    std::atomic<bool> is_input_open_{false};
   };
 
   Sequences(Dispatcher& dispatcher, const pipeline::GatewaySpec& limits)

@@ -40,6 +40,20 @@ std::uint64_t ReadVarint(CodedInputStream& input) {
   return number;
 }
 
+struct FieldHead {
+  std::uint64_t tag = 0;
+  std::uint64_t size = 0;  // The bytes that follow. A varint has been read, and has none.
+};
+
+FieldHead ReadHead(CodedInputStream& input) {
+  const std::uint64_t tag = ReadVarint(input);
+  const std::uint64_t type = tag & 7U;
+  if (type == kEightBytes || type == kFourBytes) return {tag, type == kEightBytes ? 8U : 4U};
+  if (type != kVarint && type != kDelimited) RefuseMessage();
+  const std::uint64_t number = ReadVarint(input);
+  return {tag, type == kVarint ? 0 : number};
+}
+
 ByteRanges ReadInPlace(CodedInputStream& input, std::uint64_t size) {
   ByteRanges ranges;
   while (ranges.size < size) {
@@ -67,15 +81,11 @@ std::uint64_t EstimateParsed(CodedInputStream& input, const google::protobuf::De
   std::uint64_t total = 0;
   std::uint64_t messages = 0;
   while (input.BytesUntilLimit() > 0) {
-    const std::uint64_t tag = ReadVarint(input);
-    const std::uint64_t wire_type = tag & 7U;
-    std::uint64_t size = wire_type == kEightBytes ? 8 : 4;
-    if (wire_type == kVarint || wire_type == kDelimited) size = ReadVarint(input);
+    const auto [tag, size] = ReadHead(input);
     total += kValueOverhead;
-    if (wire_type == kVarint) continue;
     if (std::cmp_greater(size, input.BytesUntilLimit())) RefuseMessage();
     const FieldDescriptor* const field = type.FindFieldByNumber(static_cast<int>(tag >> 3U));
-    if (wire_type != kDelimited || field == nullptr || field->message_type() == nullptr) {
+    if ((tag & 7U) != kDelimited || field == nullptr || field->message_type() == nullptr) {
       const bool is_varints = field != nullptr && field->is_packable() &&
                               field->type() != FieldDescriptor::TYPE_FLOAT &&
                               field->type() != FieldDescriptor::TYPE_DOUBLE;
@@ -96,7 +106,7 @@ std::uint64_t EstimateParsed(CodedInputStream& input, const google::protobuf::De
 
 }  // namespace
 
-RawRequest::RawRequest(grpc::ByteBuffer& buffer, int bulk_field, std::uint64_t most_rest) {
+RawRequest::RawRequest(grpc::ByteBuffer& buffer, int bulk_field) {
   buffer_->Swap(&buffer);
   const std::size_t length = buffer_->Length();
   grpc::ProtoBufferReader reader(buffer_.get());
@@ -118,8 +128,6 @@ RawRequest::RawRequest(grpc::ByteBuffer& buffer, int bulk_field, std::uint64_t m
     } else if (type != kEightBytes && type != kFourBytes) {
       RefuseMessage();
     }
-    is_whole_ = rest_.size() <= most_rest && (type == kVarint || size <= most_rest - rest_.size());
-    if (!is_whole_) return;
     if (type == kVarint) continue;
     for (const std::string_view part : ReadInPlace(input, size).parts) rest_ += part;
   }
@@ -134,6 +142,26 @@ std::uint64_t RawRequest::ParsedSize(const google::protobuf::Message& message) c
 
 void RawRequest::ParseRest(google::protobuf::MessageLite& message) const {
   if (!message.ParseFromString(rest_)) RefuseMessage();
+}
+
+void Peek(const grpc::ByteBuffer& buffer, std::initializer_list<int> fields, std::uint64_t most,
+          google::protobuf::MessageLite& message) {
+  grpc::ByteBuffer same_bytes(buffer);
+  grpc::ProtoBufferReader reader(&same_bytes);
+  CodedInputStream input(&reader);
+  std::string wanted;
+  for (std::uint64_t count = 0; std::cmp_less(input.CurrentPosition(), buffer.Length()); ++count) {
+    const FieldHead head = ReadHead(input);
+    const bool is_wanted = std::ranges::count(fields, head.tag, DelimitedTag) > 0;
+    if (count > 4 * protocol::kMaxTensors ||
+        (is_wanted && (head.size > most || wanted.size() + head.size > most)))
+      throw InvalidArgument(
+          "the request has too many fields, or its id or parameters are too large");
+    if (is_wanted) wanted += Varint(head.tag) + Varint(head.size);
+    for (const std::string_view part : ReadInPlace(input, head.size).parts)
+      wanted += is_wanted ? part : "";
+  }
+  if (!message.ParseFromString(wanted)) RefuseMessage();
 }
 
 RawResponse::RawResponse(const google::protobuf::MessageLite& fields) {

@@ -24,11 +24,8 @@ struct ByteRanges {
 
 class RawRequest {
  public:
-  // Takes over the contents of `buffer`. Throws InvalidArgument. It stops reading, and is not
-  // whole, if the other fields have more than `most_rest` bytes.
-  RawRequest(grpc::ByteBuffer& buffer, int bulk_field, std::uint64_t most_rest = UINT64_MAX);
-
-  bool is_whole() const { return is_whole_; }
+  // Takes over the contents of `buffer`. Throws InvalidArgument.
+  RawRequest(grpc::ByteBuffer& buffer, int bulk_field);
 
   // Each value of the bulk field, still in gRPC's memory.
   const std::vector<ByteRanges>& bulk() const { return bulk_; }
@@ -44,8 +41,13 @@ class RawRequest {
   std::unique_ptr<grpc::ByteBuffer> buffer_ = std::make_unique<grpc::ByteBuffer>();
   std::vector<ByteRanges> bulk_;
   std::string rest_;
-  bool is_whole_ = true;
 };
+
+// Parses only the `fields` of the message that `buffer` holds, which have lengths, and copies no
+// other. Throws InvalidArgument, also if they have more than `most` bytes or the message has very
+// many fields.
+void Peek(const grpc::ByteBuffer& buffer, std::initializer_list<int> fields, std::uint64_t most,
+          google::protobuf::MessageLite& message);
 
 class RawResponse {
  public:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import queue
 import threading
@@ -233,3 +234,28 @@ def test_a_handler_can_be_called_with_no_worker():
     assert len(testing.call(lambda messages: [{}] * len(messages), inputs, batch=True)) == 2
     with pytest.raises(KeyError, match="bad"):
         testing.call(lambda messages: [KeyError("bad")], inputs, batch=True)
+
+
+@pytest.mark.parametrize("handler", BATCHED)
+def test_a_cancel_during_a_batch_spares_the_others(site, handler):
+    client = site.serve(stage("a", handler, batch={"max": 2, "wait": "50s"}))
+    streams = [client.stream("p", number(4), parameters={"hold": 1, "emit": 1}) for _ in range(2)]
+    eventually(lambda: "batch" in site.notes())
+    streams[0].close()
+    eventually(lambda: site.workers["a", 0].metric("stage_requests_total", status="CANCELLED") == 1)
+    (site.directory / "go").touch()
+    assert [list(message) for message in streams[1]] == [["early"], ["y", "size"]]
+    site.await_rest()
+
+
+@pytest.mark.parametrize("handler", ["Hooks", "AsyncHooks"])
+def test_the_cancel_hook_runs_for_what_a_drain_cuts_short(site, handler):
+    client = site.serve(stage("a", f"graph_handlers:{handler}", drain_timeout="100ms"))
+    pieces = queue.Queue()
+    stream = client.stream("p", itertools.chain([{}], iter(pieces.get, None)), request_id="r")
+    next(stream)
+    assert site.workers["a", 0].stop() == 0
+    assert site.notes().splitlines() == ["call r", "cancel r", "closed"]
+    with fails("UNAVAILABLE"):
+        next(stream)
+    pieces.put(None)

@@ -15,7 +15,7 @@ pipelines:
     reply: [think, speak]
     stages:
       - {name: ears, handler: echo, from: $client, when: [audio]}
-      - {name: eyes, handler: echo, from: $client, when: [image, 'a"b'], batch: {max: 16, wait: 5ms}}
+      - {name: eyes, handler: echo, from: $client, when: [image, 'a"b'], batch: {max: 16}}
       - {name: think, handler: echo, from: [$client, ears, eyes], join: true}
       - {name: speak, handler: echo, env: {CUDA_VISIBLE_DEVICES: "{replica}"}}
 """
@@ -81,8 +81,8 @@ def test_however_it_is_saved_the_graph_is_the_same(tmp_path, saved):
         ("[think, speak]", "[think, talk]", 3, "'talk' is no stage"),
         ("[think, speak]", "[]", 3, "expected the stages"),
         ("join: true", "join: all", 7, "join"),
-        ("{max: 16, wait: 5ms}", "16", 6, "expected {max: COUNT}"),
-        ("wait: 5ms", "wait: soon", 6, "wait"),
+        ("{max: 16}", "16", 6, "expected {max: COUNT}"),
+        ("max: 16", "max: 16, wait: soon", 6, "wait"),
         ('"{replica}"', "{replica}", 8, "in quotes"),
         ("CUDA_VISIBLE_DEVICES", "TENSORFERRY_TTL", 8, "`settings`"),
     ],

@@ -1,5 +1,7 @@
 """Stages as a graph: `from`, `when`, `join`, `reply` and `emit(to=)`."""
 
+import itertools
+import queue
 import signal
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 from helpers import MIB, PATIENT, eventually
 from services import fails, stage
+from triton_client import connect, inputs, open_stream
 
 
 def encoder(name, take, give, **keys):
@@ -137,11 +140,11 @@ def test_a_join_that_waits_for_the_end_of_a_long_stream_does_not_block_it(site):
 def test_a_queued_join_moves_with_all_its_edges(site, pool):
     think = stage("think", "handlers:work", ["ears", "eyes"], join=True, replicas=2)
     client = site.serve(*omni()[:2], think)
-    inputs = [
+    given = [
         {"audio": np.arange(MIB // 8) + i} | ({"image": np.ones(2)} if i % 2 else {})
         for i in range(8)
     ]
-    calls = [pool.submit(client.infer, "p", one, parameters={"until": "go"}) for one in inputs]
+    calls = [pool.submit(client.infer, "p", one, parameters={"until": "go"}) for one in given]
     replicas = [site.workers["think", 0], site.workers["think", 1]]
     eventually(lambda: sum(one.metric("stage_queued_requests") for one in replicas) == 6)
     eventually(lambda: site.notes().count("start") == 2)
@@ -149,12 +152,46 @@ def test_a_queued_join_moves_with_all_its_edges(site, pool):
     site.await_replicas("think", 1)
     (site.directory / "go").touch()
     served = [
-        (one, call.result())
-        for one, call in zip(inputs, calls, strict=True)
-        if not call.exception()
+        (one, call.result()) for one, call in zip(given, calls, strict=True) if not call.exception()
     ]
     assert len(served) == 7
     for one, answer in served:
         np.testing.assert_array_equal(answer["heard"].numpy(), one["audio"] * 2)
         assert ("seen" in answer) == ("image" in one)
     site.await_rest()
+
+
+def test_a_waiting_join_keeps_no_work_from_its_replica(site, pool):
+    think = stage("think", "handlers:work", ["ears", "eyes"], join=True, replicas=2)
+    client = site.serve(*omni()[:2], think)
+    audio = {"audio": np.arange(MIB // 8)}
+    blocker = pool.submit(client.infer, "p", audio, parameters={"until": "go"})
+    eventually(lambda: "start" in site.notes())
+    pieces = [queue.Queue() for _ in range(4)]
+    waiting = [client.stream("p", itertools.chain([audio], iter(one.get, None))) for one in pieces]
+    replicas = [site.workers["think", 0], site.workers["think", 1]]
+    eventually(lambda: sum(one.metric("stage_active_requests") for one in replicas) == 5)
+    assert len(list(pool.map(lambda _: client.infer("p", audio, timeout=PATIENT), range(12)))) == 12
+    for one, stream in zip(pieces, waiting, strict=True):
+        one.put({"image": np.ones(1)})
+        one.put(None)
+        assert {"heard", "seen"} < set(next(stream))
+    (site.directory / "go").touch()
+    assert "heard" in blocker.result()
+    site.await_rest()
+
+
+def test_a_sequence_may_skip_a_stage_at_its_start(site):
+    client = connect(
+        site,
+        stage("a", "handlers:total", when=["x"]),
+        stage("b", sources="$client"),
+        reply=["a", "b"],
+    )
+    answer = open_stream(client)
+    client.async_stream_infer("p", inputs(other=np.ones(1)), sequence_id=1, sequence_start=True)
+    for number in (1, 2):
+        client.async_stream_infer("p", inputs(x=np.array([number])), sequence_id=1)
+    seen = [answer().as_numpy("seen") for _ in range(5)]
+    assert [one.tolist() for one in seen if one is not None] == [[1], [1, 2]]
+    client.stop_stream()

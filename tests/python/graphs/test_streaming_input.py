@@ -151,3 +151,15 @@ def test_tritons_stream(site):
     with pytest.raises(InferenceServerException, match="needs ModelStreamInfer"):
         client.infer("p", [], parameters=MORE, client_timeout=PATIENT)
     site.await_rest()
+
+
+def test_two_open_inputs_of_one_sequence_do_not_block_their_stream(site):
+    client = connect(site, stage("a", "graph_handlers:Count"))
+    answer = open_stream(client)
+    keys = {"sequence_id": 7, "sequence_start": True}
+    for name in "rs":
+        client.async_stream_infer("p", [], request_id=name, parameters=MORE, **keys)
+    assert "still awaits more input" in answer().message()
+    client.async_stream_infer("p", inputs(x=np.ones(1)), request_id="r")
+    assert answer().as_numpy("count") == 1
+    client.stop_stream()

@@ -56,6 +56,10 @@ def in_batches(messages, requests):
     note("batch " + ",".join(request.id for request in requests))
     while any(r.parameters.get("hold") for r in requests) and not (HERE / "go").exists():
         time.sleep(0.005)
+    for request in requests:
+        request.state["seen"] = True
+        if request.parameters.get("emit"):
+            request.emit({"early": request.empty(1, "int8")})
     if any(request.parameters.get("raise") for request in requests):
         raise RuntimeError("the whole batch")
     if any(request.parameters.get("short") for request in requests):

@@ -94,7 +94,7 @@ class Process:
 
 
 class Site:
-    """A pipeline file in a directory that has the tests' handlers, and the processes started from it."""
+    """A pipeline file beside the tests' handlers, and the processes started from it."""
 
     def __init__(self, directory):
         self.directory = directory
