@@ -194,6 +194,8 @@ void Job::WaitUntilEnded(base::Time until) const {
   changed_.wait_until(lock, until, [this]() TF_REQUIRES(mutex_) { return outcome_.has_value(); });
 }
 
+bool Job::is_far_behind() const { return is_blocked() && outputs_.unread() > kMostUnread; }
+
 void Job::RequireOpen() const {
   if (outcome())
     throw Cancelled(DescribeRequest(route().client_id(), route().traceparent()) + " has ended");
@@ -215,7 +217,7 @@ void Job::Emit(TensorList tensors, const std::string& meta, const std::string& t
   }
   try {
     RequireOpen();
-    if (!may_wait && is_blocked() && outputs_.unread() > kMostUnread) {
+    if (!may_wait && is_far_behind()) {
       throw Exhausted(
           fmt::format("over {} of its outputs are unread. In an async handler, yield or use "
                       "emit_async, which wait",

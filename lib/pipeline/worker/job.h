@@ -60,6 +60,7 @@ class Job final : public RequestState, public std::enable_shared_from_this<Job> 
   void NoteProgress() { progress_ = base::Clock::now(); }
 
   bool is_blocked() const override { return outputs_.is_blocked(); }
+  bool is_far_behind() const override;
   void Emit(TensorList tensors, const std::string& meta, const std::string& to,
             bool may_wait) override;
   Buffer Empty(std::vector<std::int64_t> shape, DType dtype) override;

@@ -25,6 +25,7 @@ class LocalRequest final : public RequestState {
   bool is_cancelled() const override;
   void WaitUntilEnded(base::Time until) const override;
   bool is_blocked() const override { return false; }
+  bool is_far_behind() const override { return false; }
   void Emit(TensorList tensors, const std::string& meta, const std::string& to,
             bool may_wait) override;
   Buffer Empty(std::vector<std::int64_t> shape, DType dtype) override;

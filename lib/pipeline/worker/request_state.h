@@ -22,10 +22,12 @@ class RequestState {
   virtual base::Time deadline() const = 0;
   virtual bool is_cancelled() const = 0;
   virtual void WaitUntilEnded(base::Time until) const = 0;
-  // Whether a receiver is far behind, so that the call should give its thread back.
+  // Whether a receiver is behind, so that the call should give its thread back.
   virtual bool is_blocked() const = 0;
+  // So much so that an emit must wait.
+  virtual bool is_far_behind() const = 0;
 
-  // Without `may_wait` it does not wait for a receiver, and fails if that falls very far behind.
+  // Without `may_wait` it does not wait for a receiver, and fails if that is far behind.
   virtual void Emit(TensorList tensors, const std::string& meta, const std::string& to,
                     bool may_wait) = 0;
   virtual Buffer Empty(std::vector<std::int64_t> shape, DType dtype) = 0;

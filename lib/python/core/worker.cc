@@ -116,6 +116,8 @@ void BindJob(nb::module_& module) {
       .def("traceparent", [](const Request& self) { return Str(self.traceparent()); })
       .def("parameters", [](const Request& self) { return Str(self.parameters()); })
       .def("remaining", [](const Request& self) { return base::Seconds(self.remaining()); })
+      .def("is_far_behind",
+           [](const Request& self) { return pipeline::RequestState::Of(self).is_far_behind(); })
       .def("replica", &Request::replica)
       .def("cancelled", &Request::cancelled)
       .def("is_blocked",

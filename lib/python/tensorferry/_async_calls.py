@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from tensorferry import _calls, _core, _outputs
@@ -25,7 +25,9 @@ async def emit_all(request: Request, result: Any) -> None:
         async for output in outputs:
             if request.cancelled:
                 return
-            if output is not None:
+            if isinstance(output, list):
+                request._emit_list(output)
+            elif output is not None:
                 await request.emit_async(*_outputs.split(output))
             del output
             # A generator that never awaits must not keep the loop to itself.
@@ -41,13 +43,15 @@ class _AsyncCall:
         self._is_cancel_hook = task.kind() == "cancel"
         self._loop = asyncio.get_running_loop()
         self._runner: asyncio.Task[None] | None = None  # While the handler runs.
-        self._batch: asyncio.Task[Any] | None = None
+        self._batch_ended: asyncio.Event | None = None
         self._has_task = asyncio.Event()
         self._has_task.set()
         self.request = Request(task.job(), handler.options, self._pause)
 
-    async def run(self, produce: Callable[[], Any], batch: asyncio.Task[Any] | None = None) -> None:
-        self._batch = batch
+    async def run(
+        self, produce: Callable[[], Any], batch_ended: asyncio.Event | None = None
+    ) -> None:
+        self._batch_ended = batch_ended
         request = self.request
         _calls.current.set(request._job)
         self._runner = asyncio.current_task()
@@ -61,9 +65,8 @@ class _AsyncCall:
             is_expected = request.cancelled and not self._is_cancel_hook
             outcome = _calls.describe_failure(error, is_expected)
         self._runner = None
-        if batch:
-            await asyncio.wait([batch])  # It may still use this request.
-        self._batch = None
+        if batch_ended:
+            await batch_ended.wait()  # It may still use this request.
         request._open = False
         request._unsent = None
         await self._has_task.wait()
@@ -74,7 +77,7 @@ class _AsyncCall:
             self._loop.call_soon_threadsafe(lambda: self._runner and self._runner.cancel())
 
     async def _pause(self) -> None:
-        if self._batch and not self._batch.done():
+        if self._batch_ended and not self._batch_ended.is_set():
             return  # The rest of its batch must go on.
         if self._runner and self._has_task.is_set():
             self._has_task.clear()
@@ -85,6 +88,44 @@ class _AsyncCall:
     def resume(self, task: _core.Task) -> None:
         self._task = task
         self._has_task.set()
+
+
+class _Batch:
+    """One call for several requests. One that is cancelled leaves, and the last to go ends it."""
+
+    def __init__(self, call: Callable[[], Awaitable[Sequence[Any]]], count: int) -> None:
+        self._call = call
+        self._results: list[Any] = []
+        self._count = self._waiting = count
+        self._all_taken = asyncio.Event()
+        self.call_ended = asyncio.Event()
+        self.on_all_gone: Callable[[], object] = lambda: None
+
+    async def run(self, free_batches: asyncio.Semaphore) -> None:
+        try:
+            async with free_batches:
+                try:
+                    self._results = list(await self._call())
+                except BaseException as error:
+                    self._results = [error] * self._count
+                self.call_ended.set()
+                # The next batch could change the results before they have been copied.
+                await self._all_taken.wait()
+        finally:
+            self.call_ended.set()
+            _outputs.forget_locals(self._results)
+            self._results = []
+
+    async def result_at(self, index: int) -> Any:
+        try:
+            await self.call_ended.wait()
+            return self._results[index]
+        finally:
+            self._waiting -= 1
+            if self._waiting == 0:
+                self._all_taken.set()
+                if not self.call_ended.is_set():
+                    self.on_all_gone()
 
 
 class _Server:
@@ -114,25 +155,19 @@ class _Server:
         if not batch:
             return
         calls = [_AsyncCall(self._worker, self._handler, task) for task in batch]
-        results = self._spawn(self._call_batch(batch, [call.request for call in calls]))
+        requests = [call.request for call in calls]
+        shared = _Batch(functools.partial(self._call_batch, batch, requests), len(calls))
+        running = self._spawn(shared.run(self._free_batches))
         for index, call in enumerate(calls):
-            self._spawn(call.run(functools.partial(_result_at, results, index), results))
+            self._spawn(call.run(functools.partial(shared.result_at, index), shared.call_ended))
+        shared.on_all_gone = running.cancel
 
     def _call_one(self, task: _core.Task, request: Request) -> Any:
         return self._handler.start(task.kind(), task.take_message(), request)
 
     async def _call_batch(self, tasks: list[_core.Task], requests: list[Request]) -> Sequence[Any]:
-        try:
-            async with self._free_batches:
-                results = self._handler.call([task.take_message() for task in tasks], requests)
-                return self._handler.check_batch(await awaited(results), len(tasks))
-        except BaseException as error:
-            return [error] * len(tasks)
-
-
-async def _result_at(results: asyncio.Task[Sequence[Any]], index: int) -> Any:
-    """A request that is cancelled leaves, and its batch goes on."""
-    return (await asyncio.shield(results))[index]
+        results = self._handler.call([task.take_message() for task in tasks], requests)
+        return self._handler.check_batch(await awaited(results), len(tasks))
 
 
 async def serve(worker: _core.Worker, handler: Handler, batches: int) -> None:

@@ -11,6 +11,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
+from tensorferry import _outputs
 from tensorferry._thread_modes import ThreadModes
 from tensorferry.errors import InvalidArgument
 
@@ -36,6 +37,7 @@ class _Batcher:
             return await future
         finally:
             self._waiting.pop(future, None)
+            del future  # It may hold an exception that holds this frame.
 
     async def run(self, on_idle: Callable[[], object]) -> None:
         try:
@@ -57,7 +59,7 @@ class _Batcher:
 
     async def _answer(self, futures: list[asyncio.Future[Any]], items: list[Any]) -> None:
         try:
-            results = await self._call(items)
+            results = await self._call(list(items))
             if not isinstance(results, list | tuple) or len(results) != len(items):
                 raise TypeError(f"a batched function must return a list of {len(items)} results")
         except Exception as error:
@@ -75,6 +77,8 @@ class _Batcher:
                 future.set_exception(result)
             else:
                 future.set_result(result)
+        _outputs.forget_locals(results)
+        items.clear()
 
 
 def _call_in_modes(modes: ThreadModes, function: Callable[..., Any], *arguments: Any) -> Any:

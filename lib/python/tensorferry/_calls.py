@@ -49,6 +49,8 @@ def describe_failure(error: BaseException, is_expected: bool) -> Outcome:
     code = errors._BY_CODE.index(type(error)) if type(error) in errors._BY_CODE else 0
     if not is_expected and not isinstance(error, errors.InvalidArgument):
         _events.logger.error("the handler raised", exc_info=error)
+    _outputs.forget_locals([error])
+    error.__traceback__ = None  # It leads to frames that still run.
     lines = traceback.format_exception_only(error)
     text = "".join(lines).strip().removeprefix(f"{type(error).__module__}.")
     return code, text.encode(errors="backslashreplace").decode()
@@ -57,13 +59,15 @@ def describe_failure(error: BaseException, is_expected: bool) -> Outcome:
 def emit_all(request: Request, produce: Callable[[], Any]) -> Generator[None, None, None]:
     """Emits what `produce` gives. It yields wherever the call should give its thread back."""
     result = produce()
-    has_more = isinstance(result, Iterator | list)
+    has_more = isinstance(result, Iterator)
     with contextlib.closing(_outputs.outputs(result)) as outputs:
         del result
         for output in outputs:
             if request.cancelled:
                 return
-            if output is not None:
+            if isinstance(output, list):
+                request._emit_list(output)
+            elif output is not None:
                 request.emit(*_outputs.split(output))
             del output
             if has_more and request._job.is_blocked():
@@ -139,6 +143,7 @@ def _results_of(
 def _run_batch(worker: _core.Worker, handler: Handler, tasks: list[_core.Task]) -> None:
     requests = [Request(task.job(), handler.options) for task in tasks]
     results = list(_results_of(handler, tasks, requests))
+    _outputs.forget_locals(results)
     results.reverse()
     for task, request in zip(tasks, requests, strict=True):
         worker.finish(task, *_Call(request, results.pop).run(task))

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping
+import traceback
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorferry._core import Message
 
 
 def outputs(result: Any) -> Generator[Any, None, None]:
-    """One at a time. What a generator returns comes after its yields."""
+    """Each is a message, a list of them, or None. What a generator returns comes last."""
     if isinstance(result, Generator):
         yield from outputs((yield from result))
-    elif isinstance(result, Iterator | list):
+    elif isinstance(result, Iterator):
         # Not `yield from`, which would close a shared iterator.
         for output in result:
             yield output
@@ -56,3 +57,21 @@ def split(output: Any) -> tuple[Mapping[str, Any], bytes]:
     raise TypeError(
         f"a message is a mapping of tensors or (tensors, meta), and not a {type(output).__name__}"
     )
+
+
+def is_one_message(value: Any) -> bool:
+    """Rather than an iterable of them."""
+    is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], bytes)
+    return is_pair or hasattr(value, "items")
+
+
+def forget_locals(results: Iterable[object]) -> None:
+    """An exception's frames hold their messages, in a cycle that only the collector would end."""
+    errors = [result for result in results if isinstance(result, BaseException)]
+    seen = set()
+    while errors:
+        error = errors.pop()
+        if id(error) not in seen:
+            seen.add(id(error))
+            traceback.clear_frames(error.__traceback__)
+            errors += [one for one in (error.__cause__, error.__context__) if one is not None]

@@ -9,12 +9,8 @@ import operator
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, SupportsIndex
 
-from tensorferry import _core, _dtypes, _interop
-from tensorferry._thread_modes import ThreadModes
+from tensorferry import _core, _dtypes, _interop, _outputs
 from tensorferry.errors import Closed, Error, InvalidArgument
-
-# Up to this much needs no room in the arena, so an event loop sends it itself.
-_QUICK_BYTES = 16 << 10
 
 
 def _is_on_a_loop() -> bool:
@@ -23,15 +19,6 @@ def _is_on_a_loop() -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _is_quick(tensors: Mapping[str, Any]) -> bool:
-    total = 0
-    for value in tensors.values():
-        if getattr(value, "is_cuda", False) or isinstance(value, _interop.Pages):
-            return False
-        total += getattr(value, "nbytes", 0)
-    return total <= _QUICK_BYTES
 
 
 class Request:
@@ -49,7 +36,6 @@ class Request:
         """`pause` is for a call on an event loop. It returns once the outputs are being read."""
         self._job = job
         self._pause = pause
-        self._emits: list[None] = []  # One for each that is under way.
         self._open = True
         self._unsent: Exception | None = None
         self.options = options
@@ -115,31 +101,18 @@ class Request:
         stream: object = None,
         to: str | None = None,
     ) -> None:
-        """`emit` for an async handler. Other requests go on while it copies or waits."""
-        async with self._turn:
-            await self._emit_and_pause(tensors, meta, stream, to)
-
-    @functools.cached_property
-    def _turn(self) -> asyncio.Lock:
-        """While one of the call's tasks is paused, the others must not run ahead."""
-        return asyncio.Lock()
-
-    async def _emit_and_pause(
-        self, tensors: Mapping[str, Any], meta: bytes, stream: object, to: str | None
-    ) -> None:
-        may_wait = self._pause is None
-        if not self._emits and _is_quick(tensors):
-            self._emit(tensors, meta, stream, to, may_wait)
-        else:
-            modes = ThreadModes.current()  # For the current CUDA stream.
-
-            def emit() -> None:
-                with modes.enter():
-                    self._emit(tensors, meta, stream, to, may_wait)
-
-            await asyncio.to_thread(emit)
+        """`emit` for an async handler. Other requests go on while it waits for a slow receiver."""
+        # The copy comes before any await, or another request could change the tensors first.
+        self._emit(tensors, meta, stream, to, self._pause is None)
         if self._pause and self._job.is_blocked():
             await self._pause()
+
+    def _emit_list(self, outputs: list[Any]) -> None:
+        """A list that a handler has returned. No other call may change it first, so none runs."""
+        for output in outputs:
+            if output is not None and not self.cancelled:
+                may_wait = self._pause is None and self._job.is_far_behind()
+                self._emit(*_outputs.split(output), None, None, may_wait)
 
     def _raise_unsent(self) -> None:
         """A request with a missing output fails, even if its handler has caught the error."""
@@ -157,7 +130,6 @@ class Request:
         may_wait: bool,
     ) -> None:
         job = self._during_call()
-        self._emits.append(None)
         try:
             job.emit(_interop.with_strings(tensors), meta, stream, to or "", may_wait)
         except Exception as error:
@@ -167,8 +139,6 @@ class Request:
             # Not the client's fault, which InvalidArgument would say.
             self._unsent = Error(f"cannot emit: {error}")
             raise self._unsent from error
-        finally:
-            self._emits.pop()
 
     def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: object) -> _core.Buffer:
         """`Endpoint.empty`, for an output that is not to be copied."""

@@ -117,6 +117,8 @@ class _Request:
             parameters_json = json.dumps(dict(parameters or {}))
         except RecursionError:
             raise InvalidArgument("the parameters may be nested 100 deep") from None
+        if isinstance(inputs, tuple) and _outputs.is_one_message(inputs) and not meta:
+            inputs, meta = inputs
         is_one = hasattr(inputs, "items")
         if not is_one and (meta or not isinstance(inputs, Iterable | AsyncIterable)):
             raise InvalidArgument(
@@ -210,7 +212,7 @@ class _Responses:
 
 def _only(messages: list[Message], pipeline: str) -> Message:
     if len(messages) != 1:
-        count = "several messages" if messages else "no message"
+        count = "several messages" if messages else "no message, or skipped its last stage"
         raise InvalidArgument(f"the pipeline {pipeline!r} emitted {count}. Use stream()")
     return messages[0]
 

@@ -27,7 +27,7 @@ class _Run:
         self.request = Request(self._local.job(), self.handler.options)
 
     def messages(self, given: Any) -> Iterable[Message]:
-        for one in [given] if isinstance(given, Mapping) else given:
+        for one in [given] if _outputs.is_one_message(given) else given:
             tensors, meta = _outputs.split(one)
             yield self._local.make_input(_interop.with_strings(tensors), meta)
 

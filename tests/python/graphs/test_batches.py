@@ -259,3 +259,47 @@ def test_the_cancel_hook_runs_for_what_a_drain_cuts_short(site, handler):
     with fails("UNAVAILABLE"):
         next(stream)
     pieces.put(None)
+
+
+TWO = {"batch": {"max": 2}}
+
+
+@pytest.mark.parametrize(
+    ("handler", "keys"),
+    [
+        ("reuses_an_array", {"concurrency": 4}),
+        ("reuses_rows", TWO),
+        ("reuses_rows_when_batched", {"concurrency": 8}),
+        ("reuses_in_a_list", {}),
+    ],
+)
+def test_no_request_gets_anothers_values_from_an_array_that_is_reused(site, pool, handler, keys):
+    client = site.serve(stage("a", f"graph_handlers:{handler}", **keys))
+
+    def values(value):
+        return {v for one in client.stream("p", number(value)) for v in np.unique(one["y"].numpy())}
+
+    assert list(pool.map(values, range(40))) == [{value} for value in range(40)]
+
+
+@pytest.mark.parametrize(
+    ("handler", "keys"), [("refuses", TWO), ("refuses_async", TWO), ("refuses_when_batched", {})]
+)
+def test_a_failed_batch_lets_go_of_its_inputs_without_the_collector(site, handler, keys):
+    client = site.serve(stage("a", f"graph_handlers:{handler}", **keys))
+    for raises in (0, 1):
+        with fails("INTERNAL", "bad"):
+            client.infer("p", {"x": np.full(MIB // 8, raises)})
+        site.await_rest()
+
+
+def test_an_async_batch_ends_with_its_last_request(site):
+    client = site.serve(stage("a", "graph_handlers:hangs", batch={"max": 2, "wait": "50s"}))
+    streams = [client.stream("p", {}) for _ in range(2)]
+    eventually(lambda: "hanging" in site.notes())
+    streams[0].close()
+    eventually(lambda: site.workers["a", 0].metric("stage_requests_total", status="CANCELLED") == 1)
+    assert "ended" not in site.notes()
+    streams[1].close()
+    eventually(lambda: "ended" in site.notes())
+    site.await_rest()

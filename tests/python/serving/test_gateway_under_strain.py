@@ -1,8 +1,10 @@
 """Floods of connections, pings, and requests that swell when they are parsed."""
 
 import contextlib
+import ctypes
 import os
 import socket
+import stat
 
 import grpc
 import pytest
@@ -14,6 +16,7 @@ from tensorferry import client as client_module
 from tensorferry.client import Client
 
 INFER = "/tensorferry.gateway.v1.GatewayService/Infer"
+PIDFD_GETFD = 438
 MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
@@ -32,6 +35,29 @@ def test_it_outlives_more_connections_than_it_has_descriptors(site):
         assert site.gateway.metric("gateway_ready_replicas") == 1
     eventually(lambda: len(os.listdir(f"/proc/{site.gateway.popen.pid}/fd")) < 100)
     assert len(site.sluggish_client().infer("p", {}, timeout=PATIENT)) == 0
+
+
+def test_a_dead_listener_fails_healthz(site):
+    site.serve(stage("a"))
+    assert site.gateway.get("/healthz")[0] == 200
+    pid, port = site.gateway.popen.pid, int(site.address.split(":")[1])
+    process = os.pidfd_open(pid)
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        copy = ctypes.CDLL(None).syscall(PIDFD_GETFD, process, int(number), 0)
+        if copy < 0:
+            continue
+        if not stat.S_ISSOCK(os.fstat(copy).st_mode):
+            os.close(copy)
+            continue
+        with socket.socket(fileno=copy) as one:
+            listens = one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+            if listens and one.getsockname() == ("127.0.0.1", port):
+                one.shutdown(socket.SHUT_RDWR)
+                break
+    else:
+        pytest.skip("this user cannot take a child's descriptors")
+    os.close(process)
+    eventually(lambda: site.gateway.get("/healthz")[0] == 503)
 
 
 @pytest.mark.parametrize("floor", [None, "1m"])

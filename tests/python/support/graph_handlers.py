@@ -1,6 +1,7 @@
 """Stages for the tests of graphs, batches, async handlers and hooks."""
 
 import asyncio
+import gc
 import os
 import re
 import time
@@ -168,3 +169,60 @@ class OtherMethods:
 
     def cancel(self):
         raise AssertionError
+
+
+SHARED = np.zeros((8, 100_000), np.int64)
+
+
+async def reuses_an_array(message):
+    for _ in range(3):
+        SHARED[0] = message["x"].numpy()[0]
+        yield {"y": SHARED[0]}
+
+
+def _rows(messages):
+    for row, message in zip(SHARED, messages, strict=False):
+        row[:] = message["x"].numpy()[0]
+    return [{"y": row} for row in SHARED[: len(messages)]]
+
+
+async def reuses_rows(messages):
+    return _rows(messages)
+
+
+reuses_rows_when_batched = tensorferry.batched(max=2, wait=0)(_rows)
+
+
+def reuses_in_a_list(message):
+    SHARED[0] = message["x"].numpy()[0]
+    return [{"y": SHARED[0]}] * 6
+
+
+def _refuse(messages):
+    gc.disable()
+    try:
+        raise ValueError("bad")
+    except ValueError as error:
+        results = [error] * len(messages)
+    if messages[0]["x"].numpy()[0]:
+        raise results[0]
+    return results
+
+
+def refuses(messages):
+    return _refuse(messages)
+
+
+async def refuses_async(messages):
+    return _refuse(messages)
+
+
+refuses_when_batched = tensorferry.batched(max=2)(_refuse)
+
+
+async def hangs(messages):
+    try:
+        note("hanging")
+        await asyncio.sleep(10**6)
+    finally:
+        note("ended")
