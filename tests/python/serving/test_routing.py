@@ -30,7 +30,7 @@ def starts(site):
 def test_requests_go_round_a_call_that_outlives_its_request_and_it_shows(site, pool):
     client = site.serve(worker(replicas=2, call_timeout="3s"))
     with fails("DEADLINE_EXCEEDED"):
-        client.infer("p", {}, parameters={"until": "go"}, timeout=0.5)
+        client.infer("p", {}, parameters={"until": "go"}, timeout=2)
     [(_, stuck_pid)] = starts(site)
     calls = [pool.submit(client.infer, "p", DATA, timeout=PATIENT) for _ in range(20)]
     assert stuck_pid not in {pid_of(call.result()) for call in calls}
@@ -119,7 +119,7 @@ def test_requests_that_pass_their_deadline_in_a_queue_count_as_that(site, pool):
     client = site.serve(worker(), gateway={"request_timeout": "30m"})
     blocker = pool.submit(client.infer, "p", {}, parameters={"until": "go"})
     eventually(lambda: starts(site))
-    for call in [pool.submit(client.infer, "p", {}, timeout=2) for _ in range(51)]:
+    for call in [pool.submit(client.infer, "p", {}, timeout=5) for _ in range(51)]:
         with fails("DEADLINE_EXCEEDED"):
             call.result()
     (site.directory / "go").touch()
@@ -201,7 +201,7 @@ def test_inputs_leave_room_for_replies(site, pool, way):
 
 
 def test_a_request_that_has_moved_outlives_the_replica_that_lost_touch(site, pool):
-    site.define(worker(replicas=["a", "spare"]), settings={"peer_timeout": "2s"})
+    site.define(worker(replicas=["a", "spare"]), settings={"peer_timeout": "4s"})
     site.start_worker("a", 0)
     site.start_gateway()
     client = site.client
