@@ -32,7 +32,7 @@ endif()
 # The build directory's python/ is the package, ready for PYTHONPATH.
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tensorferry
-     tensorferry/*.py* tensorferry/integrations)
+     tensorferry/*.py* tensorferry/_stage tensorferry/integrations)
 foreach(module IN LISTS modules)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tensorferry/${module} ${package}/${module} SYMBOLIC)
 endforeach()

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping as _Mapping
 
-from tensorferry._batching import batched
 from tensorferry._core import Buffer, Message, Peer, Tensor, __version__
 from tensorferry._endpoint import Endpoint, PeerStatus
 from tensorferry._interop import Pages, Strings
@@ -10,7 +9,8 @@ from tensorferry._memory import Pin, copy_tensor, pin
 from tensorferry._outcomes import Copy, Delivery
 from tensorferry._packing import pack, unpack
 from tensorferry._pipe import Connection, Pipe
-from tensorferry._request import Request
+from tensorferry._stage._batching import batched
+from tensorferry._stage._request import Request
 from tensorferry.errors import (
     Cancelled,
     Closed,

@@ -16,8 +16,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from tensorferry import _async_calls, _calls, _core, _events, _handlers, errors
-from tensorferry._handlers import Handler
+from tensorferry import _core, _events, errors
+from tensorferry._stage import _async_calls, _calls, _handlers
+from tensorferry._stage._handlers import Handler
 
 _HEALTH_SECONDS = 1.0
 

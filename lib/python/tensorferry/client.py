@@ -25,8 +25,9 @@ from collections.abc import (
 from pathlib import Path
 from typing import Any
 
-from tensorferry import _core, _events, _interop, _outputs
+from tensorferry import _core, _events, _interop
 from tensorferry._core import Message
+from tensorferry._stage import _outputs
 from tensorferry.errors import Corrupt, InvalidArgument
 
 try:

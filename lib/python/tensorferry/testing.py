@@ -7,9 +7,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorferry import _async_calls, _calls, _core, _events, _handlers, _interop, _outputs
+from tensorferry import _core, _events, _interop
 from tensorferry._core import Message
-from tensorferry._request import Request
+from tensorferry._stage import _async_calls, _calls, _handlers, _outputs
+from tensorferry._stage._request import Request
 
 __all__ = ["call", "call_async"]
 

@@ -47,4 +47,5 @@ def test_the_service_snippets_run(site):
     up.expect("every pipeline is ready")
     code = "\n".join(snippets("docs/gateway.md"))
     code = code.replace("127.0.0.1:8001", up.expect(r"gRPC is at (\S+)")[1])
-    assert run_script(site.directory, code).stdout == "[0 1 2 3] [b'hello']\n[1. 1.]\n[0 1 2 3]\n"
+    expected = ["[0 1 2 3] [b'hello']", "[1. 1.]", "third [0 1]", "third [2 3]", "[0 1 2 3]"]
+    assert run_script(site.directory, code).stdout.splitlines() == expected

@@ -10,10 +10,11 @@ import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NoReturn
 
-from tensorferry import _core, _events, _outputs, errors
-from tensorferry._handlers import Handler
-from tensorferry._request import Request
-from tensorferry._thread_modes import ThreadModes
+from tensorferry import _core, _events, errors
+from tensorferry._stage import _outputs
+from tensorferry._stage._handlers import Handler
+from tensorferry._stage._request import Request
+from tensorferry._stage._thread_modes import ThreadModes
 
 # The request that this thread or asyncio task works on, for the log.
 current: contextvars.ContextVar[_core.Job | None] = contextvars.ContextVar("job", default=None)

@@ -10,9 +10,10 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
-from tensorferry import _calls, _core, _outputs
-from tensorferry._handlers import Handler
-from tensorferry._request import Request
+from tensorferry import _core
+from tensorferry._stage import _calls, _outputs
+from tensorferry._stage._handlers import Handler
+from tensorferry._stage._request import Request
 
 
 async def awaited(result: Any) -> Any:

@@ -9,7 +9,8 @@ import operator
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, SupportsIndex
 
-from tensorferry import _core, _dtypes, _interop, _outputs
+from tensorferry import _core, _dtypes, _interop
+from tensorferry._stage import _outputs
 from tensorferry.errors import Closed, Error, InvalidArgument
 
 

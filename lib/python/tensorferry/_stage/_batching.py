@@ -11,8 +11,8 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from tensorferry import _outputs
-from tensorferry._thread_modes import ThreadModes
+from tensorferry._stage import _outputs
+from tensorferry._stage._thread_modes import ThreadModes
 from tensorferry.errors import InvalidArgument
 
 _Batched = Callable[..., Coroutine[Any, Any, Any]]

@@ -16,7 +16,7 @@ from typing import Any
 
 from tensorferry import _events
 from tensorferry._core import Message
-from tensorferry._request import Request
+from tensorferry._stage._request import Request
 from tensorferry.errors import ConfigError
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

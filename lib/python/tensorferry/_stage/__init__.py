@@ -1,0 +1,1 @@
+"""How a stage's handler is found, called and told of its request."""
