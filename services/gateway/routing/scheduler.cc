@@ -86,7 +86,8 @@ void Scheduler::BindUnbound(const std::string& name, StageQueues& queues) {
     Flow& flow = waiting.request->flow();
     try {
       const ReplicaSet::Replica* const replica = Choose(*waiting.request, waiting.stage);
-      if (replica == nullptr) continue;
+      // One that has just died is still listed, and would use up the request's refusals.
+      if (replica == nullptr || !service_.IsReachable(replica->instance())) continue;
       if (Affinity* const affinity = waiting.request->affinity())
         affinity->replicas[name] = replica->instance();
       const bool has_room = replica->IsFree() && replica->Busyness() < 1 &&
@@ -158,7 +159,7 @@ void Scheduler::Tick(base::Time now) {
       if (is_late(waiting)) late.emplace_back(waiting.request, name);
     }
     // A replica becomes suspect by its silence, which no event tells of.
-    if (!queues.movable.empty()) changed_.insert(name);
+    if (!queues.movable.empty() || !queues.unbound.empty()) changed_.insert(name);
   }
   for (const auto& [request, stage] : late) request->flow().Fail(NoReplica(stage));
 }

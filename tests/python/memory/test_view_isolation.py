@@ -46,7 +46,7 @@ def test_a_readers_write_reaches_no_other_reader(receiver, path, way):
                     message = receiver.get(ticket, timeout=PATIENT)
                     theirs = f"endpoint.get({ticket!r}, timeout={PATIENT})"
                 else:
-                    owner.send(["receiver", "other"], tensors)
+                    owner.send(["receiver", "other"], tensors).wait(PATIENT)
                     message = receiver.recv(timeout=PATIENT)
                     theirs = f"endpoint.recv(timeout={PATIENT})"
                 written = view(message["x"][1:]).mul_(9)
