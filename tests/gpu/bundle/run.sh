@@ -18,6 +18,7 @@ fi
 
 command -v nvidia-smi >/dev/null && nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
 listing=$(run gpu_test --gtest_list_tests) || exit
+jobs=$(($(nproc) < 8 ? $(nproc) : 8))
 outcomes=$(mktemp)
 trap 'rm -f "$outcomes"' EXIT
 
@@ -31,7 +32,7 @@ run_test() {
 }
 
 while read -r name; do
-  while (($(jobs -pr | wc -l) >= 4)); do wait -n; done
+  while (($(jobs -pr | wc -l) >= jobs)); do wait -n; done
   run_test "$name" &
 done < <(awk '/^[^ ].*\.( |$)/ { suite = $1 } /^  / { print suite $1 }' <<<"$listing")
 wait
