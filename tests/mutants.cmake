@@ -112,8 +112,10 @@ if(TARGET gpu_test)
   tensorferry_mutant(release_skips_the_event gpu *TheSlotIsReleasedOnly* device/cuda/side_stream.cc
                      ${event_wait} CUDA_SUCCESS)
   tensorferry_mutant(copy_skips_the_callers_stream gpu *TheDescriptorLeavesOnly*
-                     device/cuda/cuda_transfer.cc "RecordEvent(*group.context, group.caller)"
-                     "RecordEvent(*group.context, nullptr)")
+                     device/cuda/cuda_transfer.cc "return RecordEvent(context, stream)"
+                     "return RecordEvent(context, nullptr)")
   tensorferry_mutant(caller_skips_the_copy gpu *WorkQueuedAfter* device/cuda/cuda_transfer.cc
-                     "if (order_ != StreamOrder::kFollows) return;" "return;")
+                     "order_ != StreamOrder::kFollows" true)
+  tensorferry_mutant(get_skips_its_copies gpu *IsNeverWrittenLater* endpoint/tensors/landing.cc
+                     "copy->WaitUntil(base::kNever)" "copy->done()")
 endif()

@@ -77,6 +77,9 @@ class Host {
   // afterwards. After a failure, the next channel that fetches any offer is tried, unless that is
   // Expired, which says that the sender no longer holds the offer.
   virtual void FinishFetch(const OfferId& offer, std::optional<Error> failure) = 0;
+  // The first `size` bytes of a fetch are in its target, and are right. For an offer that
+  // `answers_get`, this lets the reader start on them. A channel need not call it.
+  virtual void OnArrival(const OfferId& offer, std::uint64_t size) = 0;
   // An offer that we made, or null once it is no longer held.
   virtual Offer* FindOffer(const OfferId& offer) = 0;
   // Call it when Offer::ready may have become true.

@@ -29,6 +29,12 @@ class ChannelSet::SessionHost final : public Host {
     fetcher_.Finish(offer, std::move(failure));
   }
 
+  void OnArrival(const OfferId& offer, std::uint64_t size) override {
+    protocol::Session* session = sessions.Find(offer.peer, offer.epoch);
+    const Region* target = fetcher_.TargetOf(offer);
+    if (session != nullptr && target != nullptr) session->OnArrival(offer.seq, *target, size);
+  }
+
   Offer* FindOffer(const OfferId& offer) override {
     const protocol::Session* session = sessions.Find(offer.peer, offer.epoch);
     return session != nullptr ? session->outbox().FindOffer(offer.seq) : nullptr;

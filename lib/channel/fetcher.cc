@@ -28,7 +28,7 @@ void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, std::share
   const bool is_own = choice.channel->traits().name == offer.channel;
   fetches_[offer.id] = {choice,          std::string(is_own ? offer.descriptor : ""),
                         offer.size,      std::string(offer.request_id),
-                        std::move(hold), now};
+                        offer.answers_get, std::move(hold), now};
   room_queues_.try_emplace(offer.id.peer, environment_.GivesRoomInOrder())
       .first->second.Add(offer.id, std::string(offer.request_id), offer.size, now);
 }
@@ -36,6 +36,12 @@ void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, std::share
 bool Fetcher::LacksRoom(const OfferId& id) const {
   const auto found = fetches_.find(id);
   return found != fetches_.end() && found->second.state == State::kFindingRoom;
+}
+
+const Region* Fetcher::TargetOf(const OfferId& id) const {
+  const auto found = fetches_.find(id);
+  const bool is_fetching = found != fetches_.end() && found->second.state == State::kFetching;
+  return is_fetching ? &found->second.target : nullptr;
 }
 
 void Fetcher::GiveTurns() {

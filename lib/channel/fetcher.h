@@ -30,6 +30,8 @@ class Fetcher {
   void Start(const ReceivedOffer& offer, Route::Choice choice, std::shared_ptr<void> hold);
   void Abort(const OfferId& id);
   bool LacksRoom(const OfferId& id) const;
+  // Null unless it is being fetched.
+  const Region* TargetOf(const OfferId& id) const;
   void Finish(const OfferId& id, std::optional<Error> failure);
   // Passes on the fetches that have finished, and looks for room for those whose turn it is.
   // Returns whether to call it again at once.
@@ -44,13 +46,14 @@ class Fetcher {
 
   struct Fetch {
     ReceivedOffer Offer(const OfferId& id) const {
-      return {id, choice.channel->traits().name, descriptor, size, request_id};
+      return {id, choice.channel->traits().name, descriptor, size, request_id, answers_get};
     }
 
     Route::Choice choice;
     std::string descriptor;
     std::uint64_t size = 0;
     std::string request_id;
+    bool answers_get = false;
     std::shared_ptr<void> hold;
     base::Time since;
     Region target;

@@ -49,6 +49,15 @@ struct OrAuto {
   static std::string Show(const Value& value) { return value ? Kind::Show(*value) : "auto"; }
 };
 
+struct PinBudget : Size<> {
+  static std::uint64_t Read(std::string_view text) {
+    return OrAuto<Size<>>::Read(text).value_or(kPinAll);
+  }
+  static std::string Show(std::uint64_t bytes) {
+    return bytes == kPinAll ? "auto" : ExactSize(bytes);
+  }
+};
+
 struct Bool {
   static constexpr std::string_view kName = "BOOL";
   static bool Read(std::string_view text);

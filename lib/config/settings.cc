@@ -49,8 +49,8 @@ constexpr std::array kTable = {
     Row<&Config::on_full, FullPolicy>(
         "on_full", "At the arena's cap: spill, or wait for releases and then fail as Exhausted."),
 
-    Row<&Config::pin_max, Size<>>(
-        "pin.max", "The most segment memory that the process locks and registers. 0 pins none."),
+    Row<&Config::pin_max, PinBudget>(
+        "pin.max", "The most segment memory that the process locks and registers. auto is the size of shm_dir, so all of it. 0 pins none."),
     Row<&Config::cuda_device, Device>("cuda.device",
                                       "The GPU to register segments with from the start."),
 

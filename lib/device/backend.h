@@ -19,4 +19,11 @@ int CountCudaDevices();
 std::unique_ptr<Transfer> PlanCudaTransfer(Direction direction, std::vector<Move> moves,
                                            StreamOrder later);
 
+// Managed memory is on no one device. This is that of the stream, or for a default stream that on
+// which the memory was allocated.
+int DeviceForManaged(const void* data, void* stream);
+
+// The event behind MarkStream.
+std::shared_ptr<void> MarkCudaStream(const Device& device);
+
 }  // namespace tensorferry::device

@@ -53,6 +53,21 @@ void Completion::EndPart() {
   base::PerProcess<UsersThreads>().owners.Post(std::move(rest));
 }
 
+void Completion::Reach(std::uint64_t offset) {
+  const base::MutexLock lock(CheckedMutex());
+  if (failure_) return;
+  reached_ = offset;
+  ended_.notify_all();
+}
+
+std::optional<std::uint64_t> Completion::AwaitProgress(std::uint64_t offset,
+                                                       base::Time deadline) const {
+  base::MutexLock lock(CheckedMutex());
+  ended_.wait_until(lock, deadline,
+                    [&]() TF_REQUIRES(mutex_) { return parts_ == 0 || reached_ > offset; });
+  return parts_ > 0 && reached_ > offset ? std::optional(reached_) : std::nullopt;
+}
+
 void Completion::Fail(const Error& error) {
   const base::MutexLock lock(CheckedMutex());
   if (!failure_) failure_ = error;

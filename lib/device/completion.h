@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -27,6 +28,8 @@ class Completion {
 
   void AddPart();
   void EndPart();
+  // The block's bytes before `offset` have been written.
+  void Reach(std::uint64_t offset);
   // The first failure counts.
   void Fail(const Error& error);
 
@@ -37,6 +40,8 @@ class Completion {
   bool done() const { return WaitUntil(base::Time::min()); }
   // False at the deadline.
   bool WaitUntil(base::Time deadline) const;
+  // What has been reached, once that is past `offset`. Nothing at the deadline, or once it is done.
+  std::optional<std::uint64_t> AwaitProgress(std::uint64_t offset, base::Time deadline) const;
   // Throws the failure so far, if there is one.
   void RaiseFailure();
   // Says that the caller has given up with an error of its own, so a failure is not logged.
@@ -49,6 +54,7 @@ class Completion {
   mutable base::Mutex mutex_;
   mutable std::condition_variable ended_;
   std::size_t parts_ TF_GUARDED_BY(mutex_) = 1;
+  std::uint64_t reached_ TF_GUARDED_BY(mutex_) = 0;
   std::shared_ptr<const void> memory_ TF_GUARDED_BY(mutex_);
   std::vector<std::shared_ptr<const void>> owners_ TF_GUARDED_BY(mutex_);
   std::vector<Callback> callbacks_ TF_GUARDED_BY(mutex_);

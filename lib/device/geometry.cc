@@ -1,7 +1,9 @@
 #include "device/geometry.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <utility>
 
 #include "base/interrupt.h"
 #include "device/run_copier.h"
@@ -9,7 +11,7 @@
 namespace tensorferry::device {
 namespace {
 
-constexpr std::int64_t kBytesBetweenChecks = 1 << 20;
+constexpr std::uint64_t kBytesBetweenChecks = 1 << 20;
 
 template <bool kGather>
 void CopyRun(std::byte* in_tensor, std::byte* packed, std::size_t size) {
@@ -89,27 +91,47 @@ bool Geometry::MergesPages() const {
   return axes_.front().paged && axes_.front().step == static_cast<std::int64_t>(run_);
 }
 
-void Geometry::ForEachRow(std::size_t depth, std::int64_t offset,
-                          const std::function<void(std::int64_t)>& visit) const {
-  if (depth == 1) return visit(offset);
-  const Axis& axis = axes_[depth - 1];
-  for (std::int64_t i = 0; i < axis.count; ++i) {
-    ForEachRow(depth - 1, offset + Place(axis, i), visit);
+template <typename VisitRow>
+void Geometry::ForEachRow(std::int64_t first, std::int64_t last, const VisitRow& visit) const {
+  // Each axis but the paged one at least doubles the size, which fits 64 bits.
+  std::array<std::int64_t, 65> places{};
+  std::int64_t rest = first;
+  for (std::size_t i = 0; i < axes_.size(); ++i) {
+    places[i] = rest % axes_[i].count;
+    rest /= axes_[i].count;
+  }
+  while (first < last) {
+    std::int64_t row = 0;
+    for (std::size_t i = 1; i < axes_.size(); ++i) row += Place(axes_[i], places[i]);
+    const std::int64_t begin = std::exchange(places[0], 0);
+    const std::int64_t end = std::min(axes_[0].count, begin + last - first);
+    visit(row, begin, end);
+    first += end - begin;
+    for (std::size_t i = 1; i < axes_.size() && ++places[i] == axes_[i].count; ++i) places[i] = 0;
   }
 }
 
-void Geometry::ForEachRun(const Visit& visit) const {
-  if (nbytes_ == 0) return;
-  if (axes_.empty()) return visit(0, run_);
+template <typename VisitRun>
+void Geometry::VisitRuns(PackedRange range, const VisitRun& visit) const {
+  if (range.size() == 0) return;
+  if (axes_.empty()) return visit(static_cast<std::int64_t>(range.begin), range.size());
   const Axis& inner = axes_.front();
   const bool merges = MergesPages();
-  ForEachRow(axes_.size(), 0, [&](std::int64_t row) {
-    for (std::int64_t begin = 0, end = 1; begin < inner.count; begin = end++) {
-      while (merges && end < inner.count && pages_[end] == pages_[end - 1] + 1) ++end;
-      visit(row + Place(inner, begin), (end - begin) * run_);
+  std::uint64_t skipped = range.begin % run_;
+  std::uint64_t left = range.size();
+  const auto visit_row = [&](std::int64_t row, std::int64_t begin, std::int64_t last) {
+    for (std::int64_t end = begin + 1; begin < last; begin = end++) {
+      while (merges && end < last && pages_[end] == pages_[end - 1] + 1) ++end;
+      const std::uint64_t size = std::min(left, (end - begin) * run_ - skipped);
+      visit(row + Place(inner, begin) + static_cast<std::int64_t>(skipped), size);
+      skipped = 0;
+      left -= size;
     }
-  });
+  };
+  ForEachRow(range.begin / run_, (range.end + run_ - 1) / run_, visit_row);
 }
+
+void Geometry::ForEachRun(PackedRange range, const Visit& visit) const { VisitRuns(range, visit); }
 
 std::uint64_t Geometry::CountRuns() const {
   if (nbytes_ == 0) return 0;
@@ -120,45 +142,59 @@ std::uint64_t Geometry::CountRuns() const {
 }
 
 template <bool kGather>
-void Geometry::CopyRuns(std::byte* tensor, std::byte* packed) const {
-  const std::byte* checked = packed;
-  const auto advance = [&](std::uint64_t size) {
-    packed += size;
-    if (!kGather || packed - checked < kBytesBetweenChecks) return;
-    checked = packed;
-    base::Interrupt::Check();
-  };
-  if (!axes_.empty() && nbytes_ >= RunCopier::kLeastTotal && run_ >= RunCopier::kLeastRun) {
-    RunCopier copier;
-    return ForEachRun([&](std::int64_t offset, std::uint64_t size) {
-      copier.Add(kGather ? packed : tensor + offset, kGather ? tensor + offset : packed, size);
-      advance(size);
-    });
-  }
-  if (axes_.empty() || axes_.front().paged) {
-    return ForEachRun([&](std::int64_t offset, std::uint64_t size) {
+void Geometry::CopyRuns(std::byte* tensor, std::byte* packed, PackedRange range,
+                        RunCopier* past_caches) const {
+  packed += range.begin;
+  if (run_ < RunCopier::kLeastRun) past_caches = nullptr;
+  const auto copy_run = [&](std::int64_t offset, std::uint64_t size) {
+    if (past_caches == nullptr) {
       CopyRun<kGather>(tensor + offset, packed, size);
-      advance(size);
-    });
-  }
-  const auto copy_row = RowCopier<kGather>(run_);
-  const Axis& inner = axes_.front();
-  const std::int64_t most = kBytesBetweenChecks / static_cast<std::int64_t>(run_) + 1;
-  ForEachRow(axes_.size(), 0, [&](std::int64_t row) {
-    for (std::int64_t first = 0; first < inner.count; first += most) {
-      const Axis piece{std::min(most, inner.count - first), inner.step};
-      copy_row(piece, run_, tensor + row + first * inner.step, packed);
-      advance(piece.count * run_);
+    } else {
+      past_caches->Add(kGather ? packed : tensor + offset, kGather ? tensor + offset : packed,
+                       size);
     }
+    packed += size;
+  };
+  if (axes_.empty() || axes_.front().paged || run_ >= RunCopier::kLeastRun ||
+      range.size() < 2 * run_) {
+    return VisitRuns(range, copy_run);
+  }
+  const std::uint64_t first = (range.begin + run_ - 1) / run_;
+  const std::uint64_t last = range.end / run_;
+  const auto copy_row = RowCopier<kGather>(run_);
+  const std::int64_t step = axes_.front().step;
+  VisitRuns({range.begin, first * run_}, copy_run);
+  ForEachRow(first, last, [&](std::int64_t row, std::int64_t begin, std::int64_t end) {
+    copy_row({end - begin, step}, run_, tensor + row + begin * step, packed);
+    packed += (end - begin) * run_;
   });
+  VisitRuns({last * run_, range.end}, copy_run);
+}
+
+void Geometry::Gather(const void* tensor, std::byte* packed, PackedRange range,
+                      RunCopier* past_caches) const {
+  CopyRuns<true>(static_cast<std::byte*>(const_cast<void*>(tensor)), packed, range, past_caches);
+}
+
+void Geometry::Scatter(const std::byte* packed, void* tensor, PackedRange range,
+                       RunCopier* past_caches) const {
+  CopyRuns<false>(static_cast<std::byte*>(tensor), const_cast<std::byte*>(packed), range,
+                  past_caches);
 }
 
 void Geometry::Gather(const void* tensor, std::byte* packed) const {
-  CopyRuns<true>(static_cast<std::byte*>(const_cast<void*>(tensor)), packed);
+  RunCopier past_caches;
+  for (std::uint64_t done = 0; done < nbytes_; done += kBytesBetweenChecks) {
+    if (done > 0) base::Interrupt::Check();
+    Gather(tensor, packed, {done, std::min(nbytes_, done + kBytesBetweenChecks)},
+           nbytes_ >= RunCopier::kLeastTotal ? &past_caches : nullptr);
+  }
 }
 
 void Geometry::Scatter(const std::byte* packed, void* tensor) const {
-  CopyRuns<false>(static_cast<std::byte*>(tensor), const_cast<std::byte*>(packed));
+  RunCopier past_caches;
+  const bool has_many_runs = !axes_.empty() && nbytes_ >= RunCopier::kLeastTotal;
+  Scatter(packed, tensor, whole(), has_many_runs ? &past_caches : nullptr);
 }
 
 }  // namespace tensorferry::device

@@ -38,6 +38,16 @@ struct View {
   const PageList* pages = nullptr;
 };
 
+class RunCopier;
+
+// Bytes [begin, end) of a tensor, as it is packed.
+struct PackedRange {
+  std::uint64_t size() const { return end - begin; }
+
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+};
+
 // The places of a checked View's bytes, in the order in which they are packed.
 class Geometry {
  public:
@@ -50,6 +60,7 @@ class Geometry {
   explicit Geometry(const View& view);
 
   std::uint64_t nbytes() const { return nbytes_; }
+  PackedRange whole() const { return {0, nbytes_}; }
   // The bytes that are always adjacent, and the axes around them, innermost first.
   std::uint64_t run() const { return run_; }
   const std::vector<Axis>& axes() const { return axes_; }
@@ -61,12 +72,17 @@ class Geometry {
 
   // Visits each run, with neighbouring pages merged into one.
   using Visit = std::function<void(std::int64_t offset, std::uint64_t size)>;
-  void ForEachRun(const Visit& visit) const;
+  void ForEachRun(PackedRange range, const Visit& visit) const;
   std::uint64_t CountRuns() const;
 
   // For host memory. A long Gather ends with Timeout if the thread is interrupted.
   void Gather(const void* tensor, std::byte* packed) const;
   void Scatter(const std::byte* packed, void* tensor) const;
+  // The same for a part. `packed` is still the start of the whole. `past_caches` may be null.
+  void Gather(const void* tensor, std::byte* packed, PackedRange range,
+              RunCopier* past_caches) const;
+  void Scatter(const std::byte* packed, void* tensor, PackedRange range,
+               RunCopier* past_caches) const;
 
  private:
   std::int64_t Place(const Axis& axis, std::int64_t index) const {
@@ -74,11 +90,15 @@ class Geometry {
   }
   std::int64_t Reach(bool upwards) const;
   bool MergesPages() const;
-  // Calls `visit` with the offset of each pass along the innermost axis.
-  void ForEachRow(std::size_t depth, std::int64_t offset,
-                  const std::function<void(std::int64_t)>& visit) const;
+  // Goes through the runs [first, last) a pass along the innermost axis at a time. `visit` gets the
+  // offset of the pass, and the places on that axis to begin and end at.
+  template <typename VisitRow>
+  void ForEachRow(std::int64_t first, std::int64_t last, const VisitRow& visit) const;
+  template <typename VisitRun>
+  void VisitRuns(PackedRange range, const VisitRun& visit) const;
   template <bool kGather>
-  void CopyRuns(std::byte* tensor, std::byte* packed) const;
+  void CopyRuns(std::byte* tensor, std::byte* packed, PackedRange range,
+                RunCopier* past_caches) const;
 
   std::uint64_t nbytes_ = 0;
   std::uint64_t run_ = 0;

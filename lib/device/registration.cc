@@ -1,6 +1,7 @@
 #include "device/registration.h"
 
 #include <set>
+#include <utility>
 
 #include "base/fork.h"
 #include "base/log.h"
@@ -24,20 +25,27 @@ struct Registration {
 
 void StartRegistration(int ordinal) {
   auto& registration = base::PerProcess<Registration>();
-  const base::MutexLock lock(registration.mutex);
-  // A portable registration serves every device, so the first that works is enough.
-  if (registration.obstacle.empty() || registration.failed.contains(ordinal)) return;
+  {
+    const base::MutexLock lock(registration.mutex);
+    // A portable registration serves every device, so the first that works is enough.
+    if (registration.obstacle.empty() || registration.failed.contains(ordinal)) return;
+  }
   try {
-    memory::Pinner::Get().StartRegistering(MakeCudaRegistrar(ordinal));
-    registration.obstacle.clear();
+    std::unique_ptr<memory::Registrar> registrar = MakeCudaRegistrar(ordinal);
+    {
+      const base::MutexLock lock(registration.mutex);
+      if (std::exchange(registration.obstacle, {}).empty()) return;
+    }
+    memory::Pinner::Get().StartRegistering(std::move(registrar));
   } catch (const Error& error) {
+    const base::MutexLock lock(registration.mutex);
     if (registration.failed.empty()) {
       base::Log(
           LogLevel::kWarning,
           "memory will not be registered with CUDA device {}: {}. Host tensors are unaffected",
           ordinal, error.what());
     }
-    registration.obstacle = error.what();
+    if (!registration.obstacle.empty()) registration.obstacle = error.what();
     registration.failed.insert(ordinal);
   }
 }

@@ -25,7 +25,8 @@ struct Move {
   Device device;
   const void* data = nullptr;
   Geometry geometry;
-  std::uint64_t offset = 0;
+  std::ptrdiff_t offset = 0;
+  PackedRange range = geometry.whole();  // The part to copy.
 };
 
 // How long a transfer waits for a GPU.
@@ -50,16 +51,26 @@ class Transfer {
 
   virtual ~Transfer() = default;
 
+  // Has a copy to the host go in pieces, and tell Completion::Reach of each, unless the tensors are
+  // on several streams. The moves must be in the order of their offsets.
+  void ReportProgress() { reports_progress_ = true; }
+
   // Queues the copies, which end the new `completion` when they finish. Call it once. It waits only
   // where it runs out of bounce buffers or side streams. If it throws, some of the copies may be
   // running.
   void Launch(std::byte* block, const std::shared_ptr<Completion>& completion,
               const WaitLimit& waiting);
 
+ protected:
+  bool reports_progress_ = false;
+
  private:
   virtual void Start(std::byte* block, const std::shared_ptr<Completion>& completion,
                      const WaitLimit& waiting) = 0;
 };
+
+// Waits until the work before a mark of MarkStream has ended. Throws what ends a WaitLimit.
+void AwaitMark(const Device& marked, const WaitLimit& waiting);
 
 // The figures of the whole process.
 struct Traffic {

@@ -32,6 +32,22 @@ void CheckPages(const View& view) {
   }
 }
 
+// A KV cache has the same list for each layer, and a bitmap is much quicker than a sort.
+std::optional<std::int64_t> FindRepeated(std::vector<std::int64_t> pages, std::int64_t count) {
+  constexpr std::int64_t kMostBitsPerPage = 4096;
+  if (count / kMostBitsPerPage > std::ssize(pages)) {
+    std::ranges::sort(pages);
+    const auto twice = std::ranges::adjacent_find(pages);
+    return twice != pages.end() ? std::optional(*twice) : std::nullopt;
+  }
+  std::vector<bool> seen(count);
+  for (const std::int64_t page : pages) {
+    if (seen[page]) return page;
+    seen[page] = true;
+  }
+  return std::nullopt;
+}
+
 bool HasElements(const View& view) {
   if (view.pages != nullptr && view.pages->indices.empty()) return false;
   return std::find(view.shape.begin(), view.shape.end(), 0) == view.shape.end();
@@ -86,10 +102,8 @@ void View::CheckAsTarget() const {
   CheckAsSource();
   if (!HasElements(*this)) return;
   if (pages != nullptr) {
-    std::vector<std::int64_t> sorted = pages->indices;
-    std::sort(sorted.begin(), sorted.end());
-    const auto twice = std::adjacent_find(sorted.begin(), sorted.end());
-    if (twice != sorted.end()) Refuse(*this, fmt::format("page {} is a target twice", *twice));
+    if (const auto twice = FindRepeated(pages->indices, shape[pages->axis]))
+      Refuse(*this, fmt::format("page {} is a target twice", *twice));
   }
   // Each axis must step over all that the finer ones span.
   std::vector<std::pair<std::int64_t, std::int64_t>> axes;

@@ -1,4 +1,5 @@
 #include "device/backend.h"
+#include "device/nvtx_range.h"
 
 #ifndef TENSORFERRY_WITH_CUDA
 
@@ -17,6 +18,16 @@ int CountCudaDevices() { throw ConfigError(kNoCuda); }
 std::unique_ptr<Transfer> PlanCudaTransfer(Direction, std::vector<Move>, StreamOrder) {
   throw ConfigError(kNoCuda);
 }
+
+std::shared_ptr<void> MarkCudaStream(const Device&) { throw ConfigError(kNoCuda); }
+
+int DeviceForManaged(const void*, void*) { throw ConfigError(kNoCuda); }
+
+void AwaitMark(const Device&, const WaitLimit&) { throw ConfigError(kNoCuda); }
+
+NvtxRange::NvtxRange(const char*) {}
+
+NvtxRange::~NvtxRange() = default;
 
 }  // namespace tensorferry::device
 

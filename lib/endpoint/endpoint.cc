@@ -92,16 +92,18 @@ std::string Endpoint::Put(TensorList tensors, const PutOptions& options) {
 Message Endpoint::Get(std::string_view ticket, const GetOptions& options) {
   ReceiveContext& context = engine().receiving();
   return engine_->Counted([&] {
-    return TicketCall(context, ticket, {.select = options.select})
-        .Await(context.state.Deadline(options.timeout));
+    TicketCall call(context, ticket, {.select = options.select});
+    call.SetTargets(options.into, engine_->copier());
+    return call.AwaitTensors(context.state.Deadline(options.timeout));
   });
 }
 
 Message Endpoint::Get(const Target& owner, std::string_view key, const GetOptions& options) {
   ReceiveContext& context = engine().receiving();
   return engine_->Counted([&] {
-    return TicketCall(context, owner, {.key = std::string(key), .select = options.select})
-        .Await(context.state.Deadline(options.timeout));
+    TicketCall call(context, owner, {.key = std::string(key), .select = options.select});
+    call.SetTargets(options.into, engine_->copier());
+    return call.AwaitTensors(context.state.Deadline(options.timeout));
   });
 }
 
@@ -109,9 +111,10 @@ std::optional<Message> Endpoint::TryGet(const Target& owner, std::string_view ke
                                         const GetOptions& options) {
   ReceiveContext& context = engine().receiving();
   return engine_->Counted([&] {
-    return TicketCall(context, owner,
-                      {.key = std::string(key), .select = options.select, .at_once = true})
-        .AwaitIfPut(context.state.Deadline(options.timeout));
+    TicketCall call(context, owner,
+                    {.key = std::string(key), .select = options.select, .at_once = true});
+    call.SetTargets(options.into, engine_->copier());
+    return call.AwaitIfPut(context.state.Deadline(options.timeout));
   });
 }
 

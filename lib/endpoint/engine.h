@@ -32,6 +32,7 @@ class Engine : private protocol::Host, private EventLoop::Driver {
   SendContext& sending() { return Own().sending_; }
   ReceiveContext& receiving() { return Own().receiving_; }
   TicketContext& ticketing() { return Own().ticketing_; }
+  ParallelCopier& copier() { return Own().stager_.copier(); }
   const ReportContext& reporting() { return Own().reporting_; }
 
   // Runs `call`, and counts what it throws in errors_total.

@@ -1,5 +1,6 @@
 #include "memory/staging.h"
 
+#include "memory/limits/sizing.h"
 #include "memory/pinning/pinner.h"
 #include "memory/tiered_allocator.h"
 #include "tensorferry/error.h"
@@ -8,7 +9,7 @@ namespace tensorferry::memory {
 
 Staging::Staging(const Config& config, const std::string& name, const io::RunDir& run_dir,
                  const std::string& stem, const OnRetire& on_retire)
-    : pin_max_(config.pin_max),
+    : pin_max_(PinBudget(config)),
       allocator_(base::MakeProcessBound<TieredAllocator>(config, name, run_dir, stem, on_retire)) {}
 
 Staging::~Staging() { Close(); }

@@ -190,11 +190,17 @@ void Encode(const TicketRequest& request, pb::TicketRequest& out) {
   out.set_key(request.key);
   out.set_at_once(request.at_once);
   if (request.ttl) out.set_ttl_ns(request.ttl->count());
+  const auto add = [&](const Slice& slice) {
+    for (const auto& bound : {slice.begin, slice.end})
+      out.add_bounds(bound ? std::max(*bound, kNoBound + 1) : kNoBound);
+  };
+  const bool only_rows = std::ranges::all_of(
+      request.select, [](const Selection& selection) { return selection.inner.empty(); });
   for (const Selection& selection : request.select) {
     AddName(selection.name, *out.mutable_select());
-    for (const auto& bound : {selection.begin, selection.end}) {
-      out.add_bounds(bound ? std::max(*bound, kNoBound + 1) : kNoBound);
-    }
+    add({selection.begin, selection.end});
+    std::ranges::for_each(selection.inner, add);
+    if (!only_rows) out.add_inner_axes(selection.inner.size());
   }
 }
 
@@ -204,7 +210,7 @@ TicketRequest Decode(const pb::TicketRequest& request) {
               request.verb() <= pb::TicketRequest::VERB_FORGET,
           "its verb is unknown");
   Require(request.key().size() <= kMaxNameBytes, "its key is too long");
-  Require(std::cmp_less_equal(count, kMaxTensors) && request.bounds_size() == 2 * count,
+  Require(std::cmp_less_equal(count, kMaxTensors) && (request.inner_axes().empty() || request.inner_axes_size() == count),
           "its selection is malformed");
   TicketRequest out{.verb = static_cast<TicketRequest::Verb>(request.verb()),
                     .call = request.call(),
@@ -212,15 +218,23 @@ TicketRequest Decode(const pb::TicketRequest& request) {
                     .key = request.key(),
                     .at_once = request.at_once()};
   if (request.has_ttl_ns()) out.ttl = DecodeDuration(request.ttl_ns());
-  const auto bound = [&](int index) {
-    return request.bounds(index) == kNoBound ? std::nullopt : std::optional(request.bounds(index));
+  int used = 0;
+  const auto next_bound = [&] {
+    Require(used < request.bounds_size(), "its selection is malformed");
+    const std::int64_t bound = request.bounds(used++);
+    return bound == kNoBound ? std::nullopt : std::optional(bound);
   };
   std::span<const char> names(request.select().text());
   for (int i = 0; i < count; ++i) {
     Require(request.select().sizes(i) <= kMaxNameBytes, "a selected name is too long");
-    out.select.push_back(
-        {std::string(CutName(names, request.select().sizes(i))), bound(2 * i), bound(2 * i + 1)});
+    Selection& selection = out.select.emplace_back(Selection{
+        std::string(CutName(names, request.select().sizes(i))), next_bound(), next_bound()});
+    const std::size_t inner_axes = request.inner_axes().empty() ? 0 : request.inner_axes(i);
+    Require(inner_axes < kMaxRank, "a selection has too many axes");
+    while (selection.inner.size() < inner_axes)
+      selection.inner.push_back({next_bound(), next_bound()});
   }
+  Require(used == request.bounds_size(), "its selection is malformed");
   return out;
 }
 

@@ -66,6 +66,10 @@ TF_HOT_PATH void Coordinator::Deliver(InboundMessage&& message) {
   }
 }
 
+void Coordinator::OnArrival(const InboundMessage& message, Arrival arrival) {
+  node_.ticket_calls.OnArrival(message.call, message.sender->instance, std::move(arrival));
+}
+
 void Coordinator::OnControl(Session& session, const pb::Entry& entry) {
   if (entry.has_cancel() && entry.cancel().request_id().size() <= kMaxNameBytes) {
     Cancel(entry.cancel().request_id(), session.id());

@@ -23,6 +23,7 @@ struct Grant {
   std::uint64_t ticket = 0;
   std::shared_ptr<const MessageHeader> header;  // Its layout has only what was selected.
   Region payload;                               // The whole ticket's.
+  std::vector<TensorCut> cuts;  // What must still be cut from the rows in the layout.
   bool partial = false;
   bool exclusive = false;
   bool counted = false;  // The ticket has a limited number of readers.
@@ -68,6 +69,7 @@ struct ReceivedOffer {
   std::string_view descriptor;
   std::uint64_t size = 0;
   std::string_view request_id;
+  bool answers_get = false;
 };
 
 struct OpenedOffer {

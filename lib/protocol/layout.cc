@@ -158,4 +158,39 @@ RowRange Rows(const Layout::Item& tensor, std::int64_t begin, std::int64_t end) 
   return rows;
 }
 
+std::vector<TensorCut> CutsOf(const Layout& rows, std::span<const Selection> select) {
+  std::vector<TensorCut> cuts;
+  for (const Selection& selection : select) {
+    if (selection.inner.empty()) continue;
+    const std::size_t index = rows.Find(selection.name).value();
+    const Layout::Item item = rows[index];
+    if (item.dtype == kStrings) Refuse(item.name, "strings cannot be sliced. Take them all");
+    if (selection.inner.size() >= item.shape.size()) {
+      Refuse(item.name, fmt::format("{} axes are sliced, and it has {}", selection.inner.size() + 1,
+                                    item.shape.size()));
+    }
+    TensorCut cut{index, 0, {item.shape.begin(), item.shape.end()}};
+    cut.strides.resize(cut.shape.size());
+    std::uint64_t stride = item.nbytes == 0 ? 0 : 1;
+    for (std::size_t axis = cut.shape.size(); axis-- > 0; stride *= item.shape[axis]) {
+      cut.strides[axis] = static_cast<std::int64_t>(stride);
+      if (axis == 0 || axis > selection.inner.size()) continue;
+      const std::int64_t begin = selection.inner[axis - 1].begin.value_or(0);
+      const std::int64_t end = selection.inner[axis - 1].end.value_or(item.shape[axis]);
+      if (begin < 0 || begin > end || end > item.shape[axis]) {
+        Refuse(item.name, fmt::format("[{}, {}) is not within the {} of its axis {}", begin, end,
+                                      item.shape[axis], axis));
+      }
+      cut.shape[axis] = end - begin;
+      cut.offset += begin * stride;
+    }
+    if (std::ranges::equal(cut.shape, item.shape)) continue;
+    const std::uint64_t bits = std::uint64_t{item.dtype.bits} * item.dtype.lanes;
+    if (bits % 8 != 0) Refuse(item.name, "only whole rows can be taken of elements below a byte");
+    cut.offset *= bits / 8;
+    cuts.push_back(std::move(cut));
+  }
+  return cuts;
+}
+
 }  // namespace tensorferry::protocol

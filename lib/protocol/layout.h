@@ -59,7 +59,7 @@ class Layout {
     return table_ == other.table_ || (end_ == other.end_ && HasRowsOf(other));
   }
 
-  // The selected parts, where they lie in the same payload. Throws InvalidArgument.
+  // The selected rows, where they lie in the same payload. Throws InvalidArgument.
   Layout Select(std::span<const Selection> select) const;
 
  private:
@@ -120,5 +120,17 @@ struct RowRange {
 
 // Throws InvalidArgument, naming the tensor, unless the rows exist and start on a byte.
 RowRange Rows(const Layout::Item& tensor, std::int64_t begin, std::int64_t end);
+
+// A box within one tensor of a layout.
+struct TensorCut {
+  std::size_t index = 0;
+  std::uint64_t offset = 0;  // From the tensor's start.
+  std::vector<std::int64_t> shape;
+  std::vector<std::int64_t> strides;  // In elements.
+};
+
+// For the result of Layout::Select: the tensors of which `select` wants only part of each row.
+// Throws InvalidArgument.
+std::vector<TensorCut> CutsOf(const Layout& rows, std::span<const Selection> select);
 
 }  // namespace tensorferry::protocol

@@ -127,6 +127,14 @@ struct TicketRequest {
   std::optional<Duration> ttl;
   std::vector<Selection> select;
   bool at_once = false;
+  bool wants_arrivals = false;  // Only the caller's side knows this.
+};
+
+// The answer to a get while it is being fetched.
+struct Arrival {
+  std::shared_ptr<const MessageHeader> header;
+  Region payload;
+  std::uint64_t size = 0;  // So many bytes from its start are there.
 };
 
 class PathSet {

@@ -100,8 +100,8 @@ Finding CheckMemlock(const Config& config) {
   ::getrlimit(RLIMIT_MEMLOCK, &limit);
   if (limit.rlim_cur == RLIM_INFINITY || MayLockFreely()) return {.detail = "no limit applies"};
   const std::string detail = fmt::format("{} may be locked, and pin.max is {}",
-                                         FormatBytes(limit.rlim_cur), FormatBytes(config.pin_max));
-  if (limit.rlim_cur >= config.pin_max) return {.detail = detail};
+                                         FormatBytes(limit.rlim_cur), FormatBytes(memory::PinBudget(config)));
+  if (limit.rlim_cur >= memory::PinBudget(config)) return {.detail = detail};
   return Warning(
       detail + ". Segments can be swapped out, unless CUDA has registered them",
       "ulimit -l unlimited; with Docker, --ulimit memlock=-1; in Kubernetes, LimitMEMLOCK=infinity "
@@ -172,7 +172,7 @@ Finding CheckPinBudgets(const Config& config, bool is_running) {
         std::max(budgets[report.process()],
                  static_cast<std::uint64_t>(FigureOf(report, "pinned_limit_bytes")));
   }
-  std::uint64_t total = is_running ? 0 : config.pin_max;
+  std::uint64_t total = is_running ? 0 : memory::PinBudget(config);
   for (const auto& [process, budget] : budgets)
     total += std::min(budget, memory::kUnlimited - std::min(total, memory::kUnlimited));
   const std::uint64_t ram =

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import time
 import weakref
 
@@ -145,6 +147,41 @@ def test_a_kv_cache_outlasts_a_queue_that_is_longer_than_ttl(pair):
     data, _ = receiver.receive_kv_cache_for_request("r")
     assert data is not None
     assert torch.equal(data["layer_blocks"]["key_cache"][0], cache[0, 2])
+
+
+def test_a_packed_kv_cache_is_read_in_place(pair):
+    from vllm_omni.distributed.omni_connectors import kv_transfer_manager as kv
+
+    _, connector = pair("packed")
+    assert connector.supports_raw_data
+    settings = {"type": "TensorferryConnector", **connector.config}
+    sender, receiver = (
+        kv.OmniKVTransferManager(kv.OmniKVCacheConfig(settings, "0", "1", **role))
+        for role in ({"stage_id": 0, "need_send_cache": True}, {"stage_id": 1, "need_recv_cache": True})
+    )
+    # The engine packs a cache into a tensor only on a GPU.
+    sender._serialize_transfer_payload = lambda data: torch.frombuffer(bytearray(data.to_bytes()), dtype=torch.uint8)
+    cache = torch.randn(2, 4, 16, 8, 64)
+    sender.handle_finished_requests_kv_transfer({"r": {"block_ids": [2], "seq_len": 16}}, [cache], 16, "float32")
+    data, _ = receiver.receive_kv_cache_for_request("r")
+    assert torch.equal(data["layer_blocks"]["value_cache"][0], cache[1, 2])
+    metadata = connector.put("0", "1", "plain", torch.ones(9, dtype=torch.uint8))[2]
+    packed, _ = connector.get("0", "1", "plain", metadata)
+    assert packed.tensor.data_ptr() == packed.data_ptr()
+
+
+@pytest.mark.parametrize("is_omni", [True, False])
+def test_a_process_that_loads_only_vllms_plugins_finds_it(pair, is_omni):
+    """Such as the one that runs a stage's scheduler, when the stage has several ranks."""
+    script = f"""
+import importlib.metadata, sys
+sys.path[:] = {sys.path}
+if {is_omni}:
+    from vllm_omni.distributed.omni_connectors.factory import OmniConnectorFactory as factory
+importlib.metadata.entry_points(group="vllm.general_plugins")["tensorferry"].load()()
+assert "TensorferryConnector" in factory.list_registered_connectors() if {is_omni} else "vllm_omni" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_thousand_requests_with_aborts_leave_nothing(pair):

@@ -27,6 +27,7 @@ bool LoadDriver();
 
 // The stand-in's controls.
 void FailCalls(const char* entry, CUresult result, int skip = 0, int times = 1 << 30);
+void HoldDriver(const char* what, bool held = true);
 void BreakContext(int ordinal);
 std::int64_t DriverCount(const char* what);
 
@@ -75,7 +76,7 @@ TensorOut OutOf(const TensorRef& tensor);
 // process. ctest and the bundle's script give it that.
 class GpuTest : public ::testing::Test {
  protected:
-  // Undoes FailCalls, so that it does not reach the next test of this process.
+  // Undoes FailCalls and HoldDriver, so that they do not reach the next test of this process.
   void TearDown() override;
 
   // Sends and receives once each way, so that what the driver makes at first use exists. On a real

@@ -20,9 +20,9 @@ const std::uint64_t kPage = ::getpagesize();
 // Pages of the pattern with seed 1.
 class Region {
  public:
-  explicit Region(std::uint64_t pages, int file = -1, int protection = PROT_READ | PROT_WRITE)
+  explicit Region(std::uint64_t pages, int file = -1, int protection = PROT_READ | PROT_WRITE, int sharing = MAP_SHARED)
       : bytes_(static_cast<std::byte*>(::mmap(nullptr, pages * kPage, protection,
-                                              file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED,
+                                              file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : sharing,
                                               file, 0)),
                pages * kPage) {
     if (file < 0) FillPattern(bytes_, 1);
@@ -78,9 +78,10 @@ TEST_F(Pins, OverlappingRangesLockExactlyTheirUnionAndGiveItBack) {
   std::optional<Pin> unaligned(region.all().subspan(2 * kPage - 1, 2));
   expect_pinned(8);
   left.reset();
-  expect_pinned(6);
+  EXPECT_EQ(LockedBytes() - before, 6 * kPage);
   right.reset();
-  expect_pinned(2);
+  EXPECT_EQ(LockedBytes() - before, 2 * kPage);
+  EXPECT_EQ(Stat("cuda_registered_bytes"), 2);
   unaligned.reset();
   expect_pinned(0);
 }
@@ -98,6 +99,44 @@ TEST_F(Pins, CopiesAreSplitAtTheEdgesOfRegistrations) {
   EXPECT_EQ(Stat("device_bytes_total"), 24 * kPage);
   EXPECT_TRUE(Mentions(Endpoint("", config).metrics_text(),
                        {"via=\"direct\"} " + std::to_string(16 * kPage)}));
+}
+
+TEST_F(Pins, TheCallersOwnCopiesWorkWhateverSharesTheirPages) {
+  const Region region(10);
+  const TensorRef tensor = stream.Pattern(10 * kPage, 0);
+  const auto part = [&](std::size_t begin, std::size_t end) {
+    return region.all().subspan(begin, end - begin);
+  };
+  // Neighbours, of which the third is not pinned, and then a view across the first two.
+  const std::array parts = {part(64, 9000), part(9000, 20'000), part(20'000, 30'000),
+                            part(30'000, 40'000), part(100, 12'000)};
+  std::vector<Pin> pins;
+  const auto copy_each = [&](std::size_t count) {
+    for (const auto one : std::span(parts).first(count)) EXPECT_NO_THROW(stream.Upload(one, tensor.data));
+  };
+  for (const int index : {0, 1, 3}) EXPECT_TRUE(pins.emplace_back(parts[index], 0).registered());
+  copy_each(4);
+  EXPECT_TRUE(pins.emplace_back(parts[4]).registered());
+  copy_each(5);
+  for (; !pins.empty(); copy_each(4)) pins.pop_back();
+}
+
+TEST_F(Pins, ARangeIsRegisteredWholeAndInPiecesOnlyIfThatIsRefused) {
+  REQUIRE_STAND_IN();
+  // Pages that are only read all share one of zeros.
+  const io::Fd zeros = io::Fd::Open([] { return ::open("/dev/zero", O_RDONLY | O_CLOEXEC); });
+  const Region region((kGiB + kMiB) / kPage, zeros.get(), PROT_READ, MAP_PRIVATE);
+  const TensorRef tensor = stream.Pattern(2 * kMiB, 0);
+  {
+    const Pin whole(region.all(), 0);
+    EXPECT_EQ(DriverCount("cuMemHostRegister"), 1);
+    EXPECT_NO_THROW(stream.Upload(region.all().last(2 * kMiB), tensor.data));
+  }
+  FailCalls("cuMemHostRegister", CUDA_ERROR_INVALID_VALUE, 0, 1);
+  const Pin pieces(region.all());
+  EXPECT_TRUE(pieces.registered()) << pieces.reason();
+  CopyTensor({"x", region.all().last(2 * kMiB).data(), kUInt8, tensor.shape}, OutOf(tensor)).Wait(kPatient);
+  EXPECT_EQ(Stat("bounce_buffer_bytes"), 0);
 }
 
 TEST_F(Pins, AReadOnlyCheckpointIsPinnedAndCopied) {
@@ -118,7 +157,7 @@ TEST_F(Pins, ARefusedRegistrationUndoesOnlyWhatThatCallTook) {
   const Warnings warnings;
   const Region region(10);
   const Pin kept(region.Pages(4, 6), 0);
-  FailCalls("cuMemHostRegister", CUDA_ERROR_OUT_OF_MEMORY, 1);
+  FailCalls("cuMemHostRegister", CUDA_ERROR_OUT_OF_MEMORY, 0, 1);
   const Pin refused(region.all());
   EXPECT_FALSE(refused.locked() || refused.registered());
   EXPECT_TRUE(Mentions(refused.reason(), {"CUDA_ERROR_OUT_OF_MEMORY"}));

@@ -122,6 +122,16 @@ void StandInStopFailing() {
   stand_in::Driver& driver = stand_in::TheDriver();
   const tensorferry::base::MutexLock lock(driver.mutex);
   driver.state.failures.clear();
+  driver.state.held.clear();
+  driver.state.progressed.notify_all();
+}
+
+void StandInHold(const char* what, bool held) {
+  stand_in::Driver& driver = stand_in::TheDriver();
+  const tensorferry::base::MutexLock lock(driver.mutex);
+  if (held) driver.state.held.insert(what);
+  if (!held) driver.state.held.erase(what);
+  driver.state.progressed.notify_all();
 }
 
 void StandInBreak(int ordinal) {
@@ -134,7 +144,7 @@ void StandInBreak(int ordinal) {
 std::int64_t StandInCount(const char* what) {
   stand_in::Driver& driver = stand_in::TheDriver();
   const std::string name = what;
-  if (name != "events" && name != "registered bytes" && name != "spins" &&
+  if (name != "events" && name != "registered bytes" && name != "spins" && name != "held" && !name.starts_with("range ") &&
       !stand_in::Entries().contains(name)) {
     stand_in::Abort("no count of " + name);
   }

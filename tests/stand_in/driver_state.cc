@@ -16,8 +16,6 @@ namespace {
 // Work runs late, so that whoever does not wait for it meets the wrong bytes.
 constexpr std::chrono::microseconds kDelay(300);
 
-bool Reached(Mark mark) { return mark.stream == nullptr || mark.stream->ended >= mark.count; }
-
 [[noreturn]] void Serve(CUstream stream) {
   Driver& driver = TheDriver();
   ::pthread_setname_np(::pthread_self(), "stand-in");
@@ -27,8 +25,11 @@ bool Reached(Mark mark) { return mark.stream == nullptr || mark.stream->ended >=
     const CUstream_st::Work work = std::move(stream->queue.front());
     stream->queue.pop_front();
     CUresult& broken = stream->context->broken;
-    driver.state.progressed.wait(
-        lock, [&] { return broken != CUDA_SUCCESS || std::ranges::all_of(work.after, Reached); });
+    driver.state.progressed.wait(lock, [&]() TF_REQUIRES(driver.mutex) {
+      if (stream->has_priority && driver.state.held.contains("side streams")) return false;
+      if (work.is_kernel && driver.state.held.contains("kernels")) return false;
+      return broken != CUDA_SUCCESS || std::ranges::all_of(work.after, Call::Reached);
+    });
     if (work.run && broken == CUDA_SUCCESS) {
       lock.unlock();
       std::this_thread::sleep_for(kDelay);
@@ -80,6 +81,9 @@ Call::Call(const char* entry, bool needs_init)
   ++state.counts[entry];
   Require(state.owner == ::getpid() || (!needs_init && state.owner == 0),
           CUDA_ERROR_NOT_INITIALIZED);
+  ++state.counts["held"];
+  state.progressed.wait(lock_, [&] { return !state.held.contains(entry); });
+  --state.counts["held"];
   Failure& failure = state.failures[entry];
   if (failure.times == 0 || failure.skip-- > 0) return;
   --failure.times;
@@ -130,6 +134,8 @@ Mark Call::Queue(CUstream stream, CUstream_st::Work work) {
   stream->given.notify_one();
   return {stream, ++stream->queued};
 }
+
+bool Call::Reached(Mark mark) { return mark.stream == nullptr || mark.stream->ended >= mark.count; }
 
 void Call::Await(Mark mark) {
   state.progressed.wait(lock_, [&] { return Reached(mark); });

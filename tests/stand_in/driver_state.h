@@ -40,10 +40,12 @@ struct CUstream_st {
     std::vector<stand_in::Mark> after;
     std::function<CUresult()> run;  // Without the lock. It may be empty.
     std::function<void()> end;      // With the lock, even if it never ran. It may be empty.
+    bool is_kernel = false;
   };
 
   CUcontext context = nullptr;
   bool blocking = false;  // Whether its work is ordered with that of the legacy stream.
+  bool has_priority = false;
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   std::deque<Work> queue;
   std::uint64_t queued = 0;
@@ -69,6 +71,7 @@ struct Allocation {
   std::size_t size = 0;
   int ordinal = 0;
   std::byte* bytes = nullptr;
+  bool managed = false;
 };
 
 struct Registration {
@@ -95,6 +98,7 @@ struct DriverState {
   std::map<std::uintptr_t, Allocation> allocations;
   std::map<std::uintptr_t, Registration> registrations;
   std::map<std::string, Failure> failures;
+  std::set<std::string> held;
   std::map<std::string, std::int64_t> counts;
 };
 
@@ -129,6 +133,7 @@ class Call {
   CUstream NewStream(CUcontext context, bool blocking);
   Mark Queue(CUstream stream, CUstream_st::Work work);
   void Await(Mark mark);
+  static bool Reached(Mark mark);
   // Marks a call that is forbidden during another's graph capture, unless the thread is relaxed.
   void Unsafe();
 

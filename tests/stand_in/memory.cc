@@ -92,6 +92,12 @@ void Allocate(CUdeviceptr* pointer, std::size_t size) {
       size, ordinal, static_cast<std::byte*>(MapFresh(size, PROT_READ | PROT_WRITE))};
 }
 
+// Unlike a real driver's, the host cannot read it.
+void AllocateManaged(CUdeviceptr* pointer, std::size_t size, unsigned) {
+  Allocate(pointer, size);
+  Call("cuMemAllocManaged").state.allocations[*pointer].managed = true;
+}
+
 void AllocateOnHost(void** pointer, std::size_t size, unsigned) {
   Call call("cuMemHostAlloc");
   Call::Context();
@@ -136,19 +142,33 @@ void Unregister(void* pointer) {
 // NOLINTNEXTLINE(readability-non-const-parameter): the signature is CUDA's.
 void Attributes(unsigned count, CUpointer_attribute* asked, void** answers, CUdeviceptr pointer) {
   const Call call("cuPointerGetAttributes");
-  const bool on_device = Resolve(call.state.allocations, pointer, 1) != nullptr;
-  const bool pinned = FirstOverlap(call.state, pointer, 1) != call.state.registrations.end();
+  const Allocation* const allocation =
+      Resolve(call.state.allocations, pointer, 1) != nullptr
+          ? &std::prev(call.state.allocations.upper_bound(pointer))->second
+          : nullptr;
+  const auto registration = FirstOverlap(call.state, pointer, 1);
+  const bool pinned = registration != call.state.registrations.end();
   for (unsigned i = 0; i < count; ++i) {
-    int& answer = *static_cast<int*>(answers[i]);
-    if (asked[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
-      answer = pinned ? CU_MEMORYTYPE_HOST : 0;
-      if (on_device) answer = CU_MEMORYTYPE_DEVICE;
-    } else if (asked[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
-      answer = on_device ? std::prev(call.state.allocations.upper_bound(pointer))->second.ordinal
-                         : CU_DEVICE_INVALID;
-    } else {
-      Require(asked[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED, CUDA_ERROR_NOT_SUPPORTED);
-      answer = 0;
+    const auto answer = [&](auto value) { std::memcpy(answers[i], &value, sizeof value); };
+    switch (asked[i]) {
+      case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        answer(pinned ? int{CU_MEMORYTYPE_HOST} : 0);
+        if (allocation != nullptr) answer(CU_MEMORYTYPE_DEVICE);
+        break;
+      case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+        answer(allocation != nullptr ? allocation->ordinal : CU_DEVICE_INVALID);
+        break;
+      case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+        answer(allocation != nullptr && allocation->managed ? 1 : 0);
+        break;
+      case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+        answer(pinned ? registration->first : 0);
+        break;
+      case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+        answer(pinned ? registration->second.size : 0);
+        break;
+      default:
+        Require(false, CUDA_ERROR_NOT_SUPPORTED);
     }
   }
 }
@@ -204,6 +224,7 @@ void Fill(CUdeviceptr address, unsigned char value, std::size_t size, CUstream s
 }
 
 STAND_IN_ENTRY(cuMemAlloc, 3020, Allocate);
+STAND_IN_ENTRY(cuMemAllocManaged, 6000, AllocateManaged);
 STAND_IN_ENTRY(cuMemHostAlloc, 2020, AllocateOnHost);
 STAND_IN_ENTRY(cuMemHostRegister, 6050, Register);
 STAND_IN_ENTRY(cuMemHostUnregister, 4000, Unregister);

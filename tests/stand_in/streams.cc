@@ -22,9 +22,10 @@ void PriorityRange(int* least, int* greatest) {
   *greatest = -5;
 }
 
-void CreateStream(CUstream* stream, unsigned flags, int) {
+void CreateStream(CUstream* stream, unsigned flags, int priority) {
   Call call("cuStreamCreateWithPriority");
   *stream = call.NewStream(Call::Context(), (flags & CU_STREAM_NON_BLOCKING) == 0);
+  (*stream)->has_priority = priority != 0;
 }
 
 // The one entry that takes a stream of another context.
@@ -89,6 +90,14 @@ void SynchronizeEvent(CUevent event) {
   call.Await(event->mark);
 }
 
+void QueryEvent(CUevent event) {
+  Call call("cuEventQuery");
+  call.Unsafe();
+  const CUresult broken = Known(call, event)->context->broken;
+  Require(broken == CUDA_SUCCESS, broken);
+  Require(Call::Reached(event->mark), CUDA_ERROR_NOT_READY);
+}
+
 void BeginCapture(CUstream stream, CUstreamCaptureMode) {
   Call call("cuStreamBeginCapture");
   call.Stream(stream)->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
@@ -116,6 +125,7 @@ STAND_IN_ENTRY(cuEventCreate, 2000, CreateEvent);
 STAND_IN_ENTRY(cuEventDestroy, 4000, DestroyEvent);
 STAND_IN_ENTRY(cuEventRecord, 2000, Record);
 STAND_IN_ENTRY(cuStreamWaitEvent, 3020, WaitForEvent);
+STAND_IN_ENTRY(cuEventQuery, 2000, QueryEvent);
 STAND_IN_ENTRY(cuEventSynchronize, 2000, SynchronizeEvent);
 STAND_IN_ENTRY(cuStreamBeginCapture, 10010, BeginCapture);
 STAND_IN_ENTRY(cuStreamIsCapturing, 10000, IsCapturing);

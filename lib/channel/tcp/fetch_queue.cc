@@ -9,14 +9,16 @@ namespace {
 // fit in the socket's buffer, so the two ends cannot both block in a write.
 constexpr std::uint64_t kMaxBytesAsked = 4 * Piece::kMaxBytes;
 constexpr std::size_t kMaxPiecesAsked = 64;
+constexpr std::uint64_t kBytesBetweenArrivals = 4 * kMiB;
 
 }  // namespace
 
-void FetchQueue::Add(const OfferId& id, std::uint64_t number, std::span<std::byte> target) {
+void FetchQueue::Add(const ReceivedOffer& offer, std::uint64_t number, std::span<std::byte> target) {
   {
     const base::MutexLock lock(mutex_);
-    Reindex(fetches_.emplace(id, Fetch{.target = target, .missing = {{number, 0, target.size()}}})
-                .first);
+    Fetch fetch{.target = target, .missing = {{number, 0, target.size()}}};
+    if (offer.answers_get) fetch.reported = 0;
+    Reindex(fetches_.emplace(offer.id, std::move(fetch)).first);
   }
   has_work_.notify_all();
 }
@@ -39,10 +41,25 @@ void FetchQueue::GiveUp(Fetches::iterator fetch, std::optional<Error> failure) {
 }
 
 void FetchQueue::FinishIfDone(Fetches::iterator fetch) {
-  if (fetch->second.asked != 0 || !fetch->second.missing.empty()) return;
+  if (!fetch->second.asked.empty() || !fetch->second.missing.empty()) return;
   finished_.emplace_back(fetch->first, std::move(fetch->second.failure));
   fetches_.erase(fetch);
-  if (finished_.size() == 1) on_finished_();
+  if (finished_.size() == 1) on_news_();
+}
+
+void FetchQueue::NoteArrival(Fetches::iterator fetch) {
+  Fetch& state = fetch->second;
+  if (!state.reported || state.given_up) return;
+  std::uint64_t arrived = state.asked.empty() ? state.target.size() : *state.asked.begin();
+  for (const Piece& piece : state.missing) arrived = std::min(arrived, piece.offset);
+  if (arrived < *state.reported + kBytesBetweenArrivals) return;
+  state.reported = arrivals_[fetch->first] = arrived;
+  on_news_();
+}
+
+std::map<OfferId, std::uint64_t> FetchQueue::TakeArrivals() {
+  const base::MutexLock lock(mutex_);
+  return std::exchange(arrivals_, {});
 }
 
 FetchQueue::Finished FetchQueue::TakeFinished() {
@@ -96,7 +113,7 @@ FetchQueue::Asked FetchQueue::TakePiece() {
   const Piece piece{rest.offer, rest.offset, std::min(rest.size, Piece::kMaxBytes)};
   const auto size = static_cast<std::int64_t>(piece.size);
   lead_of_oldest_ = oldest == smallest ? 0 : lead_of_oldest_ + (takes_oldest ? size : -size);
-  ++fetch->second.asked;
+  fetch->second.asked.insert(piece.offset);
   rest.offset += piece.size;
   rest.size -= piece.size;
   if (rest.size == 0) missing.pop_front();
@@ -125,13 +142,14 @@ bool FetchQueue::TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh)
 void FetchQueue::Return(const Asked& asked, bool is_gone) {
   const base::MutexLock lock(mutex_);
   Fetch& fetch = asked.fetch->second;
-  --fetch.asked;
+  fetch.asked.erase(asked.piece.offset);
   has_progress_ = has_progress_ || asked.done != 0;
   if (is_gone) return GiveUp(asked.fetch, Expired("its sender no longer holds it"));
   const Piece& piece = asked.piece;
   if (asked.done < piece.size && !fetch.given_up)
     fetch.missing.push_front({piece.offer, piece.offset + asked.done, piece.size - asked.done});
   Reindex(asked.fetch);
+  NoteArrival(asked.fetch);
   FinishIfDone(asked.fetch);
 }
 

@@ -25,15 +25,17 @@ class FetchQueue {
  public:
   using Finished = std::vector<std::pair<OfferId, std::optional<Error>>>;
 
-  // `on_finished` is called from any thread, when TakeFinished has something.
-  explicit FetchQueue(std::function<void()> on_finished) : on_finished_(std::move(on_finished)) {}
+  // `on_news` is called from any thread, when TakeFinished or TakeArrivals has something.
+  explicit FetchQueue(std::function<void()> on_news) : on_news_(std::move(on_news)) {}
 
-  void Add(const OfferId& id, std::uint64_t number, std::span<std::byte> target);
+  void Add(const ReceivedOffer& offer, std::uint64_t number, std::span<std::byte> target);
   // Each asks for no more. A fetch finishes once no thread has a piece of it.
   void Abort(const OfferId& id);
   void FailAll(const Error& error);
 
   Finished TakeFinished();
+  // As in Host::OnArrival.
+  std::map<OfferId, std::uint64_t> TakeArrivals();
   bool empty() const;
   // Whether a fetch that was given up still waits for a thread.
   bool HasGivenUp() const;
@@ -48,7 +50,8 @@ class FetchQueue {
   struct Fetch {
     std::span<std::byte> target;
     std::deque<Piece> missing;  // Not asked for yet. These may be of any size.
-    std::size_t asked = 0;      // The pieces that threads have.
+    std::set<std::uint64_t> asked;  // The offsets of the pieces that threads have.
+    std::optional<std::uint64_t> reported;  // Set if its arrivals are wanted.
     bool given_up = false;
     std::optional<Error> failure;
   };
@@ -65,10 +68,11 @@ class FetchQueue {
   void Reindex(Fetches::iterator fetch) TF_REQUIRES(mutex_);
   bool TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh);
   void Return(const Asked& asked, bool is_gone);
+  void NoteArrival(Fetches::iterator fetch) TF_REQUIRES(mutex_);
   void GiveUp(Fetches::iterator fetch, std::optional<Error> failure) TF_REQUIRES(mutex_);
   void FinishIfDone(Fetches::iterator fetch) TF_REQUIRES(mutex_);
 
-  const std::function<void()> on_finished_;
+  const std::function<void()> on_news_;
   mutable base::Mutex mutex_;
   std::condition_variable has_work_;
   Fetches fetches_ TF_GUARDED_BY(mutex_);
@@ -77,6 +81,7 @@ class FetchQueue {
   std::set<std::pair<std::uint64_t, OfferId>> by_size_ TF_GUARDED_BY(mutex_);
   std::int64_t lead_of_oldest_ TF_GUARDED_BY(mutex_) = 0;
   Finished finished_ TF_GUARDED_BY(mutex_);
+  std::map<OfferId, std::uint64_t> arrivals_ TF_GUARDED_BY(mutex_);
   bool paused_ TF_GUARDED_BY(mutex_) = false;
   bool has_progress_ TF_GUARDED_BY(mutex_) = false;
 };

@@ -100,6 +100,7 @@ void PeerLinks::OnFrame(const OfferId& offer, const pb::TcpSetup& frame) {
 void PeerLinks::Advance() {
   AdvanceIncoming();
   AdvanceOutgoing();
+  for (const auto& [offer, size] : fetches_.TakeArrivals()) host_.OnArrival(offer, size);
   for (auto& [offer, failure] : fetches_.TakeFinished()) {
     last_used_ = host_.now();
     host_.FinishFetch(offer, std::move(failure));
@@ -126,8 +127,9 @@ bool PeerLinks::CanFetch(const OfferId& offer) {
   return !blocked_until_;
 }
 
-void PeerLinks::Fetch(const OfferId& offer, std::uint64_t number, std::span<std::byte> target) {
-  if (!CanFetch(offer)) return host_.FinishFetch(offer, PeerLost(incoming_trouble_));
+void PeerLinks::Fetch(const ReceivedOffer& offer, std::span<std::byte> target) {
+  const std::uint64_t number = OfferTable::NumberOf(offer);
+  if (!CanFetch(offer.id)) return host_.FinishFetch(offer.id, PeerLost(incoming_trouble_));
   if (!incoming_) AskForLink();
   fetches_.Add(offer, number, target);  // Last, since a Fetch that throws must not keep the target.
 }

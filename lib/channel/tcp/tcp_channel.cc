@@ -83,7 +83,7 @@ class TcpChannel final : public Channel {
 
   void Fetch(const ReceivedOffer& offer, Payload target) override {
     peers_.at(offer.id.peer)
-        ->Fetch(offer.id, OfferTable::NumberOf(offer), {target.front().data, target.front().size});
+        ->Fetch(offer, {target.front().data, target.front().size});
   }
 
   void Abort(const OfferId& offer) override {

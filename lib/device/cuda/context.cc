@@ -19,14 +19,23 @@ struct Contexts {
 
 }  // namespace
 
-const Context& Context::Of(int ordinal) {
+const Driver& LoadedDriver() {
   auto& all = base::PerProcess<Contexts>();
   const base::MutexLock lock(all.mutex);
+  return all.driver ? *all.driver : all.driver.emplace();
+}
+
+const Context& Context::Of(int ordinal) {
+  auto& all = base::PerProcess<Contexts>();
+  base::MutexLock lock(all.mutex);
   if (const auto found = all.by_ordinal.find(ordinal); found != all.by_ordinal.end()) {
     return found->second;
   }
-  if (!all.driver) all.driver.emplace();
-  return all.by_ordinal.emplace(ordinal, Context(*all.driver, ordinal)).first->second;
+  // Making a context takes a good part of a second, and copies on other devices go on meanwhile.
+  lock.unlock();
+  const Context made(LoadedDriver(), ordinal);
+  lock.lock();
+  return all.by_ordinal.emplace(ordinal, made).first->second;
 }
 
 Context::Context(const Driver& driver, int ordinal) : driver_(driver), ordinal_(ordinal) {

@@ -7,6 +7,9 @@
 
 namespace tensorferry::device {
 
+// Makes no context. Throws ConfigError without a driver.
+const Driver& LoadedDriver();
+
 // A device's primary context, which is the one that frameworks use. It is kept for the life of the
 // process, and its flags are theirs to set.
 class Context {

@@ -32,6 +32,7 @@
   ENTRY(cuStreamSynchronize, 2000)                \
   ENTRY(cuEventCreate, 2000)                      \
   ENTRY(cuEventRecord, 2000)                      \
+  ENTRY(cuEventQuery, 2000) \
   ENTRY(cuEventSynchronize, 2000)                 \
   ENTRY(cuEventDestroy, 4000)                     \
   ENTRY(cuModuleLoadData, 2000)                   \

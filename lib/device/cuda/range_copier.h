@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "device/cuda/side_stream.h"
+#include "device/nvtx_range.h"
 #include "memory/pinning/pending_copy.h"
 #include "memory/pinning/pinner.h"
 
@@ -16,7 +17,7 @@ namespace tensorferry::device {
 // buffers. Small copies share a buffer. It needs a Context::Scope throughout.
 class RangeCopier {
  public:
-  RangeCopier(std::shared_ptr<SideStream> side, std::shared_ptr<Completion> completion,
+  RangeCopier(std::shared_ptr<SideStream> side, Direction direction, std::shared_ptr<Completion> completion,
               const WaitLimit& waiting);
   // The part ends once all the queued copies have ended.
   ~RangeCopier();
@@ -24,9 +25,12 @@ class RangeCopier {
   RangeCopier& operator=(const RangeCopier&) = delete;
 
   SideStream& side() const { return *side_; }
+  Direction direction() const { return direction_; }
+  // Has ranges copied in pieces, each reported to Completion::Reach as an offset from `block`.
+  void ReportProgressFrom(const std::byte* block) { block_ = block; }
 
   // These throw DeviceError, and whatever ends a wait.
-  void Queue(Direction direction, std::byte* host, CUdeviceptr device, std::uint64_t size);
+  void Queue(std::byte* host, CUdeviceptr device, std::uint64_t size);
   // For bytes of our own, which need not outlive the call.
   void Upload(const void* host, CUdeviceptr device, std::uint64_t size);
 
@@ -38,7 +42,7 @@ class RangeCopier {
     std::uint64_t size;
   };
 
-  void FindSpan(const std::byte* host);
+  void FindSpan(std::byte* host);
   void Issue(Direction direction, std::byte* host, CUdeviceptr device, std::uint64_t size) const;
   // Returns how many of the bytes it took.
   std::uint64_t Bounce(Direction direction, std::byte* host, CUdeviceptr device,
@@ -46,10 +50,15 @@ class RangeCopier {
   void ReleaseWhenCopied(bool is_last);
 
   std::shared_ptr<SideStream> side_;
+  const Direction direction_;
   std::shared_ptr<Completion> completion_;
   const WaitLimit& waiting_;
 
   std::shared_ptr<memory::PendingCopy> pending_ = std::make_shared<memory::PendingCopy>();
+  std::shared_ptr<NvtxRange> shown_;
+  const std::byte* block_ = nullptr;
+  std::uint64_t queued_to_ = 0;  // From `block_`.
+  std::uint64_t reported_to_ = 0;
   memory::HostSpan span_;
   std::shared_ptr<std::byte> bounce_;
   std::uint64_t bounce_used_ = 0;

@@ -67,20 +67,25 @@ std::shared_ptr<SideStream> SideStream::Acquire(const Context& context, CUstream
     entry->last_direction = direction;
     return true;
   });
-  return {&entry->side, [&pool, entry](SideStream*) {
-            const base::MutexLock lock(pool.mutex);
-            entry->taken = false;
-            pool.returned.notify_all();
-          }};
+  std::shared_ptr<SideStream> side(&entry->side, [&pool, entry](SideStream*) {
+    const base::MutexLock lock(pool.mutex);
+    entry->taken = false;
+    pool.returned.notify_all();
+  });
+  if (side->stream_ == nullptr) side->CreateStream();
+  return side;
+}
+
+SideStream::SideStream(const Context& context) : context_(context) {
+  free_bounces_.reserve(kBouncesPerStream);
 }
 
 // The stream has the highest priority, so that a gather takes the next free multiprocessor.
-SideStream::SideStream(const Context& context) : context_(context) {
+void SideStream::CreateStream() {
   int least = 0;
   int greatest = 0;
-  TF_CUDA_CHECK(context, cuCtxGetStreamPriorityRange, &least, &greatest);
-  TF_CUDA_CHECK(context, cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, greatest);
-  free_bounces_.reserve(kBouncesPerStream);
+  TF_CUDA_CHECK(context_, cuCtxGetStreamPriorityRange, &least, &greatest);
+  TF_CUDA_CHECK(context_, cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, greatest);
 }
 
 // This does not use a CUDA host function, since the driver never calls those after an error in the

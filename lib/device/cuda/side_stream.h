@@ -49,6 +49,7 @@ class SideStream {
  private:
   struct Pool;
 
+  void CreateStream();
   std::byte* AllocateBounce();
   CUdeviceptr Allocate(std::uint64_t bytes) const;
 

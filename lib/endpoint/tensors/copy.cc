@@ -10,8 +10,10 @@
 #include "base/callback.h"
 #include "base/interrupt.h"
 #include "base/text.h"
+#include "device/backend.h"
 #include "device/transfer.h"
 #include "endpoint/access.h"
+#include "endpoint/tensors/landing.h"
 
 namespace tensorferry {
 namespace {
@@ -22,15 +24,8 @@ using Owners = std::vector<std::shared_ptr<const void>>;
 
 void RequireSame(std::string_view name, DType dtype, std::span<const std::int64_t> shape,
                  const TensorOut& out) {
-  const View target = View::Of(out);
-  const std::vector<std::int64_t> wanted = target.PackedShape();
-  if (dtype != out.dtype || !std::ranges::equal(shape, wanted)) {
-    throw InvalidArgument(fmt::format("tensor {} is {}[{}], and its target{} {}[{}]",
-                                      base::Quote(name), ToString(dtype), fmt::join(shape, ", "),
-                                      out.pages ? "'s pages are" : " is", ToString(out.dtype),
-                                      fmt::join(wanted, ", ")));
-  }
-  target.CheckAsTarget();
+  internal::RequireFit(name, dtype, shape, out);
+  View::Of(out).CheckAsTarget();
 }
 
 base::Time DeadlineOf(std::optional<Duration> timeout) {
@@ -69,7 +64,7 @@ class Unpacking {
   void Add(std::string_view name, const void* from, const TensorOut& out) {
     device::Move move{std::string(name), out.device.value_or(Device()), out.data,
                       Geometry(View::Of(out)),
-                      static_cast<std::uint64_t>(static_cast<const std::byte*>(from) - block_)};
+                      static_cast<const std::byte*>(from) - block_};
     if (move.geometry.nbytes() == 0) return;
     (out.device ? on_devices_ : on_host_).push_back(std::move(move));
     if (out.device) Keep(out.owner);
@@ -127,6 +122,11 @@ Copy internal::Access::MakeCopy(std::shared_ptr<device::Completion> completion) 
   return copy;
 }
 
+Device MarkStream(const Device& device) {
+  if (device.mark) return device;
+  return {device.ordinal, device.stream, device::MarkCudaStream(device)};
+}
+
 bool Copy::done() const { return !completion_ || completion_->done(); }
 
 void Copy::Wait(std::optional<Duration> timeout) const {
@@ -173,14 +173,7 @@ Copy Tensor::CopyTo(const TensorOut& out, std::optional<Duration> timeout) const
 }
 
 Copy Message::CopyTo(const std::vector<TensorOut>& targets, std::optional<Duration> timeout) const {
-  // The tensors may lie in several places.
-  const void* lowest = nullptr;
-  for (const TensorOut& out : targets) {
-    const Tensor tensor = (*this)[out.name];
-    if (tensor.nbytes() != 0 && (lowest == nullptr || std::less<>()(tensor.data(), lowest)))
-      lowest = tensor.data();
-  }
-  Unpacking unpacking(lowest);
+  Unpacking unpacking(targets.empty() ? nullptr : (*this)[targets.front().name].data());
   for (const TensorOut& out : targets) {
     const Tensor tensor = (*this)[out.name];
     RequireSame(out.name, tensor.dtype(), tensor.shape(), out);

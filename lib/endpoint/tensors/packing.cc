@@ -14,6 +14,7 @@
 #include "base/hot_path.h"
 #include "base/interrupt.h"
 #include "base/text.h"
+#include "device/nvtx_range.h"
 #include "protocol/limits.h"
 
 namespace tensorferry::internal {
@@ -53,7 +54,7 @@ Packer::Packer(TensorList tensors, const protocol::MessageHeader& header, Parall
     const TensorRef& tensor = tensors[i];
     if (!tensor.device || header.layout[i].nbytes == 0) continue;
     moves.push_back({tensor.name, *tensor.device, tensor.data, Geometry(View::Of(tensor)),
-                     header.layout[i].offset});
+                     static_cast<std::ptrdiff_t>(header.layout[i].offset)});
   }
   if (moves.empty()) return;
   transfer_ = device::Transfer::Plan(device::Direction::kToHost, std::move(moves),
@@ -63,7 +64,9 @@ Packer::Packer(TensorList tensors, const protocol::MessageHeader& header, Parall
 void Packer::PackHostTensors(TensorList tensors, std::byte* payload,
                              const Progress& progress) const {
   const bool is_large = header_.layout.end() >= ParallelCopier::kLeastBytes;
-  std::vector<ParallelCopier::Run> shared;
+  std::vector<Geometry> geometries;
+  if (is_large) geometries.reserve(tensors.size());
+  std::vector<ParallelCopier::Part> shared;
   std::uint64_t end = 0;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const protocol::Layout::Item item = header_.layout[i];
@@ -71,26 +74,44 @@ void Packer::PackHostTensors(TensorList tensors, std::byte* payload,
     end = item.offset + item.nbytes;
     if (item.nbytes == 0 || tensors[i].device) continue;
     const View view = View::Of(tensors[i]);
-    if (!view.IsDense()) {
-      Geometry(view).Gather(view.data, payload + item.offset);
-    } else if (is_large) {
-      shared.push_back(
-          {payload + item.offset, static_cast<const std::byte*>(view.data), item.nbytes});
-    } else {
+    if (is_large) {
+      const Geometry& geometry = geometries.emplace_back(view);
+      shared.push_back({view.data, payload + item.offset, &geometry, geometry.whole()});
+    } else if (view.IsDense()) {
       std::memcpy(payload + item.offset, view.data, item.nbytes);
+    } else {
+      Geometry(view).Gather(view.data, payload + item.offset);
     }
   }
   if (shared.empty()) return;
-  if (!progress.on_start) return copier_.Copy(shared);
+  const device::NvtxRange range("tensorferry: stage");
+  if (!progress.on_start) return copier_.Gather(shared);
   progress.on_start();
-  copier_.Copy(shared, [&](const std::byte* missing) { progress.on_staged(missing - payload); });
+  copier_.Gather(shared, [&](const std::byte* missing) { progress.on_staged(missing - payload); });
   progress.on_staged(header_.layout.end());
+}
+
+void Packer::AwaitDevices(device::Completion& completion, const device::WaitLimit& waiting,
+                          const Progress& progress) const {
+  const std::uint64_t size = header_.layout.end();
+  std::uint64_t reported = 0;
+  waiting.Until(size, [&](base::Time until) {
+    while (const auto copied = completion.AwaitProgress(reported, until)) {
+      if (std::exchange(reported, *copied) == 0) progress.on_start();
+      progress.on_staged(reported);
+    }
+    return completion.done();
+  });
+  completion.RaiseFailure();
+  if (reported > 0) progress.on_staged(size);
 }
 
 void Packer::Pack(TensorList tensors, const protocol::Region& payload,
                   const device::WaitLimit& waiting, const Progress& progress) {
   if (!transfer_) return PackHostTensors(tensors, payload.data, progress);
+  const device::NvtxRange range("tensorferry: stage");
   const auto completion = std::make_shared<device::Completion>(payload.keep);
+  if (progress.on_start) transfer_->ReportProgress();
   const auto give_up = [&] {
     std::vector<std::shared_ptr<const void>> owners;
     for (const TensorRef& tensor : tensors) {
@@ -102,8 +123,7 @@ void Packer::Pack(TensorList tensors, const protocol::Region& payload,
   try {
     std::exchange(transfer_, nullptr)->Launch(payload.data, completion, waiting);
     PackHostTensors(tensors, payload.data, {});
-    waiting.Until(payload.size, [&](base::Time until) { return completion->WaitUntil(until); });
-    completion->RaiseFailure();
+    AwaitDevices(*completion, waiting, progress);
   } catch (const Error& error) {
     give_up();
     if (error.code() != ErrorCode::kDevice && error.code() != ErrorCode::kTimeout) throw;

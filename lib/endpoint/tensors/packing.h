@@ -20,7 +20,7 @@ std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors, const std:
 // Copies one message's tensors to their places.
 class Packer {
  public:
-  // For a payload that travels while it is staged. Neither is called if it comes from a GPU.
+  // For a payload that travels while it is staged.
   struct Progress {
     std::function<void()> on_start;                // The rest is a plain copy, from front to back.
     std::function<void(std::uint64_t)> on_staged;  // The first so many bytes. From any thread.
@@ -40,6 +40,8 @@ class Packer {
 
  private:
   void PackHostTensors(TensorList tensors, std::byte* payload, const Progress& progress) const;
+  void AwaitDevices(device::Completion& completion, const device::WaitLimit& waiting,
+ const Progress& progress) const;
 
   const protocol::MessageHeader& header_;
   ParallelCopier& copier_;

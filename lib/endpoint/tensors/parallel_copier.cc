@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 #include <algorithm>
-#include <cstring>
 #include <memory>
 #include <utility>
 
@@ -26,11 +25,14 @@ constexpr std::size_t kPastCachesBytes = 24 << 20;
 // Outlives the call: a helper that comes late finds no piece left.
 class ParallelCopier::Job {
  public:
-  Job(std::span<const Run> runs, OnProgress on_progress) : on_progress_(std::move(on_progress)) {
-    for (const Run& run : runs) {
-      bytes_ += run.size;
-      for (std::size_t at = 0; at < run.size; at += kPieceBytes) {
-        pieces_.push_back({run.to + at, run.from + at, std::min(kPieceBytes, run.size - at)});
+  Job(std::span<const Part> parts, bool gathers, OnProgress on_progress)
+      : gathers_(gathers), on_progress_(std::move(on_progress)) {
+    for (Part part : parts) {
+      const device::PackedRange range = part.range;
+      bytes_ += range.size();
+      for (std::uint64_t at = range.begin; at < range.end; at += kPieceBytes) {
+        part.range = {at, std::min(range.end, at + kPieceBytes)};
+        pieces_.push_back(part);
       }
     }
     if (on_progress_) is_copied_.resize(pieces_.size());
@@ -48,13 +50,13 @@ class ParallelCopier::Job {
       for (std::size_t next = next_++; next < pieces_.size(); next = next_++, ++copied) {
         if (copied % kPiecesBetweenChecks == 1 && base::Interrupt::Raised()) interrupted_ = true;
         if (interrupted_) continue;
-        const Run& piece = pieces_[next];
         if (bytes_ < kPastCachesBytes) {
-          std::memcpy(piece.to, piece.from, piece.size);
+          Copy(pieces_[next], nullptr);
         } else if (on_progress_) {
-          device::RunCopier().Add(piece.to, piece.from, piece.size);
+          device::RunCopier for_this_piece;
+          Copy(pieces_[next], &for_this_piece);
         } else {
-          past_caches.Add(piece.to, piece.from, piece.size);
+          Copy(pieces_[next], &past_caches);
         }
         if (on_progress_) Report(next);
         if (copied % kPiecesBetweenYields == kPiecesBetweenYields - 1) base::YieldToSmallMessages();
@@ -69,19 +71,31 @@ class ParallelCopier::Job {
   }
 
  private:
+  void Copy(const Part& piece, device::RunCopier* past_caches) const {
+    if (gathers_) {
+      piece.geometry->Gather(piece.tensor, const_cast<std::byte*>(piece.packed), piece.range,
+                             past_caches);
+    } else {
+      piece.geometry->Scatter(piece.packed, const_cast<void*>(piece.tensor), piece.range,
+                              past_caches);
+    }
+  }
+
   void Report(std::size_t piece) {
     const base::MutexLock lock(mutex_);
     is_copied_[piece] = true;
     if (piece != first_missing_) return;
     while (first_missing_ < pieces_.size() && is_copied_[first_missing_]) ++first_missing_;
-    if (first_missing_ < pieces_.size()) on_progress_(pieces_[first_missing_].to);
+    if (first_missing_ == pieces_.size()) return;
+    on_progress_(pieces_[first_missing_].packed + pieces_[first_missing_].range.begin);
   }
 
+  const bool gathers_;
   const OnProgress on_progress_;
   base::Mutex mutex_;
   std::vector<bool> is_copied_ TF_GUARDED_BY(mutex_);
   std::size_t first_missing_ TF_GUARDED_BY(mutex_) = 0;
-  std::vector<Run> pieces_;
+  std::vector<Part> pieces_;
   std::size_t bytes_ = 0;
   std::atomic<std::size_t> next_{0};
   std::atomic<int> done_{0};
@@ -92,8 +106,15 @@ ParallelCopier::ParallelCopier(io::TaskQueues& task_queues, int threads)
     : task_queues_(task_queues),
       busy_(std::make_shared<std::vector<std::atomic<bool>>>(threads - 1)) {}
 
-void ParallelCopier::Copy(std::span<const Run> runs, const OnProgress& on_progress) {
-  const auto job = std::make_shared<Job>(runs, on_progress);
+void ParallelCopier::Gather(std::span<const Part> parts, const OnProgress& on_progress) {
+  Run(std::make_shared<Job>(parts, true, on_progress));
+}
+
+void ParallelCopier::Scatter(std::span<const Part> parts) {
+  Run(std::make_shared<Job>(parts, false, nullptr));
+}
+
+void ParallelCopier::Run(const std::shared_ptr<Job>& job) {
   const std::size_t helpers =
       std::min({busy_->size(), base::UsableCores() - 1, job->bytes() / kLeastBytes});
   const auto caller = base::ThreadPlace::Here();

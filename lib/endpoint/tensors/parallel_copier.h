@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "device/geometry.h"
 #include "io/task_queues.h"
 
 namespace tensorferry::internal {
@@ -16,10 +17,12 @@ namespace tensorferry::internal {
 // busy, or gets no core, costs next to nothing.
 class ParallelCopier {
  public:
-  struct Run {
-    std::byte* to;
-    const std::byte* from;
-    std::size_t size;
+  // Part of a caller's tensor, and where the whole of it lies packed.
+  struct Part {
+    const void* tensor;
+    const std::byte* packed;
+    const device::Geometry* geometry;
+    device::PackedRange range;
   };
 
   // Smaller copies finish before a helper thread would wake, so the caller does them alone.
@@ -28,13 +31,16 @@ class ParallelCopier {
   // `threads` includes the caller.
   ParallelCopier(io::TaskQueues& task_queues, int threads);
 
-  // No helper touches the runs' memory once this has returned, or has thrown for an interrupt.
+  // No helper touches the parts' memory once one of these has returned, or has thrown for an interrupt.
   // `on_progress` is given the first place that is still to be written, by one thread at a time.
   using OnProgress = std::function<void(const std::byte*)>;
-  void Copy(std::span<const Run> runs, const OnProgress& on_progress = nullptr);
+  void Gather(std::span<const Part> parts, const OnProgress& on_progress = nullptr);
+  void Scatter(std::span<const Part> parts);
 
  private:
   class Job;
+
+  void Run(const std::shared_ptr<Job>& job);
 
   io::TaskQueues& task_queues_;
   // By helper. One that starts while the endpoint closes can outlive this.

@@ -11,7 +11,7 @@
 namespace tensorferry {
 
 struct Pin::Parts {
-  explicit Parts(std::span<const std::byte> bytes) : range(bytes), pages(memory::Widen(bytes)) {}
+  explicit Parts(std::span<const std::byte> bytes) : range(bytes) {}
   // The caller may free the memory next, even if none of it could be pinned.
   ~Parts() {
     if (!fork_stamp.inherited()) memory::PendingCopy::AwaitAll(range);
@@ -19,13 +19,11 @@ struct Pin::Parts {
   Parts(const Parts&) = delete;
   Parts& operator=(const Parts&) = delete;
 
-  memory::Pinner::State state() const {
-    return pins.empty() || fork_stamp.inherited() ? memory::Pinner::State{}
-                                                  : memory::Pinner::Get().StateOf(pages);
+  bool All(bool (memory::PinnedRange::*is)() const) const {
+    return !pins.empty() && !fork_stamp.inherited() && std::ranges::all_of(pins, is);
   }
 
   std::span<const std::byte> range;
-  memory::Pages pages;
   std::deque<memory::PinnedRange> pins;
   std::string refusal;
   base::ForkStamp fork_stamp;
@@ -35,12 +33,14 @@ struct Pin::Parts {
 // wrote could be replaced under the GPU, which would go on reading the old one.
 Pin::Pin(std::span<const std::byte> range, std::optional<int> cuda_device)
     : parts_(std::make_unique<Parts>(range)) {
-  const std::vector<memory::ProtectionRange> stretches = memory::SplitByProtection(parts_->pages);
+  const std::vector<memory::ProtectionRange> stretches = memory::SplitByProtection(memory::Widen(range));
   if (cuda_device) device::StartRegistration(*cuda_device);
   if (stretches.empty()) parts_->refusal = "the range is empty";
   for (const memory::ProtectionRange& stretch : stretches) {
+    const std::byte* const begin = std::max<const std::byte*>(stretch.pages.data(), range.data());
+    const std::byte* const end = std::min<const std::byte*>(stretch.pages.data() + stretch.pages.size(), range.data() + range.size());
     const memory::PinnedRange& pin = parts_->pins.emplace_back(
-        memory::PinRequest{.range = stretch.pages, .read_only = !stretch.writable});
+        memory::PinRequest{.range = {begin, end}, .read_only = !stretch.writable});
     if (!pin.refusal().empty()) parts_->refusal = pin.refusal();
     if (pin.registration_refused()) {
       parts_->pins.clear();
@@ -53,16 +53,15 @@ Pin::Pin(Pin&& other) noexcept = default;
 Pin& Pin::operator=(Pin&& other) noexcept = default;
 Pin::~Pin() = default;
 
-bool Pin::locked() const { return parts_ && parts_->state().locked; }
+bool Pin::locked() const { return parts_ && parts_->All(&memory::PinnedRange::locked); }
 
-bool Pin::registered() const { return parts_ && parts_->state().registered; }
+bool Pin::registered() const { return parts_ && parts_->All(&memory::PinnedRange::registered); }
 
 std::string Pin::reason() const {
   if (!parts_) return "this pin has been moved from";
   if (parts_->fork_stamp.inherited()) return "this pin belongs to the parent process";
-  const auto [locked, registered] = parts_->state();
-  if (locked && registered) return {};
-  if (registered || parts_->pins.empty()) return parts_->refusal;
+  if (locked() && registered()) return {};
+  if (registered() || parts_->pins.empty()) return parts_->refusal;
   std::string why = device::WhyNotRegistering();
   if (why.empty()) why = "its pages could not all be faulted in, or CUDA refused to register them";
   return parts_->refusal.empty() ? why : parts_->refusal + "; and " + why;

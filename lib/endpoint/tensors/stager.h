@@ -62,6 +62,7 @@ class Stager {
                          memory::Request request);
   Buffer MakeEmpty(std::vector<std::int64_t> shape, DType dtype, base::Time deadline);
 
+  ParallelCopier& copier() { return copier_; }
   bool gives_room_in_order() const { return staging_.gives_room_in_order(); }
   // Where bytes may rest before it is known who will read them.
   const memory::Tiers& own_tiers() const { return own_tiers_; }

@@ -27,8 +27,12 @@ TicketCall::TicketCall(ReceiveContext& context, const Target& owner,
     throw InvalidArgument(fmt::format("{} tensors are selected, and the limit is {}",
                                       request_.select.size(), protocol::kMaxTensors));
   }
-  for (const Selection& selection : request_.select)
+  for (const Selection& selection : request_.select) {
     protocol::CheckName("tensor name", selection.name);
+    if (selection.inner.size() < protocol::kMaxRank) continue;
+    throw InvalidArgument(fmt::format("tensor {}: more axes are sliced than a tensor can have",
+                                      base::Quote(selection.name)));
+  }
 }
 
 TicketCall::TicketCall(ReceiveContext& context, std::string_view ticket,
@@ -43,13 +47,21 @@ TicketCall::~TicketCall() {
   context_.ticket_calls.Abandon(call_);
 }
 
+void TicketCall::SetTargets(std::vector<TensorOut> targets, ParallelCopier& copier) {
+  if (!targets.empty()) landing_.emplace(std::move(targets), copier);
+}
+
+bool TicketCall::Start() {
+  if (call_ != 0) return true;
+  context_.state.RequirePhase();
+  protocol::Session* session = context_.finder.Reach(owner_);
+  if (session == nullptr) return false;
+  topic_.number = call_ = context_.ticket_calls.Start(*session, request_);
+  return true;
+}
+
 std::optional<protocol::InboundMessage> TicketCall::Take() {
-  if (call_ == 0) {
-    context_.state.RequirePhase();
-    protocol::Session* session = context_.finder.Reach(owner_);
-    if (session == nullptr) return std::nullopt;
-    topic_.number = call_ = context_.ticket_calls.Start(*session, request_);
-  }
+  if (!Start()) return std::nullopt;
   auto answer = context_.ticket_calls.TakeAnswer(call_);
   answered_ = answer.has_value();
   // Closing fails every call as if its owner had been lost.
@@ -70,6 +82,49 @@ Error TicketCall::ExplainTimeout() {
   return {error.code(), fmt::format("cannot ask for {}: {}", what, error.what())};
 }
 
+void TicketCall::LandArrivals(base::Time deadline) {
+  if (!landing_) return;
+  request_.wants_arrivals = true;
+  try {
+    while (true) {
+      std::optional<protocol::Arrival> arrival;
+      const auto has_news = [&]() TF_LOCKED {
+        if (!Start()) return false;
+        if (context_.ticket_calls.HasAnswer(call_)) return true;
+        arrival = context_.ticket_calls.TakeArrival(call_);
+        return arrival.has_value();
+      };
+      {
+EventLoop::Lock lock(context_.loop);
+lock.WaitUntil(deadline, has_news, topic_);
+}
+      if (!arrival) break;
+      // Bytes that a checksum has yet to pass may be replaced, if their channel fails.
+      if (!arrival->header->checksum) landing_->Land(*arrival, deadline);
+    }
+  } catch (...) {
+    landing_->AwaitCopies();
+    throw;
+  }
+  landing_->AwaitCopies();
+}
+
+Message TicketCall::Land(const Message& message, base::Time deadline) {
+  if (!landing_) return message;
+  try {
+    return landing_->Finish(message, deadline);
+  } catch (...) {
+    landing_->AwaitCopies();
+    PutBack();
+    throw;
+  }
+}
+
+Message TicketCall::AwaitTensors(base::Time deadline) {
+  LandArrivals(deadline);
+  return Land(Await(deadline), deadline);
+}
+
 void TicketCall::AwaitAnswer(base::Time deadline) {
   if (!WaitForMessage(deadline)) RaiseTimeout();
 }
@@ -87,8 +142,9 @@ std::optional<Message> TicketCall::AwaitIfPut(base::Time deadline) {
     if (!lock.WaitUntil(std::min(deadline, lock.now() + kTimeToConnect), reached))
       return std::nullopt;
   }
+  LandArrivals(deadline);
   AwaitAnswer(deadline);
-  return has_tensors() ? std::optional(Open()) : std::nullopt;
+  return has_tensors() ? std::optional(Land(Open(), deadline)) : std::nullopt;
 }
 
 }  // namespace tensorferry::internal

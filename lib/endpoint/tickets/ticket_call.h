@@ -7,6 +7,7 @@
 #include "base/fork.h"
 #include "endpoint/peers/destination.h"
 #include "endpoint/receive/message_wait.h"
+#include "endpoint/tensors/landing.h"
 #include "tensorferry/endpoint.h"
 
 namespace tensorferry::internal {
@@ -19,6 +20,14 @@ class TicketCall final : public MessageWait {
   TicketCall(ReceiveContext& context, std::string_view ticket, protocol::TicketRequest request);
   ~TicketCall() override;
 
+  // Has a get's tensors copied to `targets`, if there are any. Call it before any wait.
+  void SetTargets(std::vector<TensorOut> targets, ParallelCopier& copier);
+
+  // A whole get.
+  Message AwaitTensors(base::Time deadline);
+  // The last step of one, for a message that Poll has given. If it throws, the same get finds the
+  // message again.
+  Message Land(const Message& message, base::Time deadline);
   // For a call whose answer need have no tensors. Throws its failure.
   void AwaitAnswer(base::Time deadline);
   // For a get with `at_once`: std::nullopt if the owner has no such key, or does not connect soon.
@@ -31,8 +40,14 @@ class TicketCall final : public MessageWait {
   void Return(protocol::InboundMessage message) override TF_LOCKED;
   Error ExplainTimeout() override TF_LOCKED;
 
+  // False while the owner has not been reached.
+  bool Start() TF_LOCKED;
+  // Returns once the answer is whole, or at the deadline.
+  void LandArrivals(base::Time deadline);
+
   const Destination owner_;
   protocol::TicketRequest request_;
+  std::optional<Landing> landing_;
   std::uint64_t call_ = 0;
   bool answered_ = false;
   base::ForkStamp fork_stamp_;

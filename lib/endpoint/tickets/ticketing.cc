@@ -46,11 +46,35 @@ void Restage(Stager& stager, protocol::Grant& grant, const memory::Request& requ
                      item.dtype,
                      {item.shape.begin(), item.shape.end()}});
   }
+  for (const protocol::TensorCut& cut : grant.cuts) {
+    TensorRef& part = parts[cut.index];
+    part.data = static_cast<const std::byte*>(part.data) + cut.offset;
+    part.shape = cut.shape;
+    part.strides = cut.strides;
+  }
   const auto header = Describe(parts, whole.request_id, whole.key, whole.meta);
   header->checksum = whole.checksum;
   Packer packer = stager.NewPacker(parts, *header);
   grant.payload = stager.Stage(parts, packer, *header, request);
   grant.header = header;
+}
+
+// Closes the gaps between the selected rows with no copy, by making each tensor's a run of the
+// payload. False if they would need padding.
+bool JoinSelectedRows(protocol::Grant& grant) {
+  auto header = std::make_shared<protocol::MessageHeader>(*grant.header);
+  const protocol::Layout& rows = grant.header->layout;
+  header->layout = protocol::Layout(rows.size());
+  std::vector<protocol::Region> runs;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const protocol::Layout::Item item = rows[i];
+    header->layout.Add(item.name, item.dtype, item.shape);
+    if (item.nbytes != 0) runs.push_back(grant.payload.RunFrom(item.offset, item.nbytes));
+  }
+  if (runs.empty() || header->layout.end() != rows.nbytes()) return false;
+  grant.payload = protocol::Region::Join(runs);
+  grant.header = std::move(header);
+  return true;
 }
 
 void AddChecksum(protocol::Grant& grant) {
@@ -148,7 +172,9 @@ void ServeGrant(TicketContext& context, protocol::Grant grant) {
   // If the reader has to fetch it, a selection in place would drag along all that lies before it.
   const auto choice = route->Choose({payload.size, payload.kind});
   const bool restage =
-      has_bytes && (!choice || (grant.partial && !choice->channel->traits().lends));
+      !grant.cuts.empty() ||
+      (has_bytes && (!choice || (grant.partial && !choice->channel->traits().lends &&
+                                 !JoinSelectedRows(grant))));
   const bool checksum = route->checksum && !grant.header->checksum;
   if (!restage && !checksum) return Reply(context, grant);
 

@@ -19,6 +19,9 @@ inline constexpr std::uint64_t kKiB = 1024;
 inline constexpr std::uint64_t kMiB = 1024 * kKiB;
 inline constexpr std::uint64_t kGiB = 1024 * kMiB;
 
+// `pin.max: auto`.
+inline constexpr std::uint64_t kPinAll = UINT64_MAX;
+
 // How a receiver reaches a message's bytes.
 enum class Path : std::uint8_t {
   kShm,     // In place, in the sender's shared-memory arena.
@@ -55,7 +58,7 @@ struct TENSORFERRY_API Config {
   std::uint64_t heap_max = 256 * kMiB;
   OnFull on_full = OnFull::kSpill;
 
-  std::uint64_t pin_max = 4 * kGiB;
+  std::uint64_t pin_max = kPinAll;
   std::optional<int> cuda_device;
 
   std::vector<Path> paths = {Path::kShm, Path::kFile, Path::kInline};

@@ -77,16 +77,31 @@ struct PutOptions {
   std::optional<Duration> timeout;
 };
 
-// Rows [begin, end) of one tensor's first dimension. With neither bound, the whole tensor.
+// Places [begin, end) along one axis. An unset bound is that end of the axis.
+struct Slice {
+  std::optional<std::int64_t> begin = {};
+  std::optional<std::int64_t> end = {};
+
+  friend bool operator==(const Slice&, const Slice&) = default;
+};
+
+// Rows [begin, end) of one tensor's first dimension. With no bound, the whole tensor.
 struct Selection {
   std::string name;
   std::optional<std::int64_t> begin;
   std::optional<std::int64_t> end;
+  std::vector<Slice> inner = {};  // Of the second axis, the third, and so on.
+
+  friend bool operator==(const Selection&, const Selection&) = default;
 };
 
 struct GetOptions {
   std::vector<Selection> select;  // Empty: every tensor.
   std::optional<Duration> timeout;
+  // The tensors of these names are written here, and left out of the message. On a GPU the copies
+  // follow the work that the stream holds at the call, and have ended when it returns, so the stream
+  // never waits. After an error a target may be partly written, and is never written later.
+  std::vector<TensorOut> into = {};
 };
 
 struct PeerStatus {

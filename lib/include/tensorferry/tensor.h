@@ -48,7 +48,13 @@ class Copy;
 struct Device {
   int ordinal = 0;
   void* stream = nullptr;  // A CUstream or cudaStream_t. Null is the legacy default stream.
+  std::shared_ptr<void> mark = nullptr;  // Set by MarkStream.
 };
+
+// `device`, fixed at the present end of its stream. A copy that is given the result, at any later
+// time and on any thread, follows only the work queued so far. Later work on the stream never waits
+// for that copy, so wait for the Copy before you use its target.
+TENSORFERRY_API Device MarkStream(const Device& device);
 
 // Some places along one axis of a tensor, such as the blocks of a paged KV cache, in any order.
 struct PageList {

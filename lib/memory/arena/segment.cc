@@ -64,9 +64,18 @@ std::vector<FileRange> GapsBetween(std::vector<FileRange> held, std::uint64_t si
 
 // The mapping is destroyed last. Freeing the file is slow, and must not happen in close(), which
 // runs under the fork guard.
-struct Segment::Resources {
+struct Segment::Resources : std::enable_shared_from_this<Resources> {
+  // The segments that did not fit pin.max, oldest first. Only the pinning thread uses it.
+  struct OverBudget {
+    std::list<std::weak_ptr<Resources>> segments;
+  };
+
   Resources() = default;
-  ~Resources() { SetRetained(0); }
+  ~Resources() {
+    SetRetained(0);
+    const base::MutexLock lock(pin_mutex);
+    Unpin();
+  }
   Resources(const Resources&) = delete;
   Resources& operator=(const Resources&) = delete;
 
@@ -74,6 +83,10 @@ struct Segment::Resources {
     base::PerProcess<LiveSegments>().retained_bytes += bytes - std::exchange(retained, bytes);
   }
 
+  void Pin(const PinRequest& request) TF_REQUIRES(pin_mutex);
+  void PinIfWanted();
+  void Unpin() TF_REQUIRES(pin_mutex);
+  static void PinThoseThatFit();
   Trimmer::Result Trim(std::uint64_t size);
 
   Mapping mapping;
@@ -83,6 +96,7 @@ struct Segment::Resources {
 
   base::Mutex pin_mutex;
   std::optional<PinnedRange> pin TF_GUARDED_BY(pin_mutex);
+  std::optional<PinRequest> wanted_pin TF_GUARDED_BY(pin_mutex);
   std::atomic<bool> stop_pinning{false};
 
   base::Mutex holds_mutex;
@@ -94,6 +108,38 @@ struct Segment::Resources {
   std::vector<FileRange> freed;
 };
 
+void Segment::Resources::Pin(const PinRequest& request) {
+  if (!pin.emplace(request).over_budget()) return;
+  base::PerProcess<Background>().pinning.Post([weak = weak_from_this()] {
+    base::PerProcess<OverBudget>().segments.push_back(weak);
+    PinThoseThatFit();
+  });
+}
+
+void Segment::Resources::PinIfWanted() {
+  const base::MutexLock lock(pin_mutex);
+  if (wanted_pin && !pin && !stop_pinning) Pin(*wanted_pin);
+}
+
+void Segment::Resources::Unpin() {
+  wanted_pin.reset();
+  if (!pin) return;
+  pin.reset();
+  if (Pinner::Get().has_been_over_budget())
+    base::PerProcess<Background>().pinning.Post(PinThoseThatFit);
+}
+
+void Segment::Resources::PinThoseThatFit() {
+  base::PerProcess<OverBudget>().segments.remove_if([](const std::weak_ptr<Resources>& weak) {
+    const auto segment = weak.lock();
+    if (!segment || segment->stop_pinning) return true;
+    const base::MutexLock lock(segment->pin_mutex);
+    if (!segment->wanted_pin) return true;
+    return Pinner::Get().FitsBudget(*segment->wanted_pin) &&
+           !segment->pin.emplace(*segment->wanted_pin).over_budget();
+  });
+}
+
 Trimmer::Result Segment::Resources::Trim(std::uint64_t size) {
   std::vector<FileRange> held;
   {
@@ -104,7 +150,7 @@ Trimmer::Result Segment::Resources::Trim(std::uint64_t size) {
   {
     // Pages that are registered with a GPU would not be freed.
     const base::MutexLock lock(pin_mutex);
-    pin.reset();
+    Unpin();
   }
   std::uint64_t unheld = 0;
   std::uint64_t unlocked = 0;
@@ -212,27 +258,28 @@ io::Fd Segment::OpenForPeer() {
 }
 
 void Segment::PinOwn(std::uint64_t budget, const std::atomic<bool>& abandon) {
+  PinRequest request{{data_, size_}, Owner::kOwn, false, budget, &resources_->stop_pinning};
   const base::MutexLock lock(resources_->pin_mutex);
-  resources_->pin.emplace(PinRequest{
-      .range = {data_, size_}, .owner = Owner::kOwn, .budget = budget, .abandon = &abandon});
+  resources_->wanted_pin = request;
+  request.abandon = &abandon;
+  resources_->Pin(request);
 }
 
 void Segment::PinPeersInBackground(std::uint64_t budget) {
-  PinRequest request{.range = {data_, size_},
-                     .owner = Owner::kPeer,
-                     .budget = budget,
-                     .abandon = &resources_->stop_pinning};
-  base::PerProcess<Background>().pinning.Post([request, weak = std::weak_ptr(resources_)] {
-    const auto resources = weak.lock();
-    if (!resources) return;
-    const base::MutexLock lock(resources->pin_mutex);
-    if (!resources->stop_pinning && !resources->pin) resources->pin.emplace(request);
+  {
+    const base::MutexLock lock(resources_->pin_mutex);
+    resources_->wanted_pin = {{data_, size_}, Owner::kPeer, false, budget, &resources_->stop_pinning};
+  }
+  base::PerProcess<Background>().pinning.Post([weak = std::weak_ptr(resources_)] {
+    if (const auto resources = weak.lock()) resources->PinIfWanted();
   });
 }
 
+void Segment::FinishPinning() const { resources_->PinIfWanted(); }
+
 void Segment::Discard() {
   const base::MutexLock lock(resources_->pin_mutex);
-  resources_->pin.reset();
+  resources_->Unpin();
   PunchHole(fd(), {0, size_});
 }
 

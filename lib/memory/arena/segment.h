@@ -67,9 +67,11 @@ class Segment {
   // it is empty, pass fd() instead.
   io::Fd OpenForPeer();
 
-  // Each faults the segment in and, if `budget` allows, pins it.
+  // Each faults the segment in, and pins it as soon as `budget` allows.
   void PinOwn(std::uint64_t budget, const std::atomic<bool>& abandon);
   void PinPeersInBackground(std::uint64_t budget);
+  // Waits for the latter, or does its work on this thread.
+  void FinishPinning() const;
 
   // Unpins a segment of ours and frees its pages, even those that a stopped peer still maps. Only
   // for one that nobody will read again.

@@ -31,7 +31,7 @@ SegmentFactory::SegmentFactory(Tier tier, const Config& config, const MemoryLimi
       claims_(run_dir, std::move(stem), directory_.device()),
       is_auto_(tier == Tier::kArena && !config.arena_max),
       takes_memory_(tier == Tier::kArena || directory_.in_memory()),
-      pin_max_(config.pin_max),
+      pin_max_(PinBudget(config)),
       largest_segment_(std::max(RoundDown(config.arena_segment, PageSize()), PageSize())) {
   if (tier == Tier::kSpill) {
     largest_segment_ = std::min(largest_segment_, kLargestSpillSegment);

@@ -62,6 +62,11 @@ void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
   claims.Record(ClaimTable::Kind::kClaim, bytes);
 }
 
+std::uint64_t PinBudget(const Config& config) {
+  if (config.pin_max != kPinAll) return config.pin_max;
+  return SegmentDirectory("shm_dir", config.shm_dir).space().size;
+}
+
 Allowance AutoShare(const SegmentDirectory& shm, const ClaimTable::Totals& others) {
   const std::uint64_t shared = Minus(shm.space().size, others.claimed_bytes) / 2;
   Allowance share{kAutoMost, Shortage::kCap,

@@ -6,6 +6,7 @@
 #include "memory/limits/allowance.h"
 #include "memory/limits/claim_table.h"
 #include "memory/limits/memory_limits.h"
+#include "tensorferry/config.h"
 
 // How large an arena and its segments may be.
 namespace tensorferry::memory {
@@ -25,5 +26,8 @@ Allowance AutoShare(const SegmentDirectory& shm, const ClaimTable::Totals& other
 // must cover `need`.
 std::uint64_t NextSegmentSize(std::uint64_t need, std::uint64_t mapped, std::uint64_t largest,
                               std::uint64_t room);
+
+// What `pin.max` comes to. Throws ConfigError for an unusable shm_dir.
+std::uint64_t PinBudget(const Config& config);
 
 }  // namespace tensorferry::memory

@@ -17,10 +17,10 @@ namespace {
 constexpr std::array kOwnerNames = {"own", "peer", "user"};
 constexpr std::array kRefusalNames = {"budget", "mlock", "cuda"};
 
-// Some kernels refuse a registration of 2 GB.
-constexpr std::ptrdiff_t kLongestRun = kGiB;
+// Some kernels refuse a registration of 2 GB. One that is refused is tried again in such pieces.
+constexpr std::size_t kPieceBytes = kGiB;
 
-std::byte* End(Pages pages) { return pages.data() + pages.size(); }
+std::byte* End(Bytes bytes) { return bytes.data() + bytes.size(); }
 
 Fault FaultFor(const PinRequest& request) {
   if (request.owner == Owner::kPeer) return Fault::kResident;
@@ -42,47 +42,37 @@ Mapping UnlockedAlias(Pages pages, bool locked) {
 }  // namespace
 
 PinnedRange::PinnedRange(const PinRequest& request)
-    : pages_(Widen(request.range)), owner_(request.owner) {
-  if (pages_.empty()) return;
+    : bytes_(const_cast<std::byte*>(request.range.data()), request.range.size()),
+      owner_(request.owner),
+      read_only_(request.read_only) {
+  if (bytes_.empty()) return;
   Pinner& pinner = Pinner::Get();
-  const std::vector<Pages> newly_locked = pinner.Acquire(*this, request);
-  const bool faulted = Prefault(pages_, FaultFor(request), request.abandon);
-  if (admitted_) pinner.Complete(*this, newly_locked, faulted);
+  pinner.Admit(*this, request.budget);
+  const bool faulted = Prefault(Widen(bytes_), FaultFor(request), request.abandon);
+  if (admitted_ && faulted) pinner.Join(*this);
 }
 
 PinnedRange::~PinnedRange() {
   if (admitted_ && !fork_stamp_.inherited()) Pinner::Get().Release(*this);
 }
 
+bool PinnedRange::registered() const { return in_a_run_ && Pinner::Get().IsRegistered(*this); }
+
 void Pinner::StartRegistering(std::unique_ptr<Registrar> registrar) {
   const base::MutexLock lock(mutex_);
   if (registrar_) return;
   registrar_ = std::move(registrar);
-  for (auto& entry : runs_) Register(entry.second);
+  for (auto& [begin, run] : runs_) Register(run);
 }
 
-HostSpan Pinner::SpanAt(const std::byte* address) const {
+bool Pinner::FitsBudget(const PinRequest& request) const {
   const base::MutexLock lock(mutex_);
-  const auto after = runs_.upper_bound(address);
-  HostSpan span{address, after == runs_.end() ? kUnlimited
-                                              : static_cast<std::uint64_t>(after->first - address)};
-  if (after == runs_.begin()) return span;
-  const Run& run = std::prev(after)->second;
-  const auto offset = static_cast<std::size_t>(address - run.pages.data());
-  if (offset >= run.registered.size()) return span;
-  std::shared_ptr<void> use = UseCount::Begin(run.uses);
-  return {address, run.registered.size() - offset, use ? run.registered.data() + offset : nullptr,
-          run.read_only, use};
+  return Widen(request.range).size() <= Minus(request.budget, segment_bytes_);
 }
 
-Pinner::State Pinner::StateOf(Pages pages) {
+bool Pinner::IsRegistered(const PinnedRange& pin) {
   const base::MutexLock lock(mutex_);
-  return StateOf(Within(pages));
-}
-
-Pinner::State Pinner::StateOf(const std::vector<Run*>& runs) {
-  return {std::ranges::all_of(runs, [](Run* run) { return run->locked; }),
-          std::ranges::none_of(runs, [](Run* run) { return run->registered.empty(); })};
+  return !Overlapping(pin.bytes_).front()->registrations.empty();
 }
 
 void Pinner::Report(Stats& stats) const {
@@ -96,194 +86,175 @@ void Pinner::Report(Stats& stats) const {
   stats.cuda_registered_bytes = registered_bytes_;
 }
 
-// Takes the budget, the references and the locks. Returns what it locked.
-std::vector<Pages> Pinner::Acquire(PinnedRange& pin, const PinRequest& request) {
+// Takes the budget and the locks.
+void Pinner::Admit(PinnedRange& pin, std::uint64_t budget) {
   const base::MutexLock lock(mutex_);
-  Drain(pin.pages_, [&](const Run& run) {
-    return run.pages.data() < pin.pages_.data() || End(run.pages) > End(pin.pages_) ||
-           (run.read_only && !request.read_only);
-  });
+  const Pages pages = Widen(pin.bytes_);
   if (pin.owner_ != Owner::kUser) {
-    if (request.budget == 0) return {};  // Switched off, not refused.
-    if (pin.pages_.size() > Minus(request.budget, segment_bytes_)) {
+    if (budget == 0) return;  // Switched off, not refused.
+    if (pages.size() > Minus(budget, segment_bytes_)) {
+      pin.over_budget_ = true;
       pin.refusal_ = Refuse(
           Refusal::kBudget,
           fmt::format("a segment of {} does not fit pin.max ({}), of which others take {}. Raise "
                       "pin.max to pin it",
-                      base::FormatBytes(pin.pages_.size()), base::FormatBytes(request.budget),
+                      base::FormatBytes(pages.size()), base::FormatBytes(budget),
                       base::FormatBytes(segment_bytes_)));
-      return {};
+      return;
     }
-    segment_bytes_ += pin.pages_.size();
+    segment_bytes_ += pages.size();
   }
-  Cover(pin, request.read_only);
   pin.admitted_ = true;
-
-  std::vector<Pages> taken;
-  for (Run* run : Within(pin.pages_)) {
-    if (run->locked) continue;
-    if (const int error = Lock(run->pages); error != 0) {
-      pin.refusal_ = Refuse(Refusal::kLock, ExplainLockError(run->pages, error));
-      for (const Pages pages : taken) Unlock(runs_.at(pages.data()));
-      return {};
-    }
-    SetState(*run, true, run->registered);
-    taken.push_back(run->pages);
-  }
-  return taken;
+  const int error = locks_.Add(pages);
+  pin.locked_ = error == 0;
+  locked_bytes_ = locks_.bytes();
+  if (error != 0) pin.refusal_ = Refuse(Refusal::kLock, ExplainLockError(pages, error));
 }
 
-void Pinner::Complete(PinnedRange& pin, const std::vector<Pages>& newly_locked, bool faulted) {
+void Pinner::Join(PinnedRange& pin) {
   const base::MutexLock lock(mutex_);
-  const std::vector<Run*> runs = Within(pin.pages_);
-  std::vector<Run*> taken;
-  for (Run* run : runs) {
-    if (!registrar_ || !faulted || !run->registered.empty()) continue;
-    if (auto refusal = Register(*run)) {
-      pin.refusal_ = std::move(*refusal);
-      pin.registration_refused_ = true;
-      for (Run* registered : taken) Unregister(*registered);
-      // Another PinnedRange may have cut these into several runs meanwhile.
-      for (const Pages pages : newly_locked) {
-        for (Run* locked : Within(pages)) Unlock(*locked);
-      }
-      break;
-    }
-    taken.push_back(run);
-  }
-  const State state = StateOf(runs);
-  pin.locked_ = state.locked;
-  pin.registered_ = state.registered;
+  pin.in_a_run_ = true;
+  auto refusal = Regroup(pin.bytes_, [&](Pins& pins) { pins.push_back(&pin); });
+  if (!refusal) return;
+  pin.refusal_ = std::move(*refusal);
+  pin.registration_refused_ = true;
+  Leave(pin);
 }
 
-// Returns when no copy uses the `affected` runs that touch `pages`. That depends on the caller's
-// stream and has no bound, so it waits without the lock. Meanwhile new copies there use bounce
-// buffers.
-void Pinner::Drain(Pages pages, const std::function<bool(const Run&)>& affected) {
-  std::vector<std::shared_ptr<UseCount>> blocked;
-  while (true) {
-    bool busy = false;
-    auto at = runs_.upper_bound(pages.data());
-    if (at != runs_.begin() && End(std::prev(at)->second.pages) > pages.data()) --at;
-    for (; at != runs_.end() && at->first < End(pages); ++at) {
-      if (affected(at->second) && blocked.emplace_back(at->second.uses)->Block()) busy = true;
-    }
-    if (!busy) break;
-    const base::MutexUnlock unlocked(mutex_);
-    for (const auto& uses : blocked) uses->AwaitNone();
-  }
-  for (const auto& uses : blocked) uses->Unblock();
-}
-
-void Pinner::Release(const PinnedRange& pin) {
+void Pinner::Release(PinnedRange& pin) {
   const base::MutexLock lock(mutex_);
-  Drain(pin.pages_, [](const Run& run) { return run.references == 1; });
-  if (pin.owner_ != Owner::kUser) segment_bytes_ -= pin.pages_.size();
-  for (Run* run : Within(pin.pages_)) {
-    if (--run->references > 0) continue;
-    Unregister(*run);
-    Unlock(*run);
-    runs_.erase(run->pages.data());
-  }
+  Leave(pin);
+  if (pin.owner_ != Owner::kUser) segment_bytes_ -= Widen(pin.bytes_).size();
 }
 
-// Makes runs tile the pin's pages exactly, and adds a reference to each.
-void Pinner::Cover(const PinnedRange& pin, bool read_only) {
-  std::byte* const end = End(pin.pages_);
-  CutAt(pin.pages_.data());
-  CutAt(end);
-  for (std::byte* at = pin.pages_.data(); at < end;) {
-    auto next = runs_.lower_bound(at);
-    if (next == runs_.end() || next->first != at) {
-      const std::byte* gap_end = next != runs_.end() && next->first < end ? next->first : end;
-      const Pages gap(at, at + std::min(gap_end - at, kLongestRun));
-      next =
-          runs_.emplace(at, Run{.pages = gap, .owner = pin.owner_, .read_only = read_only}).first;
-    }
-    Run& run = next->second;
-    ++run.references;
-    if (run.read_only && !read_only) {
-      Unregister(run);  // Complete registers it again, writable.
-      run.read_only = false;
-    }
-    at = End(run.pages);
-  }
+void Pinner::Leave(PinnedRange& pin) {
+  if (std::exchange(pin.in_a_run_, false))
+    Regroup(pin.bytes_, [&](Pins& pins) { std::erase(pins, &pin); });
+  if (std::exchange(pin.locked_, false)) locks_.Remove(Widen(pin.bytes_));
+  locked_bytes_ = locks_.bytes();
 }
 
-// A registration can only be undone whole, so each part gets its own. Otherwise a registration
-// could outlive the PinnedRange that covers part of it, and so outlive that memory.
-void Pinner::CutAt(const std::byte* address) {
-  const auto after = runs_.lower_bound(address);
-  if (after == runs_.begin()) return;
-  Run& head = std::prev(after)->second;
-  if (End(head.pages) <= address) return;
-  const bool was_registered = !head.registered.empty();
-  Unregister(head);
-  const auto length = static_cast<std::size_t>(address - head.pages.data());
-  Run& tail = runs_[address] = Run{.pages = head.pages.subspan(length),
-                                   .owner = head.owner,
-                                   .read_only = head.read_only,
-                                   .references = head.references,
-                                   .locked = head.locked};
-  head.pages = head.pages.first(length);
-  if (!was_registered) return;
-  Register(head);
-  Register(tail);
-}
-
-std::vector<Pinner::Run*> Pinner::Within(Pages pages) {
-  std::vector<Run*> runs;
-  for (auto at = runs_.find(pages.data()); at != runs_.end() && at->first < End(pages); ++at) {
-    runs.push_back(&at->second);
+std::vector<Pinner::Run> Pinner::RunsOf(Pins pins) {
+  std::ranges::sort(pins, {}, [](const PinnedRange* pin) { return pin->bytes_.data(); });
+  std::vector<Run> runs;
+  for (const PinnedRange* pin : pins) {
+    if (runs.empty() || End(runs.back().bytes) <= pin->bytes_.data())
+      runs.push_back({.bytes = pin->bytes_});
+    Run& run = runs.back();
+    run.pins.push_back(pin);
+    run.bytes = {run.bytes.data(), std::max(End(run.bytes), End(pin->bytes_))};
+    run.owner = std::min(run.owner, pin->owner_);
+    run.read_only = run.read_only && pin->read_only_;
   }
   return runs;
 }
 
+std::vector<Pinner::Run*> Pinner::Overlapping(Bytes bytes) {
+  std::vector<Run*> runs;
+  auto at = runs_.upper_bound(bytes.data());
+  if (at != runs_.begin() && End(std::prev(at)->second.bytes) > bytes.data()) --at;
+  for (; at != runs_.end() && at->first < End(bytes); ++at) runs.push_back(&at->second);
+  return runs;
+}
+
+// Changes the pins of the runs that touch `bytes`. A registration can only be undone whole, so a run
+// that grows or shrinks is registered anew, once no copy uses it. That depends on the caller's
+// stream and has no bound, so it waits without the lock. Meanwhile new copies there are bounced.
+std::optional<std::string> Pinner::Regroup(Bytes bytes, const std::function<void(Pins&)>& change) {
+  std::vector<std::shared_ptr<void>> blocks;
+  while (true) {
+    const std::vector<Run*> old = Overlapping(bytes);
+    Pins pins;
+    for (const Run* run : old) pins.insert(pins.end(), run->pins.begin(), run->pins.end());
+    change(pins);
+    std::vector<Run> runs = RunsOf(pins);
+    if (old.size() == 1 && runs.size() == 1 && runs[0].bytes.size() == old[0]->bytes.size() &&
+        runs[0].read_only == old[0]->read_only && runs[0].owner == old[0]->owner) {
+      old[0]->pins = std::move(pins);
+      Count(*old[0]);
+      return old[0]->registrations.empty() ? Register(*old[0]) : std::nullopt;
+    }
+    std::vector<std::shared_ptr<UseCount>> busy;
+    for (const Run* run : old) {
+      blocks.emplace_back(run->uses.get(), [uses = run->uses](void*) { uses->Unblock(); });
+      if (run->uses->Block()) busy.push_back(run->uses);
+    }
+    if (!busy.empty()) {
+      const base::MutexUnlock unlocked(mutex_);
+      for (const auto& uses : busy) uses->AwaitNone();
+      continue;
+    }
+    for (Run* run : old) Erase(*run);
+    std::optional<std::string> refusal;
+    for (Run& made : runs) {
+      Run& run = runs_[made.bytes.data()] = std::move(made);
+      spans_.Set(run.bytes.data(), {run.bytes.size()});
+      Count(run);
+      if (auto why = Register(run)) refusal = std::move(why);
+    }
+    return refusal;
+  }
+}
+
 std::optional<std::string> Pinner::Register(Run& run) {
-  const auto refuse = [&](const std::string& why) {
+  if (!registrar_) return std::nullopt;
+  Bytes target = run.bytes;
+  std::optional<std::string> why;
+  if (run.owner != Owner::kUser) {
+    run.alias = UnlockedAlias(run.bytes, std::ranges::any_of(run.pins, &PinnedRange::locked));
+    if (!run.alias) why = base::FormatErrno(errno);
+    target = {run.alias.data(), run.bytes.size()};
+  }
+  if (!why) {
+    why = RegisterInPieces(run, target, target.size());
+    if (why && target.size() > kPieceBytes) why = RegisterInPieces(run, target, kPieceBytes);
+  }
+  if (why) {
+    run.alias = Mapping();
     return Refuse(Refusal::kRegistration,
                   fmt::format("registering {} with CUDA failed with {}, with {} already registered",
-                              base::FormatBytes(run.pages.size()), why,
+                              base::FormatBytes(target.size()), *why,
                               base::FormatBytes(registered_bytes_)));
-  };
-  Pages target = run.pages;
-  Mapping alias;
-  if (run.owner != Owner::kUser) {
-    alias = UnlockedAlias(run.pages, run.locked);
-    if (!alias) return refuse(base::FormatErrno(errno));
-    target = Pages(alias.data(), run.pages.size());
   }
-  if (const auto why = registrar_->Register(target, run.read_only)) return refuse(*why);
-  run.alias = std::move(alias);
-  SetState(run, run.locked, target);
+  for (const Bytes piece : run.registrations) {
+    spans_.Set(run.bytes.data() + (piece.data() - target.data()),
+               {piece.size(), piece.data(), run.read_only, run.uses});
+  }
+  registered_bytes_ += target.size();
+  Count(run);
   return std::nullopt;
 }
 
-void Pinner::Unregister(Run& run) {
-  if (run.registered.empty()) return;
-  run.uses->AwaitNone();
-  registrar_->Unregister(run.registered);
-  run.alias = Mapping();
-  SetState(run, run.locked, {});
+std::optional<std::string> Pinner::RegisterInPieces(Run& run, Bytes target,
+                                                    std::size_t piece_bytes) {
+  for (std::size_t at = 0; at < target.size(); at += piece_bytes) {
+    const Bytes piece = target.subspan(at, std::min(piece_bytes, target.size() - at));
+    if (auto why = registrar_->Register(piece, run.read_only)) {
+      for (const Bytes done : std::exchange(run.registrations, {})) registrar_->Unregister(done);
+      return why;
+    }
+    run.registrations.push_back(piece);
+  }
+  return std::nullopt;
 }
 
-void Pinner::Unlock(Run& run) {
-  if (!run.locked) return;
-  memory::Unlock(run.pages);
-  SetState(run, false, run.registered);
+void Pinner::Erase(Run& run) {
+  for (const Bytes piece : std::exchange(run.registrations, {})) {
+    registrar_->Unregister(piece);
+    registered_bytes_ -= piece.size();
+  }
+  run.pins.clear();
+  Count(run);
+  spans_.Erase(run.bytes);
+  runs_.erase(run.bytes.data());
 }
 
-void Pinner::SetState(Run& run, bool locked, Pages registered) {
-  const auto adjust = [&](std::atomic<std::uint64_t>& total, bool was, bool is) {
-    if (is && !was) total += run.pages.size();
-    if (was && !is) total -= run.pages.size();
-  };
-  adjust(locked_bytes_, run.locked, locked);
-  adjust(registered_bytes_, !run.registered.empty(), !registered.empty());
-  adjust(pinned_bytes_[static_cast<std::size_t>(run.owner)], run.locked || !run.registered.empty(),
-         locked || !registered.empty());
-  run.locked = locked;
-  run.registered = registered;
+void Pinner::Count(Run& run) {
+  const bool is_pinned = !run.registrations.empty() ||
+                         (!run.pins.empty() && std::ranges::all_of(run.pins, &PinnedRange::locked));
+  if (std::exchange(run.counts_as_pinned, is_pinned) == is_pinned) return;
+  pinned_bytes_[static_cast<std::size_t>(run.owner)] +=
+      is_pinned ? run.bytes.size() : -run.bytes.size();
 }
 
 std::string Pinner::Refuse(Refusal refusal, std::string why) {

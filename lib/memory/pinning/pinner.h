@@ -15,40 +15,27 @@
 #include "base/fork.h"
 #include "base/mutex.h"
 #include "memory/arena/mapping.h"
-#include "memory/pinning/pages.h"
+#include "memory/pinning/page_locks.h"
 #include "memory/pinning/registrar.h"
-#include "memory/pinning/use_count.h"
+#include "memory/pinning/span_table.h"
 #include "memory/sizes.h"
 
 namespace tensorferry::memory {
 
 struct Stats;
 
+using Bytes = std::span<std::byte>;
+
 // Whose memory it is: our segment, a peer's segment, or a range of the caller's.
 enum class Owner : std::uint8_t { kOwn, kPeer, kUser };
 
 struct PinRequest {
-  std::span<const std::byte> range;  // Widened to whole pages.
+  std::span<const std::byte> range;  // Its pages are locked, and its bytes registered.
   Owner owner = Owner::kUser;
   bool read_only = false;
   // The most that the process's segments, this one included, may pin. kUser is not counted.
   std::uint64_t budget = kUnlimited;
   const std::atomic<bool>* abandon = nullptr;  // Cuts the work short when it becomes true.
-};
-
-// Host memory up to the next edge of a registration. One device copy may not cross such an edge.
-struct HostSpan {
-  bool Covers(const std::byte* address) const {
-    return address >= begin && static_cast<std::uint64_t>(address - begin) < size;
-  }
-
-  const std::byte* begin = nullptr;
-  std::uint64_t size = 0;
-  // The same bytes where they are registered, or null. For a segment it is a second mapping, so
-  // that callers' own copies from their views are never asynchronous.
-  std::byte* registered = nullptr;
-  bool read_only = false;
-  std::shared_ptr<void> use;  // Set if they are registered.
 };
 
 // Keeps a range pinned, as far as that was granted. It must not outlive the memory. Making and
@@ -63,27 +50,30 @@ class PinnedRange {
   PinnedRange(const PinnedRange&) = delete;
   PinnedRange& operator=(const PinnedRange&) = delete;
 
-  // These describe the whole range, as of the constructor's end.
   bool locked() const { return locked_; }
-  bool registered() const { return registered_; }
+  bool registered() const;  // It can become true later, when registration starts.
   const std::string& refusal() const { return refusal_; }
+  bool over_budget() const { return over_budget_; }
   bool registration_refused() const { return registration_refused_; }
 
  private:
   friend class Pinner;
 
-  Pages pages_;
+  Bytes bytes_;
   Owner owner_;
+  bool read_only_;
   bool admitted_ = false;
+  bool over_budget_ = false;
   bool locked_ = false;
-  bool registered_ = false;
+  bool in_a_run_ = false;
   bool registration_refused_ = false;
   std::string refusal_;
   base::ForkStamp fork_stamp_;
 };
 
-// The process's one owner of pinned pages. Neither locks nor registrations nest, so it cuts
-// overlapping ranges into runs and counts the references to each. Thread-safe.
+// The process's one owner of pinned memory. The driver refuses a registration that overlaps another,
+// and a copy that crosses the edge of one. So ranges are registered to the byte, which lets
+// neighbours share a page, and those that overlap are registered as one run. Thread-safe.
 class Pinner {
  public:
   static Pinner& Get() { return base::PerProcess<Pinner>(); }
@@ -91,16 +81,13 @@ class Pinner {
   // Registers what is pinned, now and from now on. Only the first call counts.
   void StartRegistering(std::unique_ptr<Registrar> registrar);
 
-  // The span that starts at `address`. While its `use` lives, cutting or ending the registration
-  // waits.
-  HostSpan SpanAt(const std::byte* address) const;
+  // The span that starts at `address`. While its `use` lives, changing or ending the registration
+  // waits. This call itself never waits for the driver.
+  HostSpan SpanAt(const std::byte* address) const { return spans_.At(address); }
 
-  // The present state of all the pages of a live PinnedRange.
-  struct State {
-    bool locked = false;
-    bool registered = false;
-  };
-  State StateOf(Pages pages);
+  // Whether a segment would be within its budget now, and whether one ever was not.
+  bool FitsBudget(const PinRequest& request) const;
+  bool has_been_over_budget() const { return refusals_[static_cast<int>(Refusal::kBudget)] > 0; }
 
   // Fills in the figures of pinning, without waiting for any.
   void Report(Stats& stats) const;
@@ -109,36 +96,42 @@ class Pinner {
   friend class PinnedRange;
 
   enum class Refusal : std::uint8_t { kBudget, kLock, kRegistration };
+  using Pins = std::vector<const PinnedRange*>;
 
+  // The union of pins that overlap.
   struct Run {
-    Pages pages;
-    Owner owner = Owner::kUser;  // The owner of the first PinnedRange over it.
-    bool read_only = false;
-    std::uint64_t references = 0;
-    bool locked = false;
-    Pages registered;
+    Pins pins;
+    Bytes bytes;
+    Owner owner = Owner::kUser;  // A segment's, if the run is one.
+    bool read_only = true;
+    std::vector<Bytes> registrations;  // One, unless the driver takes it only in pieces.
     Mapping alias;
+    bool counts_as_pinned = false;
     std::shared_ptr<UseCount> uses = std::make_shared<UseCount>();
   };
-  using Runs = std::map<const std::byte*, Run>;
 
-  std::vector<Pages> Acquire(PinnedRange& pin, const PinRequest& request);
-  void Complete(PinnedRange& pin, const std::vector<Pages>& newly_locked, bool faulted);
-  void Release(const PinnedRange& pin);
+  void Admit(PinnedRange& pin, std::uint64_t budget);
+  void Join(PinnedRange& pin);
+  void Release(PinnedRange& pin);
+  bool IsRegistered(const PinnedRange& pin);
 
-  void Drain(Pages pages, const std::function<bool(const Run&)>& affected) TF_REQUIRES(mutex_);
-  void Cover(const PinnedRange& pin, bool read_only) TF_REQUIRES(mutex_);
-  void CutAt(const std::byte* address) TF_REQUIRES(mutex_);
-  std::vector<Run*> Within(Pages pages) TF_REQUIRES(mutex_);
-  static State StateOf(const std::vector<Run*>& runs);
+  static std::vector<Run> RunsOf(Pins pins);
+  std::vector<Run*> Overlapping(Bytes bytes) TF_REQUIRES(mutex_);
+  // Each returns why a registration was refused, if one was.
+  std::optional<std::string> Regroup(Bytes bytes, const std::function<void(Pins&)>& change)
+      TF_REQUIRES(mutex_);
   std::optional<std::string> Register(Run& run) TF_REQUIRES(mutex_);
-  void Unregister(Run& run) TF_REQUIRES(mutex_);
-  void Unlock(Run& run) TF_REQUIRES(mutex_);
-  void SetState(Run& run, bool locked, Pages registered) TF_REQUIRES(mutex_);
+  std::optional<std::string> RegisterInPieces(Run& run, Bytes target, std::size_t piece_bytes)
+      TF_REQUIRES(mutex_);
+  void Erase(Run& run) TF_REQUIRES(mutex_);
+  void Leave(PinnedRange& pin) TF_REQUIRES(mutex_);
+  void Count(Run& run);
   std::string Refuse(Refusal refusal, std::string why);
 
-  mutable base::Mutex mutex_;  // Not held while faulting in.
-  Runs runs_ TF_GUARDED_BY(mutex_);
+  mutable base::Mutex mutex_;  // Not held while faulting in, and never taken by a copy.
+  PageLocks locks_ TF_GUARDED_BY(mutex_);
+  std::map<const std::byte*, Run> runs_ TF_GUARDED_BY(mutex_);
+  SpanTable spans_;
   std::unique_ptr<Registrar> registrar_ TF_GUARDED_BY(mutex_);
   std::uint64_t segment_bytes_ TF_GUARDED_BY(mutex_) = 0;
 

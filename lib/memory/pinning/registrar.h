@@ -1,9 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <optional>
+#include <span>
 #include <string>
-
-#include "memory/pinning/pages.h"
 
 namespace tensorferry::memory {
 
@@ -13,10 +13,10 @@ class Registrar {
   virtual ~Registrar() = default;
 
   // Returns why not, if it is refused. No two registered ranges overlap.
-  virtual std::optional<std::string> Register(Pages pages, bool read_only) = 0;
+  virtual std::optional<std::string> Register(std::span<std::byte> bytes, bool read_only) = 0;
 
   // Takes exactly what one Register was given.
-  virtual void Unregister(Pages pages) = 0;
+  virtual void Unregister(std::span<std::byte> bytes) = 0;
 };
 
 }  // namespace tensorferry::memory

@@ -197,7 +197,8 @@ void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& 
                             descriptor.channel(),
                             descriptor.offer(),
                             descriptor.size(),
-                            descriptor.request_id()},
+                            descriptor.request_id(),
+ descriptor.call() != 0},
                   .key = descriptor.key(),
                   .cost = descriptor.cost(),
                   .ttl = DecodeDuration(descriptor.ttl_ns()),
@@ -274,6 +275,12 @@ void InboundStream::ReceiveProvisional(std::uint64_t seq, const pb::ProvisionalO
   provisional_.Take(offer.size());
   transfers_[seq] = {.size = offer.size()};
   context_.channels.Fetch(received, std::move(opened));
+}
+
+void InboundStream::OnArrival(std::uint64_t seq, const Region& payload, std::uint64_t size) {
+  const auto found = transfers_.find(seq);
+  const InboundMessage* message = found != transfers_.end() ? found->second.message : nullptr;
+  if (message != nullptr) listener_.OnArrival(*message, {message->header, payload, size});
 }
 
 void InboundStream::OnFetched(std::uint64_t seq, FetchResult result) {

@@ -22,6 +22,7 @@ class InboundStream {
     virtual ~Listener() = default;
     virtual std::optional<Error> WhyUnwanted(const InboundMessage& message) = 0;
     virtual void Deliver(InboundMessage&& message) = 0;
+    virtual void OnArrival(const InboundMessage& message, Arrival arrival) = 0;
   };
 
   // `outbox` takes what must be said back to the peer.
@@ -33,6 +34,7 @@ class InboundStream {
   bool Receive(pb::Entry& entry);
   // The same for those of its entries that come next.
   void Receive(const Batch& batch);
+  void OnArrival(std::uint64_t seq, const Region& payload, std::uint64_t size);
   void OnFetched(std::uint64_t seq, FetchResult result);
   // Hands over the messages that are complete. Returns whether there was any.
   bool DeliverComplete();

@@ -55,6 +55,10 @@ class Session : private Outbox::Writer {
   void Receive(const FrameHead& head, pb::Frame& frame, const Region& bytes);
   void Receive(const Batch& batch);
 
+  // The first `size` bytes of a fetch are in `payload`.
+  void OnArrival(std::uint64_t seq, const Region& payload, std::uint64_t size) {
+    inbound_.OnArrival(seq, payload, size);
+  }
   void OnFetched(std::uint64_t seq, FetchResult result);
   // Stops fetching whatever the listener no longer wants.
   void AbortUnwanted();

@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "base/hot_path.h"
@@ -16,10 +15,7 @@ namespace {
 constexpr std::size_t kMaxKeptAnswers = 4096;
 
 bool IsSameGet(const TicketRequest& a, const TicketRequest& b) {
-  return a.verb == b.verb && a.ticket == b.ticket && a.key == b.key &&
-         std::ranges::equal(a.select, b.select, [](const Selection& x, const Selection& y) {
-           return x.name == y.name && x.begin == y.begin && x.end == y.end;
-         });
+  return a.verb == b.verb && a.ticket == b.ticket && a.key == b.key && a.select == b.select;
 }
 
 void SendRequest(Session& session, const TicketRequest& request) {
@@ -52,7 +48,7 @@ std::optional<InboundMessage> TicketCalls::TakeAnswer(std::uint64_t call) {
 void TicketCalls::Abandon(std::uint64_t call) {
   const auto abandoned = calls_.extract(call);
   if (abandoned.empty()) return;
-  auto& [owner, request, answer] = abandoned.mapped();
+  auto& [owner, request, answer, arrival] = abandoned.mapped();
   if (answer) return KeepForRetry(std::move(request), std::move(*answer));
   if (Session* session = sessions_.Find(owner)) {
     SendRequest(*session, {.verb = TicketRequest::Verb::kForget, .call = call});
@@ -79,6 +75,16 @@ TF_RARE_PATH void TicketCalls::OnAnswer(std::uint64_t call, PeerId owner, Inboun
   if (!IsWaiting(call, owner)) return;
   calls_.at(call).answer = std::move(answer);
   context_.host.Wake({.kind = Topic::Kind::kTicketCall, .number = call});
+}
+
+void TicketCalls::OnArrival(std::uint64_t call, PeerId owner, Arrival arrival) {
+  if (!IsWaiting(call, owner) || !calls_.at(call).request.wants_arrivals) return;
+  calls_.at(call).arrival = std::move(arrival);
+  context_.host.Wake({.kind = Topic::Kind::kTicketCall, .number = call});
+}
+
+std::optional<Arrival> TicketCalls::TakeArrival(std::uint64_t call) {
+  return std::exchange(calls_.at(call).arrival, std::nullopt);
 }
 
 void TicketCalls::OnOwnerLost(Session& owner) {

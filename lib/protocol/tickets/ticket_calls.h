@@ -21,6 +21,9 @@ class TicketCalls {
   // The answer, once there is one, which ends the call. A gap is its failure; a success with no
   // tensors has no header.
   std::optional<InboundMessage> TakeAnswer(std::uint64_t call);
+  bool HasAnswer(std::uint64_t call) const { return calls_.at(call).answer.has_value(); }
+  // For a get that `wants_arrivals`: how much of its answer has come, if that has grown.
+  std::optional<Arrival> TakeArrival(std::uint64_t call);
   void Abandon(std::uint64_t call);
   // Keeps the answer to a get that its caller did not take, for the same get to find within `ttl`.
   // The owner has counted this reader, so it may have no other copy.
@@ -28,6 +31,7 @@ class TicketCalls {
 
   bool IsWaiting(std::uint64_t call, PeerId owner) const;
   void OnAnswer(std::uint64_t call, PeerId owner, InboundMessage answer);
+  void OnArrival(std::uint64_t call, PeerId owner, Arrival arrival);
   // The session is lost or gone.
   void OnOwnerLost(Session& owner);
   void OnCancel(std::string_view request_id);
@@ -38,6 +42,7 @@ class TicketCalls {
     PeerId owner = 0;
     TicketRequest request;
     std::optional<InboundMessage> answer;
+    std::optional<Arrival> arrival;
   };
   struct KeptAnswer {
     TicketRequest request;

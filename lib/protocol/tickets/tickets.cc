@@ -164,6 +164,7 @@ bool Tickets::TryGet(const Caller& caller) try {
     const MessageHeader& whole = *ticket.staged.header;
     grant.header = std::make_shared<MessageHeader>(MessageHeader{
         whole.request_id, whole.key, whole.meta, whole.layout.Select(request.select)});
+    grant.cuts = CutsOf(grant.header->layout, request.select);
   }
   if (takes_a_place) ticket.sending.insert(caller.peer);
   grants_.push_back(std::move(grant));

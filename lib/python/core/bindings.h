@@ -18,5 +18,6 @@ void BindViews(nb::module_& module);
 void BindWorker(nb::module_& module);
 
 nb::object Wrap(Message message);
+Message Unwrap(nb::handle message);
 
 }  // namespace tensorferry::python

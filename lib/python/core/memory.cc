@@ -1,5 +1,7 @@
 // Copies and pins of the caller's own memory.
 
+#include <bit>
+
 #include "core/convert.h"
 #include "core/gil.h"
 #include "core/tensor_arguments.h"
@@ -78,6 +80,11 @@ void BindMemory(nb::module_& module) {
       .def("on_done", [](const Copy& copy, nb::object callback) {
         copy.OnDone(QueuedCallback(std::move(callback)));
       });
+  nb::class_<Device>(module, "StreamMark", "A point in a CUDA stream, from `mark_stream`.")
+      .def_ro("device_id", &Device::ordinal);
+  module.def("mark_stream", [](int ordinal, std::uintptr_t stream) {
+    return WithoutGil([&] { return MarkStream({ordinal, std::bit_cast<void*>(stream)}); });
+  });
   module.def("copy_tensor", CopyBetween, any, any, any, any);
   module.def("register_torch", RegisterTorch);
   module.def("dtype_name", [](nb::handle triple) { return Str(ToString(ToDType(triple))); });

@@ -111,6 +111,8 @@ void BindPeer(nb::module_& module) {
 
 nb::object Wrap(Message message) { return nb::cast(ReleasableMessage(std::move(message))); }
 
+Message Unwrap(nb::handle message) { return nb::cast<const ReleasableMessage&>(message).message(); }
+
 void BindMessage(nb::module_& module) {
   BindPeer(module);
   nb::class_<ReleasableMessage>(

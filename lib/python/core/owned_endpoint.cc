@@ -18,10 +18,15 @@ struct LiveEndpoints {
 
 }  // namespace
 
-OwnedEndpoint::OwnedEndpoint(nb::handle name, nb::handle file, const nb::dict& settings) {
+Config ToConfig(nb::handle file, const nb::dict& settings) {
   Config config = Config::FromEnvironment();
   if (!file.is_none()) config.ApplyFile(Text(file, "config"));
   for (const auto [key, value] : settings) config.Set(Text(key, "a key"), Text(value, "a value"));
+  return config;
+}
+
+OwnedEndpoint::OwnedEndpoint(nb::handle name, nb::handle file, const nb::dict& settings) {
+  const Config config = ToConfig(file, settings);
   const std::string text = OptionalText(name, "name").value_or("");
   endpoint_ = WithoutGil([&] { return Endpoint(text, config); });
   base::PerProcess<LiveEndpoints>().all.insert(this);

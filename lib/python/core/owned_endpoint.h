@@ -31,4 +31,7 @@ Target ToTarget(nb::handle to, const char* what);
 // The calls that wait for a message.
 void BindReceiving(nb::module_& module, nb::class_<OwnedEndpoint>& endpoint);
 
+// The environment, then the file if it is not None, then the settings.
+Config ToConfig(nb::handle file, const nb::dict& settings);
+
 }  // namespace tensorferry::python

@@ -13,6 +13,7 @@
 #include "core/event_fd.h"
 #include "core/gil.h"
 #include "core/owned_endpoint.h"
+#include "core/tensor_arguments.h"
 #include "endpoint/access.h"
 #include "endpoint/engine.h"
 #include "endpoint/tickets/ticket_call.h"
@@ -23,7 +24,9 @@ namespace {
 using internal::Engine;
 using internal::MessageWait;
 using internal::ReceiveContext;
-using Rows = std::tuple<nb::object, std::optional<std::int64_t>, std::optional<std::int64_t>>;
+using Bounds = std::tuple<std::optional<std::int64_t>, std::optional<std::int64_t>>;
+// Each tensor's name, and bounds for one or more of its axes.
+using Selections = std::vector<std::tuple<nb::object, std::vector<Bounds>>>;
 
 Engine& EngineOf(OwnedEndpoint& endpoint) { return *internal::Access::EngineOf(*endpoint); }
 
@@ -87,12 +90,16 @@ base::Time DeadlineOf(const ReceiveContext& context, const RecvOptions& options)
 }
 
 // By key if there is one, and then `source` is its owner. Otherwise `source` is the ticket.
-std::unique_ptr<internal::TicketCall> NewGet(ReceiveContext& context, nb::handle source,
-                                             nb::handle key, const std::vector<Rows>& select,
-                                             bool at_once) {
+std::unique_ptr<internal::TicketCall> NewCall(ReceiveContext& context, nb::handle source,
+                                              nb::handle key, const Selections& select,
+                                              bool at_once) {
   protocol::TicketRequest request{.at_once = at_once};
-  for (const auto& [name, begin, end] : select)
-    request.select.push_back({Text(name, "a tensor's name"), begin, end});
+  for (const auto& [name, axes] : select) {
+    const auto& [first_row, end_row] = axes.at(0);
+    request.select.push_back({Text(name, "a tensor's name"), first_row, end_row});
+    for (const auto& [begin, end] : std::span(axes).subspan(1))
+      request.select.back().inner.push_back({begin, end});
+  }
   if (key.is_none() && !at_once) {
     const std::string ticket = Bytes(source, "without a key, the ticket");
     return std::make_unique<internal::TicketCall>(context, std::string_view(ticket),
@@ -102,6 +109,20 @@ std::unique_ptr<internal::TicketCall> NewGet(ReceiveContext& context, nb::handle
   return std::make_unique<internal::TicketCall>(context, ToTarget(source, "with a key, the owner"),
                                                 std::move(request));
 }
+
+// A get, and the targets that it may have.
+struct GetCall {
+  GetCall(Engine& engine, nb::handle source, nb::handle key, const Selections& select,
+          nb::handle into, nb::handle stream, bool at_once = false)
+      : call(NewCall(engine.receiving(), source, key, select, at_once)) {
+    if (into.is_none()) return;
+    std::vector<TensorOut> targets = arguments.emplace(stream).Targets(into);
+    WithoutGil([&] { call->SetTargets(std::move(targets), engine.copier()); });
+  }
+
+  std::optional<TensorArguments> arguments;
+  std::unique_ptr<internal::TicketCall> call;
+};
 
 nb::object Recv(OwnedEndpoint& self, nb::handle request_id, nb::handle key, nb::handle sender,
                 nb::handle timeout, bool must_have) {
@@ -116,21 +137,21 @@ nb::object Recv(OwnedEndpoint& self, nb::handle request_id, nb::handle key, nb::
   });
 }
 
-nb::object Get(OwnedEndpoint& self, nb::handle source, nb::handle key,
-               const std::vector<Rows>& select, nb::handle timeout, nb::handle check) {
+nb::object Get(OwnedEndpoint& self, nb::handle source, nb::handle key, const Selections& select,
+               nb::handle into, nb::handle stream, nb::handle timeout, nb::handle check) {
   Engine& engine = EngineOf(self);
   const base::Time deadline = engine.receiving().state.Deadline(Seconds(timeout));
-  const auto call = NewGet(engine.receiving(), source, key, select, false);
+  const GetCall get(engine, source, key, select, into, stream);
   return Drive(
-      engine, *call, [&] { return call->Await(deadline); }, check);
+      engine, *get.call, [&] { return get.call->AwaitTensors(deadline); }, check);
 }
 
-nb::object TryGet(OwnedEndpoint& self, nb::handle owner, nb::handle key,
-                  const std::vector<Rows>& select, nb::handle timeout) {
+nb::object TryGet(OwnedEndpoint& self, nb::handle owner, nb::handle key, const Selections& select,
+                  nb::handle into, nb::handle stream, nb::handle timeout) {
   Engine& engine = EngineOf(self);
   const base::Time deadline = engine.receiving().state.Deadline(Seconds(timeout));
-  const auto call = NewGet(engine.receiving(), owner, key, select, true);
-  return Drive(engine, *call, [&] { return call->AwaitIfPut(deadline); });
+  const GetCall get(engine, owner, key, select, into, stream, true);
+  return Drive(engine, *get.call, [&] { return get.call->AwaitIfPut(deadline); });
 }
 
 // A receive or a get that an event loop polls.
@@ -142,21 +163,22 @@ class PolledWait final : private internal::Waiter {
         engine_(EngineOf(endpoint)),
         options_(std::make_unique<RecvOptions>(ToRecvOptions(request_id, key, sender, timeout))),
         deadline_(DeadlineOf(engine_.receiving(), *options_)),
-        wait_(std::make_unique<internal::RecvWait>(engine_.receiving(), *options_,
-                                                   !options_->timeout)) {}
+        recv_(std::in_place, engine_.receiving(), *options_, !options_->timeout),
+        wait_(&*recv_) {}
 
   PolledWait(OwnedEndpoint& endpoint, nb::handle source, nb::handle key,
-             const std::vector<Rows>& select, nb::handle timeout)
+             const Selections& select, nb::handle into, nb::handle stream, nb::handle timeout)
       : endpoint_(nb::find(endpoint)),
         engine_(EngineOf(endpoint)),
         deadline_(engine_.receiving().state.Deadline(Seconds(timeout))),
-        wait_(NewGet(engine_.receiving(), source, key, select, false)) {}
+        get_(std::in_place, engine_, source, key, select, into, stream),
+ wait_(get_->call.get()) {}
 
   ~PolledWait() override { End(); }
 
   // From now on, a Poll that finds nothing has `token` put in `queue` when another may.
   void WakeThrough(WakeQueue& queue, std::uint64_t token) {
-    if (!wait_ || queue_ != nullptr) throw InvalidArgument("this wait has ended, or has a queue");
+    if (wait_ == nullptr || queue_ != nullptr) throw InvalidArgument("this wait has ended, or has a queue");
     queue_owner_ = nb::find(queue);
     queue_ = &queue;
     token_ = token;
@@ -165,22 +187,35 @@ class PolledWait final : private internal::Waiter {
 
   // The message, or None. Past its deadline, raises Timeout instead.
   nb::object Poll() {
-    if (!wait_) throw InvalidArgument("this wait has ended");
+    if (wait_ == nullptr) throw InvalidArgument("this wait has ended");
     return Drive(engine_, *wait_, [&]() -> std::optional<Message> {
       const base::Time now = base::Clock::now();
       return now < deadline_ ? wait_->Poll(now) : wait_->Await(now);
     });
   }
 
+  // For a get with targets, once Poll has given `message`: copies to them, and returns the rest.
+  nb::object Land(nb::handle message) {
+    if (!get_) throw InvalidArgument("this wait has ended");
+    const Message whole = Unwrap(message);
+    return Drive(engine_, *wait_, [&] { return get_->call->Land(whole, deadline_); });
+  }
+
+  void PutBack() {
+    if (wait_ != nullptr) wait_->PutBack();
+  }
+
   double SecondsToNextPoll() const {
     const Duration longest =
-        wait_ && wait_->is_dialling() ? std::chrono::seconds(4) : std::chrono::seconds(3600);
+        wait_ != nullptr && wait_->is_dialling() ? std::chrono::seconds(4) : std::chrono::seconds(3600);
     return base::Seconds(std::min<Duration>(deadline_ - base::Clock::now(), longest));
   }
 
   void End() {
-    if (wait_ && !fork_stamp_.inherited()) wait_->SetWaiter(nullptr);
-    wait_.reset();
+    if (wait_ != nullptr && !fork_stamp_.inherited()) wait_->SetWaiter(nullptr);
+    wait_ = nullptr;
+    recv_.reset();
+    get_.reset();
   }
 
  private:
@@ -190,7 +225,9 @@ class PolledWait final : private internal::Waiter {
   Engine& engine_;
   std::unique_ptr<RecvOptions> options_;
   base::Time deadline_;
-  std::unique_ptr<MessageWait> wait_;
+  std::optional<internal::RecvWait> recv_;
+  std::optional<GetCall> get_;
+  MessageWait* wait_;  // One of those two, until it has ended.
   nb::object queue_owner_;
   WakeQueue* queue_ = nullptr;
   std::uint64_t token_ = 0;
@@ -202,8 +239,8 @@ class PolledWait final : private internal::Waiter {
 void BindReceiving(nb::module_& module, nb::class_<OwnedEndpoint>& endpoint) {
   const auto any = nb::arg().none();
   endpoint.def("recv", Recv, any, any, any, any, any)
-      .def("get", Get, any, any, any, any, any)
-      .def("try_get", TryGet, any, any, any, any)
+      .def("get", Get, any, any, any, any, any, any, any)
+      .def("try_get", TryGet, any, any, any, any, any, any)
       .def(
           "begin_recv",
           [](OwnedEndpoint& self, nb::handle request_id, nb::handle key, nb::handle sender,
@@ -212,12 +249,14 @@ void BindReceiving(nb::module_& module, nb::class_<OwnedEndpoint>& endpoint) {
       .def(
           "begin_get",
           [](OwnedEndpoint& self, nb::handle source, nb::handle key,
-             const std::vector<Rows>& select,
-             nb::handle timeout) { return new PolledWait(self, source, key, select, timeout); },
-          any, any, any, any);
+             const Selections& select, nb::handle into, nb::handle stream,
+             nb::handle timeout) { return new PolledWait(self, source, key, select, into, stream, timeout); },
+          any, any, any, any, any, any);
   nb::class_<PolledWait>(module, "PolledWait")
       .def("wake_through", &PolledWait::WakeThrough)
       .def("poll", &PolledWait::Poll)
+      .def("land", &PolledWait::Land)
+      .def("put_back", &PolledWait::PutBack)
       .def("seconds_to_next_poll", &PolledWait::SecondsToNextPoll)
       .def("close", &PolledWait::End);
   nb::class_<WakeQueue>(module, "WakeQueue")

@@ -1,18 +1,23 @@
 #include "core/tensor_arguments.h"
 
 #include <fmt/core.h>
-#include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <bit>
+#include <limits>
 
 #include "core/convert.h"
 #include "core/dlpack.h"
 #include "core/ndarrays.h"
+#include "device/backend.h"
 #include "endpoint/tensors/views.h"
 #include "tensorferry/strings.h"
 
 namespace tensorferry::python {
 namespace {
+
+// DLPack gives managed memory the id 0, whatever GPU uses it.
+constexpr int kManaged = std::numeric_limits<int>::min();
 
 template <typename Managed>
 const Managed* CapsulePointer(nb::handle capsule) {
@@ -40,7 +45,7 @@ bool ReadCapsule(nb::handle capsule, TensorRef& out, bool& writable) {
   }
   const std::int32_t type = tensor->device_type;
   if (type == dlpack::kCuda || type == dlpack::kCudaManaged) {
-    out.device = Device{tensor->device_id};
+    out.device = Device{type == dlpack::kCuda ? tensor->device_id : kManaged};
   } else if (type != dlpack::kCpu && type != dlpack::kCudaHost && type != dlpack::kRocmHost) {
     RefuseTensor(
         out.name,
@@ -116,19 +121,34 @@ TensorRef TensorArguments::Read(std::string name, nb::handle object, bool for_wr
     if (const nb::object dtype = adapted.attr("dtype"); !dtype.is_none())
       out.dtype = ToDType(dtype);
     if (const nb::object pages = adapted.attr("pages"); !pages.is_none()) {
-      out.pages = {nb::cast<std::vector<std::int64_t>>(pages), nb::cast<int>(adapted.attr("axis"))};
+      const auto indices = nb::cast<nb::bytes>(pages);
+      out.pages = {std::vector<std::int64_t>(indices.size() / sizeof(std::int64_t)),
+                   nb::cast<int>(adapted.attr("axis"))};
+      std::copy_n(indices.c_str(), indices.size(), reinterpret_cast<char*>(out.pages->indices.data()));
     }
   }
   if (out.pages && out.dtype == kStrings) RefuseTensor(out.name, "strings have no pages");
-  if (out.device) out.device->stream = StreamOn(out.device->ordinal, out.name);
+  if (out.device) {
+    const int ordinal = out.device->ordinal;
+    out.device = ordinal == kManaged ? StreamForManaged(out) : StreamOn(ordinal, out.name);
+  }
   out.owner = owner_;
   return out;
 }
 
-void* TensorArguments::StreamOn(int ordinal, std::string_view name) {
+const Device& TensorArguments::StreamOn(int ordinal, std::string_view name) {
   if (const auto found = streams_.find(ordinal); found != streams_.end()) return found->second;
   const nb::object handle = Interop("stream_handle")(Str(name), stream_, ordinal);
-  return streams_[ordinal] = std::bit_cast<void*>(nb::cast<std::uintptr_t>(handle));
+  if (nb::isinstance<Device>(stream_)) return streams_[ordinal] = nb::cast<Device>(stream_);
+  return streams_[ordinal] = {ordinal, std::bit_cast<void*>(nb::cast<std::uintptr_t>(handle))};
+}
+
+Device TensorArguments::StreamForManaged(const TensorRef& tensor) {
+  if (const nb::object ordinal = Interop("stream_device")(stream_); !ordinal.is_none())
+    return StreamOn(nb::cast<int>(ordinal), tensor.name);
+  const nb::object handle = Interop("stream_handle")(Str(tensor.name), stream_, nb::none());
+  auto* const stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(handle));
+  return {device::DeviceForManaged(tensor.data, stream), stream};
 }
 
 bool TensorArguments::ReadDirectly(nb::handle object, TensorRef& out, bool for_writing) {

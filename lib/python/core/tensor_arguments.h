@@ -35,10 +35,11 @@ class TensorArguments {
   // Returns false if tensorferry._interop must convert the object first.
   bool ReadDirectly(nb::handle object, TensorRef& out, bool for_writing);
   void ReadTorch(nb::handle tensor, TensorRef& out, bool for_writing);
-  void* StreamOn(int ordinal, std::string_view name);
+  const Device& StreamOn(int ordinal, std::string_view name);
+  Device StreamForManaged(const TensorRef& tensor);
 
   nb::handle stream_;
-  std::map<int, void*> streams_;  // By device.
+  std::map<int, Device> streams_;  // By device.
   nb::list keep_alive_;
   std::shared_ptr<ObjectRef> owner_ = std::make_shared<ObjectRef>(keep_alive_);
 };

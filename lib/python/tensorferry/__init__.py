@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping as _Mapping
 
-from tensorferry._core import Buffer, Message, Peer, Tensor, __version__
+from tensorferry._core import Buffer, Message, Peer, StreamMark, Tensor, __version__
 from tensorferry._endpoint import Endpoint, PeerStatus
 from tensorferry._interop import Pages, Strings
 from tensorferry._memory import Pin, copy_tensor, pin
@@ -11,6 +11,7 @@ from tensorferry._packing import pack, unpack
 from tensorferry._pipe import Connection, Pipe
 from tensorferry._stage._batching import batched
 from tensorferry._stage._request import Request
+from tensorferry._streams import mark_stream
 from tensorferry.errors import (
     Cancelled,
     Closed,
@@ -50,12 +51,14 @@ __all__ = [
     "Pin",
     "Pipe",
     "Request",
+    "StreamMark",
     "Strings",
     "Tensor",
     "Timeout",
     "__version__",
     "batched",
     "copy_tensor",
+    "mark_stream",
     "pack",
     "pin",
     "unpack",

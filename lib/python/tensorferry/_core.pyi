@@ -164,7 +164,9 @@ class Endpoint:
         self,
         source: bytes | str | Peer,
         key: str | None,
-        select: list[tuple[str, int | None, int | None]],
+        select: list[tuple[str, list[tuple[int | None, int | None]]]],
+        into: Mapping[str, Any] | None,
+        stream: object,
         timeout: float | None,
         check: Callable[[], None] | None,
         /,
@@ -173,7 +175,9 @@ class Endpoint:
         self,
         owner: str | Peer,
         key: str,
-        select: list[tuple[str, int | None, int | None]],
+        select: list[tuple[str, list[tuple[int | None, int | None]]]],
+        into: Mapping[str, Any] | None,
+        stream: object,
         timeout: float | None,
         /,
     ) -> Message | None: ...
@@ -189,7 +193,9 @@ class Endpoint:
         self,
         source: bytes | str | Peer,
         key: str | None,
-        select: list[tuple[str, int | None, int | None]],
+        select: list[tuple[str, list[tuple[int | None, int | None]]]],
+        into: Mapping[str, Any] | None,
+        stream: object,
         timeout: float | None,
         /,
     ) -> PolledWait: ...
@@ -205,9 +211,18 @@ class Endpoint:
     def metrics_text(self) -> str: ...
     def metrics_address(self) -> str: ...
 
+class StreamMark:
+    @property
+    def device_id(self) -> int: ...
+
+def read_setting(file: str | None, settings: dict[str, str], key: str, /) -> str: ...
+def mark_stream(ordinal: int, stream: int, /) -> StreamMark: ...
+
 class PolledWait:
     def wake_through(self, queue: WakeQueue, token: int, /) -> None: ...
     def poll(self) -> Message | None: ...
+    def land(self, message: Message, /) -> Message: ...
+    def put_back(self) -> None: ...
     def seconds_to_next_poll(self) -> float: ...
     def close(self) -> None: ...
 

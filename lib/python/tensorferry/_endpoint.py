@@ -11,7 +11,7 @@ from tensorferry._outcomes import Delivery
 from tensorferry.errors import Error, InvalidArgument
 
 Target: TypeAlias = str | Peer
-Select: TypeAlias = Mapping[str, slice | None] | Iterable[str] | None
+Select: TypeAlias = Mapping[str, slice | tuple[slice, ...] | None] | Iterable[str] | None
 
 _MAX_READERS = 2**32 - 1
 
@@ -57,10 +57,10 @@ class Endpoint:
         self._open(name, file, settings | _settings.split({"group": group, "listen": listen})[1])
 
     @classmethod
-    def _with(cls, file: str | None, settings: dict[str, str]) -> Endpoint:
-        """One without a name, from both a file and settings that beat it."""
+    def _with(cls, file: str | None, settings: dict[str, str], name: str | None = None) -> Endpoint:
+        """One from both a file and settings that beat it."""
         endpoint = cls.__new__(cls)
-        endpoint._open(None, file, settings)
+        endpoint._open(name, file, settings)
         return endpoint
 
     def _open(self, name: str | None, file: str | None, settings: dict[str, str]) -> None:
@@ -181,18 +181,32 @@ class Endpoint:
         select: Select = None,
         key: str | None = None,
         timeout: float | None = None,
+        *,
+        into: Mapping[str, Any] | None = None,
+        stream: object = None,
     ) -> Message:
         """Fetches a ticket. Given an owner and a `key` instead, it waits for that to be put.
 
-        `select` names the tensors wanted, each perhaps with a slice of its rows.
+        Args:
+            select: The tensors wanted, each perhaps with slices, as in `np.s_[:, 2:4]`.
+            into: Targets by name, on the host or GPUs. Those tensors are written there, and left
+                out of the message. After an error a target may be partly written, but never later.
+            stream: The CUDA stream whose work comes first. It does not wait for the copies.
         """
-        return self._core.get(ticket, key, _selections(select), timeout, None)
+        return self._core.get(ticket, key, _selections(select), into, stream, timeout, None)
 
     def try_get(
-        self, owner: Target, key: str, select: Select = None, timeout: float | None = None
+        self,
+        owner: Target,
+        key: str,
+        select: Select = None,
+        timeout: float | None = None,
+        *,
+        into: Mapping[str, Any] | None = None,
+        stream: object = None,
     ) -> Message | None:
         """As `get` by key, but None if that has not been put yet, or the owner is not up."""
-        return self._core.try_get(owner, key, _selections(select), timeout)
+        return self._core.try_get(owner, key, _selections(select), into, stream, timeout)
 
     async def get_async(
         self,
@@ -200,10 +214,13 @@ class Endpoint:
         select: Select = None,
         key: str | None = None,
         timeout: float | None = None,
+        *,
+        into: Mapping[str, Any] | None = None,
+        stream: object = None,
     ) -> Message:
         """As `get`. After a cancel, retry in the same form: by the same ticket, or the same key."""
-        call = self._core.begin_get(ticket, key, _selections(select), timeout)
-        return await self._async.wait(call)
+        call = self._core.begin_get(ticket, key, _selections(select), into, stream, timeout)
+        return await self._async.wait(call, lands=bool(into))
 
     def renew(self, ticket: bytes, ttl: float | None = None, timeout: float | None = None) -> None:
         """Restarts a ticket's TTL, or gives it a new one. Raises Expired once it has ended."""
@@ -268,7 +285,7 @@ def _optional_index(number: SupportsIndex | None) -> int | None:
     return None if number is None else operator.index(number)
 
 
-def _selections(select: Select) -> list[tuple[str, int | None, int | None]]:
+def _selections(select: Select) -> list[tuple[str, list[tuple[int | None, int | None]]]]:
     if select is None:
         return []
     names = [select] if isinstance(select, str) else select
@@ -277,8 +294,11 @@ def _selections(select: Select) -> list[tuple[str, int | None, int | None]]:
         raise InvalidArgument("select names no tensor. None selects them all")
     selections = []
     for name, given in wanted.items():
-        rows = slice(None) if given is None else given
-        if not isinstance(rows, slice) or rows.step not in (None, 1):
-            raise InvalidArgument(f"tensor {name!r}: select takes slice(a, b), not {rows!r}")
-        selections.append((name, _optional_index(rows.start), _optional_index(rows.stop)))
+        axes = (given if isinstance(given, tuple) else (given,)) if given is not None else ()
+        if not all(isinstance(one, slice) and one.step in (None, 1) for one in axes):
+            raise InvalidArgument(
+                f"tensor {name!r}: select takes slice(a, b), or one for each axis, not {given!r}"
+            )
+        bounds = [(_optional_index(one.start), _optional_index(one.stop)) for one in axes]
+        selections.append((name, bounds or [(None, None)]))
     return selections

@@ -7,6 +7,7 @@ import importlib
 import operator
 import struct
 import sys
+from array import array as typed_array
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from tensorferry import _core, _dtypes, _streams
 from tensorferry._outcomes import Copy as Copy
 from tensorferry.errors import InvalidArgument
 
-_ON_A_GPU = (2, 13)  # DLPack's CUDA and managed CUDA memory.
+_CUDA, _CUDA_MANAGED = 2, 13  # DLPack's kinds of device.
 
 
 class Pages:
@@ -28,14 +29,24 @@ class Pages:
     __slots__ = ("axis", "indices", "tensor")
 
     def __init__(self, tensor: object, indices: Iterable[int], axis: int = 0) -> None:
-        values = list(indices.tolist() if hasattr(indices, "tolist") else indices)
-        if {bool, np.bool_} & set(map(type, values)):
-            raise InvalidArgument("pages are indices, and not a mask")
         self.tensor = tensor
-        self.indices = list(map(operator.index, values))
+        self.indices = _page_indices(indices)
         self.axis = operator.index(axis)
-        if not 0 <= self.axis < 2**31 or max(map(abs, self.indices), default=0) >= 2**63:
-            raise InvalidArgument("pages and their axis count from 0, within the tensor's shape")
+        if not 0 <= self.axis < 2**31:
+            raise InvalidArgument("the axis of pages counts from 0, within the tensor's shape")
+
+
+def _page_indices(indices: Any) -> np.ndarray[Any, np.dtype[np.int64]]:
+    """Another `Pages`' indices, or any other array of int64, take no Python work for each page."""
+    if type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1:
+        return indices.copy()
+    values = list(indices.tolist() if hasattr(indices, "tolist") else indices)
+    if {bool, np.bool_} & set(map(type, values)):
+        raise InvalidArgument("pages are indices, and not a mask")
+    try:
+        return np.frombuffer(typed_array("q", values), np.int64)
+    except OverflowError:
+        raise InvalidArgument("pages count from 0, within the tensor's shape") from None
 
 
 class Strings:
@@ -85,7 +96,7 @@ class Adapted(NamedTuple):
     # An ndarray of a built-in dtype, a plain torch tensor, a DLPack capsule, a Tensor or a Buffer.
     carrier: object
     dtype: _dtypes.Triple | None = None  # In place of the carrier's, which is as wide.
-    pages: list[int] | None = None
+    pages: bytes | None = None  # As int64.
     axis: int = 0
 
 
@@ -103,7 +114,7 @@ def adapt(name: str, value: Any, stream: object, for_writing: bool) -> Adapted:
         inner = adapt(name, value.tensor, stream, for_writing)
         if inner.pages is not None:
             raise InvalidArgument(f"tensor {name!r}: it has pages of pages")
-        return inner._replace(pages=value.indices, axis=value.axis)
+        return inner._replace(pages=value.indices.tobytes(), axis=value.axis)
     if isinstance(value, Strings):
         return Adapted(np.frombuffer(value.encoded, np.uint8), _dtypes.STRINGS)
     torch = sys.modules.get("torch")
@@ -184,15 +195,18 @@ def resolve_lazy(name: str, tensor: Any, stream: object) -> Any:
 def _from_dlpack(value: Any, stream: object) -> object:
     kind, ordinal = value.__dlpack_device__()
     options = {}
-    if kind in _ON_A_GPU:
-        options["stream"] = _streams.handle_on(ordinal, stream) or _streams.LEGACY
+    if kind in (_CUDA, _CUDA_MANAGED):
+        options["stream"] = _streams.for_dlpack(ordinal if kind == _CUDA else None, stream)
     try:
         return value.__dlpack__(max_version=(1, 1), **options)
     except TypeError:
         return value.__dlpack__(**options)
 
 
-def stream_handle(name: str, stream: object, ordinal: int) -> int:
+stream_device = _streams.ordinal_of
+
+
+def stream_handle(name: str, stream: object, ordinal: int | None) -> int:
     try:
         return _streams.handle_on(ordinal, stream)
     except InvalidArgument as error:

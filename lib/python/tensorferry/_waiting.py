@@ -35,28 +35,46 @@ class _Tasks:
                 changed.set()
 
 
+async def _land(call: _core.PolledWait, message: _core.Message) -> _core.Message:
+    """Copies a get's tensors to their targets on a thread. A cancel waits until that has ended."""
+    landing = asyncio.get_running_loop().run_in_executor(None, call.land, message)
+    try:
+        return await asyncio.shield(landing)
+    except asyncio.CancelledError:
+        while not landing.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([landing])
+        if landing.exception() is None:
+            call.put_back()
+        raise
+
+
 class AsyncWaiter:
     """Drives one endpoint's receives and gets, on any number of event loops."""
 
     def __init__(self) -> None:
         self._tasks: dict[asyncio.AbstractEventLoop, _Tasks] = {}
 
-    async def wait(self, call: _core.PolledWait) -> _core.Message:
+    async def wait(self, call: _core.PolledWait, lands: bool = False) -> _core.Message:
         """Takes the message only as it returns, so that a cancel loses nothing."""
         with contextlib.closing(call):
-            if (message := call.poll()) is not None:
-                return message
-            loop = asyncio.get_running_loop()
-            with self._tasks_of(loop).watch(call) as changed:
-                while True:
-                    changed.clear()
-                    if (message := call.poll()) is not None:
-                        return message
-                    timer = loop.call_later(call.seconds_to_next_poll(), changed.set)
-                    try:
-                        await changed.wait()
-                    finally:
-                        timer.cancel()
+            message = await self._poll(call)
+            return await _land(call, message) if lands else message
+
+    async def _poll(self, call: _core.PolledWait) -> _core.Message:
+        if (message := call.poll()) is not None:
+            return message
+        loop = asyncio.get_running_loop()
+        with self._tasks_of(loop).watch(call) as changed:
+            while True:
+                changed.clear()
+                if (message := call.poll()) is not None:
+                    return message
+                timer = loop.call_later(call.seconds_to_next_poll(), changed.set)
+                try:
+                    await changed.wait()
+                finally:
+                    timer.cancel()
 
     def _tasks_of(self, loop: asyncio.AbstractEventLoop) -> _Tasks:
         if loop not in self._tasks:

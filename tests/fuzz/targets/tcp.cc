@@ -90,8 +90,8 @@ bool RunAnswers(std::string_view input) {
   // More pieces than the input has answers for, so the pull ends with the input.
   static std::vector<std::byte> second(kMostInputBytes / sizeof(Piece) * Piece::kMaxBytes);
   channel::tcp::FetchQueue queue([] {});
-  queue.Add({kPeer, 1, 1}, 1, first);
-  queue.Add({kPeer, 1, 2}, 2, second);
+  queue.Add({.id = {kPeer, 1, 1}}, 1, first);
+  queue.Add({.id = {kPeer, 1, 2}, .answers_get = true}, 2, second);
   Connection connection(input);
   const bool accepted =
       Accepts<Corrupt>([&] { Accepts<PeerLost>([&] { queue.Pull(*connection.stream); }); });

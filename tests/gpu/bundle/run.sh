@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the GPU tests and the device benchmark from this folder, with the libraries in it.
+# Runs the GPU tests and the device benchmarks from this folder, with the libraries in it.
 # GPU_DRIVER=stand-in runs them without a GPU. Arguments go to `tensorferry bench --device`.
 set -uo pipefail
 here=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
@@ -42,4 +42,13 @@ echo "Tests with the $GPU_DRIVER driver: $passed passed, $skipped skipped, $fail
 
 [[ $GPU_DRIVER != stand-in ]] || libraries=$here/stand-in:$libraries
 limit=600
-run tensorferry bench --device "$@" && ((failed == 0 && passed > 0))
+run tensorferry bench --device "$@" || failed=1
+
+python=(timeout -k 5 "$limit" env PYTHONPATH="$here/python" LD_LIBRARY_PATH="$libraries" python3)
+if [[ $GPU_DRIVER != real ]] || ! "${python[@]}" -c 'import pytest, tensorferry, torch'; then
+  echo "Not run: the part for torch. It needs a GPU, and the bundle's version of python3 with torch and pytest."
+else
+  "${python[@]}" -m pytest -q -p no:cacheprovider --tb=short "$here/test_torch.py" || failed=1
+  "${python[@]}" "$here/bench_torch.py" || failed=1
+fi
+((failed == 0 && passed > 0))

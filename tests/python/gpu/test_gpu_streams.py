@@ -137,3 +137,59 @@ def test_torch_does_not_fill_one_gpu_on_a_stream_of_another(gpus, carry, monkeyp
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     with pytest.raises(tensorferry.InvalidArgument, match="its stream is on device 1"):
         carry(VALUES).torch("cuda", stream=gpus[1].torch_stream(0))
+
+
+@contextlib.contextmanager
+def held(gpu, handle):
+    """Holds up a stream, as a long kernel would."""
+    opened = threading.Event()
+    gate = ctypes.CFUNCTYPE(None, POINTER)(lambda _: opened.wait(PATIENT))
+    gpu.call("cuLaunchHostFunc", 10000, POINTER(handle), gate, None)
+    try:
+        yield
+    finally:
+        opened.set()
+        gpu.call("cuStreamSynchronize", 2000, POINTER(handle))
+
+
+def test_a_mark_lets_a_load_pass_later_work(gpus, sender, receiver):
+    handle, target = gpus[1].new_stream(), ArrayOn(gpus[1], np.zeros_like(VALUES))
+    target.read()
+    ticket, mark = sender.put({"x": VALUES}), tensorferry.mark_stream(1, handle)
+    with held(gpus[1], handle):
+        with pytest.raises(tensorferry.Timeout):
+            receiver.get(ticket, into={"x": target}, stream=handle, timeout=0.1)
+        with pytest.raises(InvalidArgument, match="its stream is on device 1"):
+            receiver.get(ticket, into={"x": ArrayOn(gpus[0], VALUES)}, stream=mark)
+        receiver.get(ticket, into={"x": target}, stream=mark)
+        np.testing.assert_array_equal(target.read(), VALUES)
+
+
+class Managed(DeviceArray):
+    """DLPack gives managed memory the id 0, whatever GPU uses it."""
+
+    ALLOCATE = ("cuMemAllocManaged", 6000)
+
+    def __dlpack_device__(self):
+        return 13, 0
+
+
+@pytest.mark.parametrize("kind", ["default", "handle", "object"])
+def test_managed_memory_follows_the_stream_of_its_own_gpu(gpus, sender, receiver, kind):
+    source, handle = Managed(gpus[1], VALUES), 0 if kind == "default" else gpus[1].new_stream()
+    source.read()
+    stream = {"default": None, "handle": handle, "object": gpus[1].torch_stream(handle)}[kind]
+    with held(gpus[1], handle):
+        delivery = sender.send("receiver", {"x": source}, stream=stream, blocking=False)
+        assert receiver.try_recv(timeout=0.2) is None
+    delivery.wait(PATIENT)
+    np.testing.assert_array_equal(receiver.recv()["x"], VALUES)
+
+
+def test_a_generic_stream_of_torch_is_taken(gpus, sender, receiver, monkeypatch):
+    handle, source = gpus[1].new_stream(), ArrayOn(gpus[1], VALUES)
+    source.read()
+    stream = torch.Stream(stream_id=35, device_index=1, device_type=1)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda stream_id, **_: gpus[1].torch_stream({35: handle}[stream_id]))
+    sender.send("receiver", {"x": source}, stream=stream)
+    assert source.streams == [handle]

@@ -29,10 +29,12 @@ class Driver:
 class DeviceArray:
     """A NumPy array's DLPack capsule, with its data and device changed."""
 
+    ALLOCATE = ("cuMemAlloc", 3020)
+
     def __init__(self, driver, values):
         self.driver, self.like, self.pointer, self.streams = driver, values, POINTER(), []
         self.size = ctypes.c_size_t(values.nbytes)
-        driver.call("cuMemAlloc", 3020, ctypes.byref(self.pointer), self.size)
+        driver.call(*self.ALLOCATE, ctypes.byref(self.pointer), self.size, 1)
         driver.call(
             "cuMemcpyHtoDAsync", 3020, self.pointer, POINTER(values.ctypes.data), self.size, None
         )
@@ -52,5 +54,5 @@ class DeviceArray:
         get = ctypes.PYFUNCTYPE(POINTER, ctypes.py_object, ctypes.c_char_p)
         address = get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
         POINTER.from_address(address).value = self.pointer.value
-        ctypes.c_int32.from_address(address + 8).value = 2
+        ctypes.c_int32.from_address(address + 8).value = self.__dlpack_device__()[0]
         return capsule

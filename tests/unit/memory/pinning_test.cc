@@ -234,21 +234,20 @@ TEST_F(PinningTest, OverlappingRangesPinExactlyTheirUnion) {
     std::optional<PinnedRange> right(PinRequest{.range = Slice(pages, 4, 8)});
     std::optional<PinnedRange> unaligned(PinRequest{.range = pages.subspan(2 * PageSize() - 1, 2)});
     EXPECT_TRUE(right->locked() && right->registered());
-    EXPECT_FALSE(driver.registered.at(Slice(pages, 4, 5).data()).read_only);
-    EXPECT_EQ(Registered(Slice(pages, 5, 6).data()).size(), PageSize());
+    EXPECT_FALSE(driver.registered.at(pages.data()).read_only);
+    EXPECT_EQ(Registered(Slice(pages, 5, 6).data()).size(), 3 * PageSize());
     expect_pinned(8);
+    unaligned.reset();
     left.reset();
-    expect_pinned(6);
+    expect_pinned(4);
 
-    driver.accept = [calls = 0]() mutable { return ++calls == 1; };
+    driver.accept = [calls = 0]() mutable { return ++calls > 1; };
     std::optional<PinnedRange> refused(PinRequest{.range = pages});
     EXPECT_FALSE(refused->locked() || refused->registered());
     EXPECT_TRUE(Mentions(refused->refusal(), {"REFUSED"}));
-    expect_pinned(6);
+    expect_pinned(4);
     refused.reset();
     right.reset();
-    expect_pinned(2);
-    unaligned.reset();
     expect_pinned(0);
   });
 }

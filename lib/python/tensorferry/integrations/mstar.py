@@ -42,6 +42,7 @@ class TensorferryManager(tensors.TensorCommunicationManager):
         self._tickets: dict[tuple[str, str], bytes] = {}
         self._reads: dict[tuple[str, str], Future[None]] = {}
         self._failed_requests: set[str] = set()
+        self._idle_streams: dict[Any, Any] = {}
         # Many, since a read from a worker that has died waits for send_timeout.
         self._readers = ThreadPoolExecutor(64, "tensorferry-read")
 
@@ -53,13 +54,23 @@ class TensorferryManager(tensors.TensorCommunicationManager):
                 continue
             start = time.perf_counter()
             tensor = self.tensor_store.get_tensor(request_id, info.uuid)
-            stream = torch.cuda.default_stream(tensor.device) if tensor.is_cuda else None
+            stream = self._stream_for(tensor, skip_cuda_sync)
             self._tickets[request_id, info.uuid] = self.endpoint.put(
                 {"t": tensor}, request_id, info.uuid, readers=None, ttl=_FOR_GOOD, stream=stream
             )
             self.tensor_store.set_metadata(request_id, info.uuid, mem_registered=True)
             if self.enable_prof:
                 self._record_tx(request_id, info.uuid, tensor.nbytes, time.perf_counter() - start)
+
+    def _stream_for(self, tensor: Any, is_written: bool) -> object:
+        """A tensor that M* has waited for itself need not follow the next batch's work too."""
+        if not tensor.is_cuda:
+            return None
+        if not is_written:
+            return torch.cuda.default_stream(tensor.device)
+        if tensor.device not in self._idle_streams:
+            self._idle_streams[tensor.device] = torch.cuda.Stream(tensor.device)
+        return self._idle_streams[tensor.device]
 
     def start_read_tensors(
         self, request_id: str, graph_edges: list[Any], graph_walk: str | None = None
@@ -81,8 +92,11 @@ class TensorferryManager(tensors.TensorCommunicationManager):
                 elif read := self._reads.get((request_id, info.uuid)):
                     earlier.append(read)
                 self.tensor_store.increment_ref(request_id, info.uuid)
+            # Work that is already queued may still use the targets' memory for its last owners.
+            on_gpu = targets and targets[0][1].is_cuda
+            mark = tensorferry.mark_stream(targets[0][1].device.index) if on_gpu else None
             future = (
-                self._readers.submit(self._read, targets, earlier) if targets or earlier else None
+                self._readers.submit(self._read, targets, earlier, mark) if targets or earlier else None
             )
             self.pending.append(
                 tensors.FutureAndPointers(future=future, graph_edges=[edge], request_id=request_id)
@@ -93,7 +107,7 @@ class TensorferryManager(tensors.TensorCommunicationManager):
         return futures
 
     @torch.inference_mode()
-    def _read(self, targets: list[tuple[Any, Any]], earlier: list[Future[None]]) -> None:
+    def _read(self, targets: list[tuple[Any, Any]], earlier: list[Future[None]], mark: object) -> None:
         # Each reader gets a copy of its own, since M*'s nodes may write to their inputs.
         for info, target in targets:
             if target.numel() == 0:
@@ -106,8 +120,8 @@ class TensorferryManager(tensors.TensorCommunicationManager):
                         f"tensor {info.uuid}: a shard must start at a row"
                     )
                 rows = slice(first, first + len(target))
-            with self.endpoint.get(info.source_session_id, {"t": rows}, info.uuid) as message:
-                message["t"].copy_to(target).wait()
+            owner = info.source_session_id
+            self.endpoint.get(owner, {"t": rows}, info.uuid, into={"t": target}, stream=mark)
         for read in earlier:
             read.result()
 

@@ -1,48 +1,28 @@
 """A KV connector for vLLM, for prefill and decode in separate instances.
 
-Prefill gathers a prompt's blocks into its arena in the step that completes them. What decode reads
-is thus a copy that no other request can overwrite, however late it comes.
+Prefill copies a prompt's blocks to its arena, layer by layer, while the model runs. What decode
+reads is thus a copy that no other request can overwrite, however late it comes.
 """
 
 from __future__ import annotations
 
-import hashlib
-import json
-import logging
-import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
-    KVConnectorMetadata,
     KVConnectorRole,
+    KVConnectorTransferResults,
 )
+from vllm.distributed.parallel_state import get_pcp_group
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
-from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-import tensorferry
-from tensorferry.integrations._vllm_fingerprint import fingerprint, media_fingerprint
-
-_logger = logging.getLogger("vllm.tensorferry")
-
-
-@dataclass
-class _Transfer:
-    key: str
-    digest: str = ""
-    blocks: list[int] = field(default_factory=list)
-    owners: list[str] = field(default_factory=list)  # By rank.
-    first_block: int = 0
-
-
-@dataclass
-class _Step(KVConnectorMetadata):
-    saves: list[_Transfer] = field(default_factory=list)
-    loads: dict[str, _Transfer] = field(default_factory=dict)  # By request.
-    unwanted: list[_Transfer] = field(default_factory=list)
+from tensorferry.integrations._vllm import layout
+from tensorferry.integrations._vllm.loader import Loader
+from tensorferry.integrations._vllm.messages import Cards, Step
+from tensorferry.integrations._vllm.saver import Saver
+from tensorferry.integrations._vllm.scheduler import Planner
+from tensorferry.integrations._vllm.worker import Worker
 
 
 class TensorferryConnector(KVConnectorBase_V1):
@@ -50,190 +30,94 @@ class TensorferryConnector(KVConnectorBase_V1):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        transfer = vllm_config.kv_transfer_config
-        extra = transfer.kv_connector_extra_config
-        settings = extra.get("settings", {})
-        self._media_settings = media_fingerprint(vllm_config)
+        layout.refuse_unsupported(vllm_config, kv_cache_config)
         # With context parallelism, the scheduler's blocks are larger than the setting.
         self._block_size: int = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)[0]
-        self._block_count: int = kv_cache_config.num_blocks
-        parallel = vllm_config.parallel_config
-        speculates = vllm_config.speculative_config is not None
-        if transfer.is_kv_producer and speculates and parallel.pipeline_parallel_size > 1:
-            raise tensorferry.ConfigError(
-                "prefill cannot have both pipeline parallelism and speculative decoding, "
-                "since vLLM may then ask only the last stage to save its cache"
-            )
-        ranks = parallel.world_size
-        names = [f"vllm-{transfer.engine_id}-{rank}" for rank in range(ranks)]
-        self._owners = names
-        if address := transfer.is_kv_producer and extra.get("address"):
-            host, _, port = address.rpartition(":")
-            first = int(port) + parallel.data_parallel_index * ranks
-            self._owners = [f"{host}:{first + rank}" for rank in range(ranks)]
-
-        self._step = _Step()
-        self._prefilling: dict[str, Any] = {}
-        self._saved: dict[str, _Transfer] = {}
-        if role != KVConnectorRole.WORKER:
-            return
-        self._rank: int = parallel.rank % ranks
-        listen = self._owners[self._rank] if address else None
-        self._endpoint = tensorferry.Endpoint(names[self._rank], listen=listen, config=settings)
-        # Many, since a load from a prefill that has died waits for send_timeout.
-        self._readers = ThreadPoolExecutor(64, "tensorferry-load")
-        self._loading: dict[str, tuple[_Transfer, Future[None]]] = {}
-        self._failed_blocks: set[int] = set()
+        # With these a step runs a layer several times, so its first run need not complete it.
+        self._saves_by_layer = not (
+            vllm_config.speculative_config or vllm_config.parallel_config.use_ubatching
+        )
+        if role == KVConnectorRole.SCHEDULER:
+            frees_blocks_early = layout.frees_blocks_early(kv_cache_config)
+            self._planner = Planner(vllm_config, self._block_size, frees_blocks_early)
 
     # In the scheduler.
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        self._manager = kv_cache_manager
+        self._planner.manager = kv_cache_manager
 
-    @staticmethod
-    def _tokens_of(request: Any) -> list[int] | None:
-        """None for a prompt with embeddings, which decode computes for itself."""
-        return request.prompt_token_ids if request.prompt_embeds is None else None
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Cards]) -> None:
+        tickets = {rank: one for cards in metadata.values() for rank, one in cards.tickets.items()}
+        self._planner.cards = [tickets[rank] for rank in range(len(tickets))]
 
-    def _digest(self, request: Any) -> str:
-        """Of all in a request that its cache depends on."""
-        lora = request.lora_request and (request.lora_request.name, request.lora_request.path)
-        media = [(one.identifier, self._media_settings) for one in request.mm_features or []]
-        return hashlib.sha256(repr((lora, media, self._tokens_of(request))).encode()).hexdigest()
+    def on_new_request(self, request: Any) -> None:
+        self._planner.add(request)
 
-    def _blocks_of(self, request: Any) -> list[int]:
-        """Decode computes the last token itself, to have its logits."""
-        count = -(-(request.num_prompt_tokens - 1) // self._block_size)
-        return list(self._manager.get_block_ids(request.request_id)[0][:count])
-
-    @staticmethod
-    def _offered(request: Any) -> _Transfer | None:
-        match request.kv_transfer_params:
-            case {"do_remote_prefill": True, "key": str(key), "owners": list(owners)}:
-                return _Transfer(key, owners=[str(owner) for owner in owners])
-        return None
-
-    def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
-    ) -> tuple[int, bool]:
-        count = request.num_prompt_tokens - 1 - num_computed_tokens
-        return (count, True) if count > 0 and self._offered(request) else (0, False)
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+        count = self._planner.tokens_to_load(request, num_computed_tokens)
+        return count, count > 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        parameters = request.kv_transfer_params or {}
-        wanted = parameters.get("do_remote_decode") and self._tokens_of(request)
-        if wanted and request.num_prompt_tokens > 1 and request.request_id not in self._saved:
-            self._prefilling[request.request_id] = request
-        if (load := self._offered(request)) is None:
-            return
-        parameters["do_remote_prefill"] = False
-        if num_external_tokens == 0:
-            self._step.unwanted.append(load)
-            return
-        own = self._blocks_of(request)
-        cached = (request.num_prompt_tokens - 1 - num_external_tokens) // self._block_size
-        # What has left a sliding window is one block, which all requests share.
-        slid_out = own.count(self._manager.block_pool.null_block.block_id)
-        load.first_block = max(cached, slid_out)
-        load.blocks = own[load.first_block :]
-        load.digest = self._digest(request)
-        self._step.loads[request.request_id] = load
+        self._planner.on_allocated(request, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> _Step:
-        for name, request in list(self._prefilling.items()):
-            scheduled = scheduler_output.num_scheduled_tokens.get(name, 0)
-            if scheduled and request.num_computed_tokens + scheduled >= request.num_prompt_tokens:
-                save = _Transfer(
-                    uuid.uuid4().hex, self._digest(request), self._blocks_of(request), self._owners
-                )
-                self._step.saves.append(save)
-                self._saved[name] = save
-                del self._prefilling[name]
-        step, self._step = self._step, _Step()
-        return step
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return self._planner.next_step(scheduler_output)
 
-    def request_finished(
-        self, request: Any, block_ids: list[int]
-    ) -> tuple[bool, dict[str, Any] | None]:
-        self._prefilling.pop(request.request_id, None)
-        if never_loaded := self._offered(request):
-            self._step.unwanted.append(never_loaded)
-        save = self._saved.pop(request.request_id, None)
-        if save is None:
-            return False, None
-        if request.status.name not in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"):
-            self._step.unwanted.append(save)
-            return False, None
-        return False, {"do_remote_prefill": True, "key": save.key, "owners": save.owners}
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._planner.on_loaded(connector_output.finished_recving or set())
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        return self._planner.finish(request)
+
+    def has_pending_push_work(self) -> bool:
+        return self._planner.needs_a_step()
 
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._fingerprint = fingerprint(self._vllm_config) | {"the block size": self._block_size}
-        self._layers = {
-            name: group_kernel_blocks(cache, self._block_count) for name, cache in kv_caches.items()
-        }
+        self._worker = Worker(self._vllm_config, self._kv_cache_config, self._block_size, kv_caches)
+        self._saver = Saver(self._worker)
+        self._loader = Loader(self._worker)
 
-    def _pages(self, transfer: _Transfer) -> dict[str, tensorferry.Pages]:
-        return {name: tensorferry.Pages(one, transfer.blocks) for name, one in self._layers.items()}
+    def get_handshake_metadata(self) -> Cards:
+        tickets: list[Any] = [(self._worker.rank, self._worker.card)]
+        # Of the ranks that differ only in their prefill context, vLLM may pass on only one's answer.
+        if (size := self._vllm_config.parallel_config.prefill_context_parallel_size) > 1:
+            own, tickets = tickets[0], [None] * size
+            torch.distributed.all_gather_object(tickets, own, get_pcp_group().cpu_group)
+        return Cards(dict(tickets))
 
-    def _description(self, transfer: _Transfer) -> dict[str, object]:
-        """All that a cache depends on. Decode loads it only if its own description agrees."""
-        return self._fingerprint | {"the prompt, its media or its LoRA adapter": transfer.digest}
+    def handle_preemptions(self, kv_connector_metadata: Step) -> None:
+        self._saver.before_step(kv_connector_metadata)
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._saver.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **_: Any) -> None:
-        step = self._get_connector_metadata()
-        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-        for name, load in step.loads.items():
-            self._loading[name] = (load, self._readers.submit(self._load, load, stream))
-        for transfer in step.unwanted:
-            self._readers.submit(self._discard, transfer)
-
-    def _load(self, load: _Transfer, stream: object) -> None:
-        if len(load.owners) != len(self._owners):
-            raise tensorferry.ConfigError("prefill and decode have different numbers of workers")
-        rows = dict.fromkeys(self._layers, slice(load.first_block, None))
-        with self._endpoint.get(load.owners[self._rank], rows, load.key) as message:
-            saved, own = json.loads(message.meta), self._description(load)
-            if differences := [name for name in own if saved.get(name) != own[name]]:
-                raise tensorferry.InvalidArgument(
-                    f"prefill and decode differ in {'; '.join(differences)}"
-                )
-            message.copy_to(self._pages(load), stream).wait()
-
-    def _discard(self, transfer: _Transfer) -> None:
-        """A ticket ends with its one read, even of no rows."""
-        nothing = {next(iter(self._layers)): slice(0, 0)}
-        self._endpoint.get(transfer.owners[self._rank], nothing, transfer.key)
+        self._loader.start(self._get_connector_metadata())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not scheduled until its load has ended."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        """All layers are gathered at once, after the step."""
+        if self._saves_by_layer:
+            self._saver.on_computed(layer_name)
 
     def wait_for_save(self) -> None:
-        for save in self._get_connector_metadata().saves:
-            meta = json.dumps(self._description(save)).encode()
-            try:
-                self._endpoint.put(self._pages(save), key=save.key, meta=meta)
-            except tensorferry.Error as error:
-                _logger.error("cannot save a KV cache, so its load will fail: %s", error)
+        """It waits for nothing, since a request keeps its blocks until they have been saved."""
+        self._saver.end_step()
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        ended = {name for name, (_, future) in self._loading.items() if future.done()}
-        for name in ended:
-            load, future = self._loading.pop(name)
-            if error := future.exception():
-                _logger.error("cannot load the KV cache of %r: %s", name, error)
-                self._failed_blocks.update(load.blocks)
-        return None, ended
-
-    def get_block_ids_with_load_errors(self) -> set[int]:
-        failed, self._failed_blocks = self._failed_blocks, set()
-        return failed
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        loaded = self._loader.take_ended(finished_req_ids)
+        failed = {name for name, succeeded in loaded.items() if not succeeded}
+        saved = self._saver.take_finished(finished_req_ids)
+        return KVConnectorTransferResults(saved, set(loaded), failed)
 
     def shutdown(self) -> None:
-        if self.role == KVConnectorRole.WORKER:
-            self._endpoint.close()
-            self._readers.shutdown(cancel_futures=True)
+        if hasattr(self, "_worker"):
+            try:
+                self._worker.endpoint.close()
+            finally:
+                self._saver.close()
+                self._loader.close()

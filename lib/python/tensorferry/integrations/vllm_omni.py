@@ -10,6 +10,7 @@ import threading
 import time
 from typing import Any
 
+import torch
 from vllm_omni.distributed.omni_connectors.connectors.base import OmniConnectorBase
 from vllm_omni.distributed.omni_connectors.factory import OmniConnectorFactory
 from vllm_omni.distributed.omni_connectors.utils import serialization
@@ -67,8 +68,29 @@ class _Decoder(serialization.OmniMsgpackDecoder):
         return self._message[name].torch() if kind == "torch" else self._message[name].numpy()
 
 
+def _as_kv_cache(data: Any) -> dict[str, Any] | None:
+    """The engine joins a KV cache into one run of bytes. Its other payloads are structures."""
+    if isinstance(data, bytes):
+        return {"bytes": memoryview(data)}
+    is_packed = isinstance(data, torch.Tensor) and data.dtype == torch.uint8 and data.ndim == 1
+    return {"packed": data} if is_packed else None
+
+
+def _decode(message: tensorferry.Message) -> Any:
+    if "bytes" in message:
+        return message["bytes"].raw().tobytes()
+    if "packed" not in message:
+        return _Decoder(message).decode(message["rest"].raw().data)
+    packed = message["packed"].torch()
+    # With these two the engine reads it in place, and does not first copy it to bytes.
+    packed.tensor, packed.release = packed.detach(), lambda: None
+    return packed
+
+
 class TensorferryConnector(OmniConnectorBase):
     """A payload is a ticket for one reader. Each process that puts for a stage has a number."""
+
+    supports_raw_data = True
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
@@ -117,10 +139,10 @@ class TensorferryConnector(OmniConnectorBase):
     def put(
         self, from_stage: str, to_stage: str, put_key: str, data: Any
     ) -> tuple[bool, int, dict[str, Any] | None]:
-        # The engine joins a KV cache into bytes. Its other payloads are structures.
-        ttl = self._kv_ttl if isinstance(data, bytes) else self._ttl
+        cache = _as_kv_cache(data)
+        ttl = self._kv_ttl if cache else self._ttl
         try:
-            tensors = _Encoder().split(data)
+            tensors = cache or _Encoder().split(data)
             endpoint = self._endpoint(str(from_stage))
             self.cleanup(put_key)
             ticket = endpoint.put(tensors, key=put_key, ttl=ttl)
@@ -186,7 +208,7 @@ class TensorferryConnector(OmniConnectorBase):
         if message is None:
             return None
         self._counts["gets"] += 1
-        return _Decoder(message).decode(message["rest"].raw().data), message.nbytes
+        return _decode(message), message.nbytes
 
     def cleanup(self, request_id: str) -> None:
         """Drops exactly this key. A request's other chunks may yet be read."""

@@ -113,5 +113,6 @@ def _hardware() -> list[object]:
 
 def _parallelism(parallel: Any) -> list[int]:
     context = [parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size]
-    interleave = parallel.cp_kv_cache_interleave_size if max(context) > 1 else 1
-    return [parallel.tensor_parallel_size, parallel.pipeline_parallel_size, *context, interleave]
+    # Context parallelism deals tokens out to the ranks, so only without it can heads be regrouped.
+    dealt = [parallel.tensor_parallel_size, parallel.cp_kv_cache_interleave_size]
+    return [parallel.pipeline_parallel_size, *context, *(dealt if max(context) > 1 else [])]

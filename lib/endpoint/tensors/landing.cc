@@ -1,0 +1,120 @@
+#include "endpoint/tensors/landing.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "base/text.h"
+#include "device/nvtx_range.h"
+#include "endpoint/access.h"
+
+namespace tensorferry::internal {
+
+void RequireFit(std::string_view name, DType dtype, std::span<const std::int64_t> shape,
+                const TensorOut& out) {
+  const auto target = device::View::Of(out);
+  const std::vector<std::int64_t> wanted = target.PackedShape();
+  if (dtype != out.dtype || !std::ranges::equal(shape, wanted)) {
+    throw InvalidArgument(fmt::format("tensor {} is {}[{}], and its target{} {}[{}]",
+                                      base::Quote(name), ToString(dtype), fmt::join(shape, ", "),
+                                      out.pages ? "'s pages are" : " is", ToString(out.dtype),
+                                      fmt::join(wanted, ", ")));
+  }
+}
+
+Landing::Landing(std::vector<TensorOut> targets, ParallelCopier& copier) : copier_(copier) {
+  std::set<std::string> names;
+  targets_.reserve(targets.size());
+  for (TensorOut& out : targets) {
+    if (!names.insert(out.name).second)
+      throw InvalidArgument(fmt::format("tensor {} has two targets", base::Quote(out.name)));
+    const auto view = device::View::Of(out);
+    ByteSize(out.dtype, view.PackedShape());
+    view.CheckAsTarget();
+    device::Geometry geometry(view);
+    if (out.device) {
+      const auto known = std::ranges::find_if(marks_, [&](const Device& marked) {
+        return marked.ordinal == out.device->ordinal && marked.stream == out.device->stream &&
+               (!out.device->mark || marked.mark == out.device->mark);
+      });
+      out.device = known != marks_.end() ? *known : marks_.emplace_back(MarkStream(*out.device));
+    }
+    targets_.push_back({std::move(out), std::move(geometry)});
+  }
+}
+
+void Landing::Begin(const protocol::MessageHeader& header, base::Time deadline) {
+  for (Target& target : targets_) {
+    const auto index = header.layout.Find(target.out.name);
+    if (!index) {
+      throw InvalidArgument(fmt::format("tensor {} has a target, but is not among those fetched",
+                                        base::Quote(target.out.name)));
+    }
+    const protocol::Layout::Item item = header.layout[*index];
+    RequireFit(item.name, item.dtype, item.shape, target.out);
+    target.offset = item.offset;
+  }
+  std::ranges::sort(targets_, {}, &Target::offset);
+  // A copy that is queued cannot be taken back, so none is queued behind work that may be stuck.
+  for (const Device& marked : marks_) device::AwaitMark(marked, {deadline});
+  has_begun_ = true;
+}
+
+void Landing::Land(const protocol::Arrival& arrival, base::Time deadline) {
+  if (!has_begun_) Begin(*arrival.header, deadline);
+  std::vector<ParallelCopier::Part> on_host;
+  std::vector<device::Move> on_devices;
+  std::byte* const block = arrival.payload.At(0);
+  for (Target& target : targets_) {
+    if (arrival.size <= target.offset) break;
+    const device::PackedRange range{
+        target.done, std::min(target.geometry.nbytes(), arrival.size - target.offset)};
+    if (range.size() == 0) continue;
+    target.done = range.end;
+    const TensorOut& out = target.out;
+    const std::byte* const packed = arrival.payload.At(target.offset);
+    if (out.device) {
+      on_devices.push_back({out.name, *out.device, out.data, target.geometry, packed - block, range});
+    } else {
+      on_host.push_back({out.data, packed, &target.geometry, range});
+    }
+  }
+  if (!on_devices.empty()) {
+    const auto transfer = device::Transfer::Plan(
+        device::Direction::kToDevice, std::move(on_devices), device::StreamOrder::kRunsFreely);
+    const auto copy = base::MakeProcessBound<device::Completion>(arrival.payload.keep);
+    copy->Abandon();  // Finish reports its failure, unless the get has one of its own.
+    transfer->Launch(block, copies_.emplace_back(copy), {});
+  }
+  if (on_host.empty()) return;
+  const device::NvtxRange shown("tensorferry: copy on host");
+  copier_.Scatter(on_host);
+}
+
+void Landing::AwaitCopies() {
+  for (const auto& copy : copies_) copy->WaitUntil(base::kNever);
+}
+
+Message Landing::Finish(const Message& message, base::Time deadline) {
+  MessageBody body = Access::BodyOf(message);
+  const protocol::Layout& layout = body.header->layout;
+  Land({body.header, body.payload, layout.end()}, deadline);
+  AwaitCopies();
+  for (const auto& copy : std::exchange(copies_, {})) copy->RaiseFailure();
+
+  std::vector<bool> has_target(layout.size());
+  for (const Target& target : targets_) has_target[layout.Find(target.out.name).value()] = true;
+  std::vector<Selection> others;
+  for (std::size_t i = 0; i < layout.size(); ++i) {
+    if (!has_target[i]) others.push_back({std::string(layout[i].name)});
+  }
+  auto header = std::make_shared<protocol::MessageHeader>(*body.header);
+  header->layout = layout.Select(others);
+  body.header = std::move(header);
+  if (others.empty()) body.payload = {};
+  return Access::MakeMessage(std::move(body));
+}
+
+}  // namespace tensorferry::internal
