@@ -7,7 +7,10 @@ tensorferry_layer(memory USES config)
 add_subdirectory(device)
 tensorferry_layer(protocol USES base wire)
 tensorferry_layer(transport USES config protocol LINKS PkgConfig::zmq)
-tensorferry_layer(channel USES device transport LINKS OpenSSL::SSL)
+tensorferry_layer(channel USES device transport LINKS OpenSSL::SSL ${CMAKE_DL_LIBS})
+# Only its headers are needed: libfabric is loaded at run time.
+find_path(TENSORFERRY_FABRIC_INCLUDE_DIR rdma/fabric.h REQUIRED)
+target_include_directories(tensorferry_channel SYSTEM PUBLIC ${TENSORFERRY_FABRIC_INCLUDE_DIR})
 tensorferry_layer(endpoint USES metrics device channel LINKS PkgConfig::xxhash)
 tensorferry_layer(pipeline USES endpoint LINKS yaml-cpp nlohmann_json::nlohmann_json PkgConfig::xxhash)
 

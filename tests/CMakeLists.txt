@@ -14,8 +14,9 @@ target_link_libraries(test_support PUBLIC tensorferry_config GTest::gmock GTest:
 #
 # Builds <directory>/*.cc as the program <name>_test. Its tests carry the label <name>.
 function(tensorferry_suite name directory)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "LINKS")
-  file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.cc)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "LINKS;WITHOUT")
+  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${directory}/*.cc)
+  list(REMOVE_ITEM sources ${arg_WITHOUT})
   add_executable(${name}_test ${sources})
   target_link_libraries(${name}_test PRIVATE test_support GTest::gtest_main ${arg_LINKS})
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES

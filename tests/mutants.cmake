@@ -85,6 +85,8 @@ tensorferry_mutant(commit_skips_the_bytes simulation *Promises protocol/session/
 tensorferry_mutant(read_skips_the_confirmation simulation *Promises
                    protocol/session/inbound_stream.cc
                    "if (transfer.result.needs_confirmation)" "if (false)")
+tensorferry_mutant(rdma_skips_the_confirmation rdma *ItsOwnerHasReused* channel/rdma/rdma_channel.cc
+                   ".needs_confirmation = true" ".needs_confirmation = false")
 tensorferry_mutant(abort_frees_its_target_at_once simulation *Promises channel/fetcher.cc
                    "if (!fetch.in_channel) return"
                    "fetch.choice.channel->Abort(id);\n  return")

@@ -56,6 +56,8 @@ struct Reach {
   bool is_fault = false;  // The reason is worth a warning.
 };
 
+class Channel;
+
 // What the endpoint does for its channels. Call it only under the endpoint's lock: from a method of
 // Channel, a handler of the poller, or the `then` of RunInBackground. It never calls a channel back
 // before it returns, except for Offer::ready and Offer::descriptor. So Fetch may call FinishFetch
@@ -73,8 +75,12 @@ class Host {
   virtual void RunInBackground(const std::string& queue, std::function<void()> work,
                                std::function<void()> then) = 0;
 
+  // The same payload on offer by the peer's next channel after `first`, which its receiver can then
+  // fall back on. Null if there is none, or if that one `fetches_any_offer`.
+  virtual std::shared_ptr<Offer> MakeBackupOffer(const Channel& first, PeerId to, Payload payload) = 0;
+
   // Ends a fetch, whether it succeeded, failed or was aborted. Nothing may write to its target
-  // afterwards. After a failure, the next channel that fetches any offer is tried, unless that is
+  // afterwards. After a failure, the backup offer or the next channel that fetches any offer is tried, unless that is
   // Expired, which says that the sender no longer holds the offer.
   virtual void FinishFetch(const OfferId& offer, std::optional<Error> failure) = 0;
   // The first `size` bytes of a fetch are in its target, and are right. For an offer that
@@ -137,6 +143,9 @@ class Channel {
   // The path that such a payload would report, or nothing if the channel cannot carry it. This one
   // method can also be called without the lock.
   virtual std::optional<Path> PathFor(const PayloadType& type) const = 0;
+  // For a channel that carries MemoryKind::kDevice: why a connected peer cannot read our GPU of that
+  // ordinal, as a label of path_fallbacks_total, or empty.
+  virtual std::string_view GpuObstacle(PeerId /*peer*/, int /*ordinal*/) const { return {}; }
   // `exclusive`: nobody else will read these bytes, so the receiver may write to them.
   virtual std::shared_ptr<Offer> MakeOffer(PeerId to, Payload payload, bool exclusive) = 0;
   // The same before the bytes are staged, for a channel that can move them as Offer::OnStaged
@@ -171,6 +180,8 @@ class Channel {
   virtual bool HasHungUp(PeerId /*peer*/) const { return false; }
   // Visits the memory of ours that peers hold beyond its offer.
   virtual void ForEachLoan(const std::function<void(PeerId, const Region&)>& /*visit*/) const {}
+
+  std::uint64_t received_bytes = 0;  // The endpoint counts these.
 
  private:
   const Traits traits_;

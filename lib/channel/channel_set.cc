@@ -13,8 +13,8 @@ namespace tensorferry::channel {
 // Gives channels their view of the sessions.
 class ChannelSet::SessionHost final : public Host {
  public:
-  SessionHost(protocol::SessionTable& table, Fetcher& fetcher, Environment& environment)
-      : sessions(table), fetcher_(fetcher), environment_(environment) {}
+  SessionHost(protocol::SessionTable& table, const Fetcher::Routes& routes, Fetcher& fetcher, Environment& environment)
+      : sessions(table), routes_(routes), fetcher_(fetcher), environment_(environment) {}
 
   const Profile& self() const override { return sessions.self(); }
   base::Time now() const override { return sessions.now(); }
@@ -23,6 +23,12 @@ class ChannelSet::SessionHost final : public Host {
   void RunInBackground(const std::string& queue, std::function<void()> work,
                        std::function<void()> then) override {
     environment_.RunInBackground(queue, std::move(work), std::move(then));
+  }
+
+  std::shared_ptr<Offer> MakeBackupOffer(const Channel& first, PeerId to, Payload payload) override {
+    const auto next = routes_.at(to).Choose(PayloadType::Of(Region::Join(payload)), &first);
+    if (!next || next->channel->traits().fetches_any_offer) return nullptr;
+    return next->channel->MakeOffer(to, payload, false);
   }
 
   void FinishFetch(const OfferId& offer, std::optional<Error> failure) override {
@@ -71,6 +77,7 @@ class ChannelSet::SessionHost final : public Host {
   base::Time next_tick = base::kNever;
 
  private:
+  const Fetcher::Routes& routes_;
   Fetcher& fetcher_;
   Environment& environment_;
 };
@@ -82,7 +89,7 @@ ChannelSet::~ChannelSet() = default;
 
 void ChannelSet::Start(protocol::SessionTable& sessions, const Factory& make,
                        const std::vector<std::string>& allowed) {
-  host_ = std::make_unique<SessionHost>(sessions, fetcher_, environment_);
+  host_ = std::make_unique<SessionHost>(sessions, routes_, fetcher_, environment_);
   channels_ = make(*host_);
   own_route_.paths = self_.paths;
   std::vector<std::string_view> names;
@@ -150,6 +157,16 @@ const Route* ChannelSet::RouteTo(PeerId peer) const {
   return found == routes_.end() ? nullptr : &found->second;
 }
 
+bool ChannelSet::TakesFromGpu(PeerId peer, int ordinal) const {
+  const Route& route = routes_.at(peer);
+  const auto choice = route.Choose({protocol::kChunkBytes, MemoryKind::kDevice});
+  if (!choice) return false;
+  // A checksum is computed on the host.
+  const std::string_view obstacle = route.checksum ? "gpu_checksum" : choice->channel->GpuObstacle(peer, ordinal);
+  if (!obstacle.empty()) environment_.CountFallback(obstacle, 1);
+  return obstacle.empty();
+}
+
 Channel* ChannelSet::Find(std::string_view name) const {
   for (Channel* channel : own_route_.channels) {
     if (channel->traits().name == name) return channel;
@@ -166,7 +183,7 @@ OpenedOffer ChannelSet::Open(const ReceivedOffer& offer) {
   OpenedOffer opened = channel->Open(offer);
   if (!opened.fallback_reason.empty()) {
     environment_.CountFallback(opened.fallback_reason, 1);
-    const auto fallback = fetcher_.FallbackFor(*channel, offer);
+    const auto fallback = fetcher_.FallbackFor(*channel, offer, opened.backup);
     if (!fallback) {
       throw Exhausted(fmt::format(
           "the channel {} cannot take it ({}), and `paths` or `channels` forbids the rest",
@@ -179,6 +196,7 @@ OpenedOffer ChannelSet::Open(const ReceivedOffer& offer) {
     throw Corrupt(
         fmt::format("it needs the path {}, which `paths` forbids", ToString(opened.path)));
   }
+  if (opened.here) channel->received_bytes += offer.size;
   return opened;
 }
 
@@ -186,8 +204,8 @@ void ChannelSet::Fetch(const ReceivedOffer& offer, OpenedOffer opened) {
   Channel& channel = *Find(offer.channel);
   const Route::Choice choice = opened.fallback_reason.empty()
                                    ? Route::Choice{&channel, opened.path}
-                                   : fetcher_.FallbackFor(channel, offer).value();
-  fetcher_.Start(offer, choice, std::move(opened.payload.keep));
+                                   : fetcher_.FallbackFor(channel, offer, opened.backup).value();
+  fetcher_.Start(offer, choice, std::move(opened));
 }
 
 void ChannelSet::OnFrame(const OfferId& offer, const pb::ChannelFrame& frame, const Region& bytes) {

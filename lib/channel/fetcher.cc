@@ -6,9 +6,16 @@
 #include "base/hot_path.h"
 
 namespace tensorferry::channel {
+namespace {
+
+std::string_view DescriptorIn(const std::shared_ptr<const protocol::BackupOffer>& backup, const Channel& channel) {
+  return backup && backup->channel == channel.traits().name ? backup->descriptor : std::string_view();
+}
+
+}  // namespace
 
 std::optional<Route::Choice> Fetcher::FallbackFor(const Channel& failed,
-                                                  const ReceivedOffer& offer) const {
+const ReceivedOffer& offer, const std::shared_ptr<const protocol::BackupOffer>& backup) const {
   const auto route = routes_.find(offer.id.peer);
   if (route == routes_.end()) return std::nullopt;
   const std::vector<Channel*>& ranked = route->second.channels;
@@ -16,19 +23,25 @@ std::optional<Route::Choice> Fetcher::FallbackFor(const Channel& failed,
   for (auto next = place == ranked.end() ? ranked.begin() : place + 1; next != ranked.end();
        ++next) {
     Channel& channel = **next;
-    if (!channel.traits().fetches_any_offer) continue;
-    const Path path = channel.Open({offer.id, channel.traits().name, {}, offer.size}).path;
-    if (self_.paths.Has(path)) return Route::Choice{&channel, path};
+    const std::string_view name = channel.traits().name;
+    if (!channel.traits().fetches_any_offer && (!backup || backup->channel != name)) continue;
+    try {
+      const OpenedOffer opened = channel.Open({offer.id, name, DescriptorIn(backup, channel), offer.size});
+      if (!opened.here && opened.fallback_reason.empty() && self_.paths.Has(opened.path))
+        return Route::Choice{&channel, opened.path};
+    } catch (const Error& error) {
+      environment_.OnMalformed(offer.id.peer, error.what());
+    }
   }
   return std::nullopt;
 }
 
-void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, std::shared_ptr<void> hold) {
+void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffer opened) {
   const base::Time now = environment_.now();
   const bool is_own = choice.channel->traits().name == offer.channel;
-  fetches_[offer.id] = {choice,          std::string(is_own ? offer.descriptor : ""),
-                        offer.size,      std::string(offer.request_id),
-                        offer.answers_get, std::move(hold), now};
+  fetches_[offer.id] = {choice, std::string(is_own ? offer.descriptor : DescriptorIn(opened.backup, *choice.channel)),
+                        offer.size, std::string(offer.request_id), offer.answers_get,
+                        std::move(opened.payload.keep), std::move(opened.backup), now};
   room_queues_.try_emplace(offer.id.peer, environment_.GivesRoomInOrder())
       .first->second.Add(offer.id, std::string(offer.request_id), offer.size, now);
 }
@@ -111,11 +124,11 @@ void Fetcher::Finish(const OfferId& id, std::optional<Error> failure) {
 
 bool Fetcher::FallBack(const OfferId& id, Fetch& fetch) {
   const Channel& failed = *fetch.choice.channel;
-  const auto next = FallbackFor(failed, fetch.Offer(id));
+  const auto next = FallbackFor(failed, fetch.Offer(id), fetch.backup);
   if (!next) return false;
   environment_.CountFallback(std::string(failed.traits().name) + "_failed", 1);
   fetch.choice = *next;
-  fetch.descriptor.clear();
+  fetch.descriptor = DescriptorIn(fetch.backup, *next->channel);
   StartChannel(id, fetch);
   return true;
 }
@@ -138,6 +151,7 @@ TF_RARE_PATH bool Fetcher::AdvanceFetches(const protocol::SessionTable& sessions
       continue;
     }
     const bool is_wanted = fetch.state != State::kAborting;
+    if (is_wanted && !failure) fetch.choice.channel->received_bytes += fetch.size;
     protocol::FetchResult result{std::move(fetch.target), fetch.choice.path,
                                  fetch.choice.channel->traits().needs_confirmation,
                                  std::move(failure)};

@@ -24,10 +24,9 @@ class Fetcher {
       : self_(self), routes_(routes), environment_(environment) {}
 
   // The first channel after `failed` that can stand in for it.
-  std::optional<Route::Choice> FallbackFor(const Channel& failed, const ReceivedOffer& offer) const;
+  std::optional<Route::Choice> FallbackFor(const Channel& failed, const ReceivedOffer& offer, const std::shared_ptr<const protocol::BackupOffer>& backup) const;
 
-  // `hold` is kept until the fetch ends.
-  void Start(const ReceivedOffer& offer, Route::Choice choice, std::shared_ptr<void> hold);
+  void Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffer opened);
   void Abort(const OfferId& id);
   bool LacksRoom(const OfferId& id) const;
   // Null unless it is being fetched.
@@ -55,6 +54,7 @@ class Fetcher {
     std::string request_id;
     bool answers_get = false;
     std::shared_ptr<void> hold;
+    std::shared_ptr<const protocol::BackupOffer> backup;
     base::Time since;
     Region target;
     State state = State::kFindingRoom;

@@ -12,6 +12,8 @@
 
 namespace tensorferry::channel {
 
+class ShmChannel;
+
 // What a channel is made from. All of it outlives the channel.
 struct Resources {
   Host& host;
@@ -21,9 +23,11 @@ struct Resources {
   memory::Staging& staging;
   transport::RingTransport& rings;
   std::function<transport::TcpContact(PeerId)> contact_with;  // It needs the endpoint's lock.
+  // For those that rank below it, and lend other memory over its sockets. Not for destructors.
+  ShmChannel* shm = nullptr;
 };
 
 // Every channel of this build, best first.
-std::vector<std::unique_ptr<Channel>> MakeChannels(const Resources& resources);
+std::vector<std::unique_ptr<Channel>> MakeChannels(Resources resources);
 
 }  // namespace tensorferry::channel

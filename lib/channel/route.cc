@@ -1,5 +1,7 @@
 #include "channel/route.h"
 
+#include <algorithm>
+
 namespace tensorferry::channel {
 namespace {
 
@@ -16,6 +18,13 @@ std::optional<Route::Choice> Try(const Route& route, Channel* channel, const Pay
 std::optional<Route::Choice> Route::Choose(const PayloadType& type) const {
   for (Channel* channel : channels) {
     if (const auto choice = Try(*this, channel, type)) return choice;
+  }
+  return std::nullopt;
+}
+
+std::optional<Route::Choice> Route::Choose(const PayloadType& type, const Channel* after) const {
+  for (auto next = std::ranges::find(channels, after); next != channels.end(); ++next) {
+    if (const auto choice = *next != after ? Try(*this, *next, type) : std::nullopt) return choice;
   }
   return std::nullopt;
 }

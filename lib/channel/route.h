@@ -19,6 +19,8 @@ struct Route {
 
   // The best channel for such a payload, among those whose path both sides allow.
   std::optional<Choice> Choose(const PayloadType& type) const;
+  // The same among those that rank below `after`.
+  std::optional<Choice> Choose(const PayloadType& type, const Channel* after) const;
   // The same for one that is staged wherever suits best.
   std::optional<Choice> Best(std::uint64_t size = protocol::kChunkBytes) const;
   // Whether a payload for this peer may be staged on memory of that kind.

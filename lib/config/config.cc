@@ -35,6 +35,8 @@ void Config::Validate() const {
                     "it spilled. Shorten spill.after, or set on_full to wait",
                     base::FormatDuration(spill_after), base::FormatDuration(send_timeout)));
   }
+  if (cuda_arena == 0 && std::ranges::count(paths, Path::kGpu) > 0)
+    throw ConfigError("paths names gpu, and cuda.arena is 0. A size there is what turns it on");
   if (!advertise.empty() && listen.empty()) {
     throw ConfigError("advertise is set without listen, so nobody would answer there. Set listen");
   }
@@ -47,6 +49,7 @@ void Config::Validate() const {
 }
 
 bool Config::Allows(Path path) const {
+  if (path == Path::kGpu) return cuda_arena > 0;
   return std::find(paths.begin(), paths.end(), path) != paths.end();
 }
 

@@ -13,9 +13,6 @@ namespace tensorferry::device {
 // ConfigError without a driver or that device.
 std::unique_ptr<memory::Registrar> MakeCudaRegistrar(int ordinal);
 
-// Makes no context. Throws ConfigError without a driver.
-int CountCudaDevices();
-
 std::unique_ptr<Transfer> PlanCudaTransfer(Direction direction, std::vector<Move> moves,
                                            StreamOrder later);
 

@@ -41,7 +41,8 @@ struct WaitLimit {
   std::function<void()> on_wait;
 };
 
-// The copies between one block of host memory and any number of tensors on GPUs.
+// The copies between one block of host memory and any number of tensors on GPUs. A DeviceSegment
+// that those GPUs can reach may take the place of the host.
 class Transfer {
  public:
   // Checks the tensors' addresses, and marks the present end of their streams: the copies follow

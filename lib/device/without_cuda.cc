@@ -1,4 +1,5 @@
 #include "device/backend.h"
+#include "device/device_segment.h"
 #include "device/nvtx_range.h"
 
 #ifndef TENSORFERRY_WITH_CUDA
@@ -12,7 +13,14 @@ constexpr const char* kNoCuda = "this build of Tensorferry was made without the 
 
 std::unique_ptr<memory::Registrar> MakeCudaRegistrar(int) { throw ConfigError(kNoCuda); }
 
-int CountCudaDevices() { throw ConfigError(kNoCuda); }
+std::vector<Gpu> ListGpus() { throw ConfigError(kNoCuda); }
+
+Device IdleStream(int) { throw ConfigError(kNoCuda); }
+
+std::shared_ptr<DeviceSegment> DeviceSegment::Create(int, std::uint64_t) { throw ConfigError(kNoCuda); }
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+std::shared_ptr<DeviceSegment> DeviceSegment::Import(const io::Fd&, Description, std::optional<int>) { throw ConfigError(kNoCuda); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 std::unique_ptr<Transfer> PlanCudaTransfer(Direction, std::vector<Move>, StreamOrder) {

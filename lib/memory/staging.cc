@@ -1,5 +1,7 @@
 #include "memory/staging.h"
 
+#include <utility>
+
 #include "memory/limits/sizing.h"
 #include "memory/pinning/pinner.h"
 #include "memory/tiered_allocator.h"
@@ -19,6 +21,8 @@ std::shared_ptr<Slot> Staging::Reserve(const Request& request) {
 }
 
 bool Staging::HasSpillArena() const { return allocator().HasSpillArena(); }
+
+void Staging::SetOnPinned(OnPinned on_pinned) { allocator().SetOnPinned(std::move(on_pinned)); }
 
 void Staging::Warm() { allocator().Warm(); }
 

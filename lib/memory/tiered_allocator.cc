@@ -71,14 +71,14 @@ TieredAllocator::TieredAllocator(const Config& config, const std::string& name,
       strict_(config.on_full == OnFull::kWait),
       spill_after_(config.spill_after),
       no_spill_(SettingAllowance("spill.max", 0)),
-      arena_(std::make_unique<SegmentFactory>(Tier::kArena, config, limits_, run_dir, stem),
+      arena_(std::make_unique<SegmentFactory>(Tier::kArena, config, limits_, run_dir, stem, on_pinned_),
              {.idle = config.arena_idle, .grows_ahead = true, .on_retire = on_retire}, mutex_,
              room_changed_),
       heap_(config.heap_max, limits_) {
   if (config.spill_max == 0) return;
   try {
     spill_.emplace(
-        std::make_unique<SegmentFactory>(Tier::kSpill, config, limits_, run_dir, stem),
+        std::make_unique<SegmentFactory>(Tier::kSpill, config, limits_, run_dir, stem, on_pinned_),
         Arena::Options{.idle = std::min(config.arena_idle, kSpillIdle), .on_retire = on_retire},
         mutex_, room_changed_);
   } catch (const ConfigError& error) {

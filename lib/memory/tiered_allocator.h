@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/clock.h"
@@ -31,6 +32,7 @@ class TieredAllocator : public std::enable_shared_from_this<TieredAllocator> {
 
   std::shared_ptr<Slot> Reserve(const Request& request);
   bool HasSpillArena();
+  void SetOnPinned(OnPinned on_pinned) { on_pinned_ = std::move(on_pinned); }
   void Warm();
   Stats stats();
   Survey TakeSurvey(std::size_t slots);
@@ -95,6 +97,7 @@ class TieredAllocator : public std::enable_shared_from_this<TieredAllocator> {
   const bool strict_;
   const Duration spill_after_;
   const MemoryLimits limits_;
+  OnPinned on_pinned_;
   Allowance no_spill_;  // Why there is no spill arena.
   const Allowance others_priority_{0, Shortage::kCap,
                                    "the priority of a request that has waited longer"};

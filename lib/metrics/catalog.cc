@@ -18,7 +18,7 @@ constexpr std::array kCatalog = {
         "1 - largest free block / min(free bytes, largest segment), and 0 when nothing is free."},
     Metric{"arena_segments", &Snapshot::arena_segments, "", "Segments in the arena."},
     Metric{"arena_live_slots", &Snapshot::arena_live_slots, "",
-           "Slots not yet freed, on every tier: arena, spill and heap."},
+           "Slots not yet freed, on every tier: arena, spill, heap and GPU."},
     Metric{"oldest_slot_age_seconds", &Snapshot::oldest_slot_age_seconds, "",
            "The age of the oldest live slot."},
 
@@ -37,6 +37,8 @@ constexpr std::array kCatalog = {
         "Bytes that the process has copied to and from GPUs, directly or through bounce buffers."},
     Metric{"bounce_buffer_bytes", &Snapshot::bounce_buffer_bytes, "",
            "Bytes of the process's pinned bounce buffers, which pinned_bytes leaves out."},
+    Metric{"device_arena_mapped_bytes", &Snapshot::device_arena_mapped_bytes, "", "GPU memory that the device arena has taken, on all GPUs."},
+    Metric{"device_arena_used_bytes", &Snapshot::device_arena_used_bytes, "", "Bytes of the device arena in live slots."},
 
     Metric{"spills_total", &Snapshot::spills_total, "reason",
            "Messages staged outside the arena because it had no room."},
@@ -52,10 +54,11 @@ constexpr std::array kCatalog = {
     Metric{"sent_bytes_total", &Snapshot::sent_bytes_total, "path", "Tensor bytes sent."},
     Metric{"received_bytes_total", &Snapshot::received_bytes_total, "path",
            "Tensor bytes received."},
+    Metric{"channel_received_bytes_total", &Snapshot::channel_received_bytes_total, "channel", "Payload bytes received, by the channel that brought them."},
     Metric{"transfer_seconds", &Snapshot::transfer_seconds, "path",
            "Time at the sender, from the send call to the receiver's acknowledgement."},
     Metric{"path_fallbacks_total", &Snapshot::path_fallbacks_total, "reason",
-           "Times that the path to a peer was not shm."},
+           "Times that the path to a peer was not shm, or that a channel gave way to the next."},
 
     Metric{"inbox_bytes", &Snapshot::inbox_bytes, "", "Bytes waiting to be received."},
     Metric{"inbox_messages", &Snapshot::inbox_messages, "", "Messages waiting to be received."},

@@ -44,6 +44,8 @@ struct Snapshot {
   Labelled pin_failures_total;  // reason
   Labelled device_bytes_total;  // via
   std::uint64_t bounce_buffer_bytes = 0;
+  std::uint64_t device_arena_mapped_bytes = 0;
+  std::uint64_t device_arena_used_bytes = 0;
 
   Labelled spills_total;  // reason
   std::uint64_t spilled_bytes_total = 0;
@@ -65,6 +67,7 @@ struct Snapshot {
   Labelled held_bytes;     // peer
   Labelled peer_up;        // peer
   Labelled channel_peers;  // channel
+  Labelled channel_received_bytes_total;  // channel
   double backpressure_seconds_total = 0;
   std::uint64_t expired_total = 0;
   std::uint64_t cancelled_total = 0;

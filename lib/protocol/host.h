@@ -72,6 +72,12 @@ struct ReceivedOffer {
   bool answers_get = false;
 };
 
+// Another channel's offer of the same payload.
+struct BackupOffer {
+  std::string channel;
+  std::string descriptor;
+};
+
 struct OpenedOffer {
   // The payload, if it is `here`. Otherwise only its `keep` counts, which is held during the fetch.
   Region payload;
@@ -80,6 +86,7 @@ struct OpenedOffer {
   bool writable = true;
   // If the offer's own channel cannot take it after all: why, as a label of path_fallbacks_total.
   std::string_view fallback_reason;
+  std::shared_ptr<const BackupOffer> backup;
 };
 
 struct FetchResult {

@@ -16,9 +16,12 @@ void UnderlayGateway(Invocation& invocation) {
 int RunGatewayCommand(const Invocation& invocation) {
   pipeline::Spec spec = ReadSpec(invocation);
   if (invocation.Has("--grpc-listen")) spec.gateway.grpc_listen = invocation.Get("--grpc-listen");
+  Config config = ServiceConfig(invocation, true);
+  config.cuda_arena = 0;  // All that it receives goes on from host memory.
+  std::erase(config.paths, Path::kGpu);
   gateway::RunGateway(std::move(spec),
                       invocation.Has("--name") ? invocation.Get("--name") : "gateway",
-                      ServiceConfig(invocation, true), {PrintLine, AwaitStop});
+                      config, {PrintLine, AwaitStop});
   return EXIT_SUCCESS;
 }
 

@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "config/words.h"
-#include "device/backend.h"
+#include "inspect/hardware_checks.h"
 #include "inspect/node_reports.h"
 #include "io/kernel_files.h"
 #include "memory/limits/sizing.h"
@@ -22,10 +22,6 @@ using base::FormatBytes;
 using Level = Finding::Level;
 
 constexpr std::uint64_t kSmallShm = kGiB;
-
-Finding Warning(std::string detail, std::string fix) {
-  return {"", Level::kWarning, std::move(detail), std::move(fix)};
-}
 
 std::string DescribeRetained(const Config& config) {
   const std::uint64_t bytes = RetainedBytes(NodeReports::Take(config));
@@ -96,16 +92,14 @@ bool MayLockFreely() {
 }
 
 Finding CheckMemlock(const Config& config) {
-  rlimit limit{};
-  ::getrlimit(RLIMIT_MEMLOCK, &limit);
-  if (limit.rlim_cur == RLIM_INFINITY || MayLockFreely()) return {.detail = "no limit applies"};
+  const std::uint64_t limit = LockLimit();
+  if (limit == RLIM_INFINITY) return {.detail = "no limit applies"};
   const std::string detail = fmt::format("{} may be locked, and pin.max is {}",
-                                         FormatBytes(limit.rlim_cur), FormatBytes(memory::PinBudget(config)));
-  if (limit.rlim_cur >= memory::PinBudget(config)) return {.detail = detail};
+                                         FormatBytes(limit), FormatBytes(memory::PinBudget(config)));
+  if (limit >= memory::PinBudget(config)) return {.detail = detail};
   return Warning(
       detail + ". Segments can be swapped out, unless CUDA has registered them",
-      "ulimit -l unlimited; with Docker, --ulimit memlock=-1; in Kubernetes, LimitMEMLOCK=infinity "
-      "in the container runtime's unit. Without swap, it does no harm");
+      std::string(kHowToRaiseLockLimit) + ". Without swap, it does no harm");
 }
 
 Finding CheckCompaction() {
@@ -142,23 +136,6 @@ Finding CheckSpill(const Config& config) {
   } catch (const ConfigError& error) {
     return {"", config.spill_dir == Config().spill_dir ? Level::kWarning : Level::kError,
             error.what(), fix};
-  }
-}
-
-Finding CheckGpu(const Config& config) {
-  const std::string fix =
-      "for GPU tensors, install NVIDIA's driver; with Docker, --gpus all; in Kubernetes, request "
-      "nvidia.com/gpu. Host tensors need none";
-  try {
-    const int count = device::CountCudaDevices();
-    const std::string detail =
-        fmt::format("the CUDA driver shows {} GPU{}", count, count == 1 ? "" : "s");
-    if (config.cuda_device >= count)
-      return Warning(fmt::format("{}, and cuda.device is {}", detail, *config.cuda_device),
-                     "count cuda.device from 0, among CUDA_VISIBLE_DEVICES");
-    return count == 0 ? Warning(detail, fix) : Finding{.detail = detail};
-  } catch (const ConfigError& error) {
-    return Warning(error.what(), fix);
   }
 }
 
@@ -230,14 +207,26 @@ Finding CheckHandlers(const Config& config) {
 
 }  // namespace
 
+Finding Warning(std::string detail, std::string fix) {
+  return {"", Level::kWarning, std::move(detail), std::move(fix)};
+}
+
+std::uint64_t LockLimit() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_MEMLOCK, &limit);
+  return MayLockFreely() ? RLIM_INFINITY : limit.rlim_cur;
+}
+
 std::vector<Finding> CheckMachine(const Config& config, bool is_running) {
-  const std::array<std::pair<const char*, std::function<Finding()>>, 9> checks = {
+  const std::array<std::pair<const char*, std::function<Finding()>>, 11> checks = {
       {{"shm_dir", [&] { return CheckSegmentDirectory(config, is_running); }},
        {"cgroup", [&] { return CheckCgroup(config, is_running); }},
        {"memlock", [&] { return CheckMemlock(config); }},
        {"compaction", CheckCompaction},
        {"spill_dir", [&] { return CheckSpill(config); }},
        {"gpu", [&] { return CheckGpu(config); }},
+       {"gpu_channel", [&] { return CheckGpuChannel(config); }},
+       {"rdma", [&] { return CheckRdma(config); }},
        {"payload_port", [&] { return CheckPayloadPort(config); }},
        {"handlers", [&] { return CheckHandlers(config); }},
        {"pin_budgets", [&] { return CheckPinBudgets(config, is_running); }}}};

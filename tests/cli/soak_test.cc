@@ -29,6 +29,13 @@ TEST_F(Soak, PassesOnTheRingLane) {
   EXPECT_NE(output.find("Passed"), std::string::npos) << output;
 }
 
+TEST_F(Soak, PassesOnRdma) {
+  const std::string output = Output(0, {"soak", "--duration", "10s", "--fault-interval", "1s", "--max-size", "16MiB",
+                                        "--paths", "shm,file,inline,rdma", "--rdma-provider", "tcp"});
+  EXPECT_NE(output.find("Passed"), std::string::npos) << output;
+  EXPECT_NE(output.find(" by rdma"), std::string::npos) << output;
+}
+
 TEST_F(Soak, FailsWhenAPlayerDiesUnasked) {
   const Running soak =
       Start({"soak", "--max-size", "1MiB", "--duration", "10m", "--fault-interval", "10m"});

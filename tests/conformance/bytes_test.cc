@@ -68,10 +68,12 @@ TEST_P(Conformance, CarriesAMessageLargerThanASegment) {
 TEST_P(Conformance, CarriesAMessageLargerThanArenaAndHeap) {
   sender_config.arena_max = receiver_config.arena_max = 4 * kMiB;
   sender_config.heap_max = receiver_config.heap_max = 4 * kMiB;
+  if (path() == Path::kGpu) sender_config.cuda_arena = 4 * kMiB;
+  if (path() == Path::kRdma) sender_config.channels = receiver_config.channels = {"rdma", "tcp"};
   Send(9 * kMiB, 1);
   const Message message = Recv();
   EXPECT_TRUE(Holds(message["x"], 9 * kMiB, 1));
-  EXPECT_EQ(message.path(), path() == Path::kShm ? Path::kFile : path());
+  EXPECT_EQ(message.path(), copies() ? Path::kInline : Path::kFile);
 }
 
 TEST_P(Conformance, KeepsNamesTypesShapesAndTheEnvelope) {
@@ -188,7 +190,7 @@ TEST_P(Conformance, SendsABufferOnceWithNoCopy) {
   sender().Send(receiver().address(), {buffer.Ref("x")});
 
   const Message message = Recv();
-  EXPECT_EQ(message.path(), path());
+  EXPECT_EQ(message.path(), host_path());
   EXPECT_TRUE(Holds(message["x"], kMiB, 7));
   EXPECT_EQ(sender().stats().at("arena_live_slots"), 1);
   EXPECT_TRUE(Raises<InvalidArgument>(
@@ -223,13 +225,13 @@ TEST_P(Conformance, SendsSeveralBuffersWithNoCopy) {
   EXPECT_EQ(sender().stats().at("arena_live_slots"), used);
 
   std::optional<Message> message = Recv();
-  EXPECT_EQ(message->path(), path());
+  EXPECT_EQ(message->path(), host_path());
   for (std::size_t i = 0; i < SeveralBuffers::kSizes.size(); ++i)
     EXPECT_TRUE(Holds((*message)[std::to_string(i)], SeveralBuffers::kSizes[i], i));
   // A write through a pointer from before the send shows whether the receiver reads that memory.
   auto* const first = static_cast<std::byte*>(const_cast<void*>(buffers->tensors[0].data));
   *first ^= std::byte{1};
-  EXPECT_EQ(message->at(0).bytes()[0] == *first, path() != Path::kInline);
+  EXPECT_EQ(message->at(0).bytes()[0] == *first, !copies());
 
   buffers.reset();
   message.reset();
@@ -268,10 +270,14 @@ TEST_P(Conformance, StagesOnceForSeveralReceivers) {
   sender().SendToAll({receiver().address(), second.address()}, {Source(kMiB, 3)}).Wait();
   std::optional<Message> first = Recv();
   const Message other = second.Recv({.timeout = kPatient});
-  const bool shared = path() != Path::kInline;
-  EXPECT_EQ((*first)["x"].writable(), !shared);
+  const bool shared = !copies();
+  EXPECT_EQ((*first)["x"].writable(), !shared || path() == Path::kGpu);
   if (shared) {
     EXPECT_EQ(sender().stats().at("arena_live_slots"), 1);
+  }
+  if ((*first)["x"].writable()) {
+    FillPattern((*first)["x"].mutable_bytes(), 4);
+  } else {
     EXPECT_TRUE(Raises<InvalidArgument>([&] { other["x"].mutable_bytes(); }));
   }
 
@@ -326,7 +332,7 @@ TEST_P(Conformance, ChecksumsWhenEitherSideAsks) {
   FillPattern(bytes, 2);
   sender().Send(receiver().address(), {buffer.Ref("x")}, {.request_id = "r"}).Wait();
   bytes[12345] ^= std::byte{1};
-  if (path() == Path::kInline) {
+  if (copies()) {
     EXPECT_TRUE(Receives(kMiB, 2));
   } else {
     EXPECT_TRUE(Raises<Corrupt>([&] { Recv(); }, {"'r'", "'sender'", "checksum"}));
@@ -340,7 +346,7 @@ TEST_P(Conformance, CountsBytesByPath) {
   const std::string label = "path=\"" + std::string(ToString(path())) + "\"} 1048576";
   EXPECT_NE(sender().metrics_text().find(label), std::string::npos);
   EXPECT_EQ(sender().stats().at("sent_bytes_total"), kMiB);
-  EXPECT_EQ(sender().stats().at("path_fallbacks_total"), path() == Path::kShm ? 0 : 1);
+  EXPECT_EQ(sender().stats().at("path_fallbacks_total"), host_path() == Path::kShm ? 0 : 1);
   EXPECT_EQ(sender().stats().at("spills_total"), 0);
   EXPECT_EQ(receiver().stats().at("received_bytes_total"), kMiB);
   EXPECT_EQ(receiver().stats().at("inbox_bytes"), kMiB);
@@ -349,10 +355,11 @@ TEST_P(Conformance, CountsBytesByPath) {
   ASSERT_EQ(peers.size(), 1);
   EXPECT_EQ(peers[0].peer.name, "receiver");
   EXPECT_TRUE(peers[0].up);
-  EXPECT_EQ(peers[0].path, path());
-  EXPECT_EQ(peers[0].channel, GetParam().channel);
-  EXPECT_EQ(peers[0].reason.empty(), path() == Path::kShm);
-  EXPECT_EQ(peers[0].held_bytes, path() == Path::kInline ? 0 : kMiB);
+  EXPECT_EQ(peers[0].path, host_path());
+  EXPECT_EQ(peers[0].channel, path() == Path::kGpu ? "shm" : GetParam().channel);
+  EXPECT_TRUE(Mentions(receiver().metrics_text(), {"channel=\"" + std::string(GetParam().channel) + "\"} 1048576"}));
+  EXPECT_EQ(peers[0].reason.empty(), host_path() == Path::kShm);
+  EXPECT_EQ(peers[0].held_bytes, copies() ? 0 : kMiB);
 }
 
 }  // namespace

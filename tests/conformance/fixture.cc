@@ -3,6 +3,8 @@
 #include <cstring>
 #include <utility>
 
+#include "support/rdma.h"
+
 namespace tensorferry::testing {
 
 TensorRef Placement::Put(TensorRef view, std::span<const std::byte> storage) const {
@@ -27,6 +29,11 @@ void UseRings(Config& config) {
 
 void UseThreeStreams(Config& config) { config.tcp_streams = 3; }
 
+void UseDeviceArena(Config& config) {
+  config.cuda_arena = 128 * kMiB;
+  config.channels.emplace_back("shm");
+}
+
 void ForbidShm(Config& config) { config.paths = {Path::kFile, Path::kInline}; }
 
 }  // namespace
@@ -39,7 +46,9 @@ std::vector<Way> Ways(const Placement* placement) {
       {"InlineOnOneNode", "chunked", Path::kInline, true},
       {"InlineOverTcp", "chunked", Path::kInline, false},
       {"Tcp", "tcp", Path::kInline, false, UseThreeStreams},
+      {"Rdma", "rdma", Path::kRdma, false, UseRdma},
   };
+  if (placement != &kHostPlacement) ways.push_back({"Gpu", "gpu", Path::kGpu, true, UseDeviceArena});
   for (Way& way : ways) way.placement = placement;
   return ways;
 }

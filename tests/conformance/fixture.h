@@ -38,7 +38,7 @@ inline const Placement kHostPlacement;
 // One way for a sender to reach a receiver. A new channel joins the suite by adding a row to Ways.
 struct Way {
   const char* name;
-  const char* channel;  // The only one allowed.
+  const char* channel;  // The only one allowed, unless `configure` adds what it needs.
   Path path;
   bool same_node;
   void (*configure)(Config& config) = [](Config&) {};
@@ -62,6 +62,10 @@ class Conformance : public ::testing::TestWithParam<Way> {
   // Another endpoint beside the receiver.
   Endpoint NewReceiver(const std::string& name) const { return Endpoint(name, receiver_config); }
   Path path() const { return GetParam().path; }
+  // Whether the receiver gets a copy of its own.
+  bool copies() const { return path() == Path::kInline || path() == Path::kRdma; }
+  // For what the device arena does not take: Buffers, and messages with a checksum.
+  Path host_path() const { return path() == Path::kGpu ? Path::kShm : path(); }
 
   static TensorRef Placed(TensorRef view, std::span<const std::byte> storage);
   // PatternTensor and HasPattern, through the Way's placement.

@@ -57,7 +57,7 @@ TEST_P(Conformance, WaitsForCreditBeforeStaging) {
   receiver_config.inbox_max = 2 * kMiB;
   Send(kMiB, 1);
   Send(kMiB, 2).Wait();
-  const double staged = path() == Path::kInline ? 0 : 2;
+  const double staged = copies() ? 0 : 2;
   EXPECT_TRUE(Reaches(sender(), "arena_live_slots", staged));
   EXPECT_TRUE(Raises<Timeout>([&] { Send(kMiB / 4, 9, {.request_id = "r", .timeout = 20ms}); },
                               {"'receiver'", "'r'", "inbox.max", "2 MiB"}));
@@ -79,7 +79,7 @@ TEST_P(Conformance, StagesABacklogOfSmallMessagesRatherThanFillTheHeap) {
   constexpr std::uint64_t kMessages = kEmbedded + 100;
   for (std::uint64_t i = 0; i < kMessages; ++i) Send(16 * kKiB, i);
   sender().Flush();
-  EXPECT_TRUE(Reaches(path() == Path::kInline ? receiver() : sender(), "arena_live_slots",
+  EXPECT_TRUE(Reaches(copies() ? receiver() : sender(), "arena_live_slots",
                       kMessages - kEmbedded));
   for (std::uint64_t i = 0; i < kMessages; ++i) ASSERT_TRUE(Receives(16 * kKiB, i));
   EXPECT_TRUE(AllSlotsReturn());

@@ -147,7 +147,7 @@ TEST_P(Conformance, ReleasesAnUnreadInboxAtCloseThoughAViewLives) {
   for (int i = 0; i < 2000; ++i) Send(17 * kKiB, i);
   sender().Flush();
   receiver().Close();
-  EXPECT_TRUE(Reaches(sender(), "arena_live_slots", path() == Path::kInline ? 0 : 1));
+  EXPECT_TRUE(Reaches(sender(), "arena_live_slots", copies() ? 0 : 1));
 }
 
 TEST_P(Conformance, TellsAFilteredReceiveThatItsPeerHasClosed) {

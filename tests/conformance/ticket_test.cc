@@ -28,7 +28,7 @@ TEST_P(Conformance, CountsDistinctReaders) {
   for (Endpoint* reader : {&receiver(), &receiver(), &second}) {
     const Tensor tensor = reader->Get(ticket)["x"];
     EXPECT_TRUE(Holds(tensor, kMiB, 1));
-    EXPECT_EQ(tensor.writable(), path() == Path::kInline);
+    EXPECT_EQ(tensor.writable(), copies() || path() == Path::kGpu);
   }
   EXPECT_TRUE(Raises<Expired>([&] { NewReceiver("third").Get(ticket); }));
   EXPECT_TRUE(AllSlotsReturn());
@@ -72,7 +72,7 @@ TEST_P(Conformance, GetsSelectedRows) {
 
   const Message message = receiver().Get(ticket, {.select = {{"v"}, {"k", 100, 356}}});
   ASSERT_EQ(message.size(), 2);
-  EXPECT_EQ(message.path(), path());
+  EXPECT_EQ(message.path(), host_path());
   ASSERT_EQ(message["k"].shape()[0], 256);
   const TensorRef whole = PatternTensor(kMiB, 1);
   EXPECT_EQ(std::memcmp(message["k"].data(), static_cast<const char*>(whole.data) + 100 * kKiB,

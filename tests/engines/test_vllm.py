@@ -95,7 +95,8 @@ class TestEqualSizes:
                 server.signal(number)
 
         signal_each(servers, signal.SIGSTOP)
-        with cluster.pair(apart=apart, nixl=True) as others:
+        with cluster.pair(apart=apart, nixl=True) as others, contextlib.ExitStack() as stack:
+            stack.callback(signal_each, servers, signal.SIGCONT)
             pairs = {"tensorferry": servers, "nixl": others}
             times = {(name, part): [] for name in pairs for part in ("decode", "in all")}
             for index in range(9):
@@ -110,7 +111,7 @@ class TestEqualSizes:
                     times[name, "in all"].append(time.perf_counter() - start)
                     signal_each(pairs[name], signal.SIGSTOP)
                 assert len(texts) == 1
-            signal_each(servers + others, signal.SIGCONT)
+            signal_each(others, signal.SIGCONT)
             assert others[1].metric("vllm:external_prefix_cache_hits_total") > 9 * 700
         print({name: f"{statistics.median(all_) * 1e3:.0f} ms" for name, all_ in times.items()})
 

@@ -15,6 +15,8 @@ from services import PROGRAM, Site, fetch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEAR, FAR = "10.9.0.1", "10.9.0.2"
+# UCX looks for network interfaces there.
+_OWN_SYSFS = ["unshare", "-m", "sh", "-c", 'mount -t sysfs sys /sys && exec "$@"', "sh"]
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
@@ -110,7 +112,7 @@ class Cluster:
                 "--kv-transfer-config",
                 json.dumps(connector | {"kv_role": role, "kv_load_failure_policy": policy}),
                 *more,
-                prefix=self._far if host == FAR else [],
+                prefix=[*(self._far if host == FAR else []), *_OWN_SYSFS],
                 env=os.environ | environment,
                 start_new_session=True,
             ),

@@ -1,4 +1,9 @@
-tensorferry_suite(faults . LINKS tensorferry_endpoint PkgConfig::zmq)
+# The suites of the hardware channels drive processes in the same way.
+set(support fixture.cc isolation.cc proxy.cc worker.cc worker_steps.cc)
+add_library(fault_support OBJECT ${support})
+target_link_libraries(fault_support PUBLIC test_support tensorferry_endpoint)
+
+tensorferry_suite(faults . LINKS fault_support PkgConfig::zmq WITHOUT ${support})
 
 # All of it again, with every endpoint on the ring lane.
 gtest_discover_tests(faults_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES

@@ -21,7 +21,7 @@ extern "C" {
 // Ends a device's context, as a kernel's bad access does: what is queued never runs.
 [[gnu::visibility("default")]] void StandInBreak(int ordinal);
 
-// The calls of an entry so far, or "events" or "registered bytes" alive, or "spins": the waits in
+// The calls of an entry so far, or "events", "registered bytes" or mapped "shared bytes" alive, or "spins": the waits in
 // which a real driver would have kept a core busy. "held" is the calls that are held now, and
 // "range NAME" the NVTX ranges of that name that have ended.
 [[gnu::visibility("default")]] std::int64_t StandInCount(const char* what);

@@ -33,18 +33,39 @@ void Init(unsigned flags) {
 
 void DeviceCount(int* count) {
   const Call call("cuDeviceGetCount");
-  *count = kDevices;
+  *count = static_cast<int>(VisibleDevices().size());
 }
 
 void DeviceGet(CUdevice* device, int ordinal) {
   const Call call("cuDeviceGet");
-  Require(ordinal >= 0 && ordinal < kDevices, CUDA_ERROR_INVALID_DEVICE);
+  Require(ordinal >= 0 && ordinal < std::ssize(VisibleDevices()), CUDA_ERROR_INVALID_DEVICE);
   *device = ordinal;
 }
 
 void DeviceName(char* name, int size, CUdevice) {
   const Call call("cuDeviceGetName");
   std::snprintf(name, size, "a stand-in for tests, whose timings mean nothing");
+}
+
+void DeviceUuid(CUuuid* uuid, CUdevice device) {
+  const Call call("cuDeviceGetUuid");
+  *uuid = {{'g', 'p', 'u', static_cast<char>(VisibleDevices().at(device))}};
+}
+
+void DevicePciAddress(char* address, int size, CUdevice device) {
+  const Call call("cuDeviceGetPCIBusId");
+  std::snprintf(address, size, "FFFF:0%d:00.0", VisibleDevices().at(device));
+}
+
+void DeviceAttribute(int* value, CUdevice_attribute asked, CUdevice) {
+  const Call call("cuDeviceGetAttribute");
+  Require(asked == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, CUDA_ERROR_NOT_SUPPORTED);
+  *value = 1;
+}
+
+void CanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  const Call call("cuDeviceCanAccessPeer");
+  *can = device != peer && Reaches(device, peer) ? 1 : 0;
 }
 
 void Retain(CUcontext* context, CUdevice device) {
@@ -87,6 +108,10 @@ STAND_IN_ENTRY(cuInit, 2000, Init);
 STAND_IN_ENTRY(cuDeviceGetCount, 2000, DeviceCount);
 STAND_IN_ENTRY(cuDeviceGet, 2000, DeviceGet);
 STAND_IN_ENTRY(cuDeviceGetName, 2000, DeviceName);
+STAND_IN_ENTRY(cuDeviceGetUuid, 9020, DeviceUuid);
+STAND_IN_ENTRY(cuDeviceGetPCIBusId, 4010, DevicePciAddress);
+STAND_IN_ENTRY(cuDeviceGetAttribute, 2000, DeviceAttribute);
+STAND_IN_ENTRY(cuDeviceCanAccessPeer, 4000, CanAccessPeer);
 STAND_IN_ENTRY(cuDevicePrimaryCtxRetain, 7000, Retain);
 STAND_IN_ENTRY(cuCtxPushCurrent, 4000, Push);
 STAND_IN_ENTRY(cuCtxPopCurrent, 4000, Pop);
@@ -144,7 +169,7 @@ void StandInBreak(int ordinal) {
 std::int64_t StandInCount(const char* what) {
   stand_in::Driver& driver = stand_in::TheDriver();
   const std::string name = what;
-  if (name != "events" && name != "registered bytes" && name != "spins" && name != "held" && !name.starts_with("range ") &&
+  if (name != "events" && name != "registered bytes" && name != "spins" && name != "held" && name != "shared bytes" && !name.starts_with("range ") &&
       !stand_in::Entries().contains(name)) {
     stand_in::Abort("no count of " + name);
   }

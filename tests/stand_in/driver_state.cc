@@ -61,6 +61,40 @@ std::map<std::string, Entry>& Entries() {
   return *entries;
 }
 
+// NOLINTBEGIN(concurrency-mt-unsafe): tests set these before they start threads.
+const std::vector<int>& VisibleDevices() {
+  static const auto* const visible = [] {
+    const char* const setting = std::getenv("CUDA_VISIBLE_DEVICES");
+    auto* const numbers = new std::vector<int>;
+    for (const char digit : std::string(setting != nullptr ? setting : "0,1")) {
+      if (digit >= '0' && digit < '0' + kDevices) numbers->push_back(digit - '0');
+    }
+    return numbers;
+  }();
+  return *visible;
+}
+
+bool Reaches(int ordinal, int other) {
+  return ordinal == other || std::getenv("STAND_IN_NO_PEERS") == nullptr;
+}
+// NOLINTEND(concurrency-mt-unsafe)
+
+std::byte* Access(Call& call, CUstream stream, CUdeviceptr address, std::size_t size, bool writes,
+                  CUstream_st::Work& work) {
+  std::byte* const bytes = Resolve(call.state.allocations, address, size);
+  Require(bytes != nullptr);
+  Allocation& allocation = std::prev(call.state.allocations.upper_bound(address))->second;
+  if (!allocation.access) return bytes;
+  const CUmemAccess_flags granted = allocation.access->at(stream->context->ordinal);
+  Require(granted == CU_MEM_ACCESS_FLAGS_PROT_READWRITE || (granted == CU_MEM_ACCESS_FLAGS_PROT_READ && !writes));
+  ++allocation.copies;
+  work.end = [&allocation, earlier = std::move(work.end)] {
+    --allocation.copies;
+    if (earlier) earlier();
+  };
+  return bytes;
+}
+
 std::vector<CUcontext>& ContextStack() {
   thread_local std::vector<CUcontext> stack;
   return stack;

@@ -11,6 +11,7 @@
 #include <functional>
 #include <list>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -72,6 +73,9 @@ struct Allocation {
   int ordinal = 0;
   std::byte* bytes = nullptr;
   bool managed = false;
+  // For memory from cuMemMap: what each device may do there, and the copies that have not ended.
+  std::optional<std::array<CUmemAccess_flags, kDevices>> access;
+  int copies = 0;
 };
 
 struct Registration {
@@ -142,6 +146,14 @@ class Call {
  private:
   base::MutexLock lock_;
 };
+
+// The machine's number for each ordinal, as CUDA_VISIBLE_DEVICES has it.
+const std::vector<int>& VisibleDevices();
+// Two GPUs reach each other unless STAND_IN_NO_PEERS is set.
+bool Reaches(int ordinal, int other);
+// The bytes that a copy on `stream` reaches at `address`. It keeps them mapped until `work` ends.
+std::byte* Access(Call& call, CUstream stream, CUdeviceptr address, std::size_t size, bool writes,
+                  CUstream_st::Work& work);
 
 std::vector<CUcontext>& ContextStack();
 CUstreamCaptureMode& CaptureMode();

@@ -176,8 +176,7 @@ void Attributes(unsigned count, CUpointer_attribute* asked, void** answers, CUde
 void Copy(Call& call, bool to_host, void* host, CUdeviceptr address, std::size_t size,
           CUstream handle) {
   CUstream stream = call.Stream(handle);
-  std::byte* const device = Resolve(call.state.allocations, address, size);
-  Require(device != nullptr);
+  Require(Resolve(call.state.allocations, address, size) != nullptr);
   CUstream_st::Work work;
   std::shared_ptr<std::vector<std::byte>> staged;
   const auto found = FirstOverlap(call.state, AddressOf(host), size);
@@ -195,6 +194,7 @@ void Copy(Call& call, bool to_host, void* host, CUdeviceptr address, std::size_t
     staged = std::make_shared<std::vector<std::byte>>(size);
     host = std::memcpy(staged->data(), bytes, size);
   }
+  std::byte* const device = Access(call, stream, address, size, !to_host, work);
   work.run = [to_host, host, device, size, staged] {
     std::memcpy(to_host ? host : device, to_host ? device : host, size);
     return CUDA_SUCCESS;
@@ -211,6 +211,19 @@ void CopyToDevice(CUdeviceptr to, const void* from, std::size_t size, CUstream s
 void CopyToHost(void* to, CUdeviceptr from, std::size_t size, CUstream stream) {
   Call call("cuMemcpyDtoHAsync");
   Copy(call, true, to, from, size, stream);
+}
+
+void CopyOnDevices(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream handle) {
+  Call call("cuMemcpyDtoDAsync");
+  CUstream stream = call.Stream(handle);
+  CUstream_st::Work work;
+  const std::byte* const source = Access(call, stream, from, size, false, work);
+  std::byte* const target = Access(call, stream, to, size, true, work);
+  work.run = [=] {
+    std::memcpy(target, source, size);
+    return CUDA_SUCCESS;
+  };
+  call.Queue(stream, std::move(work));
 }
 
 void Fill(CUdeviceptr address, unsigned char value, std::size_t size, CUstream stream) {
@@ -231,6 +244,7 @@ STAND_IN_ENTRY(cuMemHostUnregister, 4000, Unregister);
 STAND_IN_ENTRY(cuPointerGetAttributes, 7000, Attributes);
 STAND_IN_ENTRY(cuMemcpyHtoDAsync, 3020, CopyToDevice);
 STAND_IN_ENTRY(cuMemcpyDtoHAsync, 3020, CopyToHost);
+STAND_IN_ENTRY(cuMemcpyDtoDAsync, 3020, CopyOnDevices);
 STAND_IN_ENTRY(cuMemsetD8Async, 3020, Fill);
 
 }  // namespace

@@ -29,7 +29,10 @@ class Lease {
     holds_.emplace_front(std::move(segment), offset, size);
   }
 
+  void Hold(std::shared_ptr<device::DeviceSegment> segment) { gpu_segment_ = std::move(segment); }
+
  private:
+  std::shared_ptr<device::DeviceSegment> gpu_segment_;
   std::shared_ptr<HandoffSocket> socket_;
   std::forward_list<memory::Segment::Hold> holds_;
   std::uint64_t id_;
@@ -73,7 +76,11 @@ bool Borrower::Handle(const pb::Handoff& packet, io::Fd fd) {
   switch (packet.body_case()) {
     case pb::Handoff::kSegment: {
       const std::uint64_t id = packet.segment().id();
-      if (HasSegment(id) || segments_.size() >= kMaxSegments) return false;
+      if (HasSegment(id) || segments_.size() + gpu_segments_->size() >= kMaxSegments) return false;
+      if (!packet.segment().gpu_uuid().empty()) {
+        TakeGpuMemory({id, packet.segment().gpu_uuid(), packet.segment().size()}, std::move(fd));
+        return true;
+      }
       Take(id, packet.segment().spill() ? memory::Tier::kSpill : memory::Tier::kArena,
            std::move(fd));
       return true;
@@ -133,11 +140,49 @@ void Borrower::Take(std::uint64_t id, memory::Tier tier, io::Fd fd) {
   socket_->Send(answer);
 }
 
+void Borrower::TakeGpuMemory(device::DeviceSegment::Description description, io::Fd fd) {
+  const std::uint64_t id = description.id;
+  gpu_segments_->try_emplace(id);
+  const auto segment = std::make_shared<std::shared_ptr<device::DeviceSegment>>();
+  const auto import = [segment, description = std::move(description), &config = resources_.config,
+                       file = std::make_shared<io::Fd>(std::move(fd))] {
+    try {
+      if (config.cuda_arena == 0) throw ConfigError("cuda.arena is 0");
+      if (!*file) throw Exhausted("this process is out of file descriptors (RLIMIT_NOFILE)");
+      *segment = device::DeviceSegment::Import(*file, description, config.cuda_device);
+    } catch (const Error& error) {
+      base::Log(LogLevel::kWarning, "cannot map a peer's device arena, so the host's serves: {}", error.what());
+    }
+  };
+  const auto answer = [segment, id, known = std::weak_ptr(gpu_segments_), socket = std::weak_ptr(socket_)] {
+    if (known.expired()) return;
+    known.lock()->at(id) = *segment;
+    pb::Handoff packet;
+    *segment ? packet.set_segment_taken(id) : packet.set_segment_refused(id);
+    socket.lock()->Send(packet);
+  };
+  resources_.host.RunInBackground("import", import, answer);
+}
+
 OpenedOffer Borrower::Open(const Loan& loan, std::uint64_t size) {
   if (!cursor_.CanOpen(loan.id)) throw Expired("its sender had given up on it (peer_timeout)");
   if (const auto skipped = cursor_.Open(loan.id)) socket_->Release(*skipped, true);
 
   const auto lease = std::make_shared<Lease>(socket_, loan.id);
+  const auto require_within = [](const Loan::Run& run, std::uint64_t segment_size) {
+    if (run.offset <= segment_size && run.size <= segment_size - run.offset) return;
+    throw Corrupt(fmt::format("its {} bytes at offset {} lie outside a segment of {}", run.size,
+                              run.offset, segment_size));
+  };
+  if (const auto gpu = gpu_segments_->find(loan.runs.front().segment); gpu != gpu_segments_->end()) {
+    if (!gpu->second) return {.payload = {lease}, .fallback_reason = "segment_refused"};
+    const std::uint64_t offset = loan.runs.front().offset;
+    require_within({0, offset, size}, gpu->second->description().size);
+    lease->Hold(gpu->second);
+    // It is writable, since the host only ever sees a copy.
+    return {.payload = {lease, gpu->second->data() + offset, size, MemoryKind::kDevice, Origin::kPeer},
+            .path = Path::kGpu, .here = true};
+  }
   std::vector<Region> runs;
   for (const Loan::Run& run : loan.runs) {
     const auto found = segments_.find(run.segment);
@@ -145,10 +190,7 @@ OpenedOffer Borrower::Open(const Loan& loan, std::uint64_t size) {
       throw Corrupt(fmt::format("it names segment {}, which is unknown", run.segment));
     const std::shared_ptr<memory::Segment>& segment = found->second;
     if (!segment) return {.payload = {lease}, .fallback_reason = "segment_refused"};
-    if (run.offset > segment->size() || run.size > segment->size() - run.offset) {
-      throw Corrupt(fmt::format("its {} bytes at offset {} lie outside a segment of {}", run.size,
-                                run.offset, segment->size()));
-    }
+    require_within(run, segment->size());
     lease->Hold(segment, run.offset, run.size);
     const bool is_spill = segment->tier() == memory::Tier::kSpill;
     runs.push_back({lease, segment->data() + run.offset, run.size,

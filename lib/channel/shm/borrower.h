@@ -23,7 +23,7 @@ class Borrower {
   // Takes in segments, retirements and recalls.
   void Pump(const OnMalformed& on_malformed);
 
-  bool HasSegment(std::uint64_t id) const { return segments_.contains(id); }
+  bool HasSegment(std::uint64_t id) const { return segments_.contains(id) || gpu_segments_->contains(id); }
   // Throws Corrupt for a loan outside its segment, and Expired for one that was recalled.
   OpenedOffer Open(const Loan& loan, std::uint64_t size);
 
@@ -34,6 +34,7 @@ class Borrower {
   bool Handle(const pb::Handoff& packet, io::Fd fd);
   bool TakeRing(int signal, io::Fd fd);
   void Take(std::uint64_t id, memory::Tier tier, io::Fd fd);
+  void TakeGpuMemory(device::DeviceSegment::Description description, io::Fd fd);
 
   std::shared_ptr<HandoffSocket> socket_;
   const Resources resources_;
@@ -45,6 +46,9 @@ class Borrower {
   LoanCursor cursor_;
   // Null for one that could not be mapped.
   std::unordered_map<std::uint64_t, std::shared_ptr<memory::Segment>> segments_;
+  // The same, and null until it has been mapped. The job that does so may outlive this.
+  using GpuSegments = std::unordered_map<std::uint64_t, std::shared_ptr<device::DeviceSegment>>;
+  const std::shared_ptr<GpuSegments> gpu_segments_ = std::make_shared<GpuSegments>();
 };
 
 }  // namespace tensorferry::channel

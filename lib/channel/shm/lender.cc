@@ -50,11 +50,12 @@ Loan Lender::Lend(const Region& payload, bool exclusive) {
   Loan loan{.exclusive = exclusive};
   for (const Region& run : payload.runs()) {
     const memory::Slot& slot = *run.slot;
-    const std::uint64_t segment = slot.segment->id();
-    if (!passed_.contains(segment) && to_pass_.emplace(segment, slot.segment).second)
+    const auto gpu = slot.segment ? nullptr : device::DeviceSegment::Containing(run.data);
+    const std::uint64_t segment = gpu ? gpu->description().id : slot.segment->id();
+    if (gpu) gpu_answers_.try_emplace(segment);
+    if (!passed_.contains(segment) && to_pass_.try_emplace(segment, Passing{slot.segment, gpu}).second)
       PassSegments();
-    loan.runs.push_back(
-        {segment, static_cast<std::uint64_t>(run.data - slot.segment->data()), run.size});
+    loan.runs.push_back({segment, slot.offset + (run.data - slot.data), run.size});
     // A sent buffer belongs to its receiver, but a ticket's stays its owner's to read.
     if (slot.has_many_readers || (slot.use.kind == "ticket" && !slot.buffer.expired()))
       loan.exclusive = false;
@@ -66,18 +67,30 @@ Loan Lender::Lend(const Region& payload, bool exclusive) {
 void Lender::PassSegments() {
   needs_retry_ = false;
   while (!to_pass_.empty() && unacknowledged_ < kMaxUnacknowledged) {
-    memory::Segment& segment = *to_pass_.begin()->second;
+    const auto& [id, segment] = *to_pass_.begin();
     pb::Handoff packet;
-    packet.mutable_segment()->set_id(segment.id());
-    packet.mutable_segment()->set_spill(segment.tier() == memory::Tier::kSpill);
-    const io::Fd file = segment.OpenForPeer();
-    const auto passed = socket_.Pass(packet, file ? file.get() : segment.fd());
+    packet.mutable_segment()->set_id(id);
+    io::Fd own_file;
+    if (segment.gpu) {
+      packet.mutable_segment()->set_gpu_uuid(segment.gpu->description().uuid);
+      packet.mutable_segment()->set_size(segment.gpu->description().size);
+    } else {
+      packet.mutable_segment()->set_spill(segment.host->tier() == memory::Tier::kSpill);
+      own_file = segment.host->OpenForPeer();
+    }
+    const int shared_file = segment.gpu ? segment.gpu->fd() : segment.host->fd();
+    const auto passed = socket_.Pass(packet, own_file ? own_file.get() : shared_file);
     needs_retry_ = passed == HandoffSocket::Passed::kLater;
     if (passed != HandoffSocket::Passed::kYes) return;
     ++unacknowledged_;
-    passed_.insert(segment.id());
+    passed_.insert(id);
     to_pass_.erase(to_pass_.begin());
   }
+}
+
+std::optional<bool> Lender::HasMapped(std::uint64_t segment) const {
+  const auto found = gpu_answers_.find(segment);
+  return found != gpu_answers_.end() ? found->second : std::nullopt;
 }
 
 void Lender::Retire(std::uint64_t segment) {
@@ -100,8 +113,12 @@ void Lender::Handle(const pb::Handoff* packet) {
     const auto& release = packet->release();
     if (!loans_.Release({release.first(), release.last()}) && !release.skipped())
       on_malformed_("it released what it does not hold");
-  } else if (packet != nullptr && packet->has_segment_taken() && unacknowledged_ > 0) {
+  } else if (packet != nullptr && unacknowledged_ > 0 && (packet->has_segment_taken() || packet->has_segment_refused())) {
     --unacknowledged_;
+    const bool taken = packet->has_segment_taken();
+    const auto asked = gpu_answers_.find(taken ? packet->segment_taken() : packet->segment_refused());
+    if (asked != gpu_answers_.end()) asked->second = taken;
+    has_refused_gpu_memory_ = has_refused_gpu_memory_ || !taken;
   } else if (packet != nullptr && packet->has_ring()) {
     if (ring_ && packet->ring() == pb::Handoff::RING_SIGNAL_REFUSED) ring_->StopFrames();
     if (ring_) ring_->Flush();

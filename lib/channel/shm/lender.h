@@ -11,6 +11,7 @@
 
 #include "channel/shm/handoff_socket.h"
 #include "channel/shm/loans.h"
+#include "device/device_segment.h"
 #include "memory/staging.h"
 #include "protocol/messages.h"
 #include "transport/ring/ring_ends.h"
@@ -29,9 +30,12 @@ class Lender {
   // Passes the borrower a pair of rings, if that can be done now.
   void OfferRings(transport::RingTransport& transport, PeerId borrower);
 
-  // `payload` lies in a slot of the arena or the spill arena.
+  // `payload` lies in a slot of the arena, the spill arena or the device arena.
   Loan Lend(const Region& payload, bool exclusive);
   bool HasPassed(std::uint64_t segment) const { return !to_pass_.contains(segment); }
+  // Whether the borrower has mapped a segment of GPU memory. Unset until it has said.
+  std::optional<bool> HasMapped(std::uint64_t segment) const;
+  bool has_refused_gpu_memory() const { return has_refused_gpu_memory_; }
   void Retire(std::uint64_t segment);
   void Recall();
 
@@ -43,6 +47,12 @@ class Lender {
   const Loans& loans() const { return loans_; }
 
  private:
+  // One of the two is set.
+  struct Passing {
+    std::shared_ptr<memory::Segment> host;
+    std::shared_ptr<device::DeviceSegment> gpu;
+  };
+
   void PassSegments();
   void Handle(const pb::Handoff* packet);
 
@@ -50,8 +60,10 @@ class Lender {
   const OnMalformed on_malformed_;
   std::optional<transport::RingWriter> ring_;
   Loans loans_;
-  std::map<std::uint64_t, std::shared_ptr<memory::Segment>> to_pass_;
+  std::map<std::uint64_t, Passing> to_pass_;
   std::set<std::uint64_t> passed_;
+  std::map<std::uint64_t, std::optional<bool>> gpu_answers_;
+  bool has_refused_gpu_memory_ = false;
   std::size_t unacknowledged_ = 0;
   bool needs_retry_ = false;
 };

@@ -32,12 +32,14 @@ class ShmChannel final : public Channel {
   bool HasHungUp(PeerId peer) const override { return hung_up_.contains(peer); }
   void ForEachLoan(const std::function<void(PeerId, const Region&)>& visit) const override;
 
+  // Null unless the peer is on this node, and has not hung up.
+  Lender* LenderTo(PeerId peer) const;
+
  private:
   class LoanOffer;
 
   // Returns 0 or errno: ENOENT means that the peer is on another node.
   int ConnectLender(const Profile& profile);
-  Lender* LenderTo(PeerId peer) const;
   void Accept();
   void PumpLender(PeerId peer);
   void PumpBorrower(std::uint64_t number);

@@ -7,7 +7,7 @@
 
 #include "base/mutex.h"
 #include "channel/channel.h"
-#include "channel/tcp/piece.h"
+#include "channel/piece.h"
 #include "channel/tcp/stream.h"
 
 namespace tensorferry::channel::tcp {

@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "channel/tcp/pull.h"
 #include "tensorferry/wire/v1/wire.pb.h"
 
 namespace tensorferry::channel::tcp {
@@ -143,7 +144,7 @@ void PeerLinks::Abort(const OfferId& offer) {
 void PeerLinks::AskForLink() {
   incoming_streams_ = way().value_or(Connector::Way()).streams;
   Link::Options options = OptionsFor(Secrets::Random(), incoming_streams_);
-  options.work = [this](Stream& stream) { fetches_.Pull(stream); };
+  options.work = [this](Stream& stream) { Pull(fetches_, stream); };
   options.on_close = [this] { fetches_.SetPaused(true); };
   fetches_.SetPaused(false);
   incoming_ = std::make_unique<Link>(std::move(options));

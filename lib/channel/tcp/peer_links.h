@@ -8,7 +8,7 @@
 #include <string>
 
 #include "channel/tcp/connector.h"
-#include "channel/tcp/fetch_queue.h"
+#include "channel/fetch_queue.h"
 #include "channel/tcp/offer_table.h"
 
 namespace tensorferry::channel::tcp {

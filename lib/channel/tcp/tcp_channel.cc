@@ -1,5 +1,3 @@
-#include <sys/eventfd.h>
-
 #include <algorithm>
 #include <list>
 #include <map>
@@ -9,6 +7,7 @@
 
 #include "channel/registry.h"
 #include "channel/tcp/peer_links.h"
+#include "channel/waker.h"
 #include "tensorferry/wire/v1/wire.pb.h"
 
 namespace tensorferry::channel {
@@ -35,9 +34,9 @@ class TcpChannel final : public Channel {
     Disconnect(id);  // This session may be replacing another.
     if (!peer.channels.contains(kName)) return {};
     auto links =
-        std::make_unique<PeerLinks>(host_, connector_, *offers_, peer, [this, id] { Wake(id); });
+        std::make_unique<PeerLinks>(host_, connector_, *offers_, peer, [this, id] { waker_->Wake(id); });
     if (!links->way()) return {.usable = false};
-    if (!OpenWakeEvent()) {
+    if (!OpenWaker()) {
       return {.usable = false,
               .reason = std::string(kBlocked),
               .detail = "there was no file descriptor for the tcp channel (ulimit -n)",
@@ -120,28 +119,14 @@ class TcpChannel final : public Channel {
   }
 
   // Only once there is a peer across TCP, since most endpoints never have one.
-  bool OpenWakeEvent() {
-    if (wake_watch_) return true;
-    wake_event_ = io::Fd::Open([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
-    if (wake_event_) wake_watch_.emplace(poller_, wake_event_.get(), true, [this] { OnWake(); });
-    return wake_watch_.has_value();
+  bool OpenWaker() try {
+    if (!waker_) waker_.emplace(poller_, [this](const std::set<PeerId>& woken) { OnWake(woken); });
+    return true;
+  } catch (const Exhausted&) {
+    return false;
   }
 
-  // The one method for any thread.
-  void Wake(PeerId peer) {
-    {
-      const base::MutexLock lock(mutex_);
-      woken_.insert(peer);
-    }
-    ::eventfd_write(wake_event_.get(), 1);
-  }
-
-  void OnWake() {
-    eventfd_t ignored = 0;
-    ::eventfd_read(wake_event_.get(), &ignored);
-    base::MutexLock lock(mutex_);
-    const std::set<PeerId> woken = std::exchange(woken_, {});
-    lock.unlock();
+  void OnWake(const std::set<PeerId>& woken) {
     for (const PeerId peer : woken) {
       if (PeerLinks* links = Find(peer)) links->Advance();
     }
@@ -155,10 +140,7 @@ class TcpChannel final : public Channel {
 
   Host& host_;
   io::Poller& poller_;
-  base::Mutex mutex_;
-  std::set<PeerId> woken_ TF_GUARDED_BY(mutex_);
-  io::Fd wake_event_;
-  std::optional<io::Poller::Watch> wake_watch_;
+  std::optional<Waker> waker_;
   const std::shared_ptr<OfferTable> offers_ = std::make_shared<OfferTable>();
   Connector connector_;
   // Last, so that their threads have ended before the rest goes.

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "device/backend.h"
 #include "device/cuda/tensor_copier.h"
+#include "device/device_segment.h"
 #include "device/registration.h"
 #include "memory/arena/segment.h"
 
@@ -68,7 +69,8 @@ class CudaTransfer final : public Transfer {
              const WaitLimit& waiting) override {
     for (Group& group : groups_) {
       const Context& context = *group.context;
-      StartRegistration(context.ordinal());
+      if (!DeviceSegment::Containing(block + group.moves.back().offset))
+        StartRegistration(context.ordinal());
       if (bytes_ >= kWorthPinningBytes) FinishPinning(group, block);
       const Context::Scope scope(context);
       RangeCopier copier(SideStream::Acquire(context, group.caller, direction_, waiting),

@@ -4,7 +4,6 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
-#include "device/backend.h"
 #include "tensorferry/error.h"
 
 namespace tensorferry::device {
@@ -51,11 +50,6 @@ std::string Driver::Describe(CUresult result) const {
   const char* name = nullptr;
   if (call_cuGetErrorName(result, &name) != CUDA_SUCCESS || name == nullptr) name = "CUDA error";
   return fmt::format("{} ({})", name, static_cast<int>(result));
-}
-
-int CountCudaDevices() {
-  int count = 0;
-  return Driver().call_cuDeviceGetCount(&count) == CUDA_SUCCESS ? count : 0;
 }
 
 }  // namespace tensorferry::device

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "device/device_segment.h"
+
 namespace tensorferry::device {
 
 namespace {
@@ -77,6 +79,13 @@ void RangeCopier::FindSpan(std::byte* host) {
 }
 
 void RangeCopier::Queue(std::byte* host, CUdeviceptr device, std::uint64_t size) {
+  if (DeviceSegment::Containing(host)) {
+    const auto block = reinterpret_cast<CUdeviceptr>(host);
+    const bool packs = direction_ == Direction::kToHost;
+    TF_CUDA_CHECK(side_->context(), cuMemcpyDtoDAsync, packs ? block : device,
+                  packs ? device : block, size, side_->stream());
+    return;
+  }
   pending_->Include({host, size});
   while (size > 0) {
     FindSpan(host);

@@ -38,7 +38,8 @@ Message MessageWait::Open() {
 TF_RARE_PATH void MessageWait::Verify(const protocol::InboundMessage& message) {
   const protocol::MessageHeader& header = *message.header;
   try {
-    if (header.checksum == Checksum(header, message.payload)) return;
+    const bool is_on_host = message.payload.kind != protocol::MemoryKind::kDevice;
+    if (is_on_host && header.checksum == Checksum(header, message.payload)) return;
   } catch (const Timeout&) {
     PutBack();
     throw;

@@ -34,6 +34,9 @@ void AddFigures(const metrics::Snapshot& snapshot, Report& report) {
     figures["sent_bytes_total." + path] = static_cast<double>(bytes);
   for (const auto& [path, bytes] : snapshot.received_bytes_total)
     figures["received_bytes_total." + path] = static_cast<double>(bytes);
+  for (const auto& [reason, count] : snapshot.path_fallbacks_total) {
+    if (count > 0) figures["path_fallbacks_total." + reason] = static_cast<double>(count);
+  }
   for (const auto& [name, value] : figures) {
     auto& figure = *report.add_figures();
     figure.set_name(name);

@@ -44,6 +44,14 @@ void AddCounters(Counters& counters, metrics::Snapshot& out) TF_LOCKED {
   out.backpressure_seconds_total += base::Seconds(counters.waited_for_credit);
 }
 
+void AddDeviceArena(const device::DeviceArena::Stats& stats, metrics::Snapshot& out) {
+  out.device_arena_mapped_bytes = stats.mapped_bytes;
+  out.device_arena_used_bytes = stats.used_bytes;
+  out.arena_live_slots += stats.live_slots;
+  out.path_fallbacks_total["gpu_arena_full"] = stats.times_full;
+  out.path_fallbacks_total["gpu_arena_refused"] = stats.times_refused;
+}
+
 channel::Route WorkingPart(channel::Route route, protocol::PeerId peer) {
   std::erase_if(route.channels, [&](const channel::Channel* channel) {
     const std::string trouble = channel->Trouble(peer);
@@ -103,6 +111,9 @@ metrics::Snapshot TakeSnapshot(const ReportContext& context) {
   }
   const EventLoop::Lock lock(context.loop);
   AddCounters(context.counters, out);
+  if (context.device_arena.is_on()) AddDeviceArena(context.device_arena.stats(), out);
+  for (const channel::Channel* channel : context.channels.own_route().channels)
+    out.channel_received_bytes_total[std::string(channel->traits().name)] = channel->received_bytes;
   const protocol::Node& node = context.node;
   for (const auto& [name, advertisement] : node.context.self.channels)
     out.channel_peers.try_emplace(name);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "channel/channel_set.h"
+#include "device/device_arena.h"
 #include "endpoint/endpoint_state.h"
 #include "endpoint/peers/peer_table.h"
 #include "endpoint/reporting/counters.h"
@@ -19,6 +20,7 @@ struct ReportContext {
   const EndpointState& state;
   EventLoop& loop;
   const memory::Staging& staging;
+  const device::DeviceArena& device_arena;
   Counters& counters;
   const PeerTable& peers TF_UNDER_LOCK;
   const channel::ChannelSet& channels TF_UNDER_LOCK;

@@ -118,6 +118,7 @@ SendCall::Readiness SendCall::TryAdmit() {
     return Readiness::kBehind;
   }
   CountWaitForCredit();
+  if (packer_.gpu()) ChooseGpu();
   for (Receiver& receiver : receivers_) {
     if (queue_ != nullptr) context_.order.OnCredit(position_, receiver.destination);
     if (receiver.failure) continue;
@@ -226,6 +227,13 @@ void SendCall::ChooseStaging() {
   }
 }
 
+void SendCall::ChooseGpu() {
+  gpu_ = packer_.gpu();
+  for (const Receiver& receiver : receivers_) {
+    if (gpu_ && !receiver.failure && !context_.channels.TakesFromGpu(receiver.peer, *gpu_)) gpu_.reset();
+  }
+}
+
 void SendCall::RequireWorthStaging() {
   EventLoop::Lock lock(context_.loop);
   RequireWanted();
@@ -242,6 +250,8 @@ void SendCall::Reserve() {
     payload_ = protocol::Region::OnHeap(header_->layout.end());
     return;
   }
+  if (payload_.slot == nullptr && gpu_)
+    payload_ = context_.stager.TryReserveOnGpu(*gpu_, header_->layout.end());
   if (payload_.slot == nullptr) {
     payload_ = context_.stager.Reserve(
         *header_,

@@ -63,6 +63,7 @@ class SendCall {
   protocol::Session* Reach(Receiver& receiver) TF_LOCKED;
   Readiness Check(base::Time& room_wanted_since) TF_LOCKED;
   void ChooseStaging() TF_LOCKED;
+  void ChooseGpu() TF_LOCKED;
   bool WouldTakeRoomOutOfTurn() const TF_LOCKED;
   bool TryPassOnHeap(base::Time room_wanted_since) TF_LOCKED;
   void CountWaitForCredit() TF_LOCKED;
@@ -95,6 +96,7 @@ class SendCall {
   std::vector<TensorRef> held_;
 
   memory::Tiers tiers_;
+  std::optional<int> gpu_;  // Whose device arena comes first.
   bool needs_slot_ = false;
   bool checksum_ = false;
   bool is_in_place_ = false;       // `payload_` has the bytes from the start.

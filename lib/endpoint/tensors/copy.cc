@@ -167,17 +167,18 @@ Copy CopyTensor(const TensorRef& from, const TensorOut& to, std::optional<Durati
 
 Copy Tensor::CopyTo(const TensorOut& out, std::optional<Duration> timeout) const {
   RequireSame(name_, dtype_, shape(), out);
-  Unpacking unpacking(data());
-  unpacking.Add(name_, data(), out);
+  const std::byte* const from = internal::Access::SourceFor(*this, out);
+  Unpacking unpacking(from);
+  unpacking.Add(name_, from, out);
   return unpacking.Run(body_, timeout);
 }
 
 Copy Message::CopyTo(const std::vector<TensorOut>& targets, std::optional<Duration> timeout) const {
-  Unpacking unpacking(targets.empty() ? nullptr : (*this)[targets.front().name].data());
+  Unpacking unpacking(targets.empty() ? nullptr : internal::Access::SourceFor((*this)[targets[0].name], targets[0]));
   for (const TensorOut& out : targets) {
     const Tensor tensor = (*this)[out.name];
     RequireSame(out.name, tensor.dtype(), tensor.shape(), out);
-    unpacking.Add(out.name, tensor.data(), out);
+    unpacking.Add(out.name, internal::Access::SourceFor(tensor, out), out);
   }
   return unpacking.Run(body_, timeout);
 }

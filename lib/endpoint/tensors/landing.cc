@@ -64,17 +64,22 @@ void Landing::Begin(const protocol::MessageHeader& header, base::Time deadline) 
 
 void Landing::Land(const protocol::Arrival& arrival, base::Time deadline) {
   if (!has_begun_) Begin(*arrival.header, deadline);
+  for (Target& target : targets_) target.packed = arrival.payload.At(target.offset);
+  CopyUpTo(arrival.size, arrival.payload.keep);
+}
+
+void Landing::CopyUpTo(std::uint64_t end, std::shared_ptr<const void> memory) {
   std::vector<ParallelCopier::Part> on_host;
   std::vector<device::Move> on_devices;
-  std::byte* const block = arrival.payload.At(0);
+  auto* const block = const_cast<std::byte*>(targets_.front().packed);
   for (Target& target : targets_) {
-    if (arrival.size <= target.offset) break;
+    if (end <= target.offset) break;
     const device::PackedRange range{
-        target.done, std::min(target.geometry.nbytes(), arrival.size - target.offset)};
+        target.done, std::min(target.geometry.nbytes(), end - target.offset)};
     if (range.size() == 0) continue;
     target.done = range.end;
     const TensorOut& out = target.out;
-    const std::byte* const packed = arrival.payload.At(target.offset);
+    const std::byte* const packed = target.packed;
     if (out.device) {
       on_devices.push_back({out.name, *out.device, out.data, target.geometry, packed - block, range});
     } else {
@@ -84,7 +89,7 @@ void Landing::Land(const protocol::Arrival& arrival, base::Time deadline) {
   if (!on_devices.empty()) {
     const auto transfer = device::Transfer::Plan(
         device::Direction::kToDevice, std::move(on_devices), device::StreamOrder::kRunsFreely);
-    const auto copy = base::MakeProcessBound<device::Completion>(arrival.payload.keep);
+    const auto copy = base::MakeProcessBound<device::Completion>(std::move(memory));
     copy->Abandon();  // Finish reports its failure, unless the get has one of its own.
     transfer->Launch(block, copies_.emplace_back(copy), {});
   }
@@ -100,7 +105,9 @@ void Landing::AwaitCopies() {
 Message Landing::Finish(const Message& message, base::Time deadline) {
   MessageBody body = Access::BodyOf(message);
   const protocol::Layout& layout = body.header->layout;
-  Land({body.header, body.payload, layout.end()}, deadline);
+  if (!has_begun_) Begin(*body.header, deadline);
+  for (Target& target : targets_) target.packed = Access::SourceFor(message[target.out.name], target.out);
+  CopyUpTo(layout.end(), std::make_shared<Message>(message));
   AwaitCopies();
   for (const auto& copy : std::exchange(copies_, {})) copy->RaiseFailure();
 

@@ -37,10 +37,13 @@ class Landing {
     TensorOut out;
     device::Geometry geometry;
     std::uint64_t offset = 0;  // In the payload.
+    const std::byte* packed = nullptr;
     std::uint64_t done = 0;
   };
 
   void Begin(const protocol::MessageHeader& header, base::Time deadline);
+  // Up to `end` of the payload. `memory` holds what is read.
+  void CopyUpTo(std::uint64_t end, std::shared_ptr<const void> memory);
 
   std::vector<Target> targets_;
   std::vector<Device> marks_;

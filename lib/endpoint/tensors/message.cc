@@ -5,11 +5,13 @@
 #include <fmt/core.h>
 
 #include <cstring>
+#include <map>
 #include <optional>
 #include <vector>
 
 #include "base/fork.h"
 #include "base/text.h"
+#include "device/device_segment.h"
 #include "endpoint/access.h"
 #include "endpoint/tensors/views.h"
 #include "memory/sizes.h"
@@ -23,6 +25,7 @@ class OpenedBody : public MessageBody {
  public:
   explicit OpenedBody(MessageBody body) : MessageBody(std::move(body)) {
     if (payload.kind == protocol::MemoryKind::kHeap) return;  // A child inherits that anyway.
+    if (payload.kind == protocol::MemoryKind::kDevice) return;
     using Kind = memory::Inheritable::Kind;
     inheritable_.emplace(writable ? Kind::kWritable : Kind::kReadOnly,
                          [this] { return TensorRanges(); });
@@ -45,6 +48,23 @@ class OpenedBody : public MessageBody {
     return private_views_[index];
   }
 
+  // For a payload on a GPU: `address`, which lies in that tensor, in the tensor's copy on the host.
+  // Null if there is none yet, unless `make` is set. From then on the copy is the tensor.
+  std::byte* OnHost(std::string_view tensor, const std::byte* address, bool make) const {
+    const std::size_t index = header->layout.Find(tensor).value();
+    const protocol::Layout::Item item = header->layout[index];
+    const std::byte* const start = payload.At(item.offset);
+    if (const base::ForkGuard guard; host_copies_.contains(index))
+      return host_copies_.at(index).data + (address - start);
+    if (!make) return nullptr;
+    const auto segment = device::DeviceSegment::Containing(start);
+    if (!segment) throw Closed("this tensor is in GPU memory that belongs to the parent process");
+    protocol::Region copy = protocol::Region::OnHeap(item.nbytes);
+    segment->Download(start, {copy.data, copy.size});
+    const base::ForkGuard guard;
+    return host_copies_.try_emplace(index, std::move(copy)).first->second.data + (address - start);
+  }
+
  private:
   // A selection from a ticket may be a small part of its payload.
   memory::ByteRanges TensorRanges() const {
@@ -65,6 +85,7 @@ class OpenedBody : public MessageBody {
 
   // Guarded by base::ForkGuard, which a forked child never finds locked.
   mutable std::vector<std::shared_ptr<const memory::PrivateView>> private_views_;
+  mutable std::map<std::size_t, protocol::Region> host_copies_;
   std::optional<memory::Inheritable> inheritable_;
 };
 
@@ -98,8 +119,19 @@ Tensor Access::MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t i
   tensor.dtype_ = item.dtype;
   tensor.shape_ = item.shape;
   tensor.bytes_ = {body->payload.At(item.offset), item.nbytes};
+  tensor.on_gpu_ = body->payload.kind == protocol::MemoryKind::kDevice;
   tensor.body_ = std::move(body);
   return tensor;
+}
+
+const std::byte* Access::SourceFor(const Tensor& tensor, const TensorOut& out) {
+  const std::byte* const address = tensor.bytes_.data();
+  if (!tensor.on_gpu_ || !out.device || tensor.nbytes() == 0 ||
+      static_cast<const OpenedBody&>(*tensor.body_).OnHost(tensor.name_, address, false) != nullptr) {
+    return tensor.bytes().data();
+  }
+  const auto segment = device::DeviceSegment::Containing(address);
+  return segment && segment->AllowReads(out.device->ordinal) ? address : tensor.bytes().data();
 }
 
 Buffer Access::MakeBuffer(std::shared_ptr<BufferState> state) {
@@ -148,10 +180,15 @@ std::vector<Tensor> Message::tensors() const {
   return all;
 }
 
+std::span<std::byte> Tensor::HostBytes() const {
+  if (bytes_.empty()) return {};
+  return {static_cast<const internal::OpenedBody&>(*body_).OnHost(name_, bytes_.data(), true), bytes_.size()};
+}
+
 bool Tensor::writable() const { return body_->writable; }
 
 std::span<std::byte> Tensor::mutable_bytes() const {
-  if (writable()) return bytes_;
+  if (writable()) return on_gpu_ ? HostBytes() : bytes_;
   throw InvalidArgument(fmt::format(
       "tensor {} is shared with other receivers, so copy it to change it", base::Quote(name_)));
 }

@@ -1,3 +1,4 @@
+#include "channel/embedded/embedded_channel.h"
 #include "endpoint/tensors/packing.h"
 
 #include <fmt/core.h>
@@ -14,13 +15,20 @@
 #include "base/hot_path.h"
 #include "base/interrupt.h"
 #include "base/text.h"
+#include "device/device_arena.h"
+#include "device/device_segment.h"
 #include "device/nvtx_range.h"
+#include "endpoint/access.h"
 #include "protocol/limits.h"
 
 namespace tensorferry::internal {
 
 using device::Geometry;
 using device::View;
+
+static_assert(device::DeviceArena::kLeastBytes > channel::kMaxEmbeddedBytes);
+// In the device arena, a host tensor crosses PCIe twice.
+constexpr std::uint64_t kGpuBytesForEachOnHost = 8;
 
 TF_RARE_PATH std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors,
                                                                const std::string& request_id,
@@ -57,6 +65,14 @@ Packer::Packer(TensorList tensors, const protocol::MessageHeader& header, Parall
                      static_cast<std::ptrdiff_t>(header.layout[i].offset)});
   }
   if (moves.empty()) return;
+  std::uint64_t on_gpu = 0;
+  for (const device::Move& move : moves) on_gpu += move.range.size();
+  const int ordinal = moves.front().device.ordinal;
+  if (on_gpu >= device::DeviceArena::kLeastBytes &&
+      header.layout.nbytes() - on_gpu <= on_gpu / kGpuBytesForEachOnHost &&
+      std::ranges::all_of(moves, [&](const auto& move) { return move.device.ordinal == ordinal; })) {
+    gpu_ = ordinal;
+  }
   transfer_ = device::Transfer::Plan(device::Direction::kToHost, std::move(moves),
                                      device::StreamOrder::kRunsFreely);
 }
@@ -91,6 +107,23 @@ void Packer::PackHostTensors(TensorList tensors, std::byte* payload,
   progress.on_staged(header_.layout.end());
 }
 
+void Packer::UploadHostTensors(TensorList tensors, const protocol::Region& payload,
+                               const device::WaitLimit& waiting) const {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const protocol::Layout::Item item = header_.layout[i];
+    if (item.nbytes == 0 || tensors[i].device) continue;
+    const Copy copy = CopyTensor(tensors[i], {.data = payload.data + item.offset,
+                                              .dtype = item.dtype,
+                                              .shape = {item.shape.begin(), item.shape.end()},
+                                              .owner = payload.keep,
+                                              .device = device::IdleStream(gpu_.value())});
+    waiting.Until(item.nbytes, [&](base::Time until) {
+      return Access::CompletionOf(copy).WaitUntil(until);
+    });
+    copy.Wait();
+  }
+}
+
 void Packer::AwaitDevices(device::Completion& completion, const device::WaitLimit& waiting,
                           const Progress& progress) const {
   const std::uint64_t size = header_.layout.end();
@@ -122,7 +155,11 @@ void Packer::Pack(TensorList tensors, const protocol::Region& payload,
   };
   try {
     std::exchange(transfer_, nullptr)->Launch(payload.data, completion, waiting);
-    PackHostTensors(tensors, payload.data, {});
+    if (payload.kind == protocol::MemoryKind::kDevice) {
+      UploadHostTensors(tensors, payload, waiting);
+    } else {
+      PackHostTensors(tensors, payload.data, {});
+    }
     AwaitDevices(*completion, waiting, progress);
   } catch (const Error& error) {
     give_up();

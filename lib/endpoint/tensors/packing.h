@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "device/transfer.h"
@@ -33,6 +34,10 @@ class Packer {
   // Whether Pack may wait.
   bool uses_device() const { return transfer_ != nullptr; }
 
+  // The GPU in whose device arena the message may be staged: it is large, and is all there but for
+  // a few host tensors.
+  std::optional<int> gpu() const { return gpu_; }
+
   // Returns once every byte is in place. The padding is zeroed, since it may cross the network. If
   // it throws, the payload and the tensors' owners are held for as long as a GPU may touch them.
   void Pack(TensorList tensors, const protocol::Region& payload, const device::WaitLimit& waiting,
@@ -40,12 +45,14 @@ class Packer {
 
  private:
   void PackHostTensors(TensorList tensors, std::byte* payload, const Progress& progress) const;
+  void UploadHostTensors(TensorList tensors, const protocol::Region& payload, const device::WaitLimit& waiting) const;
   void AwaitDevices(device::Completion& completion, const device::WaitLimit& waiting,
  const Progress& progress) const;
 
   const protocol::MessageHeader& header_;
   ParallelCopier& copier_;
   std::unique_ptr<device::Transfer> transfer_;
+  std::optional<int> gpu_;
 };
 
 // xxh3 of all that the receiver is shown, wherever in the payload the tensors lie. From 1 MiB it

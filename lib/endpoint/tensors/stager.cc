@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <unordered_set>
 #include <utility>
@@ -36,9 +37,8 @@ protocol::Region RegionOf(std::shared_ptr<memory::Slot> slot) {
   if (!slot) return {};
   using protocol::MemoryKind;
   const memory::Slot* const place = slot.get();
-  const MemoryKind kind = place->tier == memory::Tier::kArena   ? MemoryKind::kArena
-                          : place->tier == memory::Tier::kSpill ? MemoryKind::kSpill
-                                                                : MemoryKind::kHeap;
+  constexpr std::array kKindByTier = {MemoryKind::kArena, MemoryKind::kSpill, MemoryKind::kHeap, MemoryKind::kDevice};
+  const MemoryKind kind = kKindByTier[static_cast<std::size_t>(place->tier)];
   return {std::move(slot), place->data, place->size, kind, protocol::Origin::kSlot, place};
 }
 
@@ -114,8 +114,11 @@ protocol::Region Stager::TryReserveOnHeap(std::uint64_t bytes) try {
 }
 
 protocol::Region Stager::Stage(TensorList tensors, Packer& packer,
-                               const protocol::MessageHeader& header, memory::Request request) {
-  protocol::Region room = Reserve(header, request);
+                               const protocol::MessageHeader& header, memory::Request request, bool on_gpu) {
+  protocol::Region room;
+  if (const auto gpu = packer.gpu(); gpu && on_gpu && device_arena_.is_on())
+    room = TryReserveOnGpu(*gpu, header.layout.end());
+  if (room.size == 0) room = Reserve(header, request);
   if (room.size != 0) packer.Pack(tensors, room, {request.deadline, std::move(request.on_wait)});
   return room;
 }

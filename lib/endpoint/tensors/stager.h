@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "channel/route.h"
+#include "device/device_arena.h"
 #include "endpoint/endpoint_state.h"
 #include "endpoint/tensors/buffer_state.h"
 #include "endpoint/tensors/duplex_staging.h"
@@ -57,11 +58,17 @@ class Stager {
   protocol::Region Reserve(const protocol::MessageHeader& header, memory::Request request);
   // Empty if the heap has no room now. This one may be called with the lock.
   protocol::Region TryReserveOnHeap(std::uint64_t bytes);
-  // Reserves room and copies the tensors into it. Empty if they have no bytes.
+  // Empty if the device arena has no room now.
+  protocol::Region TryReserveOnGpu(int ordinal, std::uint64_t bytes) {
+    return RegionOf(device_arena_.TryReserve(ordinal, bytes));
+  }
+  // Reserves room and copies the tensors into it. Empty if they have no bytes. With `on_gpu`, the
+  // device arena comes first, if the tensors suit it.
   protocol::Region Stage(TensorList tensors, Packer& packer, const protocol::MessageHeader& header,
-                         memory::Request request);
+                         memory::Request request, bool on_gpu = false);
   Buffer MakeEmpty(std::vector<std::int64_t> shape, DType dtype, base::Time deadline);
 
+  device::DeviceArena& device_arena() { return device_arena_; }
   ParallelCopier& copier() { return copier_; }
   bool gives_room_in_order() const { return staging_.gives_room_in_order(); }
   // Where bytes may rest before it is known who will read them.
@@ -71,6 +78,7 @@ class Stager {
   const EndpointState& state_;
   DuplexStaging& staging_;
   ParallelCopier copier_;
+  device::DeviceArena device_arena_{state_.config.cuda_arena};
   const memory::Tiers own_tiers_;
 };
 

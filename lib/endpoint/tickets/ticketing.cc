@@ -8,6 +8,7 @@
 
 #include "base/interrupt.h"
 #include "base/text.h"
+#include "device/device_segment.h"
 #include "endpoint/tickets/ticket_call.h"
 #include "protocol/codec.h"
 
@@ -35,8 +36,13 @@ void Reply(TicketContext& context, protocol::Grant& grant) TF_LOCKED {
                                                 grant.exclusive, {}, base::Clock::now(), nullptr));
 }
 
+std::optional<int> GpuOf(const protocol::Region& payload) {
+  if (payload.kind != protocol::MemoryKind::kDevice) return std::nullopt;
+  return device::DeviceSegment::Containing(payload.data)->ordinal();
+}
+
 // Copies the grant's tensors, with no gaps, to where its reader can reach them.
-void Restage(Stager& stager, protocol::Grant& grant, const memory::Request& request) {
+void Restage(Stager& stager, protocol::Grant& grant, const memory::Request& request, bool on_gpu) {
   const protocol::MessageHeader& whole = *grant.header;
   std::vector<TensorRef> parts;
   for (std::size_t i = 0; i < whole.layout.size(); ++i) {
@@ -45,6 +51,12 @@ void Restage(Stager& stager, protocol::Grant& grant, const memory::Request& requ
                      grant.payload.At(item.offset),
                      item.dtype,
                      {item.shape.begin(), item.shape.end()}});
+  }
+  if (const std::optional<int> gpu = GpuOf(grant.payload)) {
+    for (TensorRef& part : parts) {
+      part.device = device::IdleStream(*gpu);
+      part.owner = grant.payload.keep;
+    }
   }
   for (const protocol::TensorCut& cut : grant.cuts) {
     TensorRef& part = parts[cut.index];
@@ -55,7 +67,7 @@ void Restage(Stager& stager, protocol::Grant& grant, const memory::Request& requ
   const auto header = Describe(parts, whole.request_id, whole.key, whole.meta);
   header->checksum = whole.checksum;
   Packer packer = stager.NewPacker(parts, *header);
-  grant.payload = stager.Stage(parts, packer, *header, request);
+  grant.payload = stager.Stage(parts, packer, *header, request, on_gpu);
   grant.header = header;
 }
 
@@ -108,7 +120,7 @@ std::string Put(TicketContext& context, TensorList tensors, const PutOptions& op
   if (payload.slot == nullptr) {
     payload = context.stager.Stage(
         tensors, packer, *header,
-        {.tiers = context.stager.own_tiers(), .deadline = deadline, .on_wait = check});
+        {.tiers = context.stager.own_tiers(), .deadline = deadline, .on_wait = check}, !state.config.checksum);
   }
   if (state.config.checksum) header->checksum = Checksum(*header, payload);
   base::Interrupt::CheckLast();
@@ -170,7 +182,10 @@ void ServeGrant(TicketContext& context, protocol::Grant grant) {
             "no path from the ticket's owner is allowed by both sides' `paths` and `channels`"));
   }
   // If the reader has to fetch it, a selection in place would drag along all that lies before it.
-  const auto choice = route->Choose({payload.size, payload.kind});
+  const std::optional<int> gpu = GpuOf(payload);
+  const bool on_gpu = gpu && grant.header->layout.nbytes() >= device::DeviceArena::kLeastBytes &&
+                      context.channels.TakesFromGpu(grant.reader, *gpu);
+  const auto choice = gpu && !on_gpu ? std::nullopt : route->Choose({payload.size, payload.kind});
   const bool restage =
       !grant.cuts.empty() ||
       (has_bytes && (!choice || (grant.partial && !choice->channel->traits().lends &&
@@ -188,11 +203,13 @@ void ServeGrant(TicketContext& context, protocol::Grant grant) {
                                 }};
   const std::string queue = fmt::format("serve {}", grant.reader);
   context.task_queues.Post(
-      queue, [&context, grant = std::move(grant), restage, checksum, request]() mutable {
+      queue, [&context, grant = std::move(grant), restage, on_gpu, checksum, request]() mutable {
         std::optional<Error> failure;
         try {
-          if (restage) Restage(context.stager, grant, request);
+          if (restage) Restage(context.stager, grant, request, on_gpu);
           if (checksum) AddChecksum(grant);
+        } catch (const DeviceError& error) {
+          failure = error;
         } catch (const std::exception& error) {
           failure = Exhausted(error.what());
         }

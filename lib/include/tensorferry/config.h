@@ -27,10 +27,12 @@ enum class Path : std::uint8_t {
   kShm,     // In place, in the sender's shared-memory arena.
   kFile,    // In place, in the sender's spill arena.
   kInline,  // Copied over the connection.
+  kRdma,    // Copied from the sender's arena by the network card.
+  kGpu,     // In place, in the sender's device arena.
 };
 
-inline constexpr std::array kAllPaths = {Path::kShm, Path::kFile, Path::kInline};
-inline constexpr std::array<std::string_view, 3> kPathNames = {"shm", "file", "inline"};
+inline constexpr std::array kAllPaths = {Path::kShm, Path::kFile, Path::kInline, Path::kRdma, Path::kGpu};
+inline constexpr std::array<std::string_view, 5> kPathNames = {"shm", "file", "inline", "rdma", "gpu"};
 
 TENSORFERRY_API std::string_view ToString(Path path);
 
@@ -86,6 +88,9 @@ struct TENSORFERRY_API Config {
   std::vector<std::string> channels;  // Empty: all.
   std::string tcp_listen;             // tcp://HOST:PORT. Empty: a free port beside `listen`.
   std::optional<int> tcp_streams;     // Unset: by the number of cores.
+  std::uint64_t cuda_arena = 0;
+  std::string rdma_provider;  // Empty: auto.
+  std::vector<std::string> rdma_devices;  // Empty: the nearest.
 
   // The defaults, then the file that TENSORFERRY_CONFIG names, then TENSORFERRY_* variables.
   static Config FromEnvironment();

@@ -88,7 +88,8 @@ struct TensorOut {
 };
 
 // A received tensor: dense, row-major and read in place. It keeps its message's bytes alive, even
-// after the endpoint has closed and the sender has gone.
+// after the endpoint has closed and the sender has gone. On the path `gpu` those are in GPU memory:
+// the first call that needs them on the host copies them there, and may throw DeviceError.
 class TENSORFERRY_API Tensor {
  public:
   std::string_view name() const { return name_; }
@@ -97,8 +98,8 @@ class TENSORFERRY_API Tensor {
     return sliced_shape_.empty() ? shape_ : std::span<const std::int64_t>(sliced_shape_);
   }
   std::uint64_t nbytes() const { return bytes_.size(); }
-  std::span<const std::byte> bytes() const { return bytes_; }
-  const void* data() const { return bytes_.data(); }
+  std::span<const std::byte> bytes() const { return on_gpu_ ? HostBytes() : bytes_; }
+  const void* data() const { return bytes().data(); }
 
   // Whether nobody else can read these bytes. If not, mutable_bytes throws InvalidArgument.
   bool writable() const;
@@ -122,6 +123,7 @@ class TENSORFERRY_API Tensor {
  private:
   friend struct internal::Access;
   Tensor() = default;
+  std::span<std::byte> HostBytes() const;
 
   std::shared_ptr<const internal::MessageBody> body_;
   std::string_view name_;
@@ -129,6 +131,7 @@ class TENSORFERRY_API Tensor {
   std::span<const std::int64_t> shape_;
   std::vector<std::int64_t> sliced_shape_;
   std::span<std::byte> bytes_;
+  bool on_gpu_ = false;
 };
 
 // A tensor born in the arena, from Endpoint::Empty. Fill it, send it once, then leave it alone:

@@ -257,8 +257,8 @@ io::Fd Segment::OpenForPeer() {
   return file;
 }
 
-void Segment::PinOwn(std::uint64_t budget, const std::atomic<bool>& abandon) {
-  PinRequest request{{data_, size_}, Owner::kOwn, false, budget, &resources_->stop_pinning};
+void Segment::PinOwn(std::uint64_t budget, const OnPinned& on_pinned, const std::atomic<bool>& abandon) {
+  PinRequest request{{data_, size_}, Owner::kOwn, false, budget, &resources_->stop_pinning, on_pinned};
   const base::MutexLock lock(resources_->pin_mutex);
   resources_->wanted_pin = request;
   request.abandon = &abandon;

@@ -9,11 +9,12 @@
 
 #include "io/fd.h"
 #include "memory/arena/range_locks.h"
+#include "memory/pinning/registrar.h"
 
 namespace tensorferry::memory {
 
-// Where staged bytes are stored, best first.
-enum class Tier : std::uint8_t { kArena, kSpill, kHeap };
+// Where staged bytes are stored: on the host, best first, or in a device::DeviceArena.
+enum class Tier : std::uint8_t { kArena, kSpill, kHeap, kDevice };
 
 // A nameless file, mapped whole and writable. Any thread may drop the last reference and is not
 // held up by it: a background thread unpins and unmaps. In a forked child its memory faults and
@@ -68,7 +69,7 @@ class Segment {
   io::Fd OpenForPeer();
 
   // Each faults the segment in, and pins it as soon as `budget` allows.
-  void PinOwn(std::uint64_t budget, const std::atomic<bool>& abandon);
+  void PinOwn(std::uint64_t budget, const OnPinned& on_pinned, const std::atomic<bool>& abandon);
   void PinPeersInBackground(std::uint64_t budget);
   // Waits for the latter, or does its work on this thread.
   void FinishPinning() const;

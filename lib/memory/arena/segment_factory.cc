@@ -23,7 +23,7 @@ constexpr std::uint64_t kStepBytes = 4 * kMiB;
 }  // namespace
 
 SegmentFactory::SegmentFactory(Tier tier, const Config& config, const MemoryLimits& limits,
-                               const io::RunDir& run_dir, std::string stem)
+                               const io::RunDir& run_dir, std::string stem, const OnPinned& on_pinned)
     : tier_(tier),
       limits_(limits),
       directory_(tier == Tier::kArena ? SegmentDirectory("shm_dir", config.shm_dir)
@@ -32,6 +32,7 @@ SegmentFactory::SegmentFactory(Tier tier, const Config& config, const MemoryLimi
       is_auto_(tier == Tier::kArena && !config.arena_max),
       takes_memory_(tier == Tier::kArena || directory_.in_memory()),
       pin_max_(PinBudget(config)),
+      on_pinned_(on_pinned),
       largest_segment_(std::max(RoundDown(config.arena_segment, PageSize()), PageSize())) {
   if (tier == Tier::kSpill) {
     largest_segment_ = std::min(largest_segment_, kLargestSpillSegment);
@@ -76,7 +77,7 @@ SegmentFactory::Result SegmentFactory::Make(const Growth& growth,
 
   const std::uint64_t made = result.segment ? result.segment->size() : 0;
   if (made != size) Shrunk(growth.mapped + made);
-  if (result.segment && tier_ == Tier::kArena) result.segment->PinOwn(pin_max_, abandon);
+  if (result.segment && tier_ == Tier::kArena) result.segment->PinOwn(pin_max_, on_pinned_, abandon);
   return result;
 }
 

@@ -31,9 +31,9 @@ class SegmentFactory {
     Allowance allowance;  // If there is no segment, the limit that prevented it.
   };
 
-  // For Tier::kArena this makes the sizing check. Throws ConfigError.
+  // For Tier::kArena this makes the sizing check. Throws ConfigError. `on_pinned` must outlive it.
   SegmentFactory(Tier tier, const Config& config, const MemoryLimits& limits,
-                 const io::RunDir& run_dir, std::string stem);
+                 const io::RunDir& run_dir, std::string stem, const OnPinned& on_pinned);
 
   // The most that the arena can ever map.
   const Allowance& ceiling() const { return ceiling_; }
@@ -62,6 +62,7 @@ class SegmentFactory {
   bool is_auto_;
   bool takes_memory_;
   std::uint64_t pin_max_;
+  const OnPinned& on_pinned_;
   std::uint64_t largest_segment_;
   Allowance ceiling_;
   std::atomic<std::uint64_t> cap_{0};

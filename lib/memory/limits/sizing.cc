@@ -15,7 +15,6 @@ namespace {
 
 using base::FormatBytes;
 
-constexpr std::uint64_t kAutoMost = 8 * kGiB;
 constexpr std::uint64_t kFirstSegment = 4 * kMiB;
 
 std::uint64_t Mebibytes(std::uint64_t bytes) { return bytes / kMiB + (bytes % kMiB != 0 ? 1 : 0); }
@@ -69,8 +68,8 @@ std::uint64_t PinBudget(const Config& config) {
 
 Allowance AutoShare(const SegmentDirectory& shm, const ClaimTable::Totals& others) {
   const std::uint64_t shared = Minus(shm.space().size, others.claimed_bytes) / 2;
-  Allowance share{kAutoMost, Shortage::kCap,
-                  fmt::format("arena.max (auto: at most {})", FormatBytes(kAutoMost))};
+  Allowance share{kLargestAutoArena, Shortage::kCap,
+                  fmt::format("arena.max (auto: at most {})", FormatBytes(kLargestAutoArena))};
   share.Narrow(
       {Minus(shared, others.auto_bytes), Shortage::kCap,
        fmt::format("arena.max (auto: {}, half of the unclaimed space of {}, of which other "

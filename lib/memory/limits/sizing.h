@@ -11,6 +11,8 @@
 // How large an arena and its segments may be.
 namespace tensorferry::memory {
 
+inline constexpr std::uint64_t kLargestAutoArena = 8 * kGiB;
+
 // Records an explicit arena.max, or throws ConfigError with the figures and the fix.
 void Claim(std::uint64_t bytes, bool overcommit, const SegmentDirectory& shm,
            const MemoryLimits& limits, ClaimTable& claims);

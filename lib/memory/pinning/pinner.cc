@@ -49,7 +49,9 @@ PinnedRange::PinnedRange(const PinRequest& request)
   Pinner& pinner = Pinner::Get();
   pinner.Admit(*this, request.budget);
   const bool faulted = Prefault(Widen(bytes_), FaultFor(request), request.abandon);
-  if (admitted_ && faulted) pinner.Join(*this);
+  if (!admitted_ || !faulted) return;
+  pinner.Join(*this);
+  if (request.on_pinned) other_registration_ = request.on_pinned(bytes_);
 }
 
 PinnedRange::~PinnedRange() {

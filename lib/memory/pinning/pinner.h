@@ -36,6 +36,7 @@ struct PinRequest {
   // The most that the process's segments, this one included, may pin. kUser is not counted.
   std::uint64_t budget = kUnlimited;
   const std::atomic<bool>* abandon = nullptr;  // Cuts the work short when it becomes true.
+  OnPinned on_pinned;
 };
 
 // Keeps a range pinned, as far as that was granted. It must not outlive the memory. Making and
@@ -68,6 +69,7 @@ class PinnedRange {
   bool in_a_run_ = false;
   bool registration_refused_ = false;
   std::string refusal_;
+  std::shared_ptr<void> other_registration_;
   base::ForkStamp fork_stamp_;
 };
 

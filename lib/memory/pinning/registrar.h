@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,5 +20,8 @@ class Registrar {
   // Takes exactly what one Register was given.
   virtual void Unregister(std::span<std::byte> bytes) = 0;
 };
+
+// Registers a segment with something besides the GPU, until its result is dropped. It must not throw.
+using OnPinned = std::function<std::shared_ptr<void>(std::span<std::byte> segment)>;
 
 }  // namespace tensorferry::memory

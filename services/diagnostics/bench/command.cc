@@ -42,7 +42,7 @@ struct Mode {
 constexpr std::array kModes = {
     Mode{"--device", 256 * kMiB, CompareDeviceCopies}, Mode{"--gateway", 64 * kMiB, CompareGateway},
     Mode{"--loads", kGiB, CompareLoads}, Mode{"--pages", 64 * kMiB, ComparePages},
-    Mode{"--pin", 4 * kGiB, ComparePinning}};
+    Mode{"--pin", 4 * kGiB, ComparePinning}, Mode{"--rdma", 64 * kMiB, CompareRdma}};
 
 // Null unless one of `kModes` was asked for.
 const Mode* ChooseMode(const cli::Invocation& invocation) {
@@ -61,7 +61,7 @@ const Mode* ChooseMode(const cli::Invocation& invocation) {
   if (invocation.Has("--size") &&
       (given.empty() || given[0] == "--only" || given[0] == "--scale" || given[0] == "--serve")) {
     throw cli::UsageError(
-        "--size goes with --call, --device, --gateway, --loads, --pages, --pin, --tcp or --trace");
+        "--size goes with --call, --device, --gateway, --loads, --pages, --pin, --rdma, --tcp or --trace");
   }
   return chosen;
 }
@@ -143,6 +143,7 @@ cli::Command BenchCommand() {
                {"--trace", "FILE", "Instead, replay requests as KV transfers."},
                {"--pages", "", "Instead, time a paged cache beside a dense tensor."},
                {"--pin", "", "Instead, time pinning a file's mapping beside mlock."},
+               {"--rdma", "", "Instead, time a get by RDMA beside a bare libfabric read."},
                {"--size", "SIZE", "The largest message of one of those modes."},
                {"--rounds", "N",
                 fmt::format("Rounds after the warm-up. Default: {}.", kDefaultRounds)}},

@@ -54,6 +54,7 @@ Comparisons CompareGateway(std::uint64_t size, std::uint64_t rounds, const Confi
 Comparisons CompareLoads(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 Comparisons ComparePages(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 Comparisons ComparePinning(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
+Comparisons CompareRdma(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 
 // `count` pages in no order.
 std::vector<std::int64_t> ShuffledPages(std::int64_t count);

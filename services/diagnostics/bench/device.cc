@@ -13,12 +13,12 @@ tensorferry::bench::Comparisons tensorferry::bench::CompareDeviceCopies(std::uin
 
 #else
 
-#include <array>
 #include <bit>
 #include <cstring>
 
 #include "base/text.h"
 #include "device/cuda/context.h"
+#include "device/device_segment.h"
 #include "diagnostics/bench/contender.h"
 #include "diagnostics/common/helpers.h"
 
@@ -94,20 +94,10 @@ class DeviceBench {
                        size_,
                        {{"in turn", [&] { return WithKernel(length, false); }},
                         {"at once", [&] { return WithKernel(length, true); }}}};
-    return {Name(), {out, in, overlap.Measure(rounds)}};
+    return {base::Quote(device::ListGpus().at(context_.ordinal()).name), {out, in, overlap.Measure(rounds)}};
   }
 
  private:
-  std::string Name() const {
-    CUdevice device = 0;
-    std::array<char, 256> name{};
-    TF_CUDA_CHECK(context_, cuDeviceGet, &device, context_.ordinal());
-    context_.Check(
-        TF_CUDA_ENTRY(context_.driver(), cuDeviceGetName, 2000)(name.data(), name.size(), device),
-        "cuDeviceGetName");
-    return base::Quote(name.data());
-  }
-
   TensorOut Out(const std::optional<PageList>& pages) const {
     return {"x",
             std::bit_cast<void*>(memory_),

@@ -96,7 +96,9 @@ void PrintTotals(const Controller& controller) {
     for (const ProcessState& state : controller.shared().processes) sum += state.*counter;
     return sum;
   };
-  cli::Print("{} messages, {} verified", total(&ProcessState::messages),
+  const std::uint64_t by_rdma = total(&ProcessState::rdma_messages);
+  cli::Print("{} messages{}, {} verified", total(&ProcessState::messages),
+             by_rdma > 0 ? fmt::format(" ({} by rdma)", by_rdma) : "",
              base::FormatBytes(total(&ProcessState::verified_bytes)));
   cli::Print(
       "{} kills, {} stops, {} cut connections, {} cancels, {} interrupts; {} gaps and {} errors in "

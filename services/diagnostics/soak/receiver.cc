@@ -32,6 +32,7 @@ void Receiver::Verify(const Message& message, const char* when) {
 
 void Receiver::Take(const Message& message) {
   ++state_.messages;
+  if (message.path() == Path::kRdma) ++state_.rdma_messages;
   Verify(message, "on arrival");
   if (random_() % 2 != 0) return;
   held_.push_back({message, base::Clock::now() + milliseconds(random_() % kLongestHoldMs)});

@@ -60,6 +60,7 @@ struct ProcessState {
   Counter reported_for;
 
   Counter messages;
+  Counter rdma_messages;
   Counter verified_bytes;
   Counter gaps;
   Counter cancels;

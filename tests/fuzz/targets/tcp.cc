@@ -9,14 +9,14 @@
 
 #include "base/check.h"
 #include "channel/embedded/embedded_channel.h"
-#include "channel/tcp/fetch_queue.h"
+#include "channel/tcp/pull.h"
 #include "channel/tcp/offer_table.h"
 #include "fuzz/targets/target.h"
 
 namespace tensorferry::fuzz {
 namespace {
 
-using channel::tcp::Piece;
+using channel::Piece;
 
 // Everything fits in the sockets' buffers, so one thread can play both ends.
 constexpr std::size_t kMostInputBytes = 2048;
@@ -89,12 +89,12 @@ bool RunAnswers(std::string_view input) {
   std::vector<std::byte> first(kPayloadBytes);
   // More pieces than the input has answers for, so the pull ends with the input.
   static std::vector<std::byte> second(kMostInputBytes / sizeof(Piece) * Piece::kMaxBytes);
-  channel::tcp::FetchQueue queue([] {});
+  channel::FetchQueue queue([] {});
   queue.Add({.id = {kPeer, 1, 1}}, 1, first);
   queue.Add({.id = {kPeer, 1, 2}, .answers_get = true}, 2, second);
   Connection connection(input);
   const bool accepted =
-      Accepts<Corrupt>([&] { Accepts<PeerLost>([&] { queue.Pull(*connection.stream); }); });
+      Accepts<Corrupt>([&] { Accepts<PeerLost>([&] { channel::tcp::Pull(queue, *connection.stream); }); });
   for (const auto& [id, failure] : queue.TakeFinished()) {
     const std::string_view bytes(reinterpret_cast<const char*>(first.data()), first.size());
     TF_CHECK(failure ||

@@ -49,6 +49,6 @@ if [[ $GPU_DRIVER != real ]] || ! "${python[@]}" -c 'import pytest, tensorferry,
   echo "Not run: the part for torch. It needs a GPU, and the bundle's version of python3 with torch and pytest."
 else
   "${python[@]}" -m pytest -q -p no:cacheprovider --tb=short "$here/test_torch.py" || failed=1
-  "${python[@]}" "$here/bench_torch.py" || failed=1
+  for bench in "$here"/bench_*.py; do "${python[@]}" "$bench" || failed=1; done
 fi
 ((failed == 0 && passed > 0))

@@ -25,11 +25,12 @@ def bounced(endpoint):
     return float(re.search(r'via="bounce"} (\S+)', endpoint.metrics_text())[1])
 
 
-@pytest.fixture(params=["one node", "two nodes"])
+@pytest.fixture(params=["one node", "device arena", "two nodes"])
 def pair(request, tmp_path):
     def settings(name):
         apart = {"run_dir": f"{tmp_path}/{name}", "listen": "tcp://127.0.0.1:0"}
-        return {"run_dir": f"{tmp_path}/run"} if request.param == "one node" else apart
+        arena = "256MiB" if request.param == "device arena" else 0
+        return apart if request.param == "two nodes" else {"run_dir": f"{tmp_path}/run", "cuda.arena": arena}
 
     with (
         tensorferry.Endpoint(config=settings("a")) as first,

@@ -5,9 +5,9 @@
 
 #include "tensorferry/config.h"
 
-namespace tensorferry::channel::tcp {
+namespace tensorferry::channel {
 
-// The receiver writes one of these to ask for part of an offer. The sender writes it back, and then
+// Part of an offer. On the channel `tcp`, the receiver writes one to ask for it. The sender writes it back, and then
 // the bytes. If it no longer holds the offer, it writes a `size` of 0 and nothing more.
 struct Piece {
   static constexpr std::uint64_t kMaxBytes = kMiB;
@@ -20,4 +20,4 @@ struct Piece {
 };
 static_assert(sizeof(Piece) == 24 && std::endian::native == std::endian::little);
 
-}  // namespace tensorferry::channel::tcp
+}  // namespace tensorferry::channel

@@ -13,16 +13,31 @@
 
 #include "base/mutex.h"
 #include "channel/channel.h"
-#include "channel/tcp/piece.h"
-#include "channel/tcp/stream.h"
+#include "channel/piece.h"
 
-namespace tensorferry::channel::tcp {
+namespace tensorferry::channel {
 
-// The receiver's side of the bytes: what is still to be fetched from one peer. A link's threads
+// For a channel whose receiver pulls the bytes: what is still to be fetched from one peer. A link's threads
 // take pieces from it and read them into place. It outlives the link, so the next one goes on from
 // the very byte. Thread-safe.
 class FetchQueue {
+  struct Fetch {
+    std::span<std::byte> target;
+    std::deque<Piece> missing;  // Not asked for yet. These may be of any size.
+    std::set<std::uint64_t> asked;  // The offsets of the pieces that threads have.
+    std::optional<std::uint64_t> reported;  // Set if its arrivals are wanted.
+    bool given_up = false;
+    std::optional<Error> failure;
+  };
+  using Fetches = std::map<OfferId, Fetch>;
+
  public:
+  struct Asked {
+    Fetches::iterator fetch;
+    Piece piece;
+    std::span<std::byte> place;
+    std::uint64_t done = 0;
+  };
   using Finished = std::vector<std::pair<OfferId, std::optional<Error>>>;
 
   // `on_news` is called from any thread, when TakeFinished or TakeArrivals has something.
@@ -42,32 +57,18 @@ class FetchQueue {
   // Whether any byte has come since this was last asked.
   bool TakeProgress();
 
-  // Fetches over `stream`, until that throws or the queue is paused.
-  void Pull(Stream& stream);
   void SetPaused(bool paused);
 
- private:
-  struct Fetch {
-    std::span<std::byte> target;
-    std::deque<Piece> missing;  // Not asked for yet. These may be of any size.
-    std::set<std::uint64_t> asked;  // The offsets of the pieces that threads have.
-    std::optional<std::uint64_t> reported;  // Set if its arrivals are wanted.
-    bool given_up = false;
-    std::optional<Error> failure;
-  };
-  using Fetches = std::map<OfferId, Fetch>;
-  struct Asked {
-    Fetches::iterator fetch;
-    Piece piece;
-    std::span<std::byte> place;
-    std::uint64_t done = 0;
-  };
+  // Adds pieces to both lists, and waits for one if `asked` is empty. False once it is paused.
+  bool TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh);
+  // Only once nothing writes to the piece's place. What is not `done` is fetched again, unless the
+  // sender has said that the offer `is_gone`.
+  void Return(const Asked& asked, bool is_gone);
 
+ private:
   Asked TakePiece() TF_REQUIRES(mutex_);
   // Call it whenever `missing` may have become empty, or has stopped being so.
   void Reindex(Fetches::iterator fetch) TF_REQUIRES(mutex_);
-  bool TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh);
-  void Return(const Asked& asked, bool is_gone);
   void NoteArrival(Fetches::iterator fetch) TF_REQUIRES(mutex_);
   void GiveUp(Fetches::iterator fetch, std::optional<Error> failure) TF_REQUIRES(mutex_);
   void FinishIfDone(Fetches::iterator fetch) TF_REQUIRES(mutex_);
@@ -86,4 +87,4 @@ class FetchQueue {
   bool has_progress_ TF_GUARDED_BY(mutex_) = false;
 };
 
-}  // namespace tensorferry::channel::tcp
+}  // namespace tensorferry::channel

@@ -1,8 +1,8 @@
-#include "channel/tcp/fetch_queue.h"
+#include "channel/fetch_queue.h"
 
 #include <algorithm>
 
-namespace tensorferry::channel::tcp {
+namespace tensorferry::channel {
 namespace {
 
 // What one stream asks for ahead, so that the sender never waits a round trip. The requests always
@@ -121,8 +121,6 @@ FetchQueue::Asked FetchQueue::TakePiece() {
   return {fetch, piece, fetch->second.target.subspan(piece.offset, piece.size)};
 }
 
-// Adds pieces to both lists, and waits for one if `asked` is empty. False once
-// the queue is paused.
 bool FetchQueue::TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh) {
   std::uint64_t bytes = 0;
   for (const Asked& one : asked) bytes += one.piece.size;
@@ -153,28 +151,4 @@ void FetchQueue::Return(const Asked& asked, bool is_gone) {
   FinishIfDone(asked.fetch);
 }
 
-void FetchQueue::Pull(Stream& stream) {
-  std::deque<Asked> asked;
-  const auto return_all = [&] {
-    for (; !asked.empty(); asked.pop_back()) Return(asked.back(), false);
-  };
-  try {
-    for (std::vector<Piece> fresh; TakePieces(asked, fresh); fresh.clear()) {
-      if (!fresh.empty()) stream.Write(std::as_bytes(std::span(fresh)));
-      Asked& next = asked.front();
-      Piece answer;
-      stream.Read(std::as_writable_bytes(std::span(&answer, 1)));
-      const bool is_gone = answer == Piece{next.piece.offer, next.piece.offset, 0};
-      if (!is_gone && answer != next.piece) throw Corrupt("it sent what was not asked for");
-      if (!is_gone) stream.Read(next.place, next.done);
-      Return(next, is_gone);
-      asked.pop_front();
-    }
-  } catch (...) {
-    return_all();
-    throw;
-  }
-  return_all();
-}
-
-}  // namespace tensorferry::channel::tcp
+}  // namespace tensorferry::channel

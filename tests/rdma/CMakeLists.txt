@@ -1,0 +1,1 @@
+tensorferry_suite(rdma . LINKS fault_support)
