@@ -21,10 +21,11 @@ RUN python3 -m venv /opt/tensorferry \
     && ldd /tensorferry _core*.so | grep -oP '=> \K/\S+' | xargs realpath | sed 's|^/usr|*|' \
        | xargs dpkg-query -S | grep -v '^diversion' | cut -d : -f 1 | sort -u >/packages
 
+# libfabric and its drivers are loaded at run time, so ldd does not show them.
 FROM ${BASE} AS libraries
 COPY --from=build /packages /tmp/packages
 RUN apt-get update \
-    && xargs apt-get install -y --no-install-recommends </tmp/packages \
+    && xargs apt-get install -y --no-install-recommends ibverbs-providers libfabric1 </tmp/packages \
     && rm -rf /var/lib/apt/lists/* /tmp/packages \
     && useradd --uid 10001 --home-dir /var/tmp --no-create-home tensorferry
 COPY docs/examples/echo.yaml /usr/share/tensorferry/

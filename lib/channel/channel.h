@@ -77,11 +77,12 @@ class Host {
 
   // The same payload on offer by the peer's next channel after `first`, which its receiver can then
   // fall back on. Null if there is none, or if that one `fetches_any_offer`.
-  virtual std::shared_ptr<Offer> MakeBackupOffer(const Channel& first, PeerId to, Payload payload) = 0;
+  virtual std::shared_ptr<Offer> MakeBackupOffer(const Channel& first, PeerId to,
+                                                 Payload payload) = 0;
 
   // Ends a fetch, whether it succeeded, failed or was aborted. Nothing may write to its target
-  // afterwards. After a failure, the backup offer or the next channel that fetches any offer is tried, unless that is
-  // Expired, which says that the sender no longer holds the offer.
+  // afterwards. After a failure, the backup offer or the next channel that fetches any offer is
+  // tried, unless that is Expired, which says that the sender no longer holds the offer.
   virtual void FinishFetch(const OfferId& offer, std::optional<Error> failure) = 0;
   // The first `size` bytes of a fetch are in its target, and are right. For an offer that
   // `answers_get`, this lets the reader start on them. A channel need not call it.
@@ -143,8 +144,8 @@ class Channel {
   // The path that such a payload would report, or nothing if the channel cannot carry it. This one
   // method can also be called without the lock.
   virtual std::optional<Path> PathFor(const PayloadType& type) const = 0;
-  // For a channel that carries MemoryKind::kDevice: why a connected peer cannot read our GPU of that
-  // ordinal, as a label of path_fallbacks_total, or empty.
+  // For a channel that carries MemoryKind::kDevice: why a connected peer cannot read our GPU of
+  // that ordinal, as a label of path_fallbacks_total, or empty.
   virtual std::string_view GpuObstacle(PeerId /*peer*/, int /*ordinal*/) const { return {}; }
   // `exclusive`: nobody else will read these bytes, so the receiver may write to them.
   virtual std::shared_ptr<Offer> MakeOffer(PeerId to, Payload payload, bool exclusive) = 0;

@@ -13,7 +13,8 @@ namespace tensorferry::channel {
 // Gives channels their view of the sessions.
 class ChannelSet::SessionHost final : public Host {
  public:
-  SessionHost(protocol::SessionTable& table, const Fetcher::Routes& routes, Fetcher& fetcher, Environment& environment)
+  SessionHost(protocol::SessionTable& table, const Fetcher::Routes& routes, Fetcher& fetcher,
+              Environment& environment)
       : sessions(table), routes_(routes), fetcher_(fetcher), environment_(environment) {}
 
   const Profile& self() const override { return sessions.self(); }
@@ -25,7 +26,8 @@ class ChannelSet::SessionHost final : public Host {
     environment_.RunInBackground(queue, std::move(work), std::move(then));
   }
 
-  std::shared_ptr<Offer> MakeBackupOffer(const Channel& first, PeerId to, Payload payload) override {
+  std::shared_ptr<Offer> MakeBackupOffer(const Channel& first, PeerId to,
+                                         Payload payload) override {
     const auto next = routes_.at(to).Choose(PayloadType::Of(Region::Join(payload)), &first);
     if (!next || next->channel->traits().fetches_any_offer) return nullptr;
     return next->channel->MakeOffer(to, payload, false);
@@ -162,7 +164,8 @@ bool ChannelSet::TakesFromGpu(PeerId peer, int ordinal) const {
   const auto choice = route.Choose({protocol::kChunkBytes, MemoryKind::kDevice});
   if (!choice) return false;
   // A checksum is computed on the host.
-  const std::string_view obstacle = route.checksum ? "gpu_checksum" : choice->channel->GpuObstacle(peer, ordinal);
+  const std::string_view obstacle =
+      route.checksum ? "gpu_checksum" : choice->channel->GpuObstacle(peer, ordinal);
   if (!obstacle.empty()) environment_.CountFallback(obstacle, 1);
   return obstacle.empty();
 }

@@ -30,8 +30,8 @@ class ChannelSet final : public protocol::Channels {
   void Disconnect(PeerId peer);
   // Null for a peer that has no session.
   const Route* RouteTo(PeerId peer) const;
-  // Whether a payload in our device arena on that GPU can go to the peer. If both have such a channel
-  // and it cannot, the reason is counted.
+  // Whether a payload in our device arena on that GPU can go to the peer. If both have such a
+  // channel and it cannot, the reason is counted.
   bool TakesFromGpu(PeerId peer, int ordinal) const;
   // For payloads whose reader is not known yet. It needs no lock.
   const Route& own_route() const { return own_route_; }

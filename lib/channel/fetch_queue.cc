@@ -13,7 +13,8 @@ constexpr std::uint64_t kBytesBetweenArrivals = 4 * kMiB;
 
 }  // namespace
 
-void FetchQueue::Add(const ReceivedOffer& offer, std::uint64_t number, std::span<std::byte> target) {
+void FetchQueue::Add(const ReceivedOffer& offer, std::uint64_t number,
+                     std::span<std::byte> target) {
   {
     const base::MutexLock lock(mutex_);
     Fetch fetch{.target = target, .missing = {{number, 0, target.size()}}};

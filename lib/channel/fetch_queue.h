@@ -17,14 +17,14 @@
 
 namespace tensorferry::channel {
 
-// For a channel whose receiver pulls the bytes: what is still to be fetched from one peer. A link's threads
-// take pieces from it and read them into place. It outlives the link, so the next one goes on from
-// the very byte. Thread-safe.
+// For a channel whose receiver pulls the bytes: what is still to be fetched from one peer. A link's
+// threads take pieces from it and read them into place. It outlives the link, so the next one goes
+// on from the very byte. Thread-safe.
 class FetchQueue {
   struct Fetch {
     std::span<std::byte> target;
-    std::deque<Piece> missing;  // Not asked for yet. These may be of any size.
-    std::set<std::uint64_t> asked;  // The offsets of the pieces that threads have.
+    std::deque<Piece> missing;              // Not asked for yet. These may be of any size.
+    std::set<std::uint64_t> asked;          // The offsets of the pieces that threads have.
     std::optional<std::uint64_t> reported;  // Set if its arrivals are wanted.
     bool given_up = false;
     std::optional<Error> failure;

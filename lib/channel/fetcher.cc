@@ -8,14 +8,17 @@
 namespace tensorferry::channel {
 namespace {
 
-std::string_view DescriptorIn(const std::shared_ptr<const protocol::BackupOffer>& backup, const Channel& channel) {
-  return backup && backup->channel == channel.traits().name ? backup->descriptor : std::string_view();
+std::string_view DescriptorIn(const std::shared_ptr<const protocol::BackupOffer>& backup,
+                              const Channel& channel) {
+  return backup && backup->channel == channel.traits().name ? backup->descriptor
+                                                            : std::string_view();
 }
 
 }  // namespace
 
-std::optional<Route::Choice> Fetcher::FallbackFor(const Channel& failed,
-const ReceivedOffer& offer, const std::shared_ptr<const protocol::BackupOffer>& backup) const {
+std::optional<Route::Choice> Fetcher::FallbackFor(
+    const Channel& failed, const ReceivedOffer& offer,
+    const std::shared_ptr<const protocol::BackupOffer>& backup) const {
   const auto route = routes_.find(offer.id.peer);
   if (route == routes_.end()) return std::nullopt;
   const std::vector<Channel*>& ranked = route->second.channels;
@@ -26,7 +29,8 @@ const ReceivedOffer& offer, const std::shared_ptr<const protocol::BackupOffer>& 
     const std::string_view name = channel.traits().name;
     if (!channel.traits().fetches_any_offer && (!backup || backup->channel != name)) continue;
     try {
-      const OpenedOffer opened = channel.Open({offer.id, name, DescriptorIn(backup, channel), offer.size});
+      const OpenedOffer opened =
+          channel.Open({offer.id, name, DescriptorIn(backup, channel), offer.size});
       if (!opened.here && opened.fallback_reason.empty() && self_.paths.Has(opened.path))
         return Route::Choice{&channel, opened.path};
     } catch (const Error& error) {
@@ -39,9 +43,15 @@ const ReceivedOffer& offer, const std::shared_ptr<const protocol::BackupOffer>& 
 void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffer opened) {
   const base::Time now = environment_.now();
   const bool is_own = choice.channel->traits().name == offer.channel;
-  fetches_[offer.id] = {choice, std::string(is_own ? offer.descriptor : DescriptorIn(opened.backup, *choice.channel)),
-                        offer.size, std::string(offer.request_id), offer.answers_get,
-                        std::move(opened.payload.keep), std::move(opened.backup), now};
+  fetches_[offer.id] = {
+      choice,
+      std::string(is_own ? offer.descriptor : DescriptorIn(opened.backup, *choice.channel)),
+      offer.size,
+      std::string(offer.request_id),
+      offer.answers_get,
+      std::move(opened.payload.keep),
+      std::move(opened.backup),
+      now};
   room_queues_.try_emplace(offer.id.peer, environment_.GivesRoomInOrder())
       .first->second.Add(offer.id, std::string(offer.request_id), offer.size, now);
 }

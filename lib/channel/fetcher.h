@@ -24,7 +24,9 @@ class Fetcher {
       : self_(self), routes_(routes), environment_(environment) {}
 
   // The first channel after `failed` that can stand in for it.
-  std::optional<Route::Choice> FallbackFor(const Channel& failed, const ReceivedOffer& offer, const std::shared_ptr<const protocol::BackupOffer>& backup) const;
+  std::optional<Route::Choice> FallbackFor(
+      const Channel& failed, const ReceivedOffer& offer,
+      const std::shared_ptr<const protocol::BackupOffer>& backup) const;
 
   void Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffer opened);
   void Abort(const OfferId& id);

@@ -7,8 +7,9 @@
 
 namespace tensorferry::channel {
 
-// Part of an offer. On the channel `tcp`, the receiver writes one to ask for it. The sender writes it back, and then
-// the bytes. If it no longer holds the offer, it writes a `size` of 0 and nothing more.
+// Part of an offer. On the channel `tcp`, the receiver writes one to ask for it. The sender writes
+// it back, and then the bytes. If it no longer holds the offer, it writes a `size` of 0 and nothing
+// more.
 struct Piece {
   static constexpr std::uint64_t kMaxBytes = kMiB;
 

@@ -50,12 +50,17 @@ constexpr std::array kTable = {
         "on_full", "At the arena's cap: spill, or wait for releases and then fail as Exhausted."),
 
     Row<&Config::pin_max, PinBudget>(
-        "pin.max", "The most segment memory that the process locks and registers. auto is the size of shm_dir, so all of it. 0 pins none."),
+        "pin.max",
+        "The most segment memory that the process locks and registers. auto is the size of "
+        "shm_dir, so all of it. 0 pins none."),
     Row<&Config::cuda_device, Device>("cuda.device",
                                       "The GPU to register segments with from the start."),
-    Row<&Config::cuda_arena, Size<>>("cuda.arena", "GPU memory for tensors that go from GPU to GPU on one node. Both sides set it, and only a sender takes it."),
+    Row<&Config::cuda_arena, Size<>>("cuda.arena",
+                                     "GPU memory for tensors that go from GPU to GPU on one node. "
+                                     "Both sides set it, and only a sender takes it."),
 
-    Row<&Config::paths, Paths>("paths", "The paths allowed. Leave one out to forbid it, or add rdma."),
+    Row<&Config::paths, Paths>("paths",
+                               "The paths allowed. Leave one out to forbid it, or add rdma."),
     Row<&Config::channels, ListOrAuto>("channels",
                                        "The channels that may carry payloads, such as shm,chunked. "
                                        "auto, or none listed, allows all."),
@@ -87,8 +92,13 @@ constexpr std::array kTable = {
     Row<&Config::tcp_streams, OrAuto<Threads>>(
         "tcp.streams",
         "The most connections that carry one peer's payloads. auto follows the cores."),
-    Row<&Config::rdma_provider, TextOrAuto>("rdma.provider", "NAME", "libfabric's provider. auto is verbs or efa, and tcp needs no RDMA hardware."),
-    Row<&Config::rdma_devices, ListOrAuto>("rdma.devices", "The devices that reads are spread over, such as mlx5_0. auto takes those nearest cuda.device or the process."),
+    Row<&Config::rdma_provider, TextOrAuto>(
+        "rdma.provider", "NAME",
+        "libfabric's provider. auto is verbs or efa, and tcp needs no RDMA hardware."),
+    Row<&Config::rdma_devices, ListOrAuto>(
+        "rdma.devices",
+        "The devices that reads are spread over, such as mlx5_0. auto takes those nearest "
+        "cuda.device or the process."),
     Row<&Config::insecure, Bool>("insecure", "Allow listening beyond loopback without CURVE."),
     Row<&Config::curve_key, TextOrNone>("curve.key", "FILE",
                                         "The file with this endpoint's secret CURVE key."),

@@ -42,7 +42,8 @@ std::shared_ptr<DeviceSegment> DeviceSegment::Containing(const void* address) {
   if (after == mapped.by_address.begin()) return nullptr;
   std::shared_ptr<DeviceSegment> segment = std::prev(after)->second.lock();
   lock.unlock();
-  const bool contains = segment && std::less<>()(address, segment->data() + segment->description_.size);
+  const bool contains =
+      segment && std::less<>()(address, segment->data() + segment->description_.size);
   return contains ? segment : nullptr;
 }
 

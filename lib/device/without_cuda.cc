@@ -17,10 +17,15 @@ std::vector<Gpu> ListGpus() { throw ConfigError(kNoCuda); }
 
 Device IdleStream(int) { throw ConfigError(kNoCuda); }
 
-std::shared_ptr<DeviceSegment> DeviceSegment::Create(int, std::uint64_t) { throw ConfigError(kNoCuda); }
+std::shared_ptr<DeviceSegment> DeviceSegment::Create(int, std::uint64_t) {
+  throw ConfigError(kNoCuda);
+}
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
-std::shared_ptr<DeviceSegment> DeviceSegment::Import(const io::Fd&, Description, std::optional<int>) { throw ConfigError(kNoCuda); }
+std::shared_ptr<DeviceSegment> DeviceSegment::Import(const io::Fd&, Description,
+                                                     std::optional<int>) {
+  throw ConfigError(kNoCuda);
+}
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 std::unique_ptr<Transfer> PlanCudaTransfer(Direction, std::vector<Move>, StreamOrder) {

@@ -36,7 +36,8 @@ struct Access {
   static Tensor MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t index);
   static Copy MakeCopy(std::shared_ptr<device::Completion> completion);
   static const device::Completion& CompletionOf(const Copy& copy) { return *copy.completion_; }
-  // Where a copy to `out` reads the tensor: in its sender's device arena if it can, else on the host.
+  // Where a copy to `out` reads the tensor: in its sender's device arena if it can, else on the
+  // host.
   static const std::byte* SourceFor(const Tensor& tensor, const TensorOut& out);
   static Buffer MakeBuffer(std::shared_ptr<BufferState> state);
   static const std::shared_ptr<const MessageBody>& BodyOf(const Tensor& tensor) {

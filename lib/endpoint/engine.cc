@@ -37,8 +37,8 @@ protocol::Profile ProfileOf(const Peer& self, const Config& config) {
                             .peer_timeout = config.peer_timeout,
                             .ring = config.lane == Lane::kRing};
   for (const Path path : kAllPaths) {
- if (config.Allows(path)) profile.paths = profile.paths.With(path);
- }
+    if (config.Allows(path)) profile.paths = profile.paths.With(path);
+  }
   return profile;
 }
 
@@ -63,7 +63,8 @@ Engine::Engine(std::string name, const Config& config)
       rings_(node_.sessions, MalformedHandler()),
       channels_(profile_, environment_),
       stager_(state_, duplex_staging_, task_queues_, StartChannels()),
-      reporting_{state_, loop_, staging_, stager_.device_arena(), counters_, peers_, channels_, node_},
+      reporting_{state_,    loop_,  staging_,  stager_.device_arena(),
+                 counters_, peers_, channels_, node_},
       report_server_(std::in_place, reporting_, *presence_, task_queues_),
       zmq_(std::in_place, *presence_, loop_.poller(), node_.sessions, MalformedHandler()),
       transports_{&rings_, &*zmq_},

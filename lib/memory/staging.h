@@ -124,7 +124,8 @@ class Staging {
 
   bool HasSpillArena() const;
 
-  // Has each segment of the arena that fits pin.max registered once more. Call it before any is made.
+  // Has each segment of the arena that fits pin.max registered once more. Call it before any is
+  // made.
   void SetOnPinned(OnPinned on_pinned);
 
   // Starts preparing the first segment, if there is none. Returns at once.

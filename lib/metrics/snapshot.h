@@ -64,9 +64,9 @@ struct Snapshot {
   std::uint64_t tickets = 0;
   std::uint64_t ticket_descriptor_bytes = 0;
   std::uint64_t tracked_requests = 0;
-  Labelled held_bytes;     // peer
-  Labelled peer_up;        // peer
-  Labelled channel_peers;  // channel
+  Labelled held_bytes;                    // peer
+  Labelled peer_up;                       // peer
+  Labelled channel_peers;                 // channel
   Labelled channel_received_bytes_total;  // channel
   double backpressure_seconds_total = 0;
   std::uint64_t expired_total = 0;

@@ -210,7 +210,8 @@ TicketRequest Decode(const pb::TicketRequest& request) {
               request.verb() <= pb::TicketRequest::VERB_FORGET,
           "its verb is unknown");
   Require(request.key().size() <= kMaxNameBytes, "its key is too long");
-  Require(std::cmp_less_equal(count, kMaxTensors) && (request.inner_axes().empty() || request.inner_axes_size() == count),
+  Require(std::cmp_less_equal(count, kMaxTensors) &&
+              (request.inner_axes().empty() || request.inner_axes_size() == count),
           "its selection is malformed");
   TicketRequest out{.verb = static_cast<TicketRequest::Verb>(request.verb()),
                     .call = request.call(),

@@ -20,8 +20,8 @@ int RunGatewayCommand(const Invocation& invocation) {
   config.cuda_arena = 0;  // All that it receives goes on from host memory.
   std::erase(config.paths, Path::kGpu);
   gateway::RunGateway(std::move(spec),
-                      invocation.Has("--name") ? invocation.Get("--name") : "gateway",
-                      config, {PrintLine, AwaitStop});
+                      invocation.Has("--name") ? invocation.Get("--name") : "gateway", config,
+                      {PrintLine, AwaitStop});
   return EXIT_SUCCESS;
 }
 

@@ -94,12 +94,11 @@ bool MayLockFreely() {
 Finding CheckMemlock(const Config& config) {
   const std::uint64_t limit = LockLimit();
   if (limit == RLIM_INFINITY) return {.detail = "no limit applies"};
-  const std::string detail = fmt::format("{} may be locked, and pin.max is {}",
-                                         FormatBytes(limit), FormatBytes(memory::PinBudget(config)));
+  const std::string detail = fmt::format("{} may be locked, and pin.max is {}", FormatBytes(limit),
+                                         FormatBytes(memory::PinBudget(config)));
   if (limit >= memory::PinBudget(config)) return {.detail = detail};
-  return Warning(
-      detail + ". Segments can be swapped out, unless CUDA has registered them",
-      std::string(kHowToRaiseLockLimit) + ". Without swap, it does no harm");
+  return Warning(detail + ". Segments can be swapped out, unless CUDA has registered them",
+                 std::string(kHowToRaiseLockLimit) + ". Without swap, it does no harm");
 }
 
 Finding CheckCompaction() {

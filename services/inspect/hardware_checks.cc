@@ -25,26 +25,33 @@ std::string FallbacksSeen(const Config& config, const std::string& prefix) {
   for (const auto& [id, report] : NodeReports::Take(config).reports) {
     for (const auto& figure : report.figures()) {
       if (!figure.name().starts_with(std::string(kMetric) + prefix)) continue;
-      seen.push_back(fmt::format("{} counts {:.0f} of {}", base::Quote(report.name()), figure.value(), base::Quote(figure.name().substr(kMetric.size()))));
+      seen.push_back(fmt::format("{} counts {:.0f} of {}", base::Quote(report.name()),
+                                 figure.value(),
+                                 base::Quote(figure.name().substr(kMetric.size()))));
     }
   }
   std::ranges::sort(seen);
   return fmt::to_string(fmt::join(seen, ", "));
 }
 
-Finding UnlessFallbacks(const Config& config, const std::string& prefix, const std::string& detail) {
+Finding UnlessFallbacks(const Config& config, const std::string& prefix,
+                        const std::string& detail) {
   const std::string seen = FallbacksSeen(config, prefix);
   if (seen.empty()) return {.detail = detail};
-  return Warning(detail + ". But " + seen, "docs/metrics.md explains each reason of path_fallbacks_total");
+  return Warning(detail + ". But " + seen,
+                 "docs/metrics.md explains each reason of path_fallbacks_total");
 }
 
 std::string DescribeRdmaDevices() {
   std::map<std::string, std::vector<std::string>> by_provider;
-  for (const rdma::DeviceInfo& device : rdma::ListDevices("")) by_provider[device.provider].push_back(device.name);
+  for (const rdma::DeviceInfo& device : rdma::ListDevices(""))
+    by_provider[device.provider].push_back(device.name);
   std::vector<std::string> parts;
   parts.reserve(by_provider.size());
-  for (const auto& [provider, names] : by_provider) parts.push_back(fmt::format("{} ({})", provider, fmt::join(names, ", ")));
-  return parts.empty() ? "libfabric has no provider" : fmt::format("libfabric has {}", fmt::join(parts, ", "));
+  for (const auto& [provider, names] : by_provider)
+    parts.push_back(fmt::format("{} ({})", provider, fmt::join(names, ", ")));
+  return parts.empty() ? "libfabric has no provider"
+                       : fmt::format("libfabric has {}", fmt::join(parts, ", "));
 }
 
 std::string ListenHost(const Config& config) try {
@@ -62,7 +69,8 @@ Finding CheckGpu(const Config& config) {
       "nvidia.com/gpu. Host tensors need none";
   try {
     const auto count = std::ssize(device::ListGpus());
-    const std::string detail = fmt::format("the CUDA driver shows {} GPU{}", count, count == 1 ? "" : "s");
+    const std::string detail =
+        fmt::format("the CUDA driver shows {} GPU{}", count, count == 1 ? "" : "s");
     if (config.cuda_device >= count)
       return Warning(fmt::format("{}, and cuda.device is {}", detail, *config.cuda_device),
                      "count cuda.device from 0, among CUDA_VISIBLE_DEVICES");
@@ -78,7 +86,9 @@ Finding CheckGpuChannel(const Config& config) {
     gpus = device::ListGpus();
   } catch (const ConfigError&) {  // NOLINT(bugprone-empty-catch): CheckGpu reports that.
   }
-  std::string detail = config.cuda_arena == 0 ? "off, since cuda.arena is 0" : "on, with " + base::FormatBytes(config.cuda_arena) + " on each GPU that sends";
+  std::string detail = config.cuda_arena == 0 ? "off, since cuda.arena is 0"
+                                              : "on, with " + base::FormatBytes(config.cuda_arena) +
+                                                    " on each GPU that sends";
   bool is_whole = !gpus.empty();
   for (std::size_t reader = 0; reader < gpus.size(); ++reader) {
     std::vector<std::size_t> readable;
@@ -86,13 +96,18 @@ Finding CheckGpuChannel(const Config& config) {
       if (gpus[reader].reads[source] && gpus[source].shares_memory) readable.push_back(source);
     }
     is_whole = is_whole && readable.size() == gpus.size();
-    detail += fmt::format("; GPU {} reads {}", reader, readable.empty() ? "none" : fmt::to_string(fmt::join(readable, ", ")));
+    detail += fmt::format("; GPU {} reads {}", reader,
+                          readable.empty() ? "none" : fmt::to_string(fmt::join(readable, ", ")));
   }
-  if (config.cuda_arena > 0 && gpus.empty()) return Warning("cuda.arena is set, and there is no GPU", "leave it at 0 here");
+  if (config.cuda_arena > 0 && gpus.empty())
+    return Warning("cuda.arena is set, and there is no GPU", "leave it at 0 here");
   if (config.cuda_arena > 0 && config.checksum)
-    return Warning(detail + ". It is not used, since checksums are computed on the host", "turn off checksum or cuda.arena");
+    return Warning(detail + ". It is not used, since checksums are computed on the host",
+                   "turn off checksum or cuda.arena");
   if (config.cuda_arena > 0 && !is_whole)
-    return Warning(detail + ". Between the others, the host arena serves", "set cuda.device in each receiver to its own GPU, and see `nvidia-smi topo -p2p r`");
+    return Warning(
+        detail + ". Between the others, the host arena serves",
+        "set cuda.device in each receiver to its own GPU, and see `nvidia-smi topo -p2p r`");
   return UnlessFallbacks(config, "gpu_", detail);
 }
 
@@ -105,17 +120,24 @@ Finding CheckRdma(const Config& config) {
     const std::vector<rdma::DeviceInfo> chosen = rdma::ChooseDevices(config, ListenHost(config));
     detail += "; it would use " + chosen.front().provider;
     for (const rdma::DeviceInfo& device : chosen) detail += " " + device.name;
-    if (config.pin_max == 0) return Warning(detail + ", but no segment is registered", "raise pin.max from 0");
+    if (config.pin_max == 0)
+      return Warning(detail + ", but no segment is registered", "raise pin.max from 0");
     // Each device's registration counts again, and so does the segment's own lock.
-    const std::uint64_t needed = (chosen.size() + 1) * std::min(config.arena_max.value_or(memory::kLargestAutoArena), memory::PinBudget(config));
+    const std::uint64_t needed =
+        (chosen.size() + 1) *
+        std::min(config.arena_max.value_or(memory::kLargestAutoArena), memory::PinBudget(config));
     if (chosen.front().provider != "tcp" && LockLimit() < needed) {
-      return Warning(fmt::format("{}, but {} may be locked, and a full arena needs {}", detail, base::FormatBytes(LockLimit()), base::FormatBytes(needed)), kHowToRaiseLockLimit);
+      return Warning(fmt::format("{}, but {} may be locked, and a full arena needs {}", detail,
+                                 base::FormatBytes(LockLimit()), base::FormatBytes(needed)),
+                     kHowToRaiseLockLimit);
     }
     return UnlessFallbacks(config, "rdma_", detail + "; the lock limit is enough");
   } catch (const ConfigError& error) {
     detail += (detail.empty() || detail.ends_with(' ') ? "" : "; ") + std::string(error.what());
     if (!is_on) return {.detail = detail};
-    return Warning(detail + ". TCP serves instead", "install libfabric and the card's user-space driver, and give a container the devices in /dev/infiniband");
+    return Warning(detail + ". TCP serves instead",
+                   "install libfabric and the card's user-space driver, and give a container the "
+                   "devices in /dev/infiniband");
   }
 }
 

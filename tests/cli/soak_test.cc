@@ -30,8 +30,9 @@ TEST_F(Soak, PassesOnTheRingLane) {
 }
 
 TEST_F(Soak, PassesOnRdma) {
-  const std::string output = Output(0, {"soak", "--duration", "10s", "--fault-interval", "1s", "--max-size", "16MiB",
-                                        "--paths", "shm,file,inline,rdma", "--rdma-provider", "tcp"});
+  const std::string output =
+      Output(0, {"soak", "--duration", "10s", "--fault-interval", "1s", "--max-size", "16MiB",
+                 "--paths", "shm,file,inline,rdma", "--rdma-provider", "tcp"});
   EXPECT_NE(output.find("Passed"), std::string::npos) << output;
   EXPECT_NE(output.find(" by rdma"), std::string::npos) << output;
 }

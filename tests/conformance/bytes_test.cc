@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "conformance/fixture.h"
+#include "support/warnings.h"
 
 namespace tensorferry::testing {
 namespace {
@@ -357,7 +358,8 @@ TEST_P(Conformance, CountsBytesByPath) {
   EXPECT_TRUE(peers[0].up);
   EXPECT_EQ(peers[0].path, host_path());
   EXPECT_EQ(peers[0].channel, path() == Path::kGpu ? "shm" : GetParam().channel);
-  EXPECT_TRUE(Mentions(receiver().metrics_text(), {"channel=\"" + std::string(GetParam().channel) + "\"} 1048576"}));
+  EXPECT_TRUE(Mentions(receiver().metrics_text(),
+                       {"channel=\"" + std::string(GetParam().channel) + "\"} 1048576"}));
   EXPECT_EQ(peers[0].reason.empty(), host_path() == Path::kShm);
   EXPECT_EQ(peers[0].held_bytes, copies() ? 0 : kMiB);
 }

@@ -48,7 +48,8 @@ std::vector<Way> Ways(const Placement* placement) {
       {"Tcp", "tcp", Path::kInline, false, UseThreeStreams},
       {"Rdma", "rdma", Path::kRdma, false, UseRdma},
   };
-  if (placement != &kHostPlacement) ways.push_back({"Gpu", "gpu", Path::kGpu, true, UseDeviceArena});
+  if (placement != &kHostPlacement)
+    ways.push_back({"Gpu", "gpu", Path::kGpu, true, UseDeviceArena});
   for (Way& way : ways) way.placement = placement;
   return ways;
 }

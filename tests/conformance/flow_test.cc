@@ -79,8 +79,7 @@ TEST_P(Conformance, StagesABacklogOfSmallMessagesRatherThanFillTheHeap) {
   constexpr std::uint64_t kMessages = kEmbedded + 100;
   for (std::uint64_t i = 0; i < kMessages; ++i) Send(16 * kKiB, i);
   sender().Flush();
-  EXPECT_TRUE(Reaches(copies() ? receiver() : sender(), "arena_live_slots",
-                      kMessages - kEmbedded));
+  EXPECT_TRUE(Reaches(copies() ? receiver() : sender(), "arena_live_slots", kMessages - kEmbedded));
   for (std::uint64_t i = 0; i < kMessages; ++i) ASSERT_TRUE(Receives(16 * kKiB, i));
   EXPECT_TRUE(AllSlotsReturn());
 }

@@ -36,8 +36,9 @@ TensorRef Over(const Numbers& numbers, std::vector<std::int64_t> shape) {
 }
 
 TensorOut Into(const TensorRef& tensor) {
-  return {tensor.name, const_cast<void*>(tensor.data), tensor.dtype, tensor.shape, {}, tensor.owner,
-          tensor.device};
+  return {
+      tensor.name,  const_cast<void*>(tensor.data), tensor.dtype, tensor.shape, {}, tensor.owner,
+      tensor.device};
 }
 
 ::testing::AssertionResult HoldsPattern(const TensorRef& tensor, std::uint64_t seed) {
@@ -50,11 +51,12 @@ TensorOut Into(const TensorRef& tensor) {
 TEST_P(Conformance, AReaderOfTwoOfEightHeadsReceivesAQuarter) {
   receiver_config.checksum = true;
   const Numbers all = Counting(kCacheBlocks * kTokens * kHeads * kHeadSize);
-  const std::string ticket = sender().Put(
-      {Placed(Over(all, {kCacheBlocks, kTokens, kHeads, kHeadSize}), std::as_bytes(std::span(all)))});
+  const std::string ticket = sender().Put({Placed(
+      Over(all, {kCacheBlocks, kTokens, kHeads, kHeadSize}), std::as_bytes(std::span(all)))});
   {
     const Tensor heads = receiver().Get(ticket, {.select = {{"kv", {}, {}, {{}, {2, 4}}}}})["kv"];
-    EXPECT_TRUE(std::ranges::equal(heads.shape(), std::vector<std::int64_t>{kCacheBlocks, kTokens, 2, kHeadSize}));
+    EXPECT_TRUE(std::ranges::equal(heads.shape(),
+                                   std::vector<std::int64_t>{kCacheBlocks, kTokens, 2, kHeadSize}));
     std::vector<std::int64_t> blocks(kCacheBlocks);
     std::iota(blocks.begin(), blocks.end(), 0);
     const Numbers expected = HeadsOfBlocks(blocks, 2, 4);
@@ -81,8 +83,8 @@ TEST_P(Conformance, RefusesSlicesOutsideATensorAndKeepsItsTicket) {
 
 TEST_P(Conformance, GetsSomeHeadsOfSomeBlocksIntoPages) {
   const Numbers all = Counting(kCacheBlocks * kTokens * kHeads * kHeadSize);
-  const std::string ticket =
-      sender().Put({Over(all, {kCacheBlocks, kTokens, kHeads, kHeadSize}), Source(kKiB, 1, "rest")});
+  const std::string ticket = sender().Put(
+      {Over(all, {kCacheBlocks, kTokens, kHeads, kHeadSize}), Source(kKiB, 1, "rest")});
   Numbers cache(8 * kTokens * 2 * kHeadSize, -1);
   const TensorRef placed =
       Placed(Over(cache, {8, kTokens, 2, kHeadSize}), std::as_bytes(std::span(cache)));
@@ -94,14 +96,16 @@ TEST_P(Conformance, GetsSomeHeadsOfSomeBlocksIntoPages) {
   EXPECT_TRUE(Holds(message["rest"], kKiB, 1));
 
   Numbers expected = cache;
-  std::ranges::copy(HeadsOfBlocks({92, 95, 91, 94, 90, 93}, 6, 8), &expected[kTokens * 2 * kHeadSize]);
+  std::ranges::copy(HeadsOfBlocks({92, 95, 91, 94, 90, 93}, 6, 8),
+                    &expected[kTokens * 2 * kHeadSize]);
   CopyTensor(placed, {"kv", cache.data(), kInt32, placed.shape}).Wait(kPatient);
   EXPECT_TRUE(cache == expected);
 }
 
 TEST_P(Conformance, GetsLargeTensorsIntoTargetsAndHoldsNothing) {
   const std::uint64_t size = 9 * kMiB + 3;
-  const std::string ticket = sender().Put({Source(size, 1, "a"), Source(size, 2, "b")}, {.meta = "m"});
+  const std::string ticket =
+      sender().Put({Source(size, 1, "a"), Source(size, 2, "b")}, {.meta = "m"});
   const TensorRef a = Source(size, 0, "a");
   const TensorRef b = Source(size, 0, "b");
   const Message message = receiver().Get(ticket, {.into = {Into(b), Into(a)}});

@@ -35,7 +35,9 @@ def churn(prefill, decode, count):
         prompt = [100 + index, 5, 6]
         if index % 3:
             first = prefill.complete(prompt, 1, {"do_remote_decode": True})
-            assert decode.text(prompt, 1, first["kv_transfer_params"]) == first["choices"][0]["text"]
+            assert (
+                decode.text(prompt, 1, first["kv_transfer_params"]) == first["choices"][0]["text"]
+            )
         elif index % 9 == 0:
             prefill.complete(prompt, 50, {"do_remote_decode": True}, hang_up=True)
         elif index % 9 == 3:

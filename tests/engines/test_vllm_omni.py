@@ -157,12 +157,19 @@ def test_a_packed_kv_cache_is_read_in_place(pair):
     settings = {"type": "TensorferryConnector", **connector.config}
     sender, receiver = (
         kv.OmniKVTransferManager(kv.OmniKVCacheConfig(settings, "0", "1", **role))
-        for role in ({"stage_id": 0, "need_send_cache": True}, {"stage_id": 1, "need_recv_cache": True})
+        for role in (
+            {"stage_id": 0, "need_send_cache": True},
+            {"stage_id": 1, "need_recv_cache": True},
+        )
     )
     # The engine packs a cache into a tensor only on a GPU.
-    sender._serialize_transfer_payload = lambda data: torch.frombuffer(bytearray(data.to_bytes()), dtype=torch.uint8)
+    sender._serialize_transfer_payload = lambda data: torch.frombuffer(
+        bytearray(data.to_bytes()), dtype=torch.uint8
+    )
     cache = torch.randn(2, 4, 16, 8, 64)
-    sender.handle_finished_requests_kv_transfer({"r": {"block_ids": [2], "seq_len": 16}}, [cache], 16, "float32")
+    sender.handle_finished_requests_kv_transfer(
+        {"r": {"block_ids": [2], "seq_len": 16}}, [cache], 16, "float32"
+    )
     data, _ = receiver.receive_kv_cache_for_request("r")
     assert torch.equal(data["layer_blocks"]["value_cache"][0], cache[1, 2])
     metadata = connector.put("0", "1", "plain", torch.ones(9, dtype=torch.uint8))[2]

@@ -43,7 +43,17 @@ def gate(monkeypatch):
 
 @pytest.mark.parametrize(
     ("heads", "first", "second"),
-    [(8, 1, 4), (8, 4, 1), (8, 2, 2), (2, 8, 1), (2, 1, 8), (2, 4, 8), (1, 2, 4), (6, 2, 3), (6, 3, 2)],
+    [
+        (8, 1, 4),
+        (8, 4, 1),
+        (8, 2, 2),
+        (2, 8, 1),
+        (2, 1, 8),
+        (2, 4, 8),
+        (1, 2, 4),
+        (6, 2, 3),
+        (6, 3, 2),
+    ],
 )
 def test_each_rank_gets_its_own_heads_and_no_others(instance, heads, first, second):
     prefill = instance("kv_producer", ranks=first, heads=heads)
@@ -152,7 +162,9 @@ def test_each_rank_has_ports_of_its_own(instance, monkeypatch):
     settings = {"tcp": {"listen": "tcp://127.0.0.1:9500"}}
     instance("kv_producer", ranks=2, extra={"address": "tcp://{host}:9400", "settings": settings})
     for rank, port in itertools.product(range(2), (9400, 9500)):
-        assert re.search(rf'endpoint="vllm-.*-{rank}"', fetch(f"http://127.0.0.1:{9300 + rank}/metrics")[1])
+        assert re.search(
+            rf'endpoint="vllm-.*-{rank}"', fetch(f"http://127.0.0.1:{9300 + rank}/metrics")[1]
+        )
         socket.create_connection(("127.0.0.1", port + rank)).close()
 
 

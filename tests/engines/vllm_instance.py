@@ -46,8 +46,21 @@ def write_models(directory):
 class Instance:
     """Random values stand for the model's work. It must be made in the directory of the models."""
 
-    def __init__(self, role, parallel=(), version=None, lora=None, weight=0.0, ranks=1, heads=1,
-                 layers=2, blocks=128, spec=None, extra=None, **arguments):
+    def __init__(
+        self,
+        role,
+        parallel=(),
+        version=None,
+        lora=None,
+        weight=0.0,
+        ranks=1,
+        heads=1,
+        layers=2,
+        blocks=128,
+        spec=None,
+        extra=None,
+        **arguments,
+    ):
         weights = {"layers.0": torch.zeros(MIB), "layers.1": torch.full([MIB // 50], weight)}
         save_file(weights, "model/model.safetensors")
         self.lora = lora and LoRARequest("adapter", 1, lora)
@@ -80,7 +93,10 @@ class Instance:
         config.cache_config.num_gpu_blocks = cache.num_blocks
         whole = {name: torch.randn(cache.num_blocks, heads, BLOCK, 128) for name in names}
         self.caches = [
-            {name: one.narrow(1, rank * heads // ranks, own_heads).clone() for name, one in whole.items()}
+            {
+                name: one.narrow(1, rank * heads // ranks, own_heads).clone()
+                for name, one in whole.items()
+            }
             for rank in range(ranks)
         ]
         with pytest.MonkeyPatch.context() as patch:
@@ -92,7 +108,9 @@ class Instance:
                 own = copy.copy(config)
                 own.parallel_config = copy.copy(config.parallel_config)
                 own.parallel_config.rank = rank
-                self.workers.append(KVConnectorFactory.create_connector(own, KVConnectorRole.WORKER, cache))
+                self.workers.append(
+                    KVConnectorFactory.create_connector(own, KVConnectorRole.WORKER, cache)
+                )
                 self.workers[-1].register_kv_caches(layers)
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
             {(0, rank): one.get_handshake_metadata() for rank, one in enumerate(self.workers)}
@@ -106,7 +124,9 @@ class Instance:
             worker.shutdown()
 
     def add(self, name, parameters, prompt=PROMPT, tokens=1):
-        sampling = vllm.SamplingParams(max_tokens=tokens, extra_args={"kv_transfer_params": parameters})
+        sampling = vllm.SamplingParams(
+            max_tokens=tokens, extra_args={"kv_transfer_params": parameters}
+        )
         self.scheduler.add_request(Request(name, prompt, sampling, None, lora_request=self.lora))
 
     def serve(self, parameters, name="r", **request):
@@ -141,10 +161,14 @@ class Instance:
                 after_layer(layer)
             worker.start_load_kv(None)
             worker.wait_for_save()
-            transfers = KVConnectorOutput(**vars(worker.get_transfer_results(step.finished_req_ids)))
+            transfers = KVConnectorOutput(
+                **vars(worker.get_transfer_results(step.finished_req_ids))
+            )
             places = {name: index for index, name in enumerate(running)}
             tokens = [[7] for _ in running]
-            outputs.append(ModelRunnerOutput(running, places, tokens, kv_connector_output=transfers))
+            outputs.append(
+                ModelRunnerOutput(running, places, tokens, kv_connector_output=transfers)
+            )
         output = self._aggregator.aggregate(outputs)
         for batch in self.scheduler.update_from_output(step, output).values():
             self.outputs |= {one.request_id: one for one in batch.outputs}

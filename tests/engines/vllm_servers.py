@@ -48,7 +48,9 @@ class Server:
 
     def complete(self, prompt, tokens, parameters=None, hang_up=False):
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": hang_up}
-        with contextlib.closing(http.client.HTTPConnection(self.host, self.port, timeout=300)) as link:
+        with contextlib.closing(
+            http.client.HTTPConnection(self.host, self.port, timeout=300)
+        ) as link:
             text = json.dumps(body | {"kv_transfer_params": parameters})
             link.request("POST", "/v1/completions", text, {"Content-Type": "application/json"})
             response = link.getresponse()
@@ -91,7 +93,10 @@ class Cluster:
         extra = {"settings": settings | {"run_dir": f"{directory}/{host}"}}
         if apart:
             extra["address"] = f"tcp://{{host}}:{port + 20}"
-            extra["settings"]["curve"] = {"key": f"{directory}/cluster.key", "allow": f"{directory}/cluster.pub"}
+            extra["settings"]["curve"] = {
+                "key": f"{directory}/cluster.key",
+                "allow": f"{directory}/cluster.pub",
+            }
         return {
             "kv_connector": "TensorferryConnector",
             "kv_connector_module_path": "tensorferry.integrations.vllm",
@@ -100,12 +105,19 @@ class Cluster:
 
     def _start(self, role, host, ranks, apart, nixl, policy, more):
         port = self._last_port = self._last_port + 100
-        connector = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"} if nixl else self._ours(host, port, apart)
+        connector = (
+            {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
+            if nixl
+            else self._ours(host, port, apart)
+        )
         flags = f"""--model {MODEL} --host {host} --port {port} --dtype float32
             --tensor-parallel-size {ranks} --max-model-len 1024 --block-size 32 --max-num-seqs 32
             --max-num-batched-tokens 64 --enforce-eager --disable-uvicorn-access-log"""
         environment = _ENVIRONMENT | {"VLLM_HOST_IP": host, "VLLM_NIXL_SIDE_CHANNEL_HOST": host}
-        environment |= {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 2), "UCX_TLS": "tcp,self" if apart else "all"}
+        environment |= {
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 2),
+            "UCX_TLS": "tcp,self" if apart else "all",
+        }
         return Server(
             lambda: self._site.spawn(
                 *f"{sys.executable} -m vllm.entrypoints.openai.api_server {flags}".split(),

@@ -20,17 +20,22 @@ class GpuChannel : public ::testing::Test {
  protected:
   GpuChannel() { config.cuda_arena = 16 * kMiB; }
 
-  Worker Start(const std::string& name, const char* variable = nullptr, const char* value = "") const {
+  Worker Start(const std::string& name, const char* variable = nullptr,
+               const char* value = "") const {
     return {name, config, {.prepare = [=] {
-              if (variable != nullptr) ::setenv(variable, value, 1);  // NOLINT(concurrency-mt-unsafe)
+              if (variable != nullptr)
+                ::setenv(variable, value, 1);  // NOLINT(concurrency-mt-unsafe)
               LoadDriver();
             }}};
   }
 
-  static bool IsStandIn() { return ExitCodeOfChild([] { return LoadDriver() ? 1 : 0; }) == 1; }
+  static bool IsStandIn() {
+    return ExitCodeOfChild([] { return LoadDriver() ? 1 : 0; }) == 1;
+  }
 
   static void Send(Worker& sender, std::uint64_t seed, const Text& to = "receiver") {
-    sender.Run([=](Self& self) { self->Send(to.str(), {Model().Pattern(kSize, seed)}).Wait(kPatient); });
+    sender.Run(
+        [=](Self& self) { self->Send(to.str(), {Model().Pattern(kSize, seed)}).Wait(kPatient); });
   }
 
   // Expects the pattern on the receiver's GPU, and holds the message.
@@ -44,7 +49,9 @@ class GpuChannel : public ::testing::Test {
     });
   }
 
-  static void Release(Worker& receiver) { receiver.Run([](Self& self) { self.held.clear(); }); }
+  static void Release(Worker& receiver) {
+    receiver.Run([](Self& self) { self.held.clear(); });
+  }
 
   Sandbox node;
   Config config = node.config();
@@ -81,11 +88,14 @@ TEST_F(GpuChannel, AnExporterThatIsKilledInMidCopyLeavesTheRightBytes) {
     copy.Wait(kPatient);
     EXPECT_TRUE(Model().Holds(target, 2));
   });
-  ASSERT_TRUE(Eventually([&] { return receiver.Run([](Self& self) { return self.progress > 0; }); }));
+  ASSERT_TRUE(
+      Eventually([&] { return receiver.Run([](Self& self) { return self.progress > 0; }); }));
   sender.Kill();
   EXPECT_TRUE(receiver.Reaches("peer_up", 0));
   receiver.Finish();
-  receiver.Run([](Self&) { EXPECT_TRUE(!LoadDriver() || Eventually([] { return DriverCount("shared bytes") == 0; })); });
+  receiver.Run([](Self&) {
+    EXPECT_TRUE(!LoadDriver() || Eventually([] { return DriverCount("shared bytes") == 0; }));
+  });
 
   Worker successor = Start("sender");
   Send(successor, 3);
@@ -146,7 +156,8 @@ TEST_F(GpuChannel, AFullDeviceArenaLeavesMessagesToTheHosts) {
   Worker sender = Start("sender");
   Worker receiver = Start("receiver");
   for (std::uint64_t seed = 0; seed < 6; ++seed) Send(sender, seed);
-  for (std::uint64_t seed = 0; seed < 6; ++seed) EXPECT_EQ(Hold(receiver, seed), seed < 4 ? Path::kGpu : Path::kShm);
+  for (std::uint64_t seed = 0; seed < 6; ++seed)
+    EXPECT_EQ(Hold(receiver, seed), seed < 4 ? Path::kGpu : Path::kShm);
   EXPECT_EQ(sender.Stat("path_fallbacks_total", "gpu_arena_full"), 2);
   EXPECT_EQ(sender.Stat("device_arena_mapped_bytes"), 16 * kMiB);
   Release(receiver);
@@ -219,9 +230,12 @@ TEST_F(GpuChannel, AFewHostTensorsRideAlongAndManyKeepTheMessageOnTheHost) {
   Worker sender = Start("sender");
   Worker receiver = Start("receiver");
   for (const std::uint64_t size : {std::uint64_t{77}, kSize}) {
-    sender.Run([=](Self& self) { self->Send("receiver", {PatternTensor(size, 2, "host"), Model().Pattern(kSize, 1)}); });
+    sender.Run([=](Self& self) {
+      self->Send("receiver", {PatternTensor(size, 2, "host"), Model().Pattern(kSize, 1)});
+    });
     EXPECT_EQ(Hold(receiver, 1), size == kSize ? Path::kShm : Path::kGpu);
-    receiver.Run([=](Self& self) { EXPECT_TRUE(HasPattern(self.held.back()["host"].bytes(), size, 2)); });
+    receiver.Run(
+        [=](Self& self) { EXPECT_TRUE(HasPattern(self.held.back()["host"].bytes(), size, 2)); });
   }
 }
 

@@ -95,7 +95,9 @@ void FailCalls(const char* entry, CUresult result, int skip, int times) {
   Control<decltype(StandInFail)>("StandInFail")(entry, result, skip, times);
 }
 
-void HoldDriver(const char* what, bool held) { Control<decltype(StandInHold)>("StandInHold")(what, held); }
+void HoldDriver(const char* what, bool held) {
+  Control<decltype(StandInHold)>("StandInHold")(what, held);
+}
 
 void BreakContext(int ordinal) { Control<decltype(StandInBreak)>("StandInBreak")(ordinal); }
 

@@ -20,7 +20,8 @@ const std::uint64_t kPage = ::getpagesize();
 // Pages of the pattern with seed 1.
 class Region {
  public:
-  explicit Region(std::uint64_t pages, int file = -1, int protection = PROT_READ | PROT_WRITE, int sharing = MAP_SHARED)
+  explicit Region(std::uint64_t pages, int file = -1, int protection = PROT_READ | PROT_WRITE,
+                  int sharing = MAP_SHARED)
       : bytes_(static_cast<std::byte*>(::mmap(nullptr, pages * kPage, protection,
                                               file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : sharing,
                                               file, 0)),
@@ -112,7 +113,8 @@ TEST_F(Pins, TheCallersOwnCopiesWorkWhateverSharesTheirPages) {
                             part(30'000, 40'000), part(100, 12'000)};
   std::vector<Pin> pins;
   const auto copy_each = [&](std::size_t count) {
-    for (const auto one : std::span(parts).first(count)) EXPECT_NO_THROW(stream.Upload(one, tensor.data));
+    for (const auto one : std::span(parts).first(count))
+      EXPECT_NO_THROW(stream.Upload(one, tensor.data));
   };
   for (const int index : {0, 1, 3}) EXPECT_TRUE(pins.emplace_back(parts[index], 0).registered());
   copy_each(4);
@@ -135,7 +137,8 @@ TEST_F(Pins, ARangeIsRegisteredWholeAndInPiecesOnlyIfThatIsRefused) {
   FailCalls("cuMemHostRegister", CUDA_ERROR_INVALID_VALUE, 0, 1);
   const Pin pieces(region.all());
   EXPECT_TRUE(pieces.registered()) << pieces.reason();
-  CopyTensor({"x", region.all().last(2 * kMiB).data(), kUInt8, tensor.shape}, OutOf(tensor)).Wait(kPatient);
+  CopyTensor({"x", region.all().last(2 * kMiB).data(), kUInt8, tensor.shape}, OutOf(tensor))
+      .Wait(kPatient);
   EXPECT_EQ(Stat("bounce_buffer_bytes"), 0);
 }
 

@@ -50,7 +50,9 @@ class Rdma : public Faults {
   }
 
   static void ExpectTheSlotUntouched(Worker& worker) {
-    worker.Run([](Self& self) { EXPECT_TRUE(HasPattern(self->Get(self->name(), "reused")["x"].bytes(), kLarge, 666)); });
+    worker.Run([](Self& self) {
+      EXPECT_TRUE(HasPattern(self->Get(self->name(), "reused")["x"].bytes(), kLarge, 666));
+    });
   }
 
   static void ExpectAGap(Worker& reader) {
@@ -72,7 +74,8 @@ TEST_F(Rdma, AReadOfASlotThatItsOwnerHasReusedIsNeverDelivered) {
   proxy.StallAt(proxy.relayed());
   ReuseTheSlot(owner);
   reader.Continue();
-  ASSERT_TRUE(Eventually([&] { return reader.Stat("channel_received_bytes_total", "rdma") == 2 * kLarge; }));
+  ASSERT_TRUE(Eventually(
+      [&] { return reader.Stat("channel_received_bytes_total", "rdma") == 2 * kLarge; }));
   reader.Run([](Self& self) { ASSERT_FALSE(self->TryRecv({.timeout = 200ms})); });
   if (HasFailure()) return;
   proxy.Resume();
@@ -121,7 +124,9 @@ TEST_F(Rdma, ACancelFreesTheTargetOfAReadThatHangsAndNothingWritesItLater) {
   reader.Run([](Self& self) { self->Cancel("r"); });
   ReuseTheSlot(reader);
   owner.Continue();
-  owner.Run([to = reader.address()](Self& self) { self.Send(to.str(), {.size = kLarge, .first = 2}).Wait(); });
+  owner.Run([to = reader.address()](Self& self) {
+    self.Send(to.str(), {.size = kLarge, .first = 2}).Wait();
+  });
   EXPECT_EQ(reader.Receive({.size = kLarge, .first = 2}), Path::kRdma);
   ExpectTheSlotUntouched(reader);
 }
@@ -139,7 +144,8 @@ TEST_F(Rdma, AnOwnerThatCancelsAndReusesItsSlotsNeverGivesWrongBytes) {
   });
   owner.Run([to = reader.address()](Self& self) {
     for (std::uint64_t seed = 0; seed < 30; ++seed) {
-      const Delivery delivery = self.Send(to.str(), {.size = kLarge / 2, .first = seed, .request = std::to_string(seed)});
+      const Delivery delivery =
+          self.Send(to.str(), {.size = kLarge / 2, .first = seed, .request = std::to_string(seed)});
       if (seed % 3 == 0) {
         delivery.Wait();
         continue;
@@ -188,7 +194,8 @@ TEST_F(Rdma, APeerThatLeavesItOffLoadsNoLibfabric) {
   Worker owner("owner", sending);
   owner.Deliver(reader.address());
   EXPECT_EQ(reader.Receive(), Path::kInline);
-  EXPECT_EQ(io::ReadText("/proc/" + std::to_string(reader.pid()) + "/maps").find("libfabric"), std::string::npos);
+  EXPECT_EQ(io::ReadText("/proc/" + std::to_string(reader.pid()) + "/maps").find("libfabric"),
+            std::string::npos);
 }
 
 TEST_F(Rdma, LoadingLibfabricTakesNoSignalHandler) {

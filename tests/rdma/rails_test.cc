@@ -7,12 +7,14 @@
 
 #include "channel/rdma/devices.h"
 #include "faults/fixture.h"
+#include "support/warnings.h"
 
 namespace tensorferry::testing {
 namespace {
 
 bool Shell(const std::string& script) {
-  return std::system(("PATH=$PATH:/usr/sbin; set -e; " + script).c_str()) == 0;  // NOLINT(concurrency-mt-unsafe)
+  return std::system(("PATH=$PATH:/usr/sbin; set -e; " + script).c_str()) ==
+         0;  // NOLINT(concurrency-mt-unsafe)
 }
 
 // Two rails in a network namespace of its own, and a counter of the bytes that leave by each.
@@ -38,9 +40,12 @@ class Rails : public Faults {
   }
 
   static bool HasCarriedMuch(int rail) {
-    return Shell("nft list chain ip t out | grep 'saddr 10.8." + std::to_string(rail) + "' | grep -qv 'packets 0 '");
+    return Shell("nft list chain ip t out | grep 'saddr 10.8." + std::to_string(rail) +
+                 "' | grep -qv 'packets 0 '");
   }
-  static void Cut(const std::string& addresses) { ASSERT_TRUE(Shell("nft insert rule ip t out ip saddr " + addresses + " drop")); }
+  static void Cut(const std::string& addresses) {
+    ASSERT_TRUE(Shell("nft insert rule ip t out ip saddr " + addresses + " drop"));
+  }
   static void Mend() { ASSERT_TRUE(Shell("nft flush chain ip t out")); }
 };
 
@@ -75,7 +80,8 @@ TEST_F(Rails, TcpFinishesAReadThatFailsAndServesUntilRdmaWorksAgain) {
   EXPECT_EQ(carry(), Path::kInline);
   EXPECT_EQ(reader.Stat("path_fallbacks_total", "rdma_down"), 1);
   EXPECT_EQ(reader.Stat("channel_received_bytes_total", "tcp"), 2 * batch.size);
-  reader.Run([](Self& self) { EXPECT_TRUE(Mentions(self->peers().at(0).reason, {"RDMA from 'owner'"})); });
+  reader.Run(
+      [](Self& self) { EXPECT_TRUE(Mentions(self->peers().at(0).reason, {"RDMA from 'owner'"})); });
   Mend();
   EXPECT_TRUE(Eventually([&] { return carry() == Path::kRdma; }));
 }

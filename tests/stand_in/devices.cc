@@ -59,7 +59,8 @@ void DevicePciAddress(char* address, int size, CUdevice device) {
 
 void DeviceAttribute(int* value, CUdevice_attribute asked, CUdevice) {
   const Call call("cuDeviceGetAttribute");
-  Require(asked == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, CUDA_ERROR_NOT_SUPPORTED);
+  Require(asked == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+          CUDA_ERROR_NOT_SUPPORTED);
   *value = 1;
 }
 
@@ -169,7 +170,8 @@ void StandInBreak(int ordinal) {
 std::int64_t StandInCount(const char* what) {
   stand_in::Driver& driver = stand_in::TheDriver();
   const std::string name = what;
-  if (name != "events" && name != "registered bytes" && name != "spins" && name != "held" && name != "shared bytes" && !name.starts_with("range ") &&
+  if (name != "events" && name != "registered bytes" && name != "spins" && name != "held" &&
+      name != "shared bytes" && !name.starts_with("range ") &&
       !stand_in::Entries().contains(name)) {
     stand_in::Abort("no count of " + name);
   }

@@ -86,7 +86,8 @@ std::byte* Access(Call& call, CUstream stream, CUdeviceptr address, std::size_t 
   Allocation& allocation = std::prev(call.state.allocations.upper_bound(address))->second;
   if (!allocation.access) return bytes;
   const CUmemAccess_flags granted = allocation.access->at(stream->context->ordinal);
-  Require(granted == CU_MEM_ACCESS_FLAGS_PROT_READWRITE || (granted == CU_MEM_ACCESS_FLAGS_PROT_READ && !writes));
+  Require(granted == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ||
+          (granted == CU_MEM_ACCESS_FLAGS_PROT_READ && !writes));
   ++allocation.copies;
   work.end = [&allocation, earlier = std::move(work.end)] {
     --allocation.copies;

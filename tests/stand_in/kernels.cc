@@ -45,9 +45,10 @@ void Launch(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid
   auto memory = call.state.allocations;
   std::erase_if(memory,
                 [&](const auto& one) { return one.second.ordinal != module.context->ordinal; });
-  call.Queue(stream, {.run = [&module, arguments, blocks, width, memory] {
-               return Run(module.kernel, arguments, blocks, width, memory);
-             }, .is_kernel = true});
+  call.Queue(stream,
+             {.run = [&module, arguments, blocks, width,
+                      memory] { return Run(module.kernel, arguments, blocks, width, memory); },
+              .is_kernel = true});
 }
 
 STAND_IN_ENTRY(cuModuleLoadData, 2000, LoadModule);

@@ -28,30 +28,36 @@ struct Physical {
   bool exportable = false;
 };
 
-Physical& PhysicalOf(CUmemGenericAllocationHandle handle) { return *std::bit_cast<Physical*>(handle); }
+Physical& PhysicalOf(CUmemGenericAllocationHandle handle) {
+  return *std::bit_cast<Physical*>(handle);
+}
 
 void RequireDevice(CUmemLocation location) {
   Require(location.type == CU_MEM_LOCATION_TYPE_DEVICE);
-  Require(location.id >= 0 && location.id < std::ssize(VisibleDevices()), CUDA_ERROR_INVALID_DEVICE);
+  Require(location.id >= 0 && location.id < std::ssize(VisibleDevices()),
+          CUDA_ERROR_INVALID_DEVICE);
 }
 
 Allocation& MappedAt(Call& call, CUdeviceptr address, std::size_t size) {
   const auto found = call.state.allocations.find(address);
-  Require(found != call.state.allocations.end() && found->second.access && found->second.size == size);
+  Require(found != call.state.allocations.end() && found->second.access &&
+          found->second.size == size);
   return found->second;
 }
 
-void Granularity(std::size_t* granularity, const CUmemAllocationProp* properties, CUmemAllocationGranularity_flags) {
+void Granularity(std::size_t* granularity, const CUmemAllocationProp* properties,
+                 CUmemAllocationGranularity_flags) {
   const Call call("cuMemGetAllocationGranularity");
   RequireDevice(properties->location);
   *granularity = kGranularity;
 }
 
-void Create(CUmemGenericAllocationHandle* handle, std::size_t size, const CUmemAllocationProp* properties,
-            unsigned long long flags) {
+void Create(CUmemGenericAllocationHandle* handle, std::size_t size,
+            const CUmemAllocationProp* properties, unsigned long long flags) {
   const Call call("cuMemCreate");
   RequireDevice(properties->location);
-  Require(flags == 0 && size > 0 && size % kGranularity == 0 && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED);
+  Require(flags == 0 && size > 0 && size % kGranularity == 0 &&
+          properties->type == CU_MEM_ALLOCATION_TYPE_PINNED);
   const int ordinal = properties->location.id;
   const std::string name = std::string(kMemfdName) + std::to_string(VisibleDevices()[ordinal]);
   const int fd = ::memfd_create(name.c_str(), MFD_CLOEXEC);
@@ -77,18 +83,20 @@ void Import(CUmemGenericAllocationHandle* handle, void* shareable, CUmemAllocati
   const Call call("cuMemImportFromShareableHandle");
   const auto fd = static_cast<int>(std::bit_cast<std::intptr_t>(shareable));
   std::error_code ignored;
-  const std::string name = std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd), ignored);
+  const std::string name =
+      std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd), ignored);
   const std::size_t at = name.find(kMemfdName);
   struct stat info {};
   Require(type == kDescriptor && at != std::string::npos && ::fstat(fd, &info) == 0);
   const auto device = std::ranges::find(VisibleDevices(), name[at + kMemfdName.size()] - '0');
   Require(device != VisibleDevices().end(), CUDA_ERROR_INVALID_DEVICE);
-  *handle = std::bit_cast<CUmemGenericAllocationHandle>(
-      new Physical{::fcntl(fd, F_DUPFD_CLOEXEC, 0), static_cast<int>(device - VisibleDevices().begin()),
-                   static_cast<std::size_t>(info.st_size)});
+  *handle = std::bit_cast<CUmemGenericAllocationHandle>(new Physical{
+      ::fcntl(fd, F_DUPFD_CLOEXEC, 0), static_cast<int>(device - VisibleDevices().begin()),
+      static_cast<std::size_t>(info.st_size)});
 }
 
-void ReserveAddresses(CUdeviceptr* address, std::size_t size, std::size_t, CUdeviceptr, unsigned long long flags) {
+void ReserveAddresses(CUdeviceptr* address, std::size_t size, std::size_t, CUdeviceptr,
+                      unsigned long long flags) {
   const Call call("cuMemAddressReserve");
   Require(flags == 0 && size > 0 && size % kGranularity == 0);
   void* const reserved = ::mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -103,11 +111,12 @@ void FreeAddresses(CUdeviceptr address, std::size_t size) {
 }
 
 // No device may touch it until cuMemSetAccess.
-void Map(CUdeviceptr address, std::size_t size, std::size_t offset, CUmemGenericAllocationHandle handle,
-         unsigned long long flags) {
+void Map(CUdeviceptr address, std::size_t size, std::size_t offset,
+         CUmemGenericAllocationHandle handle, unsigned long long flags) {
   const Call call("cuMemMap");
   const Physical& physical = PhysicalOf(handle);
-  Require(flags == 0 && offset == 0 && size == physical.size && !call.state.allocations.contains(address));
+  Require(flags == 0 && offset == 0 && size == physical.size &&
+          !call.state.allocations.contains(address));
   void* const bytes = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, physical.fd, 0);
   Require(bytes != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
   call.state.allocations[address] = {size, physical.ordinal, static_cast<std::byte*>(bytes)};
@@ -124,7 +133,8 @@ void Unmap(CUdeviceptr address, std::size_t size) {
   call.state.counts["shared bytes"] -= static_cast<std::int64_t>(size);
 }
 
-void SetAccess(CUdeviceptr address, std::size_t size, const CUmemAccessDesc* grants, std::size_t count) {
+void SetAccess(CUdeviceptr address, std::size_t size, const CUmemAccessDesc* grants,
+               std::size_t count) {
   Call call("cuMemSetAccess");
   Allocation& allocation = MappedAt(call, address, size);
   for (const CUmemAccessDesc& grant : std::span(grants, count)) {

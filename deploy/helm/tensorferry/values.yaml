@@ -41,6 +41,10 @@ poolDefaults:
   # A tmpfs directory of the node, such as /dev/shm, in place of the memory emptyDir. Pods that name
   # the same one share arenas. Pod Security then has to be `privileged`.
   hostPath: ""
+  # Above 0: the pod claims this many GPUs, and each of its stages that has `gpus` sees them all, as
+  # the channel `gpu` needs. It takes Kubernetes 1.34, and a DRA driver with this device class.
+  sharedGpus: 0
+  gpuDeviceClass: gpu.nvidia.com
 
 # What a stage has unless it says otherwise.
 stageDefaults:
@@ -53,6 +57,8 @@ stageDefaults:
   settings: {}
   gpus: 1
   gpuResource: nvidia.com/gpu
+  rdma: 0    # Above 0: it asks for this many of rdmaResource, and `paths` gains rdma, which is not encrypted.
+  rdmaResource: rdma/hca    # As the cluster's device plugin names it.
   cpu: "1"
   arena: 4Gi
   spill: 16Gi

@@ -16,8 +16,8 @@ constexpr std::string_view kGpuHidden = "gpu_hidden";
 constexpr std::string_view kGpuUnreachable = "gpu_unreachable";
 constexpr std::string_view kGpuRefused = "gpu_refused";
 
-// A loan of GPU memory. Its descriptor waits until the receiver has mapped the device arena. If that
-// fails, the payload is copied to the host, where another channel can fetch it.
+// A loan of GPU memory. Its descriptor waits until the receiver has mapped the device arena. If
+// that fails, the payload is copied to the host, where another channel can fetch it.
 class GpuOffer final : public Offer {
  public:
   GpuOffer(Host& host, ShmChannel& shm, PeerId to, Payload payload)
@@ -29,12 +29,17 @@ class GpuOffer final : public Offer {
 
   std::string_view channel() const override { return "gpu"; }
   // With no descriptor, the receiver gets an error in the message's place.
-  std::string_view descriptor() const override { return on_host_->failed ? "" : loan_->descriptor(); }
-  Payload source() const override { return on_host_->done ? Payload(&on_host_->copy, 1) : Payload(); }
+  std::string_view descriptor() const override {
+    return on_host_->failed ? "" : loan_->descriptor();
+  }
+  Payload source() const override {
+    return on_host_->done ? Payload(&on_host_->copy, 1) : Payload();
+  }
 
   bool ready() const override {
     const Lender* lender = shm_.LenderTo(to_);
-    const auto mapped = lender != nullptr ? lender->HasMapped(segment_->description().id) : std::nullopt;
+    const auto mapped =
+        lender != nullptr ? lender->HasMapped(segment_->description().id) : std::nullopt;
     if (mapped == false && !std::exchange(on_host_->started, true)) CopyToHost();
     return mapped == true || on_host_->done || on_host_->failed;
   }
@@ -57,7 +62,8 @@ class GpuOffer final : public Offer {
         segment->Download(payload.data, {copy.data, copy.size});
         on_host->copy = copy;
       } catch (const std::exception& error) {
-        base::Log(LogLevel::kError, "cannot copy a message out of the device arena: {}", error.what());
+        base::Log(LogLevel::kError, "cannot copy a message out of the device arena: {}",
+                  error.what());
       }
     };
     host_.RunInBackground("download", download, [on_host = on_host_, &host = host_, to = to_] {
@@ -83,12 +89,14 @@ class GpuChannel final : public Channel {
         host_(resources.host),
         shm_(*resources.shm),
         own_gpu_(resources.config.cuda_device) {
-    for (const std::string_view reason : {kGpuHidden, kGpuUnreachable, kGpuRefused, std::string_view("gpu_checksum")})
+    for (const std::string_view reason :
+         {kGpuHidden, kGpuUnreachable, kGpuRefused, std::string_view("gpu_checksum")})
       host_.CountFallback(reason, 0);
     try {
       gpus_ = device::ListGpus();
     } catch (const ConfigError& error) {
-      base::Log(LogLevel::kWarning, "cuda.arena is set, but {}. Host tensors are unaffected", error.what());
+      base::Log(LogLevel::kWarning, "cuda.arena is set, but {}. Host tensors are unaffected",
+                error.what());
     }
   }
 
@@ -97,7 +105,8 @@ class GpuChannel final : public Channel {
     for (std::size_t source = 0; source < gpus_.size(); ++source) {
       bool is_readable = gpus_[source].shares_memory;
       for (int reader = 0; reader < std::ssize(gpus_); ++reader)
-        is_readable = is_readable && (own_gpu_.value_or(reader) != reader || gpus_[reader].reads[source]);
+        is_readable =
+            is_readable && (own_gpu_.value_or(reader) != reader || gpus_[reader].reads[source]);
       is_readable ? out.add_readable(gpus_[source].uuid) : out.add_unreachable(gpus_[source].uuid);
     }
     return out.SerializeAsString();
@@ -115,7 +124,8 @@ class GpuChannel final : public Channel {
       if (std::ranges::count(theirs.readable(), gpu.uuid) > 0) {
         obstacles.emplace_back();
       } else {
-        obstacles.push_back(std::ranges::count(theirs.unreachable(), gpu.uuid) > 0 ? kGpuUnreachable : kGpuHidden);
+        obstacles.push_back(std::ranges::count(theirs.unreachable(), gpu.uuid) > 0 ? kGpuUnreachable
+                                                                                   : kGpuHidden);
       }
     }
     return {};

@@ -31,9 +31,11 @@ Location LocationOf(const std::filesystem::path& sysfs_device) {
 
 Location LocationOfUser(const Config& config) {
   try {
-    const std::vector<device::Gpu> gpus = config.cuda_device ? device::ListGpus() : std::vector<device::Gpu>();
+    const std::vector<device::Gpu> gpus =
+        config.cuda_device ? device::ListGpus() : std::vector<device::Gpu>();
     if (config.cuda_device && *config.cuda_device < std::ssize(gpus))
-      return LocationOf("/sys/bus/pci/devices/" + config::Lowercase(gpus[*config.cuda_device].pci_address));
+      return LocationOf("/sys/bus/pci/devices/" +
+                        config::Lowercase(gpus[*config.cuda_device].pci_address));
   } catch (const ConfigError&) {  // NOLINT(bugprone-empty-catch): registration warns of that.
   }
   unsigned node = 0;
@@ -42,7 +44,9 @@ Location LocationOfUser(const Config& config) {
 
 std::ptrdiff_t SharedBridges(const std::filesystem::path& a, const std::filesystem::path& b) {
   const auto end = std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first;
-  return std::count_if(a.begin(), end, [](const auto& part) { return part.native().find(':') != std::string::npos; });
+  return std::count_if(a.begin(), end, [](const auto& part) {
+    return part.native().find(':') != std::string::npos;
+  });
 }
 
 }  // namespace
@@ -67,7 +71,8 @@ std::vector<DeviceInfo> ListDevices(const std::string& provider, const std::stri
     const std::string layers = info->fabric_attr->prov_name;  // Such as "verbs;ofi_rxm".
     std::string name = info->domain_attr->name;
     if (name.ends_with("-rdm")) name.resize(name.size() - 4);  // EFA's suffix.
-    DeviceInfo device{layers.substr(0, layers.find(';')), name, LocationOf("/sys/class/infiniband/" + name + "/device")};
+    DeviceInfo device{layers.substr(0, layers.find(';')), name,
+                      LocationOf("/sys/class/infiniband/" + name + "/device")};
     // The first address of each will do. ofi_rxd has the CPU copy through datagrams.
     const bool is_known = std::ranges::any_of(devices, [&](const DeviceInfo& known) {
       return known.provider == device.provider && known.name == name;
@@ -93,11 +98,13 @@ std::vector<DeviceInfo> Nearest(std::vector<DeviceInfo> devices, const Location&
 std::vector<DeviceInfo> ChooseDevices(const Config& config, const std::string& host) {
   std::vector<DeviceInfo> devices;
   const bool is_auto = config.rdma_provider.empty();
-  const std::vector<std::string> providers = is_auto ? std::vector<std::string>{"efa", "verbs"} : std::vector{config.rdma_provider};
+  const std::vector<std::string> providers =
+      is_auto ? std::vector<std::string>{"efa", "verbs"} : std::vector{config.rdma_provider};
   for (const std::string& provider : providers) {
     // The devices of `tcp` are all the network interfaces, and it checks no peer.
     const bool follows_listen = provider == "tcp" && config.rdma_devices.empty();
-    if (devices.empty()) devices = ListDevices(provider, !follows_listen ? "" : host.empty() ? "127.0.0.1" : host);
+    if (devices.empty())
+      devices = ListDevices(provider, !follows_listen ? "" : host.empty() ? "127.0.0.1" : host);
   }
   if (devices.empty()) {
     throw ConfigError(fmt::format("libfabric finds no device of the provider {} (rdma.provider)",
@@ -109,7 +116,8 @@ std::vector<DeviceInfo> ChooseDevices(const Config& config, const std::string& h
     if (found == devices.end()) {
       std::string names;
       for (const DeviceInfo& device : devices) names += (names.empty() ? "" : ", ") + device.name;
-      throw ConfigError(fmt::format("there is no device {} (rdma.devices). There are {}", base::Quote(name), names));
+      throw ConfigError(fmt::format("there is no device {} (rdma.devices). There are {}",
+                                    base::Quote(name), names));
     }
     chosen.push_back(*found);
   }

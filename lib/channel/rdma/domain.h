@@ -50,7 +50,8 @@ class MemoryRegion {
   Owned<fid_mr> region_;
 };
 
-// An endpoint with its own queues, for one thread. Destroying it is the only way to take back a read.
+// An endpoint with its own queues, for one thread. Destroying it is the only way to take back a
+// read.
 class Port {
  public:
   explicit Port(std::shared_ptr<const Domain> domain);
@@ -60,8 +61,10 @@ class Port {
   void SetPeer(std::string_view address);
 
   // False if there is no room in the queue, or no connection yet. `token` must not be 0.
-  bool TryRead(std::span<std::byte> to, const MemoryRegion& region, RemotePlace from, std::uintptr_t token);
-  // Waits for reads to end, and gives their tokens. Some providers also serve peers' reads only here.
+  bool TryRead(std::span<std::byte> to, const MemoryRegion& region, RemotePlace from,
+               std::uintptr_t token);
+  // Waits for reads to end, and gives their tokens. Some providers also serve peers' reads only
+  // here.
   std::span<std::uintptr_t> Await(std::span<std::uintptr_t> room, Duration timeout);
   // Ends an Await. This one method is for any thread.
   void Wake() const;

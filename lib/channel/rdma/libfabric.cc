@@ -22,10 +22,12 @@ Libfabric LoadLibfabric() {
   // With its cache of registrations, a segment that has gone would stay pinned and readable.
   ::setenv("FI_MR_CACHE_MAX_COUNT", "0", 0);
   std::array<struct sigaction, kTakenSignals.size()> handlers{};
-  for (std::size_t i = 0; i < handlers.size(); ++i) ::sigaction(kTakenSignals[i], nullptr, &handlers[i]);
+  for (std::size_t i = 0; i < handlers.size(); ++i)
+    ::sigaction(kTakenSignals[i], nullptr, &handlers[i]);
   void* const library = ::dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw ConfigError("there is no libfabric: " + base::Quote(::dlerror()));
-  for (std::size_t i = 0; i < handlers.size(); ++i) ::sigaction(kTakenSignals[i], &handlers[i], nullptr);
+  for (std::size_t i = 0; i < handlers.size(); ++i)
+    ::sigaction(kTakenSignals[i], &handlers[i], nullptr);
 
   const auto find = [&]<typename Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(::dlsym(library, name));
@@ -50,7 +52,8 @@ const Libfabric& Libfabric::Get() {
 
 void Require(long result, const char* call) {
   if (result >= 0) return;
-  throw PeerLost(fmt::format("{} failed: {}", call, Libfabric::Get().strerror(static_cast<int>(-result))));
+  throw PeerLost(
+      fmt::format("{} failed: {}", call, Libfabric::Get().strerror(static_cast<int>(-result))));
 }
 
 std::shared_ptr<fi_info> OwnInfo(fi_info* info) { return {info, Libfabric::Get().freeinfo}; }

@@ -46,7 +46,8 @@ class PeerReader::Rail {
   void Probe() {
     last_progress_ = base::Clock::now();
     reads_left_.push_back(1);
-    unposted_.push_back({probed_, &probe_region_, reader_.remote_[remote_index_].probe, first_token_});
+    unposted_.push_back(
+        {probed_, &probe_region_, reader_.remote_[remote_index_].probe, first_token_});
     while (reads_left_.front() > 0 && !reader_.stopping_) Advance();
     reads_left_.clear();
     ++first_token_;
@@ -123,8 +124,9 @@ class PeerReader::Rail {
   base::Time last_progress_;
 };
 
-PeerReader::PeerReader(const Domains& domains, std::vector<RemoteDevice> remote, std::string peer_name,
-                       Duration patience, const std::function<void()>& on_news)
+PeerReader::PeerReader(const Domains& domains, std::vector<RemoteDevice> remote,
+                       std::string peer_name, Duration patience,
+                       const std::function<void()>& on_news)
     : remote_(std::move(remote)),
       peer_name_(std::move(peer_name)),
       patience_(patience),

@@ -29,9 +29,9 @@ struct ReadPlan {
   std::shared_ptr<const RegisteredSegment> target;
 };
 
-// Reads one peer's payloads. Each of our devices is a *rail* to one of the peer's, with a thread and
-// a port of its own, and the rails share the pieces. A rail that fails leaves them to the others,
-// and probes until it works again. Call it under the endpoint's lock.
+// Reads one peer's payloads. Each of our devices is a *rail* to one of the peer's, with a thread
+// and a port of its own, and the rails share the pieces. A rail that fails leaves them to the
+// others, and probes until it works again. Call it under the endpoint's lock.
 class PeerReader {
  public:
   // A rail has failed once no read has ended for `patience`. `on_news` is called from any thread,

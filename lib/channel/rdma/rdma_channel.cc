@@ -24,7 +24,8 @@ constexpr std::string_view kDown = "rdma_down";
 
 class RdmaOffer final : public PlainOffer {
  public:
-  RdmaOffer(const Channel& channel, Payload payload, std::string descriptor, std::shared_ptr<Offer> backup)
+  RdmaOffer(const Channel& channel, Payload payload, std::string descriptor,
+            std::shared_ptr<Offer> backup)
       : PlainOffer(channel, payload, std::move(descriptor)), backup_(std::move(backup)) {}
 
  private:
@@ -39,7 +40,8 @@ class RdmaChannel final : public Channel {
       : Channel({.name = "rdma", .needs_confirmation = true}),
         host_(resources.host),
         waker_(resources.poller, [this](const std::set<PeerId>& woken) { OnWake(woken); }) {
-    for (const std::string_view reason : {kUnavailable, kUnregistered, kDown, std::string_view("rdma_failed")})
+    for (const std::string_view reason :
+         {kUnavailable, kUnregistered, kDown, std::string_view("rdma_failed")})
       host_.CountFallback(reason, 0);
     try {
       Start(resources);
@@ -69,7 +71,10 @@ class RdmaChannel final : public Channel {
     if (advertised == peer.channels.end())
       return {.usable = false, .reason = "forbidden", .detail = "its settings leave out rdma"};
     const auto unavailable = [](const std::string& why) {
-      return Reach{.usable = false, .reason = std::string(kUnavailable), .detail = "RDMA cannot be used: " + why, .is_fault = true};
+      return Reach{.usable = false,
+                   .reason = std::string(kUnavailable),
+                   .detail = "RDMA cannot be used: " + why,
+                   .is_fault = true};
     };
     if (domains_.empty()) return unavailable(obstacle_);
     pb::RdmaAdvertisement theirs;
@@ -78,7 +83,8 @@ class RdmaChannel final : public Channel {
       return unavailable("it has no device");
     }
     if (theirs.provider() != domains_.front()->device().provider)
-      return unavailable(fmt::format("its provider is {} (rdma.provider)", base::Quote(theirs.provider())));
+      return unavailable(
+          fmt::format("its provider is {} (rdma.provider)", base::Quote(theirs.provider())));
     RemotePeer& remote = peers_[peer.peer.instance] = {peer.peer.name};
     for (const auto& device : theirs.devices())
       remote.devices.push_back({device.address(), {device.probe_address(), device.probe_key()}});
@@ -87,7 +93,8 @@ class RdmaChannel final : public Channel {
 
   void Disconnect(PeerId peer) override {
     auto entry = peers_.extract(peer);
-    if (entry && entry.mapped().reader) leaving_.emplace_back(std::move(entry.mapped().reader))->Stop();
+    if (entry && entry.mapped().reader)
+      leaving_.emplace_back(std::move(entry.mapped().reader))->Stop();
   }
 
   std::string Trouble(PeerId peer) const override {
@@ -125,7 +132,8 @@ class RdmaChannel final : public Channel {
   OpenedOffer Open(const ReceivedOffer& offer) override {
     const pb::RdmaOffer in = Parse(offer);
     OpenedOffer opened{.path = Path::kRdma,
-                       .backup = std::make_shared<protocol::BackupOffer>(protocol::BackupOffer{in.backup_channel(), in.backup_descriptor()})};
+                       .backup = std::make_shared<protocol::BackupOffer>(
+                           protocol::BackupOffer{in.backup_channel(), in.backup_descriptor()})};
     if (!peers_.contains(offer.id.peer)) {
       opened.fallback_reason = kUnavailable;
     } else if (in.runs().empty()) {
@@ -144,11 +152,13 @@ class RdmaChannel final : public Channel {
     plan.target = segments_->Find(target.front().data);
     if (!plan.target) {
       host_.CountFallback(kUnregistered, 1);
-      return host_.FinishFetch(offer.id, Exhausted("there is no room that is registered for RDMA (arena.max, pin.max)"));
+      return host_.FinishFetch(
+          offer.id, Exhausted("there is no room that is registered for RDMA (arena.max, pin.max)"));
     }
     RemotePeer& peer = peers_.at(id);
     if (!peer.reader) {
-      peer.reader = std::make_unique<PeerReader>(domains_, peer.devices, peer.name, host_.self().peer_timeout / 2,
+      peer.reader = std::make_unique<PeerReader>(domains_, peer.devices, peer.name,
+                                                 host_.self().peer_timeout / 2,
                                                  [this, id] { waker_.Wake(id); });
     }
     peer.reader->Fetch(offer.id, std::move(plan), {target.front().data, target.front().size});
@@ -178,7 +188,8 @@ class RdmaChannel final : public Channel {
 
   static pb::RdmaOffer Parse(const ReceivedOffer& offer) {
     pb::RdmaOffer in;
-    if (in.ParseFromArray(offer.descriptor.data(), static_cast<int>(offer.descriptor.size()))) return in;
+    if (in.ParseFromArray(offer.descriptor.data(), static_cast<int>(offer.descriptor.size())))
+      return in;
     throw Corrupt("its RDMA offer is malformed");
   }
 
@@ -190,7 +201,8 @@ class RdmaChannel final : public Channel {
     for (int run = 0; run + words <= in.runs_size() && end < offer.size; run += words) {
       if (in.runs(run) == 0 || in.runs(run) > protocol::kMaxPayloadBytes) break;
       plan.run_ends.push_back(end += in.runs(run));
-      for (int i = run + 1; i < run + words; i += 2) plan.places.push_back({in.runs(i), in.runs(i + 1)});
+      for (int i = run + 1; i < run + words; i += 2)
+        plan.places.push_back({in.runs(i), in.runs(i + 1)});
     }
     if (end < offer.size) throw Corrupt("it is larger than its RDMA offer");
     return plan;
@@ -202,7 +214,8 @@ class RdmaChannel final : public Channel {
   }
 
   void Finish(PeerReader& reader) {
-    for (auto& [offer, failure] : reader.TakeFinished()) host_.FinishFetch(offer, std::move(failure));
+    for (auto& [offer, failure] : reader.TakeFinished())
+      host_.FinishFetch(offer, std::move(failure));
   }
 
   void OnWake(const std::set<PeerId>& woken) {
@@ -232,7 +245,8 @@ class RdmaChannel final : public Channel {
 
 std::unique_ptr<Channel> MakeRdmaChannel(const Resources& resources) {
   const Config& config = resources.config;
-  const bool is_left_out = !config.channels.empty() && std::ranges::count(config.channels, "rdma") == 0;
+  const bool is_left_out =
+      !config.channels.empty() && std::ranges::count(config.channels, "rdma") == 0;
   if (!config.Allows(Path::kRdma) || is_left_out) return nullptr;
   return std::make_unique<rdma::RdmaChannel>(resources);
 }

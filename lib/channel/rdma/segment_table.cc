@@ -16,7 +16,8 @@ std::shared_ptr<RegisteredSegment> SegmentTable::Add(std::span<std::byte> segmen
 } catch (const std::exception& error) {
   if (warnings_.Allow()) {
     base::Log(LogLevel::kWarning,
-              "a segment of {} cannot be registered for RDMA, so TCP carries what it holds: {}. Check ulimit -l",
+              "a segment of {} cannot be registered for RDMA, so TCP carries what it holds: {}. "
+              "Check ulimit -l",
               base::FormatBytes(segment.size()), error.what());
   }
   return nullptr;
@@ -26,7 +27,8 @@ std::shared_ptr<const RegisteredSegment> SegmentTable::Find(const std::byte* add
   const base::MutexLock lock(mutex_);
   const auto after = by_address_.upper_bound(address);
   auto segment = after != by_address_.begin() ? std::prev(after)->second.lock() : nullptr;
-  return segment && std::less<>()(address, std::to_address(segment->bytes.end())) ? segment : nullptr;
+  return segment && std::less<>()(address, std::to_address(segment->bytes.end())) ? segment
+                                                                                  : nullptr;
 }
 
 }  // namespace tensorferry::channel::rdma

@@ -33,7 +33,8 @@ class SegmentTable {
   const Domains domains_;
   base::RateLimit warnings_{std::chrono::minutes(10)};
   mutable base::Mutex mutex_;
-  std::map<const std::byte*, std::weak_ptr<const RegisteredSegment>> by_address_ TF_GUARDED_BY(mutex_);
+  std::map<const std::byte*, std::weak_ptr<const RegisteredSegment>> by_address_
+      TF_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorferry::channel::rdma

@@ -151,10 +151,12 @@ void Borrower::TakeGpuMemory(device::DeviceSegment::Description description, io:
       if (!*file) throw Exhausted("this process is out of file descriptors (RLIMIT_NOFILE)");
       *segment = device::DeviceSegment::Import(*file, description, config.cuda_device);
     } catch (const Error& error) {
-      base::Log(LogLevel::kWarning, "cannot map a peer's device arena, so the host's serves: {}", error.what());
+      base::Log(LogLevel::kWarning, "cannot map a peer's device arena, so the host's serves: {}",
+                error.what());
     }
   };
-  const auto answer = [segment, id, known = std::weak_ptr(gpu_segments_), socket = std::weak_ptr(socket_)] {
+  const auto answer = [segment, id, known = std::weak_ptr(gpu_segments_),
+                       socket = std::weak_ptr(socket_)] {
     if (known.expired()) return;
     known.lock()->at(id) = *segment;
     pb::Handoff packet;
@@ -174,14 +176,17 @@ OpenedOffer Borrower::Open(const Loan& loan, std::uint64_t size) {
     throw Corrupt(fmt::format("its {} bytes at offset {} lie outside a segment of {}", run.size,
                               run.offset, segment_size));
   };
-  if (const auto gpu = gpu_segments_->find(loan.runs.front().segment); gpu != gpu_segments_->end()) {
+  if (const auto gpu = gpu_segments_->find(loan.runs.front().segment);
+      gpu != gpu_segments_->end()) {
     if (!gpu->second) return {.payload = {lease}, .fallback_reason = "segment_refused"};
     const std::uint64_t offset = loan.runs.front().offset;
     require_within({0, offset, size}, gpu->second->description().size);
     lease->Hold(gpu->second);
     // It is writable, since the host only ever sees a copy.
-    return {.payload = {lease, gpu->second->data() + offset, size, MemoryKind::kDevice, Origin::kPeer},
-            .path = Path::kGpu, .here = true};
+    return {
+        .payload = {lease, gpu->second->data() + offset, size, MemoryKind::kDevice, Origin::kPeer},
+        .path = Path::kGpu,
+        .here = true};
   }
   std::vector<Region> runs;
   for (const Loan::Run& run : loan.runs) {

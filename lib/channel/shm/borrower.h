@@ -23,7 +23,9 @@ class Borrower {
   // Takes in segments, retirements and recalls.
   void Pump(const OnMalformed& on_malformed);
 
-  bool HasSegment(std::uint64_t id) const { return segments_.contains(id) || gpu_segments_->contains(id); }
+  bool HasSegment(std::uint64_t id) const {
+    return segments_.contains(id) || gpu_segments_->contains(id);
+  }
   // Throws Corrupt for a loan outside its segment, and Expired for one that was recalled.
   OpenedOffer Open(const Loan& loan, std::uint64_t size);
 

@@ -53,7 +53,8 @@ Loan Lender::Lend(const Region& payload, bool exclusive) {
     const auto gpu = slot.segment ? nullptr : device::DeviceSegment::Containing(run.data);
     const std::uint64_t segment = gpu ? gpu->description().id : slot.segment->id();
     if (gpu) gpu_answers_.try_emplace(segment);
-    if (!passed_.contains(segment) && to_pass_.try_emplace(segment, Passing{slot.segment, gpu}).second)
+    if (!passed_.contains(segment) &&
+        to_pass_.try_emplace(segment, Passing{slot.segment, gpu}).second)
       PassSegments();
     loan.runs.push_back({segment, slot.offset + (run.data - slot.data), run.size});
     // A sent buffer belongs to its receiver, but a ticket's stays its owner's to read.
@@ -113,10 +114,12 @@ void Lender::Handle(const pb::Handoff* packet) {
     const auto& release = packet->release();
     if (!loans_.Release({release.first(), release.last()}) && !release.skipped())
       on_malformed_("it released what it does not hold");
-  } else if (packet != nullptr && unacknowledged_ > 0 && (packet->has_segment_taken() || packet->has_segment_refused())) {
+  } else if (packet != nullptr && unacknowledged_ > 0 &&
+             (packet->has_segment_taken() || packet->has_segment_refused())) {
     --unacknowledged_;
     const bool taken = packet->has_segment_taken();
-    const auto asked = gpu_answers_.find(taken ? packet->segment_taken() : packet->segment_refused());
+    const auto asked =
+        gpu_answers_.find(taken ? packet->segment_taken() : packet->segment_refused());
     if (asked != gpu_answers_.end()) asked->second = taken;
     has_refused_gpu_memory_ = has_refused_gpu_memory_ || !taken;
   } else if (packet != nullptr && packet->has_ring()) {

@@ -7,8 +7,8 @@
 #include <optional>
 #include <string>
 
-#include "channel/tcp/connector.h"
 #include "channel/fetch_queue.h"
+#include "channel/tcp/connector.h"
 #include "channel/tcp/offer_table.h"
 
 namespace tensorferry::channel::tcp {

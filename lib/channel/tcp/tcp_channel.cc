@@ -33,8 +33,8 @@ class TcpChannel final : public Channel {
     const PeerId id = peer.peer.instance;
     Disconnect(id);  // This session may be replacing another.
     if (!peer.channels.contains(kName)) return {};
-    auto links =
-        std::make_unique<PeerLinks>(host_, connector_, *offers_, peer, [this, id] { waker_->Wake(id); });
+    auto links = std::make_unique<PeerLinks>(host_, connector_, *offers_, peer,
+                                             [this, id] { waker_->Wake(id); });
     if (!links->way()) return {.usable = false};
     if (!OpenWaker()) {
       return {.usable = false,
@@ -81,8 +81,7 @@ class TcpChannel final : public Channel {
   }
 
   void Fetch(const ReceivedOffer& offer, Payload target) override {
-    peers_.at(offer.id.peer)
-        ->Fetch(offer, {target.front().data, target.front().size});
+    peers_.at(offer.id.peer)->Fetch(offer, {target.front().data, target.front().size});
   }
 
   void Abort(const OfferId& offer) override {

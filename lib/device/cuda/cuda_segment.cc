@@ -43,8 +43,7 @@ class CudaSegment final : public DeviceSegment {
     std::size_t unit = 0;
     TF_CUDA_CHECK(context_, cuMemGetAllocationGranularity, &unit, &properties,
                   CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    if (size < unit)
-      throw ConfigError("the driver takes no less than " + base::FormatBytes(unit));
+    if (size < unit) throw ConfigError("the driver takes no less than " + base::FormatBytes(unit));
     description_ = {++last_segment_id, ListGpus().at(ordinal_).uuid, size / unit * unit};
     CUmemGenericAllocationHandle handle = 0;
     TF_CUDA_CHECK(context_, cuMemCreate, &handle, description_.size, &properties, 0);

@@ -12,11 +12,11 @@
   ENTRY(cuInit, 2000)                             \
   ENTRY(cuDeviceGet, 2000)                        \
   ENTRY(cuDeviceGetCount, 2000)                   \
-  ENTRY(cuDeviceGetName, 2000) \
-  ENTRY(cuDeviceGetUuid, 9020) \
-  ENTRY(cuDeviceGetPCIBusId, 4010) \
-  ENTRY(cuDeviceGetAttribute, 2000) \
-  ENTRY(cuDeviceCanAccessPeer, 4000) \
+  ENTRY(cuDeviceGetName, 2000)                    \
+  ENTRY(cuDeviceGetUuid, 9020)                    \
+  ENTRY(cuDeviceGetPCIBusId, 4010)                \
+  ENTRY(cuDeviceGetAttribute, 2000)               \
+  ENTRY(cuDeviceCanAccessPeer, 4000)              \
   ENTRY(cuDevicePrimaryCtxRetain, 7000)           \
   ENTRY(cuCtxPushCurrent, 4000)                   \
   ENTRY(cuCtxPopCurrent, 4000)                    \
@@ -28,17 +28,17 @@
   ENTRY(cuMemHostAlloc, 2020)                     \
   ENTRY(cuMemHostRegister, 6050)                  \
   ENTRY(cuMemHostUnregister, 4000)                \
-  ENTRY(cuMemGetAllocationGranularity, 10020) \
-  ENTRY(cuMemCreate, 10020) \
-  ENTRY(cuMemRelease, 10020) \
-  ENTRY(cuMemExportToShareableHandle, 10020) \
-  ENTRY(cuMemImportFromShareableHandle, 10020) \
-  ENTRY(cuMemAddressReserve, 10020) \
-  ENTRY(cuMemAddressFree, 10020) \
-  ENTRY(cuMemMap, 10020) \
-  ENTRY(cuMemUnmap, 10020) \
-  ENTRY(cuMemSetAccess, 10020) \
-  ENTRY(cuMemcpyDtoDAsync, 3020) \
+  ENTRY(cuMemGetAllocationGranularity, 10020)     \
+  ENTRY(cuMemCreate, 10020)                       \
+  ENTRY(cuMemRelease, 10020)                      \
+  ENTRY(cuMemExportToShareableHandle, 10020)      \
+  ENTRY(cuMemImportFromShareableHandle, 10020)    \
+  ENTRY(cuMemAddressReserve, 10020)               \
+  ENTRY(cuMemAddressFree, 10020)                  \
+  ENTRY(cuMemMap, 10020)                          \
+  ENTRY(cuMemUnmap, 10020)                        \
+  ENTRY(cuMemSetAccess, 10020)                    \
+  ENTRY(cuMemcpyDtoDAsync, 3020)                  \
   ENTRY(cuMemcpyHtoDAsync, 3020)                  \
   ENTRY(cuMemcpyDtoHAsync, 3020)                  \
   ENTRY(cuStreamCreateWithPriority, 5050)         \
@@ -48,7 +48,7 @@
   ENTRY(cuStreamSynchronize, 2000)                \
   ENTRY(cuEventCreate, 2000)                      \
   ENTRY(cuEventRecord, 2000)                      \
-  ENTRY(cuEventQuery, 2000) \
+  ENTRY(cuEventQuery, 2000)                       \
   ENTRY(cuEventSynchronize, 2000)                 \
   ENTRY(cuEventDestroy, 4000)                     \
   ENTRY(cuModuleLoadData, 2000)                   \

@@ -26,7 +26,8 @@ std::vector<Gpu> ListGpus() {
     gpu = {std::string(uuid.bytes, sizeof uuid.bytes), name.data(), address.data(), shares != 0};
     for (int other = 0; other < count; ++other) {
       int reads = 1;
-      if (other != ordinal && driver.call_cuDeviceCanAccessPeer(&reads, ordinal, other) != CUDA_SUCCESS)
+      if (other != ordinal &&
+          driver.call_cuDeviceCanAccessPeer(&reads, ordinal, other) != CUDA_SUCCESS)
         reads = 0;
       gpu.reads.push_back(reads != 0);
     }

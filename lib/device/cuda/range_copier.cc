@@ -53,8 +53,8 @@ void RangeCopier::ReleaseWhenCopied(bool is_last) {
   reported_to_ = queued_to_;
   side_->After([completion = completion_, is_last, reached = queued_to_,
                 pending = is_last ? std::move(pending_) : nullptr,
-                shown = is_last ? std::move(shown_) : nullptr,
-                use = std::exchange(span_, {}).use, bounce = std::exchange(bounce_, nullptr),
+                shown = is_last ? std::move(shown_) : nullptr, use = std::exchange(span_, {}).use,
+                bounce = std::exchange(bounce_, nullptr),
                 pieces = std::exchange(pieces_, {})](const std::optional<Error>& failure) mutable {
     if (failure) {
       completion->Fail(*failure);

@@ -14,11 +14,12 @@ namespace tensorferry::device {
 
 // Queues copies of contiguous ranges on a side stream, as one part of a Completion. Registered
 // memory is copied directly, split at each registration's edge. Other memory goes through bounce
-// buffers. Small copies share a buffer. The "host" side may also lie in a DeviceSegment. It needs a Context::Scope throughout.
+// buffers. Small copies share a buffer. The "host" side may also lie in a DeviceSegment. It needs a
+// Context::Scope throughout.
 class RangeCopier {
  public:
-  RangeCopier(std::shared_ptr<SideStream> side, Direction direction, std::shared_ptr<Completion> completion,
-              const WaitLimit& waiting);
+  RangeCopier(std::shared_ptr<SideStream> side, Direction direction,
+              std::shared_ptr<Completion> completion, const WaitLimit& waiting);
   // The part ends once all the queued copies have ended.
   ~RangeCopier();
   RangeCopier(const RangeCopier&) = delete;

@@ -230,7 +230,8 @@ void SendCall::ChooseStaging() {
 void SendCall::ChooseGpu() {
   gpu_ = packer_.gpu();
   for (const Receiver& receiver : receivers_) {
-    if (gpu_ && !receiver.failure && !context_.channels.TakesFromGpu(receiver.peer, *gpu_)) gpu_.reset();
+    if (gpu_ && !receiver.failure && !context_.channels.TakesFromGpu(receiver.peer, *gpu_))
+      gpu_.reset();
   }
 }
 

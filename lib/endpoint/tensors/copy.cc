@@ -63,8 +63,7 @@ class Unpacking {
 
   void Add(std::string_view name, const void* from, const TensorOut& out) {
     device::Move move{std::string(name), out.device.value_or(Device()), out.data,
-                      Geometry(View::Of(out)),
-                      static_cast<const std::byte*>(from) - block_};
+                      Geometry(View::Of(out)), static_cast<const std::byte*>(from) - block_};
     if (move.geometry.nbytes() == 0) return;
     (out.device ? on_devices_ : on_host_).push_back(std::move(move));
     if (out.device) Keep(out.owner);
@@ -174,7 +173,9 @@ Copy Tensor::CopyTo(const TensorOut& out, std::optional<Duration> timeout) const
 }
 
 Copy Message::CopyTo(const std::vector<TensorOut>& targets, std::optional<Duration> timeout) const {
-  Unpacking unpacking(targets.empty() ? nullptr : internal::Access::SourceFor((*this)[targets[0].name], targets[0]));
+  Unpacking unpacking(targets.empty()
+                          ? nullptr
+                          : internal::Access::SourceFor((*this)[targets[0].name], targets[0]));
   for (const TensorOut& out : targets) {
     const Tensor tensor = (*this)[out.name];
     RequireSame(out.name, tensor.dtype(), tensor.shape(), out);

@@ -74,14 +74,15 @@ void Landing::CopyUpTo(std::uint64_t end, std::shared_ptr<const void> memory) {
   auto* const block = const_cast<std::byte*>(targets_.front().packed);
   for (Target& target : targets_) {
     if (end <= target.offset) break;
-    const device::PackedRange range{
-        target.done, std::min(target.geometry.nbytes(), end - target.offset)};
+    const device::PackedRange range{target.done,
+                                    std::min(target.geometry.nbytes(), end - target.offset)};
     if (range.size() == 0) continue;
     target.done = range.end;
     const TensorOut& out = target.out;
     const std::byte* const packed = target.packed;
     if (out.device) {
-      on_devices.push_back({out.name, *out.device, out.data, target.geometry, packed - block, range});
+      on_devices.push_back(
+          {out.name, *out.device, out.data, target.geometry, packed - block, range});
     } else {
       on_host.push_back({out.data, packed, &target.geometry, range});
     }
@@ -106,7 +107,8 @@ Message Landing::Finish(const Message& message, base::Time deadline) {
   MessageBody body = Access::BodyOf(message);
   const protocol::Layout& layout = body.header->layout;
   if (!has_begun_) Begin(*body.header, deadline);
-  for (Target& target : targets_) target.packed = Access::SourceFor(message[target.out.name], target.out);
+  for (Target& target : targets_)
+    target.packed = Access::SourceFor(message[target.out.name], target.out);
   CopyUpTo(layout.end(), std::make_shared<Message>(message));
   AwaitCopies();
   for (const auto& copy : std::exchange(copies_, {})) copy->RaiseFailure();

@@ -127,7 +127,8 @@ Tensor Access::MakeTensor(std::shared_ptr<const MessageBody> body, std::size_t i
 const std::byte* Access::SourceFor(const Tensor& tensor, const TensorOut& out) {
   const std::byte* const address = tensor.bytes_.data();
   if (!tensor.on_gpu_ || !out.device || tensor.nbytes() == 0 ||
-      static_cast<const OpenedBody&>(*tensor.body_).OnHost(tensor.name_, address, false) != nullptr) {
+      static_cast<const OpenedBody&>(*tensor.body_).OnHost(tensor.name_, address, false) !=
+          nullptr) {
     return tensor.bytes().data();
   }
   const auto segment = device::DeviceSegment::Containing(address);
@@ -182,7 +183,8 @@ std::vector<Tensor> Message::tensors() const {
 
 std::span<std::byte> Tensor::HostBytes() const {
   if (bytes_.empty()) return {};
-  return {static_cast<const internal::OpenedBody&>(*body_).OnHost(name_, bytes_.data(), true), bytes_.size()};
+  return {static_cast<const internal::OpenedBody&>(*body_).OnHost(name_, bytes_.data(), true),
+          bytes_.size()};
 }
 
 bool Tensor::writable() const { return body_->writable; }

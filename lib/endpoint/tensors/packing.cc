@@ -1,4 +1,3 @@
-#include "channel/embedded/embedded_channel.h"
 #include "endpoint/tensors/packing.h"
 
 #include <fmt/core.h>
@@ -15,6 +14,7 @@
 #include "base/hot_path.h"
 #include "base/interrupt.h"
 #include "base/text.h"
+#include "channel/embedded/embedded_channel.h"
 #include "device/device_arena.h"
 #include "device/device_segment.h"
 #include "device/nvtx_range.h"
@@ -70,7 +70,8 @@ Packer::Packer(TensorList tensors, const protocol::MessageHeader& header, Parall
   const int ordinal = moves.front().device.ordinal;
   if (on_gpu >= device::DeviceArena::kLeastBytes &&
       header.layout.nbytes() - on_gpu <= on_gpu / kGpuBytesForEachOnHost &&
-      std::ranges::all_of(moves, [&](const auto& move) { return move.device.ordinal == ordinal; })) {
+      std::ranges::all_of(moves,
+                          [&](const auto& move) { return move.device.ordinal == ordinal; })) {
     gpu_ = ordinal;
   }
   transfer_ = device::Transfer::Plan(device::Direction::kToHost, std::move(moves),
@@ -117,9 +118,8 @@ void Packer::UploadHostTensors(TensorList tensors, const protocol::Region& paylo
                                               .shape = {item.shape.begin(), item.shape.end()},
                                               .owner = payload.keep,
                                               .device = device::IdleStream(gpu_.value())});
-    waiting.Until(item.nbytes, [&](base::Time until) {
-      return Access::CompletionOf(copy).WaitUntil(until);
-    });
+    waiting.Until(item.nbytes,
+                  [&](base::Time until) { return Access::CompletionOf(copy).WaitUntil(until); });
     copy.Wait();
   }
 }

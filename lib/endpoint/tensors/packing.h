@@ -45,9 +45,10 @@ class Packer {
 
  private:
   void PackHostTensors(TensorList tensors, std::byte* payload, const Progress& progress) const;
-  void UploadHostTensors(TensorList tensors, const protocol::Region& payload, const device::WaitLimit& waiting) const;
+  void UploadHostTensors(TensorList tensors, const protocol::Region& payload,
+                         const device::WaitLimit& waiting) const;
   void AwaitDevices(device::Completion& completion, const device::WaitLimit& waiting,
- const Progress& progress) const;
+                    const Progress& progress) const;
 
   const protocol::MessageHeader& header_;
   ParallelCopier& copier_;

@@ -31,8 +31,9 @@ class ParallelCopier {
   // `threads` includes the caller.
   ParallelCopier(io::TaskQueues& task_queues, int threads);
 
-  // No helper touches the parts' memory once one of these has returned, or has thrown for an interrupt.
-  // `on_progress` is given the first place that is still to be written, by one thread at a time.
+  // No helper touches the parts' memory once one of these has returned, or has thrown for an
+  // interrupt. `on_progress` is given the first place that is still to be written, by one thread at
+  // a time.
   using OnProgress = std::function<void(const std::byte*)>;
   void Gather(std::span<const Part> parts, const OnProgress& on_progress = nullptr);
   void Scatter(std::span<const Part> parts);

@@ -33,12 +33,14 @@ struct Pin::Parts {
 // wrote could be replaced under the GPU, which would go on reading the old one.
 Pin::Pin(std::span<const std::byte> range, std::optional<int> cuda_device)
     : parts_(std::make_unique<Parts>(range)) {
-  const std::vector<memory::ProtectionRange> stretches = memory::SplitByProtection(memory::Widen(range));
+  const std::vector<memory::ProtectionRange> stretches =
+      memory::SplitByProtection(memory::Widen(range));
   if (cuda_device) device::StartRegistration(*cuda_device);
   if (stretches.empty()) parts_->refusal = "the range is empty";
   for (const memory::ProtectionRange& stretch : stretches) {
     const std::byte* const begin = std::max<const std::byte*>(stretch.pages.data(), range.data());
-    const std::byte* const end = std::min<const std::byte*>(stretch.pages.data() + stretch.pages.size(), range.data() + range.size());
+    const std::byte* const end = std::min<const std::byte*>(
+        stretch.pages.data() + stretch.pages.size(), range.data() + range.size());
     const memory::PinnedRange& pin = parts_->pins.emplace_back(
         memory::PinRequest{.range = {begin, end}, .read_only = !stretch.writable});
     if (!pin.refusal().empty()) parts_->refusal = pin.refusal();

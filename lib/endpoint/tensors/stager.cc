@@ -37,7 +37,8 @@ protocol::Region RegionOf(std::shared_ptr<memory::Slot> slot) {
   if (!slot) return {};
   using protocol::MemoryKind;
   const memory::Slot* const place = slot.get();
-  constexpr std::array kKindByTier = {MemoryKind::kArena, MemoryKind::kSpill, MemoryKind::kHeap, MemoryKind::kDevice};
+  constexpr std::array kKindByTier = {MemoryKind::kArena, MemoryKind::kSpill, MemoryKind::kHeap,
+                                      MemoryKind::kDevice};
   const MemoryKind kind = kKindByTier[static_cast<std::size_t>(place->tier)];
   return {std::move(slot), place->data, place->size, kind, protocol::Origin::kSlot, place};
 }
@@ -114,7 +115,8 @@ protocol::Region Stager::TryReserveOnHeap(std::uint64_t bytes) try {
 }
 
 protocol::Region Stager::Stage(TensorList tensors, Packer& packer,
-                               const protocol::MessageHeader& header, memory::Request request, bool on_gpu) {
+                               const protocol::MessageHeader& header, memory::Request request,
+                               bool on_gpu) {
   protocol::Region room;
   if (const auto gpu = packer.gpu(); gpu && on_gpu && device_arena_.is_on())
     room = TryReserveOnGpu(*gpu, header.layout.end());

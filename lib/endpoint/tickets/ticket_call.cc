@@ -95,9 +95,9 @@ void TicketCall::LandArrivals(base::Time deadline) {
         return arrival.has_value();
       };
       {
-EventLoop::Lock lock(context_.loop);
-lock.WaitUntil(deadline, has_news, topic_);
-}
+        EventLoop::Lock lock(context_.loop);
+        lock.WaitUntil(deadline, has_news, topic_);
+      }
       if (!arrival) break;
       // Bytes that a checksum has yet to pass may be replaced, if their channel fails.
       if (!arrival->header->checksum) landing_->Land(*arrival, deadline);

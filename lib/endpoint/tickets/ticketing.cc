@@ -120,7 +120,8 @@ std::string Put(TicketContext& context, TensorList tensors, const PutOptions& op
   if (payload.slot == nullptr) {
     payload = context.stager.Stage(
         tensors, packer, *header,
-        {.tiers = context.stager.own_tiers(), .deadline = deadline, .on_wait = check}, !state.config.checksum);
+        {.tiers = context.stager.own_tiers(), .deadline = deadline, .on_wait = check},
+        !state.config.checksum);
   }
   if (state.config.checksum) header->checksum = Checksum(*header, payload);
   base::Interrupt::CheckLast();

@@ -31,8 +31,10 @@ enum class Path : std::uint8_t {
   kGpu,     // In place, in the sender's device arena.
 };
 
-inline constexpr std::array kAllPaths = {Path::kShm, Path::kFile, Path::kInline, Path::kRdma, Path::kGpu};
-inline constexpr std::array<std::string_view, 5> kPathNames = {"shm", "file", "inline", "rdma", "gpu"};
+inline constexpr std::array kAllPaths = {Path::kShm, Path::kFile, Path::kInline, Path::kRdma,
+                                         Path::kGpu};
+inline constexpr std::array<std::string_view, 5> kPathNames = {"shm", "file", "inline", "rdma",
+                                                               "gpu"};
 
 TENSORFERRY_API std::string_view ToString(Path path);
 
@@ -89,7 +91,7 @@ struct TENSORFERRY_API Config {
   std::string tcp_listen;             // tcp://HOST:PORT. Empty: a free port beside `listen`.
   std::optional<int> tcp_streams;     // Unset: by the number of cores.
   std::uint64_t cuda_arena = 0;
-  std::string rdma_provider;  // Empty: auto.
+  std::string rdma_provider;              // Empty: auto.
   std::vector<std::string> rdma_devices;  // Empty: the nearest.
 
   // The defaults, then the file that TENSORFERRY_CONFIG names, then TENSORFERRY_* variables.

@@ -99,8 +99,8 @@ struct GetOptions {
   std::vector<Selection> select;  // Empty: every tensor.
   std::optional<Duration> timeout;
   // The tensors of these names are written here, and left out of the message. On a GPU the copies
-  // follow the work that the stream holds at the call, and have ended when it returns, so the stream
-  // never waits. After an error a target may be partly written, and is never written later.
+  // follow the work that the stream holds at the call, and have ended when it returns, so the
+  // stream never waits. After an error a target may be partly written, and is never written later.
   std::vector<TensorOut> into = {};
 };
 

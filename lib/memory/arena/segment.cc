@@ -257,8 +257,10 @@ io::Fd Segment::OpenForPeer() {
   return file;
 }
 
-void Segment::PinOwn(std::uint64_t budget, const OnPinned& on_pinned, const std::atomic<bool>& abandon) {
-  PinRequest request{{data_, size_}, Owner::kOwn, false, budget, &resources_->stop_pinning, on_pinned};
+void Segment::PinOwn(std::uint64_t budget, const OnPinned& on_pinned,
+                     const std::atomic<bool>& abandon) {
+  PinRequest request{{data_, size_}, Owner::kOwn, false, budget, &resources_->stop_pinning,
+                     on_pinned};
   const base::MutexLock lock(resources_->pin_mutex);
   resources_->wanted_pin = request;
   request.abandon = &abandon;
@@ -268,7 +270,8 @@ void Segment::PinOwn(std::uint64_t budget, const OnPinned& on_pinned, const std:
 void Segment::PinPeersInBackground(std::uint64_t budget) {
   {
     const base::MutexLock lock(resources_->pin_mutex);
-    resources_->wanted_pin = {{data_, size_}, Owner::kPeer, false, budget, &resources_->stop_pinning};
+    resources_->wanted_pin = {
+        {data_, size_}, Owner::kPeer, false, budget, &resources_->stop_pinning};
   }
   base::PerProcess<Background>().pinning.Post([weak = std::weak_ptr(resources_)] {
     if (const auto resources = weak.lock()) resources->PinIfWanted();

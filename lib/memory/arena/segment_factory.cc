@@ -23,7 +23,8 @@ constexpr std::uint64_t kStepBytes = 4 * kMiB;
 }  // namespace
 
 SegmentFactory::SegmentFactory(Tier tier, const Config& config, const MemoryLimits& limits,
-                               const io::RunDir& run_dir, std::string stem, const OnPinned& on_pinned)
+                               const io::RunDir& run_dir, std::string stem,
+                               const OnPinned& on_pinned)
     : tier_(tier),
       limits_(limits),
       directory_(tier == Tier::kArena ? SegmentDirectory("shm_dir", config.shm_dir)
@@ -77,7 +78,8 @@ SegmentFactory::Result SegmentFactory::Make(const Growth& growth,
 
   const std::uint64_t made = result.segment ? result.segment->size() : 0;
   if (made != size) Shrunk(growth.mapped + made);
-  if (result.segment && tier_ == Tier::kArena) result.segment->PinOwn(pin_max_, on_pinned_, abandon);
+  if (result.segment && tier_ == Tier::kArena)
+    result.segment->PinOwn(pin_max_, on_pinned_, abandon);
   return result;
 }
 

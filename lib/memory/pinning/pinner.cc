@@ -159,8 +159,8 @@ std::vector<Pinner::Run*> Pinner::Overlapping(Bytes bytes) {
   return runs;
 }
 
-// Changes the pins of the runs that touch `bytes`. A registration can only be undone whole, so a run
-// that grows or shrinks is registered anew, once no copy uses it. That depends on the caller's
+// Changes the pins of the runs that touch `bytes`. A registration can only be undone whole, so a
+// run that grows or shrinks is registered anew, once no copy uses it. That depends on the caller's
 // stream and has no bound, so it waits without the lock. Meanwhile new copies there are bounced.
 std::optional<std::string> Pinner::Regroup(Bytes bytes, const std::function<void(Pins&)>& change) {
   std::vector<std::shared_ptr<void>> blocks;
@@ -213,10 +213,10 @@ std::optional<std::string> Pinner::Register(Run& run) {
   }
   if (why) {
     run.alias = Mapping();
-    return Refuse(Refusal::kRegistration,
-                  fmt::format("registering {} with CUDA failed with {}, with {} already registered",
-                              base::FormatBytes(target.size()), *why,
-                              base::FormatBytes(registered_bytes_)));
+    return Refuse(
+        Refusal::kRegistration,
+        fmt::format("registering {} with CUDA failed with {}, with {} already registered",
+                    base::FormatBytes(target.size()), *why, base::FormatBytes(registered_bytes_)));
   }
   for (const Bytes piece : run.registrations) {
     spans_.Set(run.bytes.data() + (piece.data() - target.data()),

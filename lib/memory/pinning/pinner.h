@@ -73,9 +73,9 @@ class PinnedRange {
   base::ForkStamp fork_stamp_;
 };
 
-// The process's one owner of pinned memory. The driver refuses a registration that overlaps another,
-// and a copy that crosses the edge of one. So ranges are registered to the byte, which lets
-// neighbours share a page, and those that overlap are registered as one run. Thread-safe.
+// The process's one owner of pinned memory. The driver refuses a registration that overlaps
+// another, and a copy that crosses the edge of one. So ranges are registered to the byte, which
+// lets neighbours share a page, and those that overlap are registered as one run. Thread-safe.
 class Pinner {
  public:
   static Pinner& Get() { return base::PerProcess<Pinner>(); }

@@ -21,7 +21,8 @@ class Registrar {
   virtual void Unregister(std::span<std::byte> bytes) = 0;
 };
 
-// Registers a segment with something besides the GPU, until its result is dropped. It must not throw.
+// Registers a segment with something besides the GPU, until its result is dropped. It must not
+// throw.
 using OnPinned = std::function<std::shared_ptr<void>(std::span<std::byte> segment)>;
 
 }  // namespace tensorferry::memory

@@ -14,7 +14,8 @@ void SpanTable::Set(const std::byte* begin, Entry entry) {
 
 void SpanTable::Erase(std::span<const std::byte> bytes) {
   const base::MutexLock lock(mutex_);
-  entries_.erase(entries_.lower_bound(bytes.data()), entries_.lower_bound(bytes.data() + bytes.size()));
+  entries_.erase(entries_.lower_bound(bytes.data()),
+                 entries_.lower_bound(bytes.data() + bytes.size()));
 }
 
 HostSpan SpanTable::At(const std::byte* address) const {

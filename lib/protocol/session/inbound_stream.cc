@@ -198,7 +198,7 @@ void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& 
                             descriptor.offer(),
                             descriptor.size(),
                             descriptor.request_id(),
- descriptor.call() != 0},
+                            descriptor.call() != 0},
                   .key = descriptor.key(),
                   .cost = descriptor.cost(),
                   .ttl = DecodeDuration(descriptor.ttl_ns()),

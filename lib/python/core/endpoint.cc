@@ -181,11 +181,14 @@ void BindEndpoint(nb::module_& module) {
       .def("metrics_address", [](OwnedEndpoint& self) { return self->metrics_address(); });
   BindReceiving(module, endpoint);
   Py_AtExit(OwnedEndpoint::CloseAll);
-  module.def("read_setting", [](Any file, const nb::dict& settings, const std::string& key) {
-    const config::Setting* setting = config::FindSetting(key);
-    if (setting == nullptr) throw ConfigError("there is no such setting");
-    return Str(config::Show(*setting, ToConfig(file, settings)));
-  }, any, any, any);
+  module.def(
+      "read_setting",
+      [](Any file, const nb::dict& settings, const std::string& key) {
+        const config::Setting* setting = config::FindSetting(key);
+        if (setting == nullptr) throw ConfigError("there is no such setting");
+        return Str(config::Show(*setting, ToConfig(file, settings)));
+      },
+      any, any, any);
   module.def("exchange_messages", ExchangeMessages);
 }
 

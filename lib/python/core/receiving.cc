@@ -166,19 +166,20 @@ class PolledWait final : private internal::Waiter {
         recv_(std::in_place, engine_.receiving(), *options_, !options_->timeout),
         wait_(&*recv_) {}
 
-  PolledWait(OwnedEndpoint& endpoint, nb::handle source, nb::handle key,
-             const Selections& select, nb::handle into, nb::handle stream, nb::handle timeout)
+  PolledWait(OwnedEndpoint& endpoint, nb::handle source, nb::handle key, const Selections& select,
+             nb::handle into, nb::handle stream, nb::handle timeout)
       : endpoint_(nb::find(endpoint)),
         engine_(EngineOf(endpoint)),
         deadline_(engine_.receiving().state.Deadline(Seconds(timeout))),
         get_(std::in_place, engine_, source, key, select, into, stream),
- wait_(get_->call.get()) {}
+        wait_(get_->call.get()) {}
 
   ~PolledWait() override { End(); }
 
   // From now on, a Poll that finds nothing has `token` put in `queue` when another may.
   void WakeThrough(WakeQueue& queue, std::uint64_t token) {
-    if (wait_ == nullptr || queue_ != nullptr) throw InvalidArgument("this wait has ended, or has a queue");
+    if (wait_ == nullptr || queue_ != nullptr)
+      throw InvalidArgument("this wait has ended, or has a queue");
     queue_owner_ = nb::find(queue);
     queue_ = &queue;
     token_ = token;
@@ -206,8 +207,8 @@ class PolledWait final : private internal::Waiter {
   }
 
   double SecondsToNextPoll() const {
-    const Duration longest =
-        wait_ != nullptr && wait_->is_dialling() ? std::chrono::seconds(4) : std::chrono::seconds(3600);
+    const Duration longest = wait_ != nullptr && wait_->is_dialling() ? std::chrono::seconds(4)
+                                                                      : std::chrono::seconds(3600);
     return base::Seconds(std::min<Duration>(deadline_ - base::Clock::now(), longest));
   }
 
@@ -248,9 +249,10 @@ void BindReceiving(nb::module_& module, nb::class_<OwnedEndpoint>& endpoint) {
           any, any, any, any)
       .def(
           "begin_get",
-          [](OwnedEndpoint& self, nb::handle source, nb::handle key,
-             const Selections& select, nb::handle into, nb::handle stream,
-             nb::handle timeout) { return new PolledWait(self, source, key, select, into, stream, timeout); },
+          [](OwnedEndpoint& self, nb::handle source, nb::handle key, const Selections& select,
+             nb::handle into, nb::handle stream, nb::handle timeout) {
+            return new PolledWait(self, source, key, select, into, stream, timeout);
+          },
           any, any, any, any, any, any);
   nb::class_<PolledWait>(module, "PolledWait")
       .def("wake_through", &PolledWait::WakeThrough)

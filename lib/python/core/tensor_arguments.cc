@@ -124,7 +124,8 @@ TensorRef TensorArguments::Read(std::string name, nb::handle object, bool for_wr
       const auto indices = nb::cast<nb::bytes>(pages);
       out.pages = {std::vector<std::int64_t>(indices.size() / sizeof(std::int64_t)),
                    nb::cast<int>(adapted.attr("axis"))};
-      std::copy_n(indices.c_str(), indices.size(), reinterpret_cast<char*>(out.pages->indices.data()));
+      std::copy_n(indices.c_str(), indices.size(),
+                  reinterpret_cast<char*>(out.pages->indices.data()));
     }
   }
   if (out.pages && out.dtype == kStrings) RefuseTensor(out.name, "strings have no pages");

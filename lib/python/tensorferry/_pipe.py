@@ -308,7 +308,9 @@ class Connection:
         """None if its send was interrupted, or an earlier try to fetch it was."""
         try:
             self._require_sender()
-            message = self._endpoint()._core.get(ticket, None, [], None, None, _FOR_EVER, self._require_sender)
+            message = self._endpoint()._core.get(
+                ticket, None, [], None, None, _FOR_EVER, self._require_sender
+            )
             return message["block"].raw()
         except Expired:
             return None

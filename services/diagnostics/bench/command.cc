@@ -39,10 +39,12 @@ struct Mode {
   Comparisons (*compare)(std::uint64_t bytes, std::uint64_t rounds, const Config& config);
 };
 
-constexpr std::array kModes = {
-    Mode{"--device", 256 * kMiB, CompareDeviceCopies}, Mode{"--gateway", 64 * kMiB, CompareGateway},
-    Mode{"--loads", kGiB, CompareLoads}, Mode{"--pages", 64 * kMiB, ComparePages},
-    Mode{"--pin", 4 * kGiB, ComparePinning}, Mode{"--rdma", 64 * kMiB, CompareRdma}};
+constexpr std::array kModes = {Mode{"--device", 256 * kMiB, CompareDeviceCopies},
+                               Mode{"--gateway", 64 * kMiB, CompareGateway},
+                               Mode{"--loads", kGiB, CompareLoads},
+                               Mode{"--pages", 64 * kMiB, ComparePages},
+                               Mode{"--pin", 4 * kGiB, ComparePinning},
+                               Mode{"--rdma", 64 * kMiB, CompareRdma}};
 
 // Null unless one of `kModes` was asked for.
 const Mode* ChooseMode(const cli::Invocation& invocation) {
@@ -61,7 +63,8 @@ const Mode* ChooseMode(const cli::Invocation& invocation) {
   if (invocation.Has("--size") &&
       (given.empty() || given[0] == "--only" || given[0] == "--scale" || given[0] == "--serve")) {
     throw cli::UsageError(
-        "--size goes with --call, --device, --gateway, --loads, --pages, --pin, --rdma, --tcp or --trace");
+        "--size goes with --call, --device, --gateway, --loads, --pages, --pin, --rdma, --tcp or "
+        "--trace");
   }
   return chosen;
 }

@@ -94,7 +94,8 @@ class DeviceBench {
                        size_,
                        {{"in turn", [&] { return WithKernel(length, false); }},
                         {"at once", [&] { return WithKernel(length, true); }}}};
-    return {base::Quote(device::ListGpus().at(context_.ordinal()).name), {out, in, overlap.Measure(rounds)}};
+    return {base::Quote(device::ListGpus().at(context_.ordinal()).name),
+            {out, in, overlap.Measure(rounds)}};
   }
 
  private:

@@ -68,13 +68,15 @@ Comparisons CompareRdma(std::uint64_t bytes, std::uint64_t rounds, const Config&
   Endpoint reader({}, near);
 
   const TensorRef expected = RandomTensors(1, {static_cast<std::int64_t>(bytes / 2)}, 1).at(0);
-  const std::string ticket = owner.Put({expected}, {.readers = std::nullopt, .ttl = std::chrono::hours(24)});
+  const std::string ticket =
+      owner.Put({expected}, {.readers = std::nullopt, .ttl = std::chrono::hours(24)});
   const Buffer from = owner.Empty(expected.shape, expected.dtype);
   const Buffer to = reader.Empty(expected.shape, expected.dtype);
   std::memcpy(from.data(), expected.data, from.bytes().size());
   BareRead bare(config, from.bytes(), to.bytes());
   const auto check_and_wipe = [&](std::span<std::byte> arrived) {
-    if (std::memcmp(arrived.data(), expected.data, arrived.size()) != 0) throw Corrupt("a read gave wrong bytes");
+    if (std::memcmp(arrived.data(), expected.data, arrived.size()) != 0)
+      throw Corrupt("a read gave wrong bytes");
     std::ranges::fill(arrived, std::byte{});
   };
   const auto read = [&] {
@@ -85,7 +87,8 @@ Comparisons CompareRdma(std::uint64_t bytes, std::uint64_t rounds, const Config&
   const auto get = [&] {
     std::optional<Message> message;
     const Duration time = Time([&] { message = reader.Get(ticket, {.timeout = kWaitTimeout}); });
-    if (message->path() != Path::kRdma) throw Exhausted("the get did not go by RDMA. See `tensorferry doctor`");
+    if (message->path() != Path::kRdma)
+      throw Exhausted("the get did not go by RDMA. See `tensorferry doctor`");
     check_and_wipe(message->at(0).mutable_bytes());
     return time;
   };

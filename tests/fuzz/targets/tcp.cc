@@ -9,8 +9,8 @@
 
 #include "base/check.h"
 #include "channel/embedded/embedded_channel.h"
-#include "channel/tcp/pull.h"
 #include "channel/tcp/offer_table.h"
+#include "channel/tcp/pull.h"
 #include "fuzz/targets/target.h"
 
 namespace tensorferry::fuzz {
@@ -93,8 +93,8 @@ bool RunAnswers(std::string_view input) {
   queue.Add({.id = {kPeer, 1, 1}}, 1, first);
   queue.Add({.id = {kPeer, 1, 2}, .answers_get = true}, 2, second);
   Connection connection(input);
-  const bool accepted =
-      Accepts<Corrupt>([&] { Accepts<PeerLost>([&] { channel::tcp::Pull(queue, *connection.stream); }); });
+  const bool accepted = Accepts<Corrupt>(
+      [&] { Accepts<PeerLost>([&] { channel::tcp::Pull(queue, *connection.stream); }); });
   for (const auto& [id, failure] : queue.TakeFinished()) {
     const std::string_view bytes(reinterpret_cast<const char*>(first.data()), first.size());
     TF_CHECK(failure ||

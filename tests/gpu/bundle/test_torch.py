@@ -30,7 +30,11 @@ def pair(request, tmp_path):
     def settings(name):
         apart = {"run_dir": f"{tmp_path}/{name}", "listen": "tcp://127.0.0.1:0"}
         arena = "256MiB" if request.param == "device arena" else 0
-        return apart if request.param == "two nodes" else {"run_dir": f"{tmp_path}/run", "cuda.arena": arena}
+        return (
+            apart
+            if request.param == "two nodes"
+            else {"run_dir": f"{tmp_path}/run", "cuda.arena": arena}
+        )
 
     with (
         tensorferry.Endpoint(config=settings("a")) as first,

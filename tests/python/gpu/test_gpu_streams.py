@@ -190,6 +190,8 @@ def test_a_generic_stream_of_torch_is_taken(gpus, sender, receiver, monkeypatch)
     handle, source = gpus[1].new_stream(), ArrayOn(gpus[1], VALUES)
     source.read()
     stream = torch.Stream(stream_id=35, device_index=1, device_type=1)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda stream_id, **_: gpus[1].torch_stream({35: handle}[stream_id]))
+    monkeypatch.setattr(
+        torch.cuda, "Stream", lambda stream_id, **_: gpus[1].torch_stream({35: handle}[stream_id])
+    )
     sender.send("receiver", {"x": source}, stream=stream)
     assert source.streams == [handle]

@@ -83,7 +83,13 @@
 {{- if not (has .name $used) }}{{ fail (printf "stage %s is in no pipeline" .name) }}{{ end -}}
 {{- include "tensorferry.fill" (dict "into" $stage "from" $.Values.stageDefaults) -}}
 {{- include "tensorferry.size" (dict "process" $stage "requests" 0 "what" (print "stage " .name)) -}}
+{{- if gt (int .gpus) (int ($pool.sharedGpus | default 64)) }}{{ fail (printf "stage %s has %d gpus, and its pool only %d sharedGpus" .name (int .gpus) (int $pool.sharedGpus)) }}{{ end -}}
 {{- $_ := set $stage "pool" $pool.name -}}
+{{- $_ = set $stage "sharesGpus" (and .gpus $pool.sharedGpus) -}}
+{{- if .rdma -}}
+{{- $paths := .settings.paths | default $.Values.settings.paths | default "shm,file,inline" | toStrings | join "," -}}
+{{- $_ = set $stage "settings" (merge (dict "paths" (append (regexFindAll "[^, ]+" $paths -1) "rdma" | uniq)) .settings) -}}
+{{- end -}}
 {{- $_ = set $stage "port" (add 7000 $index) -}}
 {{- $_ = set $stage "payloadPort" (add 7100 $index) -}}
 {{- $_ = set $stage "metricsPort" (add 9464 $index) -}}

@@ -40,6 +40,10 @@ spec:
   {{- with .pod.runtimeClassName }}
   runtimeClassName: {{ quote . }}
   {{- end }}
+  {{- if .pod.sharedGpus }}
+  resourceClaims:
+    - {name: gpus, resourceClaimTemplateName: {{ include "tensorferry.name" (list .root .pod.name) }}}
+  {{- end }}
   {{- /* No fsGroup: it would open run_dir to the group, and endpoints refuse that. */}}
   securityContext:
     runAsNonRoot: true
@@ -84,9 +88,15 @@ resources:
     ephemeral-storage: {{ int .spillMi }}Mi
   limits:
     memory: {{ int .memoryMi }}Mi
-    {{- if .gpus }}
+    {{- if and .gpus (not .sharesGpus) }}
     {{ quote .gpuResource }}: {{ int .gpus }}
     {{- end }}
+    {{- if .rdma }}
+    {{ quote .rdmaResource }}: {{ int .rdma }}
+    {{- end }}
+  {{- if .sharesGpus }}
+  claims: [{name: gpus}]
+  {{- end }}
 startupProbe:
   httpGet: {path: /healthz, port: {{ int .metricsPort }}}
   periodSeconds: 2

@@ -1,4 +1,17 @@
 {{- range $pool := (include "tensorferry.model" . | fromJson).pools }}
+{{- if .sharedGpus }}
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  {{- include "tensorferry.metadata" (list $ .name) | nindent 2 }}
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpus
+          exactly: {deviceClassName: {{ quote .gpuDeviceClass }}, allocationMode: ExactCount, count: {{ int .sharedGpus }}}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet

@@ -96,7 +96,9 @@ class TensorferryManager(tensors.TensorCommunicationManager):
             on_gpu = targets and targets[0][1].is_cuda
             mark = tensorferry.mark_stream(targets[0][1].device.index) if on_gpu else None
             future = (
-                self._readers.submit(self._read, targets, earlier, mark) if targets or earlier else None
+                self._readers.submit(self._read, targets, earlier, mark)
+                if targets or earlier
+                else None
             )
             self.pending.append(
                 tensors.FutureAndPointers(future=future, graph_edges=[edge], request_id=request_id)
@@ -107,7 +109,9 @@ class TensorferryManager(tensors.TensorCommunicationManager):
         return futures
 
     @torch.inference_mode()
-    def _read(self, targets: list[tuple[Any, Any]], earlier: list[Future[None]], mark: object) -> None:
+    def _read(
+        self, targets: list[tuple[Any, Any]], earlier: list[Future[None]], mark: object
+    ) -> None:
         # Each reader gets a copy of its own, since M*'s nodes may write to their inputs.
         for info, target in targets:
             if target.numel() == 0:

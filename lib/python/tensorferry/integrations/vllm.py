@@ -53,7 +53,9 @@ class TensorferryConnector(KVConnectorBase_V1):
     def on_new_request(self, request: Any) -> None:
         self._planner.add(request)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int, bool]:
         count = self._planner.tokens_to_load(request, num_computed_tokens)
         return count, count > 0
 
@@ -66,7 +68,9 @@ class TensorferryConnector(KVConnectorBase_V1):
     def update_connector_output(self, connector_output: Any) -> None:
         self._planner.on_loaded(connector_output.finished_recving or set())
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
         return self._planner.finish(request)
 
     def has_pending_push_work(self) -> bool:

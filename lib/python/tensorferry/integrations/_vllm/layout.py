@@ -90,7 +90,9 @@ def shares_of(ours: Layer, theirs: Layer, rank: int, our_size: int, their_size: 
     """
     if our_size == their_size:
         return [Share(rank, (0, theirs.heads), (0, ours.heads))]
-    totals = {one.heads * size for one, size in ((ours, our_size), (theirs, their_size)) if one.heads > 1}
+    totals = {
+        one.heads * size for one, size in ((ours, our_size), (theirs, their_size)) if one.heads > 1
+    }
     if len(totals) > 1 or not (ours.has_plain_heads and theirs.has_plain_heads):
         raise ConfigError("this attention backend needs the same tensor-parallel size in both")
     if not totals:

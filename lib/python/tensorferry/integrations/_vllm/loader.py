@@ -71,7 +71,9 @@ class Loader:
         layers = {name: layout.Layer(**layer) for name, layer in card["layers"].items()}
         return _Card(message.sender, card["fingerprint"], card["tensor_parallel_size"], layers)
 
-    def _run(self, name: str, load: Load, loading: _Loading, mark: tensorferry.StreamMark | None) -> None:
+    def _run(
+        self, name: str, load: Load, loading: _Loading, mark: tensorferry.StreamMark | None
+    ) -> None:
         try:
             for peer, key, select, into in self._plan(load):
                 if loading.aborted:
@@ -94,13 +96,19 @@ class Loader:
 
         blocks = np.array(load.blocks, np.int64)
         gets = []
-        for index, part in enumerate(layout.parts_of(nearest.layers, load.first_block + len(blocks))):
+        for index, part in enumerate(
+            layout.parts_of(nearest.layers, load.first_block + len(blocks))
+        ):
             by_rank: dict[int, tuple[Any, Any]] = collections.defaultdict(lambda: ({}, {}))
             for name in filter(worker.layers.__contains__, part):
                 cache = worker.caches[name]
                 between = (slice(None),) * (cache.ndim - 4)
                 for share in layout.shares_of(
-                    worker.layers[name], nearest.layers[name], rank, worker.tensor_parallel_size, size
+                    worker.layers[name],
+                    nearest.layers[name],
+                    rank,
+                    worker.tensor_parallel_size,
+                    size,
                 ):
                     select, into = by_rank[share.rank]
                     select[name] = (slice(load.first_block, None), *between, slice(*share.theirs))
@@ -119,7 +127,9 @@ class Loader:
         if not self._worker.layers.keys() <= card.layers.keys():
             differences.append("the layers that a rank has")
         if differences:
-            raise tensorferry.InvalidArgument(f"prefill and decode differ in {'; '.join(differences)}")
+            raise tensorferry.InvalidArgument(
+                f"prefill and decode differ in {'; '.join(differences)}"
+            )
 
     def _release(self, offer: Offer) -> None:
         """A cancel reaches the peers that its request has touched, so this first touches all."""

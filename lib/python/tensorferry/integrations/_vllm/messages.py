@@ -35,7 +35,12 @@ class Offer:
     @staticmethod
     def of(parameters: object) -> Offer | None:
         match parameters:
-            case {"do_remote_prefill": True, "key": str(key), "digest": str(digest), "cards": list(cards)}:
+            case {
+                "do_remote_prefill": True,
+                "key": str(key),
+                "digest": str(digest),
+                "cards": list(cards),
+            }:
                 return Offer(key, digest, [str(card) for card in cards])
         return None
 

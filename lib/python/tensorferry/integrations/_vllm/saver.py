@@ -90,7 +90,9 @@ class Saver:
         endpoint, caches = self._worker.endpoint, self._worker.caches
         key = f"{saving.key}/{index}"
         if not saving.failed:
-            pages = {name: tensorferry.Pages(caches[name], saving.blocks) for name in saving.parts[index]}
+            pages = {
+                name: tensorferry.Pages(caches[name], saving.blocks) for name in saving.parts[index]
+            }
             try:
                 endpoint.put(pages, saving.key, key, readers=None, stream=mark)
                 return

@@ -18,7 +18,9 @@ _FOR_GOOD = 100 * 365 * 86400
 
 
 class Worker:
-    def __init__(self, config: Any, kv_cache_config: Any, block_size: int, caches: dict[str, Any]) -> None:
+    def __init__(
+        self, config: Any, kv_cache_config: Any, block_size: int, caches: dict[str, Any]
+    ) -> None:
         parallel = config.parallel_config
         self.ranks: int = parallel.world_size
         self.rank: int = parallel.rank % self.ranks
@@ -30,14 +32,18 @@ class Worker:
             name: group_kernel_blocks(caches[name], kv_cache_config.num_blocks) for name in specs
         }
         self.layers = {name: layout.describe(self.caches[name], specs[name]) for name in specs}
-        self._gpu: int | None = next((one.device.index for one in self.caches.values() if one.is_cuda), None)
+        self._gpu: int | None = next(
+            (one.device.index for one in self.caches.values() if one.is_cuda), None
+        )
         self.endpoint = self._open(config)
         card = {
             "fingerprint": self.fingerprint,
             "tensor_parallel_size": self.tensor_parallel_size,
             "layers": {name: asdict(layer) for name, layer in self.layers.items()},
         }
-        self.card = self.endpoint.put({}, meta=json.dumps(card).encode(), readers=None, ttl=_FOR_GOOD).hex()
+        self.card = self.endpoint.put(
+            {}, meta=json.dumps(card).encode(), readers=None, ttl=_FOR_GOOD
+        ).hex()
 
     def mark(self) -> tensorferry.StreamMark | None:
         """The work that the model has queued so far. Call it on the model's thread."""
@@ -49,7 +55,9 @@ class Worker:
         place = config.parallel_config.data_parallel_index * self.ranks + self.rank
         file, settings = _settings.split(transfer.kv_connector_extra_config.get("settings"))
         if address := transfer.is_kv_producer and transfer.kv_connector_extra_config.get("address"):
-            settings["listen"] = address.replace("{host}", _own_host()) if "{host}" in address else address
+            settings["listen"] = (
+                address.replace("{host}", _own_host()) if "{host}" in address else address
+            )
         for key in ("listen", "advertise", "tcp.listen", "metrics.listen"):
             host, _, port = _core.read_setting(file, settings, key).rpartition(":")
             if port.isdecimal() and int(port):
