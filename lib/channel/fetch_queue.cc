@@ -122,7 +122,13 @@ FetchQueue::Asked FetchQueue::TakePiece() {
   return {fetch, piece, fetch->second.target.subspan(piece.offset, piece.size)};
 }
 
-bool FetchQueue::TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh) {
+bool FetchQueue::AwaitPiece() {
+  base::MutexLock lock(mutex_);
+  while (!paused_ && by_age_.empty()) has_work_.wait(lock);
+  return !paused_;
+}
+
+bool FetchQueue::TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh, base::Time until) {
   std::uint64_t bytes = 0;
   for (const Asked& one : asked) bytes += one.piece.size;
   const auto has_room = [&] { return bytes < kMaxBytesAsked && asked.size() < kMaxPiecesAsked; };
@@ -133,7 +139,7 @@ bool FetchQueue::TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh)
       bytes += fresh.back().size;
     }
     if (!asked.empty()) return true;
-    has_work_.wait(lock);
+    if (has_work_.wait_until(lock, until) == std::cv_status::timeout) break;
   }
   return false;
 }
@@ -145,8 +151,10 @@ void FetchQueue::Return(const Asked& asked, bool is_gone) {
   has_progress_ = has_progress_ || asked.done != 0;
   if (is_gone) return GiveUp(asked.fetch, Expired("its sender no longer holds it"));
   const Piece& piece = asked.piece;
-  if (asked.done < piece.size && !fetch.given_up)
+  if (asked.done < piece.size && !fetch.given_up) {
     fetch.missing.push_front({piece.offer, piece.offset + asked.done, piece.size - asked.done});
+    has_work_.notify_all();
+  }
   Reindex(asked.fetch);
   NoteArrival(asked.fetch);
   FinishIfDone(asked.fetch);

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/mutex.h"
 #include "channel/channel.h"
 #include "channel/piece.h"
@@ -59,8 +60,12 @@ class FetchQueue {
 
   void SetPaused(bool paused);
 
-  // Adds pieces to both lists, and waits for one if `asked` is empty. False once it is paused.
-  bool TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh);
+  // Waits for a piece to take. False once it is paused.
+  bool AwaitPiece();
+  // Adds pieces to both lists, and waits for one if `asked` is empty. False once it is paused, or
+  // if none has come by `until`.
+  bool TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh,
+                  base::Time until = base::kNever);
   // Only once nothing writes to the piece's place. What is not `done` is fetched again, unless the
   // sender has said that the offer `is_gone`.
   void Return(const Asked& asked, bool is_gone);

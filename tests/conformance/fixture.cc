@@ -57,6 +57,7 @@ std::vector<Way> Ways(const Placement* placement) {
 Conformance::Conformance()
     : sender_config(node.config()),
       receiver_config(GetParam().same_node ? node.config() : other_node.config()) {
+  GetParam().placement->Prepare();
   for (Config* config : {&sender_config, &receiver_config}) {
     config->channels = {GetParam().channel};
     if (!GetParam().same_node) config->listen = "tcp://127.0.0.1:0";

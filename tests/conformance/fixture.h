@@ -27,6 +27,8 @@ class Placement {
  public:
   virtual ~Placement() = default;
 
+  // Called before a case makes any endpoint.
+  virtual void Prepare() const {}
   // `view`, over a copy of the `storage` in which it lies. The copy is overwritten once dropped.
   virtual TensorRef Put(TensorRef view, std::span<const std::byte> storage) const;
   // Copies to a target in this place, and from there to `out`.

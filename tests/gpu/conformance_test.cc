@@ -9,6 +9,8 @@ namespace {
 
 class OnGpu final : public Placement {
  public:
+  void Prepare() const override { OwnStream(); }  // That loads the driver.
+
   TensorRef Put(TensorRef view, std::span<const std::byte> storage) const override {
     return OwnStream().Put(std::move(view), storage);
   }

@@ -71,7 +71,7 @@ TEST_F(Rdma, AReadOfASlotThatItsOwnerHasReusedIsNeverDelivered) {
   reader.Stop();
   owner.Send(proxy.address(), {.size = kLarge, .first = 1});
   std::this_thread::sleep_for(200ms);
-  proxy.StallAt(proxy.relayed());
+  proxy.StallAt(0);
   ReuseTheSlot(owner);
   reader.Continue();
   ASSERT_TRUE(Eventually(

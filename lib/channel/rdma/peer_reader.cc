@@ -53,11 +53,11 @@ class PeerReader::Rail {
     ++first_token_;
   }
 
-  // Returns when the reader stops, or when a fetch that was given up needs the port closed.
+  // Returns when the reader stops or is idle, or when a fetch that was given up needs the port closed.
   void Pull() {
     for (std::vector<Piece> fresh; !reader_.stopping_; fresh.clear()) {
       const bool was_idle = asked_.empty();
-      if (!reader_.queue_.TakePieces(asked_, fresh)) return;
+      if (!reader_.queue_.TakePieces(asked_, fresh, base::After(base::Clock::now(), reader_.times_.idle))) return;
       if (was_idle) last_progress_ = base::Clock::now();
       while (reads_left_.size() < asked_.size()) Split(asked_[reads_left_.size()]);
       Advance();
@@ -106,8 +106,8 @@ class PeerReader::Rail {
     for (const std::uintptr_t token : ended) --reads_left_.at(token - first_token_);
     const base::Time now = base::Clock::now();
     if (!ended.empty()) last_progress_ = now;
-    if (now - last_progress_ > reader_.patience_)
-      throw PeerLost("no read has ended for " + base::FormatDuration(reader_.patience_));
+    if (now - last_progress_ > reader_.times_.patience)
+      throw PeerLost("no read has ended for " + base::FormatDuration(reader_.times_.patience));
   }
 
   PeerReader& reader_;
@@ -125,11 +125,11 @@ class PeerReader::Rail {
 };
 
 PeerReader::PeerReader(const Domains& domains, std::vector<RemoteDevice> remote,
-                       std::string peer_name, Duration patience,
+                       std::string peer_name, Times times,
                        const std::function<void()>& on_news)
     : remote_(std::move(remote)),
       peer_name_(std::move(peer_name)),
-      patience_(patience),
+      times_(times),
       on_news_(on_news),
       rails_up_(domains.size()) {
   try {
@@ -188,7 +188,7 @@ std::shared_ptr<const ReadPlan> PeerReader::PlanOf(const OfferId& offer) const {
 
 void PeerReader::RunRail(const std::shared_ptr<const Domain>& domain, std::size_t index) {
   std::optional<Duration> rest;  // Set while it is down.
-  while (!stopping_ && (!rest || Sleep(*rest))) {
+  while (rest ? Sleep(*rest) : queue_.AwaitPiece()) {
     try {
       Rail rail(*this, domain, index);
       if (rest) rail.Probe();

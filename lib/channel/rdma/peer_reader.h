@@ -34,10 +34,15 @@ struct ReadPlan {
 // others, and probes until it works again. Call it under the endpoint's lock.
 class PeerReader {
  public:
-  // A rail has failed once no read has ended for `patience`. `on_news` is called from any thread,
+  struct Times {
+    Duration patience;  // A rail has failed once no read has ended for this long.
+    Duration idle;      // A port holds tens of MiB, so it closes after this long with no work.
+  };
+
+  // `on_news` is called from any thread,
   // when TakeFinished or has_stopped may have changed. Throws Exhausted.
   PeerReader(const Domains& domains, std::vector<RemoteDevice> remote, std::string peer_name,
-             Duration patience, const std::function<void()>& on_news);
+             Times times, const std::function<void()>& on_news);
   ~PeerReader();
   PeerReader(const PeerReader&) = delete;
   PeerReader& operator=(const PeerReader&) = delete;
@@ -65,7 +70,7 @@ class PeerReader {
 
   const std::vector<RemoteDevice> remote_;
   const std::string peer_name_;
-  const Duration patience_;
+  const Times times_;
   const std::function<void()> on_news_;
   FetchQueue queue_{on_news_};
 

@@ -39,6 +39,7 @@ class RdmaChannel final : public Channel {
   explicit RdmaChannel(const Resources& resources)
       : Channel({.name = "rdma", .needs_confirmation = true}),
         host_(resources.host),
+        idle_(std::max<Duration>(resources.config.arena_idle, std::chrono::seconds(1))),
         waker_(resources.poller, [this](const std::set<PeerId>& woken) { OnWake(woken); }) {
     for (const std::string_view reason :
          {kUnavailable, kUnregistered, kDown, std::string_view("rdma_failed")})
@@ -158,7 +159,7 @@ class RdmaChannel final : public Channel {
     RemotePeer& peer = peers_.at(id);
     if (!peer.reader) {
       peer.reader = std::make_unique<PeerReader>(domains_, peer.devices, peer.name,
-                                                 host_.self().peer_timeout / 2,
+                                                 PeerReader::Times{host_.self().peer_timeout / 2, idle_},
                                                  [this, id] { waker_.Wake(id); });
     }
     peer.reader->Fetch(offer.id, std::move(plan), {target.front().data, target.front().size});
@@ -230,6 +231,7 @@ class RdmaChannel final : public Channel {
   }
 
   Host& host_;
+  const Duration idle_;
   Waker waker_;
   Domains domains_;  // Empty if it could not start.
   std::string obstacle_;

@@ -24,6 +24,7 @@ using std::chrono::seconds;
 // what malloc keeps.
 constexpr std::uint64_t kDescriptorSlackPerProcess = 4;
 constexpr std::uint64_t kResidentSlack = 16 * kMiB;
+constexpr Duration kIdle = seconds(3);
 
 // A row for each process, each second.
 class TimeSeries {
@@ -79,7 +80,7 @@ Config SoakConfig(const Config& given, std::uint64_t process_count, std::uint64_
   Config config = PrivateConfig(given, "soak");
   config.log_level = given.log_level.value_or(LogLevel::kError);
   config.peer_timeout = config.send_timeout = seconds(2);
-  config.ttl = config.arena_idle = seconds(3);
+  config.ttl = config.arena_idle = kIdle;
   config.inbox_max = std::min(config.inbox_max, max_bytes);
   struct statvfs shm {};
   if (!config.arena_max && ::statvfs(config.shm_dir.c_str(), &shm) == 0) {
@@ -146,6 +147,10 @@ int RunSoak(const cli::Invocation& invocation) {
     }
     controller.BeginPause();
     watch_until([&] { return controller.IsQuiescent(); });
+    if (invocation.config.Allows(Path::kRdma)) {  // Its ports close once they have been idle.
+      const base::Time closed = base::Clock::now() + kIdle + seconds(1);
+      watch_until([&] { return base::Clock::now() >= closed; });
+    }
     return controller.FirstProcessFootprint();
   };
 
