@@ -14,7 +14,7 @@ namespace tensorferry {
 // grants that. It must not outlive the memory. Pins may overlap. docs/gpu.md has the details.
 class TENSORFERRY_API Pin {
  public:
-  // Widens `range` to whole pages, and throws InvalidArgument if any of them cannot be read. A
+  // Locks the pages of `range`, and throws InvalidArgument if any of them cannot be read. A
   // refusal is no error. `cuda_device` starts registration, as the `cuda.device` setting does.
   explicit Pin(std::span<const std::byte> range, std::optional<int> cuda_device = {});
   Pin(Pin&& other) noexcept;
