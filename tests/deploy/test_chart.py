@@ -156,7 +156,9 @@ def create_pod(cluster, name, template):
 HARDWARE = {"poolDefaults": {"sharedGpus": 2}, "stageDefaults": {"rdma": 1}}
 
 
-@pytest.mark.parametrize("values", [{}, EVERYTHING, HARDWARE], ids=["default", "everything", "hardware"])
+@pytest.mark.parametrize(
+    "values", [{}, EVERYTHING, HARDWARE], ids=["default", "everything", "hardware"]
+)
 def test_an_api_server_admits_it_under_restricted(cluster, values):
     objects = render(values)
     apply = ["kubectl", "apply", "--validate=strict", "--warnings-as-errors", "--dry-run=server"]

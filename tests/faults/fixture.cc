@@ -15,7 +15,9 @@ std::string ProcFile(const Worker& worker, const char* name) {
 
 }  // namespace
 
-Faults::Faults() { CanIsolate(); }
+Faults::Faults(bool has_own_network) {
+  if (has_own_network) CanIsolate();
+}
 
 void Faults::Use(Path path) {
   if (path == Path::kFile) sending.paths = {Path::kFile, Path::kInline};

@@ -34,7 +34,7 @@ inline constexpr const char* kAnyPort = "tcp://127.0.0.1:0";
 // says otherwise.
 class Faults : public ::testing::Test {
  protected:
-  Faults();
+  explicit Faults(bool has_own_network = true);
 
   // Has messages take `path`. For kInline, the receiver moves to the other node and listens.
   void Use(Path path);

@@ -15,7 +15,8 @@ constexpr std::uint64_t kLarge = 16 * kMiB;
 
 class Rdma : public Faults {
  protected:
-  Rdma() {
+  // A new network namespace would have no devices.
+  Rdma() : Faults(RdmaProvider() == "tcp") {
     Use(Path::kInline);
     for (Config* config : {&sending, &receiving}) {
       UseRdma(*config);
@@ -157,6 +158,7 @@ TEST_F(Rdma, AnOwnerThatCancelsAndReusesItsSlotsNeverGivesWrongBytes) {
   });
   EXPECT_TRUE(reader.Reaches("inbox_messages", 0));
   EXPECT_GE(reader.Finish(), 10);
+  EXPECT_GE(reader.Stat("channel_received_bytes_total", "rdma"), 10 * kLarge / 2);
   EXPECT_TRUE(Drains(owner));
   EXPECT_TRUE(Drains(reader));
 }

@@ -14,15 +14,15 @@ done
 ulimit -l unlimited
 export TEST_RDMA_PROVIDER=verbs
 export FI_UNIVERSE_SIZE=16 # Soft-RoCE has no completion queue as large as the default needs.
-export TENSORFERRY_PATHS=shm,file,inline,rdma
+export TENSORFERRY_LOG_LEVEL=error GTEST_COLOR=no
+paths=shm,file,inline,rdma
 
 status=0
-"$programs/tensorferry" doctor | grep -i rdma || status=1
-unset TENSORFERRY_PATHS
+"$programs/tensorferry" doctor --paths $paths | grep -i rdma || status=1
 "$programs/conformance_test" --gtest_filter='*/Rdma' || status=1
 "$programs/rdma_test" --gtest_filter='Rdma.*' || status=1
 "$programs/tensorferry" soak --duration 60s --fault-interval 10s --max-size 2MiB --out /dev/null \
-  --paths shm,file,inline,rdma | tee /tmp/soak.log || status=1
+  --paths $paths | tee /tmp/soak.log || status=1
 grep -q 'by rdma' /tmp/soak.log || status=1
 for rail in 0 1; do
   packets=$(<"/sys/class/infiniband/rxe$rail/ports/1/hw_counters/sent_pkts")

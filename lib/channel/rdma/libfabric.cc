@@ -16,13 +16,16 @@ namespace {
 // The libraries of some providers take these signals for themselves as they load.
 constexpr std::array kTakenSignals = {SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT};
 
-// NOLINTBEGIN(concurrency-mt-unsafe): libfabric takes these settings in no other way, and glibc keeps
-// dlerror per thread.
+// NOLINTBEGIN(concurrency-mt-unsafe): libfabric takes these settings in no other way, and glibc
+// keeps dlerror per thread.
 Libfabric LoadLibfabric() {
   // With its cache of registrations, a segment that has gone would stay pinned and readable.
   ::setenv("FI_MR_CACHE_MAX_COUNT", "0", 0);
   // We send no messages, and by default each port has 64 MiB of buffers to receive them.
-  ::setenv("FI_OFI_RXM_MSG_RX_SIZE", "16", 0);
+  ::setenv("FI_OFI_RXM_MSG_RX_SIZE", "128", 0);
+  // Without a shared receive queue, ofi_rxm can post a buffer to a connection that it has just
+  // freed, so a reader that hangs up would crash the owner.
+  ::setenv("FI_OFI_RXM_USE_SRX", "1", 0);
   std::array<struct sigaction, kTakenSignals.size()> handlers{};
   for (std::size_t i = 0; i < handlers.size(); ++i)
     ::sigaction(kTakenSignals[i], nullptr, &handlers[i]);

@@ -53,11 +53,14 @@ class PeerReader::Rail {
     ++first_token_;
   }
 
-  // Returns when the reader stops or is idle, or when a fetch that was given up needs the port closed.
+  // Returns when the reader stops or is idle, or when a fetch that was given up needs the port
+  // closed.
   void Pull() {
     for (std::vector<Piece> fresh; !reader_.stopping_; fresh.clear()) {
       const bool was_idle = asked_.empty();
-      if (!reader_.queue_.TakePieces(asked_, fresh, base::After(base::Clock::now(), reader_.times_.idle))) return;
+      if (!reader_.queue_.TakePieces(asked_, fresh,
+                                     base::After(base::Clock::now(), reader_.times_.idle)))
+        return;
       if (was_idle) last_progress_ = base::Clock::now();
       while (reads_left_.size() < asked_.size()) Split(asked_[reads_left_.size()]);
       Advance();
@@ -125,8 +128,7 @@ class PeerReader::Rail {
 };
 
 PeerReader::PeerReader(const Domains& domains, std::vector<RemoteDevice> remote,
-                       std::string peer_name, Times times,
-                       const std::function<void()>& on_news)
+                       std::string peer_name, Times times, const std::function<void()>& on_news)
     : remote_(std::move(remote)),
       peer_name_(std::move(peer_name)),
       times_(times),

@@ -158,9 +158,9 @@ class RdmaChannel final : public Channel {
     }
     RemotePeer& peer = peers_.at(id);
     if (!peer.reader) {
-      peer.reader = std::make_unique<PeerReader>(domains_, peer.devices, peer.name,
-                                                 PeerReader::Times{host_.self().peer_timeout / 2, idle_},
-                                                 [this, id] { waker_.Wake(id); });
+      peer.reader = std::make_unique<PeerReader>(
+          domains_, peer.devices, peer.name,
+          PeerReader::Times{host_.self().peer_timeout / 2, idle_}, [this, id] { waker_.Wake(id); });
     }
     peer.reader->Fetch(offer.id, std::move(plan), {target.front().data, target.front().size});
   }

@@ -56,8 +56,12 @@ def test_heads_land_in_pages_by_rdma(node):
 
 
 def finding(check, *flags, **variables):
-    report = json.loads(run(*PROGRAM, "doctor", "--json", *flags, env=os.environ | variables).stdout)
-    return next(f"{one['status']}: {one['detail']}" for one in report["findings"] if one["check"] == check)
+    report = json.loads(
+        run(*PROGRAM, "doctor", "--json", *flags, env=os.environ | variables).stdout
+    )
+    return next(
+        f"{one['status']}: {one['detail']}" for one in report["findings"] if one["check"] == check
+    )
 
 
 def test_doctor_says_why_rdma_would_not_be_used(node):
