@@ -17,7 +17,8 @@ target_compile_definitions(tensorferry_gateway PRIVATE TENSORFERRY_VERSION="${PR
 # The full protobuf comes before the lite one, so that one copy of their common part is used.
 target_link_libraries(tensorferry_gateway PUBLIC protobuf::libprotobuf tensorferry_rpc
                       ${GRPC_REFLECTION} tensorferry_pipeline
-                      PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::xxhash)
+                      PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::xxhash
+                      PkgConfig::gnutls PkgConfig::microhttpd)
 
 # Commands register themselves, so their objects must not pass through a static library.
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.cc *.h)

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "device/geometry.h"
 #include "endpoint/service_access.h"
+#include "pipeline/span.h"
 #include "pipeline/spec/spec.h"
 
 namespace tensorferry::pipeline {
@@ -73,6 +74,7 @@ std::string EdgeSender::Envelope(std::uint64_t serial, const std::string& meta, 
   data.set_serial(serial);
   data.set_end(end);
   if (!meta.empty()) data.set_meta(meta);
+  if (setup_.route.traced()) data.set_sent(NanosecondsSince1970());
   *data.mutable_step() = StepOf(target(), outlet_.attempt(), edge_);
   if (!leads_to_client() && serial == 0) {
     data.set_may_start(may_start_);

@@ -16,6 +16,7 @@ enum class Code : std::uint8_t {
   kNotFound = 5,
   kResourceExhausted = 8,
   kFailedPrecondition = 9,
+  kUnimplemented = 12,
   kInternal = 13,
   kUnavailable = 14,
   kDataLoss = 15,

@@ -21,6 +21,10 @@ Parameter GrpcListenParameter() {
           "HOST:PORT, where port 0 takes a free one. Default: the file's, or 127.0.0.1:8001."};
 }
 
+Parameter HttpListenParameter() {
+  return {"--http-listen", "ADDRESS", "The same for HTTP. Default: the file's, or none."};
+}
+
 pipeline::Spec ReadSpec(const Invocation& invocation) {
   pipeline::Spec spec = pipeline::Spec::Read(
       invocation.Get("FILE"), invocation.Has("--copy") ? invocation.Get("--copy") : "");

@@ -10,6 +10,7 @@ Parameter FileParameter();
 Parameter LocalParameter();
 Parameter CopyParameter();
 Parameter GrpcListenParameter();
+Parameter HttpListenParameter();
 
 pipeline::Spec ReadSpec(const Invocation& invocation);
 

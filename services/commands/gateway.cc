@@ -16,6 +16,7 @@ void UnderlayGateway(Invocation& invocation) {
 int RunGatewayCommand(const Invocation& invocation) {
   pipeline::Spec spec = ReadSpec(invocation);
   if (invocation.Has("--grpc-listen")) spec.gateway.grpc_listen = invocation.Get("--grpc-listen");
+  if (invocation.Has("--http-listen")) spec.gateway.http_listen = invocation.Get("--http-listen");
   Config config = ServiceConfig(invocation, true);
   config.cuda_arena = 0;  // All that it receives goes on from host memory.
   std::erase(config.paths, Path::kGpu);
@@ -27,10 +28,11 @@ int RunGatewayCommand(const Invocation& invocation) {
 
 Command GatewayCommand() {
   return {.name = "gateway",
-          .summary = "Serve the pipelines of a file over gRPC",
+          .summary = "Serve the pipelines of a file over gRPC and HTTP",
           .examples = {"tensorferry gateway pipelines.yaml --grpc-listen 127.0.0.1:8001"},
           .parameters = {FileParameter(),
                          GrpcListenParameter(),
+                         HttpListenParameter(),
                          {"--name", "NAME", "Its endpoint's name. Default: gateway."},
                          LocalParameter(),
                          CopyParameter()},

@@ -19,6 +19,7 @@ int RunUp(const Invocation& invocation) {
     if (value.empty()) flags.emplace_back();
   };
   pass_on("--grpc-listen", options.gateway_flags);
+  pass_on("--http-listen", options.gateway_flags);
   pass_on(kConfigFlag, options.flags);
   for (const config::Setting& setting : config::Settings())
     pass_on(config::FlagName(setting), options.flags);
@@ -35,7 +36,7 @@ Command UpCommand() {
   return {.name = "up",
           .summary = "Run the gateway and every worker of a pipeline file on this machine",
           .examples = {"tensorferry up docs/examples/echo.yaml"},
-          .parameters = {FileParameter(), GrpcListenParameter()},
+          .parameters = {FileParameter(), GrpcListenParameter(), HttpListenParameter()},
           .kind = Kind::kService,
           .underlay =
               [](Invocation& invocation) {

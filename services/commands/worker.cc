@@ -9,6 +9,7 @@
 #include "cli/pipeline_file.h"
 #include "cli/stop.h"
 #include "config/settings.h"
+#include "pipeline/python.h"
 #include "pipeline/worker/launch.h"
 #include "worker/echo.h"
 #include "worker/init.h"
@@ -75,11 +76,6 @@ void ExportEnvironment(const pipeline::Launch& launch) {
   }
 }
 
-// `python -m` would look in the working directory first, even for the standard library's modules.
-constexpr const char* kPythonMain =
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "from tensorferry._worker import main; sys.exit(main())";
-
 [[noreturn]] void Become(std::vector<std::string> line, const pipeline::Launch& launch) {
   ExportSettings(launch.config);
   ExportEnvironment(launch);
@@ -112,10 +108,8 @@ int RunWorkerCommand(const Invocation& invocation) {
   ReleaseStopSignals();
   ThrowIfStopRequested();
   if (stage.language == StageSpec::Language::kProgram) Become({stage.handler}, launch);
-  if (stage.language == StageSpec::Language::kPython) {
-    const char* python = std::getenv(config::kPythonVariable);
-    Become({python != nullptr && *python != '\0' ? python : "python3", "-c", kPythonMain}, launch);
-  }
+  if (stage.language == StageSpec::Language::kPython)
+    Become(pipeline::PythonCommand("tensorferry._worker"), launch);
   pipeline::RunWorker(launch, [&](const StageOptions&) { return worker::MakeEcho(stage.delay); });
   return EXIT_SUCCESS;
 }

@@ -34,14 +34,6 @@ Failure DeadlinePassed() {
           "the call's deadline, the request's timeout or gateway.request_timeout has passed"};
 }
 
-// W3C Trace Context says to ignore a malformed header.
-bool IsTraceparent(std::string_view text) {
-  constexpr std::string_view kForm = "00-00000000000000000000000000000000-0000000000000000-00";
-  return std::ranges::equal(text, kForm, [](char c, char form) {
-    return form == '-' ? c == '-' : (c >= '0' && c <= '9') || (c >= 'a' && c <= 'f');
-  });
-}
-
 // Takes valid JSON.
 int DepthOf(std::string_view json) {
   int depth = 0;
@@ -75,10 +67,13 @@ Inference::Inference(GatewayState& gateway, std::shared_ptr<Call> call)
     : gateway_(gateway),
       call_(std::move(call)),
       deadline_(std::min(call_->client_deadline(),
-                         base::After(started_, gateway.spec.gateway.request_timeout))) {
+                         base::After(times_.arrived, gateway.spec.gateway.request_timeout))) {
   route_.set_client_id(call_->headers().request_id);
-  if (IsTraceparent(call_->headers().traceparent))
+  if (pipeline::IsTraceparent(call_->headers().traceparent))
     route_.set_traceparent(call_->headers().traceparent);
+  if (!gateway.tracer.Samples(route_.traceparent())) return;
+  route_.set_traced(true);
+  route_.set_traceparent(span_.emplace(route_.traceparent()).traceparent());
 }
 
 void Inference::Run() {
@@ -262,7 +257,7 @@ void Inference::Describe(Description description) {
   route_.set_priority(description.priority);
   session_ = std::move(description.session);
   if (description.timeout)
-    deadline_ = std::min(deadline_, base::After(started_, *description.timeout));
+    deadline_ = std::min(deadline_, base::After(times_.arrived, *description.timeout));
   streams_input_ = description.streams_input;
   for (const pipeline::TensorSpec& input : pipeline_->inputs.tensors) {
     if (!input.optional) missing_inputs_.insert(input.name);
@@ -344,7 +339,7 @@ void Inference::Submit(std::string meta, Step more) {
     if (!more_) RequireInputs();
   };
   Work(inputs_ ? inputs_->bytes_to_check() : 0, finish, [this] {
-    is_submitted_ = true;
+    if (!std::exchange(is_submitted_, true)) times_.read = base::Clock::now();
     if (routed_ != nullptr) return Forward();
     if (!turn_ || turn_->is_due()) Route();
   });
@@ -353,9 +348,10 @@ void Inference::Submit(std::string meta, Step more) {
 void Inference::Route() {
   std::shared_ptr<Affinity> sequence = turn_ ? turn_->Begin() : nullptr;
   route_.set_sequence(sequence ? sequence->id : 0);
-  routed_ = &gateway_.dispatcher.Submit({*pipeline_, route_, deadline_, session_,
-                                         std::move(sequence), Posted([this] { WriteOutputs(); }),
-                                         Posted([this] { GoOnWithInputs(); })});
+  times_.routed = base::Clock::now();
+  routed_ = &gateway_.dispatcher.Submit(
+      {*pipeline_, route_, deadline_, session_, std::move(sequence), span_ ? &*span_ : nullptr,
+       Posted([this] { WriteOutputs(); }), Posted([this] { GoOnWithInputs(); })});
   std::string().swap(*route_.mutable_parameters());
   Forward();
   WriteOutputs();
@@ -379,8 +375,8 @@ void Inference::WriteOutputs() {
                                 base::Quote(*missing_outputs_.begin())));
     }
     if (output.ended) {
+      times_.left_pipeline = base::Clock::now();
       OnLastOutput();
-      End(std::nullopt);
     }
     if (!output.message) return;
     for (std::size_t i = 0; i < output.message->size(); ++i)
@@ -395,7 +391,7 @@ void Inference::TimeOutput() {
   const base::Time now = base::Clock::now();
   gateway_.service.recorder().Observe(
       last_output_ ? metrics::kGatewayOutputGap : metrics::kGatewayFirstOutput, {pipeline_->name},
-      now - last_output_.value_or(started_));
+      now - last_output_.value_or(times_.arrived));
   last_output_ = now;
 }
 
@@ -422,7 +418,7 @@ void Inference::End(std::optional<Failure> failure) {
   }
   if (std::exchange(ended_, true)) return;
   const bool is_cancel = failure && failure->code() == Code::kCancelled;
-  const Duration slack = is_cancel ? DeadlineSlack(deadline_ - started_) : Duration::zero();
+  const Duration slack = is_cancel ? DeadlineSlack(deadline_ - times_.arrived) : Duration::zero();
   if (failure && base::Clock::now() + slack >= deadline_) failure = DeadlinePassed();
   failure_ = std::move(failure);
   if (routed_ != nullptr)
@@ -437,14 +433,29 @@ void Inference::End(std::optional<Failure> failure) {
   call_->AfterWrites([self = shared_from_this()] { self->Conclude(); });
 }
 
+void Inference::Record(Code code) {
+  const std::string name = pipeline_ != nullptr ? pipeline_->name : "";
+  metrics::Recorder& recorder = gateway_.service.recorder();
+  recorder.Add(metrics::kGatewayRequests, {name, std::string(NameOf(code))});
+  if (!failure_)
+    recorder.Observe(metrics::kGatewaySeconds, {name}, base::Clock::now() - times_.arrived);
+  // Whoever has no token must not be able to fill the traces.
+  if (pipeline_ == nullptr) return;
+  gateway_.statistics.Add(name, times_, !failure_);
+  if (!span_) return;
+  span_->NoteEnd();
+  pb::Spans spans = span_->Report("infer " + name, code,
+                                  {{"pipeline", name}, {"request_id", route_.client_id()}});
+  spans.mutable_spans(0)->set_is_server(true);
+  if (failure_) spans.mutable_spans(0)->set_error(ToStatus(*failure_).error_message());
+  gateway_.tracer.Export(spans);
+}
+
 void Inference::Conclude() {
   if (std::exchange(concluded_, true)) return;
   const std::shared_ptr<Inference> self = shared_from_this();
   const Code code = failure_ ? failure_->code() : Code::kOk;
-  const std::string name = pipeline_ != nullptr ? pipeline_->name : "";
-  metrics::Recorder& recorder = gateway_.service.recorder();
-  recorder.Add(metrics::kGatewayRequests, {name, std::string(NameOf(code))});
-  if (!failure_) recorder.Observe(metrics::kGatewaySeconds, {name}, base::Clock::now() - started_);
+  Record(code);
   if (base::LogEnabled(LevelOf(code))) {
     base::Log(
         LevelOf(code), "{} {}", pipeline::DescribeRequest(route_.client_id(), route_.traceparent()),

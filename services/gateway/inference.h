@@ -37,8 +37,8 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
  protected:
   virtual void Begin() = 0;
   virtual void OnOutput(const Message& message) = 0;
-  // After the last output. It may still write, or throw.
-  virtual void OnLastOutput() {}
+  // After the last output. It may still write or work, and then ends the request, or throws.
+  virtual void OnLastOutput() { End(std::nullopt); }
   // False if other requests share the call.
   virtual bool owns_call() const { return true; }
   // Once the outputs have been written. It lets go of the request, and by default ends the call.
@@ -99,11 +99,13 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
   void WriteOutputs();
   void CheckOutput(const Tensor& tensor, const std::string& stage);
   void TimeOutput();
+  void Record(Code code);
   void Conclude();
 
   GatewayState& gateway_;
   const std::shared_ptr<Call> call_;
-  const base::Time started_ = base::Clock::now();
+  Statistics::Times times_;
+  std::optional<pipeline::Span> span_;  // If it is traced.
   base::Time deadline_;
   const pipeline::PipelineSpec* pipeline_ = nullptr;
   pb::Route route_;

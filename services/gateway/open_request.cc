@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "endpoint/tensors/strings.h"
+#include "gateway/models.h"
 #include "pipeline/spec/signature.h"
 
 namespace tensorferry::gateway {
@@ -153,12 +154,6 @@ std::string Place(const InputTensor& input, const ByteRanges* raw, protocol::Lay
 
 }  // namespace
 
-void CheckModelVersion(const std::string& version) {
-  if (version.empty() || version == kModelVersion) return;
-  throw Failure(Code::kNotFound, fmt::format("a pipeline has only version {}, and not {}",
-                                             kModelVersion, base::Quote(version)));
-}
-
 bool OpenRequest::HasMoreInput(const inference::ModelInferRequest& request) {
   return FlagOf(request.parameters(), kMoreInputParameter);
 }
@@ -247,19 +242,15 @@ void OpenRequest::CheckComplete(const pipeline::PipelineSpec& pipeline) const {
   }
 }
 
-RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool> is_final,
-                                 const std::string& stage) const {
+OpenRequest::Response OpenRequest::Gather(std::vector<Tensor> outputs) const {
   if (!wanted_.empty())
     std::ranges::sort(outputs, {},
                       [&](const Tensor& tensor) { return wanted_.find(tensor.name())->second; });
-  inference::ModelInferResponse response;
-  response.set_model_name(model_);
-  response.set_model_version(kModelVersion);
-  response.set_id(id_);
-  if (is_final) (*response.mutable_parameters())["triton_final_response"].set_bool_param(*is_final);
-  if (!stage.empty()) (*response.mutable_parameters())["tensorferry_stage"].set_string_param(stage);
-  std::vector<RawResponse> contents;
-  for (const Tensor& tensor : outputs) {
+  Response response{.outputs = std::move(outputs)};
+  response.fields.set_model_name(model_);
+  response.fields.set_model_version(kModelVersion);
+  response.fields.set_id(id_);
+  for (const Tensor& tensor : response.outputs) {
     const std::string name(tensor.name());
     const std::string_view datatype = pipeline::InferenceName(tensor.dtype());
     if (datatype.empty() || base::Printable(name) != name) {
@@ -267,17 +258,29 @@ RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool
                     fmt::format("this protocol cannot carry the {} output {}. {}",
                                 ToString(tensor.dtype()), base::Quote(name), kUseChunks));
     }
-    std::string_view bytes(static_cast<const char*>(tensor.data()), tensor.nbytes());
+    std::string_view& bytes =
+        response.contents.emplace_back(static_cast<const char*>(tensor.data()), tensor.nbytes());
     const std::vector<std::int64_t> shape = OuterShape(name, tensor.dtype(), tensor.shape(), bytes);
-    auto& output = *response.add_outputs();
+    auto& output = *response.fields.add_outputs();
     output.set_name(name);
     output.set_datatype(std::string(datatype));
     output.mutable_shape()->Add(shape.begin(), shape.end());
-    contents.emplace_back().Append(tensor, std::as_bytes(std::span(bytes)));
   }
-  RawResponse raw(response);
-  for (RawResponse& one : contents)
+  return response;
+}
+
+RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool> is_final,
+                                 const std::string& stage) const {
+  Response response = Gather(std::move(outputs));
+  Parameters& parameters = *response.fields.mutable_parameters();
+  if (is_final) parameters["triton_final_response"].set_bool_param(*is_final);
+  if (!stage.empty()) parameters["tensorferry_stage"].set_string_param(stage);
+  RawResponse raw(response.fields);
+  for (std::size_t i = 0; i < response.outputs.size(); ++i) {
+    RawResponse one;
+    one.Append(response.outputs[i], std::as_bytes(std::span(response.contents[i])));
     raw.AppendField(inference::ModelInferResponse::kRawOutputContentsFieldNumber, std::move(one));
+  }
   // Leave room for the wrapper that a stream's responses have.
   if (raw.size() > std::numeric_limits<int>::max() - kKiB) {
     throw Failure(Code::kResourceExhausted,
@@ -285,48 +288,6 @@ RawResponse OpenRequest::Respond(std::vector<Tensor> outputs, std::optional<bool
                               base::FormatBytes(raw.size()), kUseChunks));
   }
   return raw;
-}
-
-void OpenInference::Load(grpc::ByteBuffer& buffer, Part part, bool is_admitted, const Step& then) {
-  message_.Swap(&buffer);
-  const auto fill = [this] {
-    request_.Fill(raw_->bulk(), inputs());
-    raw_.reset();
-  };
-  const auto submit = [this, part, then] {
-    raw_.reset();
-    EndParse();
-    if (part.is_last) then();
-    Submit({}, part.is_last ? nullptr : then);
-  };
-  Work(
-      message_.Length(), [this, part, is_admitted] { ReadRequest(part, is_admitted); },
-      [this, fill, submit] { expects_bytes() ? Allocate(fill, submit) : submit(); });
-}
-
-void OpenInference::ReadRequest(Part part, bool is_admitted) {
-  const RawRequest& raw = raw_.emplace(Open(message_, OpenRequest::kBulkField));
-  inference::ModelInferRequest request;
-  const auto identify = [&] {
-    if (auto marks = request_.Identify(request)) JoinSequence(std::move(*marks));
-  };
-  if (!is_admitted) {
-    // A refusal should name its request and fail its sequence.
-    if (raw.rest_size() <= OpenRequest::kMostForPeek) raw.ParseRest(request);
-    identify();
-    Admit();
-  }
-  Parse(raw, request);
-  if (part.is_first) identify();
-  if (OpenRequest::HasMoreInput(request) && part.is_last)
-    throw InvalidArgument("tensorferry_more_input needs ModelStreamInfer");
-  if (part.is_first) {
-    Describe(request_.Describe(request));
-    request_.ChooseOutputs(request, pipeline());
-  }
-  // One of several parts that has no inputs only begins or ends the request.
-  if ((part.is_first && part.is_last) || request.inputs_size() > 0 || !raw.bulk().empty())
-    Expect(request_.LayOut(request, raw.bulk()));
 }
 
 }  // namespace tensorferry::gateway

@@ -11,11 +11,6 @@
 
 namespace tensorferry::gateway {
 
-// A pipeline is a model of one version.
-inline constexpr const char* kModelVersion = "1";
-// Throws Failure unless it is that one, or empty.
-void CheckModelVersion(const std::string& version);
-
 // What a request of the Open Inference Protocol asks for, and its responses. Invalid requests throw
 // InvalidArgument or Failure.
 class OpenRequest {
@@ -44,7 +39,14 @@ class OpenRequest {
   // Call this after the last message. It throws unless every requested output has come.
   void CheckComplete(const pipeline::PipelineSpec& pipeline) const;
 
-  // A ModelInferResponse. `is_final` and the `stage` that emitted the outputs are for streams.
+  struct Response {
+    inference::ModelInferResponse fields;  // All but the bytes.
+    std::vector<Tensor> outputs;
+    std::vector<std::string_view> contents;  // Of each of those.
+  };
+  Response Gather(std::vector<Tensor> outputs) const;
+  // A ModelInferResponse for gRPC. `is_final` and the `stage` that emitted the outputs are for
+  // streams.
   RawResponse Respond(std::vector<Tensor> outputs, std::optional<bool> is_final,
                       const std::string& stage = {}) const;
   bool wants_final_response() const { return wants_final_response_; }
@@ -57,31 +59,6 @@ class OpenRequest {
   std::map<std::string, int, std::less<>> wanted_;  // With the place of each in the request.
   std::set<std::string, std::less<>> given_;
   bool answered_ = false;
-};
-
-// A request of that protocol, whichever of its two calls has brought it.
-class OpenInference : public Inference {
- public:
-  using Inference::Inference;
-
- protected:
-  // What a ModelInferRequest is to its request, whose input may come in several.
-  struct Part {
-    bool is_first = true;
-    bool is_last = true;
-  };
-
-  // Takes over the message, and sends its inputs into the pipeline. `then` runs once it has been
-  // destroyed, and there is room for another. The request is admitted here unless it `is_admitted`.
-  void Load(grpc::ByteBuffer& buffer, Part part, bool is_admitted, const Step& then);
-  OpenRequest& request() { return request_; }
-
- private:
-  void ReadRequest(Part part, bool is_admitted);
-
-  OpenRequest request_;
-  grpc::ByteBuffer message_;
-  std::optional<RawRequest> raw_;
 };
 
 }  // namespace tensorferry::gateway

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "base/text.h"
-#include "gateway/open_request.h"
+#include "gateway/open_inference.h"
 #include "gateway/rpc/services.h"
 
 namespace tensorferry::gateway {
@@ -95,6 +95,7 @@ class StreamedInference final : public OpenInference {
   void OnLastOutput() override {
     request().CheckComplete(pipeline());
     if (request().wants_final_response()) call().Write(InStream(request().Respond({}, true)));
+    End(std::nullopt);
   }
 
   bool owns_call() const override { return false; }

@@ -13,6 +13,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "gateway/http/http_server.h"
 #include "gateway/rpc/credentials.h"
 #include "gateway/rpc/listener.h"
 #include "gateway/rpc/services.h"
@@ -29,19 +30,52 @@ constexpr Duration kFinalStatusTimeout = std::chrono::seconds(1);
 constexpr int kMostBlockingThreads = 8;
 constexpr int kWindowBytes = 512 * 1024;
 
-transport::Address ParseListen(const std::string& text) {
+transport::Address ParseListen(std::string_view key, const std::string& text) {
   try {
     transport::Address address = transport::Address::ParseTcp("tcp://" + text);
     if (address.port && address.key.empty()) return address;
   } catch (const InvalidArgument&) {
     // That error's text mentions tcp://, which the user did not write.
   }
-  throw ConfigError("gateway.grpc_listen: expected HOST:PORT, such as 127.0.0.1:8001, not " +
-                    base::Quote(text));
+  throw ConfigError(fmt::format("gateway.{}: expected HOST:PORT, such as 127.0.0.1:8001, not {}",
+                                key, base::Quote(text)));
 }
 
-std::string HostAndPort(const transport::Address& address) {
-  return address.ToString().substr(std::string_view("tcp://").size());
+// Where one protocol is served, and with what TLS.
+struct Port {
+  Port(const pipeline::GatewaySpec& spec, std::string_view protocol, std::string_view key,
+       const std::string& text)
+      : address(ParseListen(key, text)),
+        tls(TlsFor(spec, address.host, fmt::format("{} at {}", protocol, base::Quote(text)))) {}
+
+  // HOST:PORT, once it listens.
+  std::string Show(const Listener& listener) const {
+    transport::Address bound = address;
+    bound.port = listener.port();
+    return bound.ToString().substr(std::string_view("tcp://").size());
+  }
+
+  transport::Address address;
+  std::optional<TlsFiles> tls;
+};
+
+Port GrpcPort(const pipeline::GatewaySpec& spec) {
+  return {spec, "gRPC", "grpc_listen", spec.grpc_listen};
+}
+
+std::optional<Port> HttpPort(const pipeline::GatewaySpec& spec) {
+  if (spec.http_listen.empty()) return std::nullopt;
+  return Port(spec, "HTTP", "http_listen", spec.http_listen);
+}
+
+std::shared_ptr<grpc::ServerCredentials> GrpcCredentials(const std::optional<TlsFiles>& tls) {
+  if (!tls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options;
+  options.pem_key_cert_pairs.push_back({tls->key, tls->certificate});
+  options.pem_root_certs = tls->client_ca;
+  if (!tls->client_ca.empty())
+    options.client_certificate_request = GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
+  return grpc::SslServerCredentials(options);
 }
 
 void Configure(grpc::ServerBuilder& builder, const pipeline::GatewaySpec& spec) {
@@ -97,8 +131,8 @@ void Drain(GatewayState& gateway, grpc::Server& server) {
   gateway.admission->Close();
   auto stopped = std::async(std::launch::async, [&] { server.Shutdown(); });
   const base::Time deadline = base::After(base::Clock::now(), timeout);
-  while (stopped.wait_for(kQuickSweep) == std::future_status::timeout &&
-         base::Clock::now() < deadline && !gateway.calls.empty()) {
+  while (base::Clock::now() < deadline && !gateway.calls.empty()) {
+    std::this_thread::sleep_for(kQuickSweep);
     gateway.Tick();
   }
   if (const std::uint32_t left = gateway.admission->requests())
@@ -111,7 +145,8 @@ void Drain(GatewayState& gateway, grpc::Server& server) {
 }  // namespace
 
 void CheckGateway(const pipeline::GatewaySpec& spec) {
-  Credentials(spec, ParseListen(spec.grpc_listen).host);
+  GrpcPort(spec);
+  HttpPort(spec);
   ReadToken(spec.token_file);
 }
 
@@ -120,8 +155,8 @@ void RunGateway(pipeline::Spec spec, const std::string& name, const Config& conf
   // Use one heap. With a heap for each thread, each would keep its own peak of memory.
   ::mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe): there is no other thread yet.
   RaiseDescriptorLimit();
-  transport::Address address = ParseListen(spec.gateway.grpc_listen);
-  const auto credentials = Credentials(spec.gateway, address.host);
+  const Port grpc_port = GrpcPort(spec.gateway);
+  const std::optional<Port> http_port = HttpPort(spec.gateway);
   GatewayState gateway(std::move(spec), name, config);
 
   grpc::EnableDefaultHealthCheckService(true);
@@ -129,32 +164,44 @@ void RunGateway(pipeline::Spec spec, const std::string& name, const Config& conf
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   const auto connections = builder.experimental().AddExternalConnectionAcceptor(
-      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      GrpcCredentials(grpc_port.tls));
   Configure(builder, gateway.spec.gateway);
   const Services services(builder, gateway);
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (!server) throw ConfigError("gRPC has refused to start");
-  Listener listener(address.host, *address.port, gateway.spec.gateway.stall_timeout);
+  const Duration silence = gateway.spec.gateway.stall_timeout;
+  Listener listener("gRPC", grpc_port.address.host, grpc_port.address.port.value(), silence);
+  std::optional<HttpServer> http_server;
+  std::optional<Listener> http_listener;
+  if (http_port) {
+    http_server.emplace(gateway, http_port->tls);
+    http_listener.emplace("HTTP", http_port->address.host, http_port->address.port.value(),
+                          silence);
+    http_listener->Start([&](int descriptor) { http_server->Add(descriptor); });
+    console.print_line("HTTP is at " + http_port->Show(*http_listener));
+  }
   listener.Start([&](int descriptor) {
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
         .fd = descriptor};
     connections->HandleNewConnection(&connection);
   });
-  address.port = listener.port();
   for (const std::string& service : Services::Names())
     server->GetHealthCheckService()->SetServingStatus(service, true);
   std::map<std::string, bool> published;
   PublishHealth(gateway, *server, published);
   gateway.service.SetReady(true);
-  console.print_line(fmt::format("{}{}", kListening, HostAndPort(address)));
+  console.print_line(fmt::format("{}{}", kListening, grpc_port.Show(listener)));
 
   for (bool announced = false; !console.await_stop(announced ? kSweepInterval : kQuickSweep);) {
     gateway.Tick();
-    gateway.service.SetHealthy(!listener.has_failed());
+    gateway.service.SetHealthy(!listener.has_failed() &&
+                               !(http_listener && http_listener->has_failed()));
     if (PublishHealth(gateway, *server, published) && !std::exchange(announced, true))
       console.print_line(kReady);
   }
   listener.Stop();
+  http_listener.reset();
   Drain(gateway, *server);
 }
 

@@ -69,6 +69,7 @@ GatewayState::~GatewayState() {
 void GatewayState::Tick() {
   service.recorder().Set(metrics::kGatewayStalled, {}, static_cast<double>(calls.Tick()));
   sequences.Tick(base::Clock::now());
+  tracer.Tick();
 }
 
 std::function<void()> GatewayState::Waker(const std::shared_ptr<Call>& call,

@@ -5,7 +5,9 @@
 #include "gateway/admission.h"
 #include "gateway/routing/sequences.h"
 #include "gateway/rpc/call.h"
+#include "gateway/statistics.h"
 #include "gateway/thread_pool.h"
+#include "gateway/tracer.h"
 
 namespace tensorferry::gateway {
 
@@ -32,7 +34,9 @@ struct GatewayState {
   const std::string token;
   pipeline::Service service;
   const std::shared_ptr<Admission> admission;
-  Dispatcher dispatcher{spec, service};
+  Statistics statistics;
+  Tracer tracer{spec.gateway};
+  Dispatcher dispatcher{spec, service, [this](const pb::Spans& spans) { tracer.Export(spans); }};
   Sequences sequences{dispatcher, spec.gateway};
   std::atomic<std::uint32_t> open_streams{0};  // Of ModelStreamInfer.
   ThreadPool wakers{"tf-wake", 1};

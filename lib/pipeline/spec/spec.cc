@@ -172,6 +172,7 @@ class SpecReader {
     GatewaySpec& out = spec_.gateway;
     field.Read(
         {{"grpc_listen", [&](const Field& f) { out.grpc_listen = f.Text(); }},
+         {"http_listen", [&](const Field& f) { out.http_listen = f.Text(); }},
          {"max_requests", [&](const Field& f) { out.max_requests = f.Number(1, 16'384); }},
          {"max_bytes",
           [&](const Field& f) { out.max_bytes = SizeWithin(f, 16 * kMiB, 1024 * kGiB); }},
@@ -188,6 +189,8 @@ class SpecReader {
          {"tls_client_ca", [&](const Field& f) { out.tls_client_ca = PathOf(f); }},
          {"token_file", [&](const Field& f) { out.token_file = PathOf(f); }},
          {"insecure", [&](const Field& f) { out.insecure = f.Parse(config::kinds::Bool::Read); }},
+         {"tracing", [&](const Field& f) { out.tracing = f.Parse(config::kinds::Bool::Read); }},
+         {"trace_one_in", [&](const Field& f) { out.trace_one_in = f.Number(0, 1'000'000'000); }},
          {"settings", [&](const Field& f) { out.settings = f.Settings(); }}});
   }
 
@@ -204,6 +207,8 @@ class SpecReader {
     };
     field.Read({{"stages", read_stages},
                 {"reply", [&](const Field& f) { topology.SetReply(f); }},
+                {"decoupled",
+                 [&](const Field& f) { pipeline.decoupled = f.Parse(config::kinds::Bool::Read); }},
                 {"inputs", [&](const Field& f) { pipeline.inputs = ReadSignature(f); }},
                 {"outputs", [&](const Field& f) { pipeline.outputs = ReadSignature(f); }}});
     if (pipeline.stages.empty()) field.Fail("it needs a list of stages");

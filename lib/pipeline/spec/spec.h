@@ -66,12 +66,14 @@ struct PipelineSpec {
   std::vector<std::string> stages;
   Signature inputs;
   Signature outputs;
+  bool decoupled = false;       // Only Triton's clients are told.
   std::vector<Intake> intakes;  // One for each stage.
   flow::Graph graph;
 };
 
 struct GatewaySpec {
   std::string grpc_listen = "127.0.0.1:8001";
+  std::string http_listen;  // Empty: none.
   std::uint32_t max_requests = 2048;
   std::uint64_t max_bytes = 16 * kGiB;
   std::uint64_t max_message = 128 * kMiB;
@@ -85,6 +87,8 @@ struct GatewaySpec {
   std::string tls_client_ca;
   std::string token_file;
   bool insecure = false;
+  bool tracing = false;
+  std::uint64_t trace_one_in = 1;
   Settings settings;
 };
 

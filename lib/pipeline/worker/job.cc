@@ -65,7 +65,19 @@ Job::Job(std::shared_ptr<Service> service, std::string stage, const std::string&
                  *envelope.mutable_reach() = reach;
                  Tell(std::move(envelope));
                }),
+      span_(route().traced() ? std::make_unique<Span>(route().traceparent()) : nullptr),
+      traceparent_(span_ ? span_->traceparent() : route().traceparent()),
       inputs_(route(), step_.position()) {}
+
+void Job::ReportSpans() const {
+  if (!span_) return;
+  pb::Envelope envelope;
+  *envelope.mutable_spans() =
+      span_->Report("stage " + stage_, outcome().value_or(Code::kCancelled),
+                    {{"stage", stage_}, {"worker", service_->endpoint().name()}});
+  // A gateway that has gone takes no spans, and that is no fault.
+  service_->SendEnvelope(ToPeer(gateway()), envelope, [](const std::optional<Error>&) {});
+}
 
 void Job::Tell(pb::Envelope envelope) const {
   envelope.set_request(id());
@@ -99,6 +111,10 @@ void Job::Receive(const pb::Data& data, const Message& message) {
   } catch (const Failure& failure) {
     return Fail(failure);
   }
+  if (span_) {
+    const pb::Route::Edge& edge = route().edges(static_cast<int>(data.step().edge()));
+    span_->AddTransfer(data, message, NameAt(route(), edge.from()));
+  }
   if (data.serial() == 0) GiveCredit();
   if (!data.end() || message.sender().instance == gateway().instance()) return;
   pb::Envelope envelope;
@@ -116,6 +132,7 @@ bool Job::End(Code code) {
   const base::MutexLock lock(mutex_);
   if (outcome_) return false;
   outcome_ = code;
+  if (span_) span_->NoteEnd();
   inputs_.Clear();
   changed_.notify_all();
   if (const auto callback = std::exchange(on_cancel_, nullptr); callback && code != Code::kOk)

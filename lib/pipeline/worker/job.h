@@ -9,6 +9,7 @@
 
 #include "base/mutex.h"
 #include "pipeline/outputs.h"
+#include "pipeline/span.h"
 #include "pipeline/worker/inputs.h"
 #include "pipeline/worker/request_state.h"
 
@@ -27,6 +28,13 @@ class Job final : public RequestState, public std::enable_shared_from_this<Job> 
   base::Time deadline() const override { return outputs_.setup().deadline; }
   const pb::Step& step() const { return step_; }
   Outputs& outputs() { return outputs_; }
+
+  // In a traced request, the handler's own spans go under the stage's.
+  const std::string& traceparent() const override { return traceparent_; }
+  // Null unless it is traced.
+  Span* span() const { return span_.get(); }
+  // Sends the gateway its spans, once no call is left.
+  void ReportSpans() const;
 
   void Receive(const pb::Data& data, const Message& message);
   void Grant(const pb::Credit& credit);
@@ -82,6 +90,8 @@ class Job final : public RequestState, public std::enable_shared_from_this<Job> 
   const std::string stage_;
   const pb::Step step_;
   Outputs outputs_;
+  const std::unique_ptr<Span> span_;
+  const std::string traceparent_;
   std::atomic<base::Time> progress_{base::Clock::now()};
   // Held for the whole of a send, which numbers its message. It is taken before `mutex_`.
   base::Mutex send_mutex_;

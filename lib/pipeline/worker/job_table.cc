@@ -69,6 +69,7 @@ void JobTable::Erase(Entry& entry) {
   Move(entry, Place::kIdle);
   const std::shared_ptr<Job> job = std::move(entry.job);
   job->outputs().Drop();
+  job->ReportSpans();
   entries_.erase(job->id());
   garbage_.push_back(job);
 }

@@ -41,6 +41,7 @@ class JobTable {
     bool cancelled_in_endpoint = false;  // Nothing more can arrive for it.
     // Of its present call, which may have run in several parts.
     base::Time began;  // The latest part.
+    base::Time first_began;
     Duration handler_time{0};
     bool is_at_end = false;
     bool owes_cancel = false;  // The handler has seen it, and neither its end nor its cancel.

@@ -13,7 +13,7 @@ void pipeline::RequestState::TakeSteps(const Request& request) {
 }
 
 const std::string& Request::id() const { return state_->route().client_id(); }
-const std::string& Request::traceparent() const { return state_->route().traceparent(); }
+const std::string& Request::traceparent() const { return state_->traceparent(); }
 const std::string& Request::parameters() const { return state_->route().parameters(); }
 std::uint32_t Request::replica() const { return state_->replica; }
 bool Request::cancelled() const { return state_->is_cancelled(); }

@@ -19,6 +19,7 @@ class RequestState {
   virtual ~RequestState() = default;
 
   virtual const pb::Route& route() const = 0;
+  virtual const std::string& traceparent() const { return route().traceparent(); }
   virtual base::Time deadline() const = 0;
   virtual bool is_cancelled() const = 0;
   virtual void WaitUntilEnded(base::Time until) const = 0;

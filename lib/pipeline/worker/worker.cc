@@ -254,6 +254,7 @@ std::optional<Worker::Task> Worker::NextTask(base::Time until) {
       task.kind = Task::Kind::kContinue;
       return task;
     }
+    entry.first_began = entry.began;
     if (entry.job->is_cancelled() && std::exchange(entry.owes_cancel, false)) {
       task.kind = Task::Kind::kCancel;
       return task;
@@ -266,6 +267,8 @@ std::optional<Worker::Task> Worker::NextTask(base::Time until) {
       if (task.message) {
         service_->recorder().Observe(metrics::kStageQueueSeconds, {stage_.name},
                                      entry.began - item->arrived);
+        if (Span* const span = entry.job->span())
+          span->AddChild("queue", item->arrived, entry.began);
       }
       return task;
     }
@@ -283,6 +286,8 @@ void Worker::Finish(Task task, const std::optional<Failure>& failure) {
   Entry& entry = *table_.Find(job.id());
   if (task.is_left_out && task.is_first_call) entry.owes_cancel = false;
   entry.handler_time += base::Clock::now() - entry.began;
+  if (job.span() != nullptr && !job.continuation.has_value() && task.kind != Task::Kind::kCancel)
+    job.span()->AddChild(entry.is_at_end ? "end" : "handler", entry.first_began);
   if (!job.continuation.has_value() && entry.is_at_end) {
     job.Finish();
   } else if (!job.continuation.has_value() && task.kind != Task::Kind::kCancel) {

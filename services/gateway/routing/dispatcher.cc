@@ -34,8 +34,10 @@ void AddGraph(const pipeline::PipelineSpec& pipeline, pb::Route& route) {
 
 }  // namespace
 
-Dispatcher::Dispatcher(const pipeline::Spec& spec, pipeline::Service& service)
+Dispatcher::Dispatcher(const pipeline::Spec& spec, pipeline::Service& service,
+                       std::function<void(const pb::Spans&)> on_spans)
     : service_(service),
+      on_spans_(std::move(on_spans)),
       self_(pipeline::ToParty(service.self())),
       first_id_(base::RandomId()),
       replicas_(spec, service),
@@ -80,6 +82,7 @@ RoutedRequest& Dispatcher::Submit(Submission submission) {
       .input = {id, std::move(route), submission.deadline, on_loss},
       .affinity = has_session ? sessions_.Use(submission.session) : submission.sequence,
       .serial = serial_,
+      .span = submission.span,
       .on_output = Deferred(std::move(submission.on_output)),
       .on_input_room = Deferred(std::move(submission.on_input_room))};
   RoutedRequest& request =
@@ -139,6 +142,7 @@ void Dispatcher::CloseSequence(const std::shared_ptr<Affinity>& sequence) {
 }
 
 void Dispatcher::Handle(const pb::Envelope& envelope, const Message& message) {
+  if (envelope.has_spans()) return on_spans_(envelope.spans());
   const base::MutexLock lock(mutex_);
   const auto found = requests_.find(envelope.request());
   if (envelope.has_status()) {

@@ -22,12 +22,15 @@ class Dispatcher {
     base::Time deadline;
     std::string session;
     std::shared_ptr<Affinity> sequence;
+    pipeline::Span* span;  // Null unless it is traced.
     // Called once after Next has found nothing, when that is no longer so. No lock is held.
     std::function<void()> on_output;
     std::function<void()> on_input_room;  // The same for AddInput.
   };
 
-  Dispatcher(const pipeline::Spec& spec, pipeline::Service& service);
+  // `on_spans` gets what workers report of traced requests.
+  Dispatcher(const pipeline::Spec& spec, pipeline::Service& service,
+             std::function<void(const pb::Spans&)> on_spans);
   ~Dispatcher() { Close(); }
   Dispatcher(const Dispatcher&) = delete;
   Dispatcher& operator=(const Dispatcher&) = delete;
@@ -68,6 +71,7 @@ class Dispatcher {
   void WakeReaders() TF_EXCLUDES(mutex_);
 
   pipeline::Service& service_;
+  const std::function<void(const pb::Spans&)> on_spans_;
   const pb::Party self_;
   const std::uint64_t first_id_;
 

@@ -21,6 +21,7 @@ RoutedRequest::RoutedRequest(Setup setup, pipeline::Service& service, ReplicaSet
     : pipeline_(setup.pipeline),
       affinity_(std::move(setup.affinity)),
       serial_(setup.serial),
+      span_(setup.span),
       on_output_(std::move(setup.on_output)),
       on_input_room_(std::move(setup.on_input_room)),
       service_(service),
@@ -116,6 +117,7 @@ void RoutedRequest::OnData(const pb::Data& data, const Message& message) {
   try {
     std::optional<Message> output = replies_.at(edge).Accept(data, message);
     if (!output) return flow_.OnArrived(edge, 0);
+    if (span_ != nullptr) span_->AddTransfer(data, message, replies_.at(edge).source());
     outputs_.emplace_back(edge, std::move(*output));
     Wake();
   } catch (const Failure& failure) {

@@ -12,6 +12,7 @@
 #include "gateway/routing/replica_set.h"
 #include "pipeline/flow/flow.h"
 #include "pipeline/outputs.h"
+#include "pipeline/span.h"
 
 namespace tensorferry::gateway {
 
@@ -30,6 +31,7 @@ class RoutedRequest final : private Flow::Actions {
     pipeline::EdgeSetup input;
     std::shared_ptr<Affinity> affinity;  // It may be null.
     std::uint64_t serial = 0;            // Of the gateway's requests.
+    pipeline::Span* span = nullptr;
     // Called once after Next has found nothing, when that is no longer so.
     std::function<void()> on_output;
     // The same for HasInputRoom.
@@ -87,6 +89,7 @@ class RoutedRequest final : private Flow::Actions {
   const pipeline::PipelineSpec& pipeline_;
   const std::shared_ptr<Affinity> affinity_;
   const std::uint64_t serial_;
+  pipeline::Span* const span_;
   const std::function<void()> on_output_;
   const std::function<void()> on_input_room_;
   pipeline::Service& service_;

@@ -22,12 +22,6 @@ constexpr std::uint64_t kBytesForEachStallTimeout = 16 * kMiB;
 constexpr int kMostTasksInARow = 16;
 constexpr Duration kStalledAfter = std::chrono::seconds(1);
 
-base::Time DeadlineOf(const grpc::CallbackServerContext& context) {
-  const auto deadline = context.deadline();
-  if (deadline == std::chrono::system_clock::time_point::max()) return base::kNever;
-  return base::After(base::Clock::now(), deadline - std::chrono::system_clock::now());
-}
-
 Failure ClientGone() { return {Code::kCancelled, "the client has gone"}; }
 
 }  // namespace
@@ -38,13 +32,6 @@ grpc::Status ToStatus(const pipeline::Failure& failure) {
   std::string text = base::Printable(failure.what());
   if (text.size() > kLongestStatus) text = base::Printable(text.substr(0, kLongestStatus)) + "...";
   return {static_cast<grpc::StatusCode>(failure.code()), text};
-}
-
-std::string HeaderOf(const grpc::ServerContextBase& context, std::string_view name) {
-  const auto found = context.client_metadata().find({name.data(), name.size()});
-  return found == context.client_metadata().end()
-             ? ""
-             : std::string(found->second.begin(), found->second.end());
 }
 
 std::size_t CallList::Tick() {
@@ -65,19 +52,16 @@ bool CallList::empty() const {
   return calls_.empty();
 }
 
-std::shared_ptr<Call> Call::Open(grpc::CallbackServerContext& context, CallList& list,
-                                 Duration stall_timeout) {
-  const base::MutexLock lock(list.mutex_);
-  return *list.calls_.insert(std::make_shared<Call>(context, list, stall_timeout)).first;
+void CallList::Add(std::shared_ptr<Call> call) {
+  const base::MutexLock lock(mutex_);
+  calls_.insert(std::move(call));
 }
 
-Call::Call(grpc::CallbackServerContext& context, CallList& list, Duration stall_timeout)
-    : context_(context),
-      list_(list),
+Call::Call(CallList& list, Duration stall_timeout, Headers headers, base::Time client_deadline)
+    : list_(list),
       stall_timeout_(stall_timeout),
-      headers_{HeaderOf(context, "authorization"), HeaderOf(context, "x-request-id"),
-               HeaderOf(context, "traceparent")},
-      client_deadline_(DeadlineOf(context)) {}
+      headers_(std::move(headers)),
+      client_deadline_(client_deadline) {}
 
 void Call::Post(std::function<void()> task) {
   {
@@ -122,16 +106,16 @@ std::vector<std::shared_ptr<Call::Member>> Call::Members() const {
 void Call::Read(std::function<void(grpc::ByteBuffer*)> then) {
   if (finished_) return;
   on_read_ = std::move(then);
-  StartRead(&incoming_);
+  BeginRead(incoming_);
 }
 
-void Call::OnReadDone(bool ok) {
+void Call::NoteRead(bool ok) {
   Post([this, ok] {
     grpc::ByteBuffer buffer;
     buffer.Swap(&incoming_);
     const auto then = std::exchange(on_read_, nullptr);
     if (finished_) return;
-    if (!ok && context_.IsCancelled()) return Abort(ClientGone());
+    if (!ok && has_client_gone()) return Abort(ClientGone());
     then(ok ? &buffer : nullptr);
   });
 }
@@ -154,7 +138,7 @@ void Call::End(const grpc::Status& status) {
   AfterWrites([this, status] {
     finished_ = true;
     queue_.clear();
-    Finish(status);
+    SendStatus(status);
   });
 }
 
@@ -169,17 +153,16 @@ void Call::Flush() {
     // Small messages that wait together leave in one system call. The first write also has the
     // headers, and would not complete until something else made gRPC send them.
     const bool more_follows = !queue_.empty() && !queue_.front().then;
-    grpc::WriteOptions options;
-    if (outgoing_bytes_ != 0 && more_follows && next.message.Length() < kQueueRoomBytes)
-      options.set_buffer_hint();
+    const bool may_wait =
+        outgoing_bytes_ != 0 && more_follows && next.message.Length() < kQueueRoomBytes;
     outgoing_.emplace().Swap(&next.message);
     outgoing_bytes_ = outgoing_->Length();
     writing_since_ = base::Clock::now();
-    StartWrite(&*outgoing_, options);
+    BeginWrite(*outgoing_, may_wait);
   }
 }
 
-void Call::OnWriteDone(bool ok) {
+void Call::NoteWritten(bool ok) {
   Post([this, ok] {
     queued_bytes_ -= outgoing_bytes_;
     outgoing_.reset();
@@ -191,29 +174,30 @@ void Call::OnWriteDone(bool ok) {
 void Call::Abort(const Failure& failure) {
   if (std::exchange(finished_, true)) return;
   queue_.clear();
-  if (outgoing_) context_.TryCancel();
+  if (outgoing_) CutOff();
   for (const auto& member : Members()) member->OnAbort(failure);
-  Finish(ToStatus(failure));
+  SendStatus(ToStatus(failure));
 }
 
 void Call::Tick() {
+  if (!finished_ && has_client_gone()) Abort(ClientGone());
   const base::Time now = base::Clock::now();
   const auto timeouts = static_cast<std::int64_t>(1 + outgoing_bytes_ / kBytesForEachStallTimeout);
   if (!finished_ && outgoing_ && (now - writing_since_.load()) / timeouts > stall_timeout_) {
     const std::string why =
-        fmt::format("the client's gRPC has taken nothing for {} (gateway.stall_timeout)",
+        fmt::format("the client has taken nothing for {} (gateway.stall_timeout)",
                     base::FormatDuration(stall_timeout_));
-    base::Log(LogLevel::kWarning, "ending the call from {}: {}", base::Quote(context_.peer()), why);
+    base::Log(LogLevel::kWarning, "ending the call from {}: {}", base::Quote(client()), why);
     Abort({Code::kDeadlineExceeded, why});
   }
   for (const auto& member : Members()) member->OnTick(now);
 }
 
-void Call::OnCancel() {
+void Call::NoteClientGone() {
   Post([this] { Abort(ClientGone()); });
 }
 
-void Call::OnDone() {
+void Call::NoteDone() {
   const std::shared_ptr<Call> self = shared_from_this();
   Post([this] { members_.clear(); });
   const base::MutexLock lock(list_.mutex_);

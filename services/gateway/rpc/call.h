@@ -1,6 +1,7 @@
 #pragma once
 
-#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/support/status.h>
 
 #include <atomic>
 #include <deque>
@@ -21,8 +22,6 @@
 namespace tensorferry::gateway {
 
 grpc::Status ToStatus(const pipeline::Failure& failure);
-// Empty if the client sent none.
-std::string HeaderOf(const grpc::ServerContextBase& context, std::string_view name);
 
 class Call;
 
@@ -35,6 +34,8 @@ class CallList {
   // Has each call check its time limits. Returns how many have a client that has stopped reading.
   std::size_t Tick();
   bool empty() const;
+  // The call stays until its server is done with it.
+  void Add(std::shared_ptr<Call> call);
 
  private:
   friend class Call;
@@ -43,11 +44,10 @@ class CallList {
   std::set<std::shared_ptr<Call>> calls_ TF_GUARDED_BY(mutex_);
 };
 
-// A gRPC call that carries tensors, as unparsed messages. It has no thread. All that concerns it
+// A client's call, by gRPC or HTTP, as unparsed messages. It has no thread. All that concerns it
 // runs as tasks, one at a time, on whichever thread posts one. So only Post and the constant facts
 // may be used from outside such a task, and no task may wait.
-class Call final : public grpc::ServerGenericBidiReactor,
-                   public std::enable_shared_from_this<Call> {
+class Call : public std::enable_shared_from_this<Call> {
  public:
   // What serves the call, or one of its requests. The call keeps it alive until it leaves.
   class Member {
@@ -65,10 +65,7 @@ class Call final : public grpc::ServerGenericBidiReactor,
     std::string traceparent;
   };
 
-  // The call stays in `list` until gRPC is done with it.
-  static std::shared_ptr<Call> Open(grpc::CallbackServerContext& context, CallList& list,
-                                    Duration stall_timeout);
-  Call(grpc::CallbackServerContext& context, CallList& list, Duration stall_timeout);
+  virtual ~Call() = default;
 
   const Headers& headers() const { return headers_; }
   base::Time client_deadline() const { return client_deadline_; }
@@ -91,6 +88,24 @@ class Call final : public grpc::ServerGenericBidiReactor,
   // Ends the call now. A client that is not reading sees only that it was cancelled.
   void Abort(const pipeline::Failure& failure);
 
+ protected:
+  Call(CallList& list, Duration stall_timeout, Headers headers, base::Time client_deadline);
+
+  // What a server does for the call. These run in tasks, and none follows SendStatus.
+  virtual void BeginRead(grpc::ByteBuffer& into) = 0;
+  virtual void BeginWrite(grpc::ByteBuffer& message, bool may_wait_for_more) = 0;
+  virtual void SendStatus(const grpc::Status& status) = 0;
+  // Ends a write that waits for the client.
+  virtual void CutOff() = 0;
+  virtual bool has_client_gone() const = 0;
+  virtual std::string client() const = 0;
+
+  // What it reports, from any thread. NoteDone comes last, after SendStatus.
+  void NoteRead(bool ok);
+  void NoteWritten(bool ok);
+  void NoteClientGone();
+  void NoteDone();
+
  private:
   friend class CallList;
 
@@ -99,17 +114,11 @@ class Call final : public grpc::ServerGenericBidiReactor,
     std::function<void()> then;  // Instead of a message.
   };
 
-  void OnReadDone(bool ok) override;
-  void OnWriteDone(bool ok) override;
-  void OnCancel() override;
-  void OnDone() override;
-
   void RunTasks();
   void Flush();
   void Tick();
   std::vector<std::shared_ptr<Member>> Members() const;
 
-  grpc::CallbackServerContext& context_;  // It may be gone once `finished_`.
   CallList& list_;
   const Duration stall_timeout_;
   const Headers headers_;

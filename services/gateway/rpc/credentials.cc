@@ -21,21 +21,19 @@ std::shared_ptr<Object> ReadPem(const std::string& text,
 }
 
 // Given its connections by another listener, gRPC would start anyway, and then fail each of them.
-void CheckPem(const grpc::SslServerCredentialsOptions& options) {
-  const auto& pair = options.pem_key_cert_pairs.at(0);
-  const auto certificate = ReadPem(pair.cert_chain, PEM_read_bio_X509, X509_free);
-  const auto key = ReadPem(pair.private_key, PEM_read_bio_PrivateKey, EVP_PKEY_free);
+void CheckPem(const TlsFiles& files) {
+  const auto certificate = ReadPem(files.certificate, PEM_read_bio_X509, X509_free);
+  const auto key = ReadPem(files.key, PEM_read_bio_PrivateKey, EVP_PKEY_free);
   if (!certificate || !key || X509_check_private_key(certificate.get(), key.get()) != 1)
     throw ConfigError("gateway.tls_cert and gateway.tls_key are not PEM that belongs together");
-  if (!options.pem_root_certs.empty() &&
-      !ReadPem(options.pem_root_certs, PEM_read_bio_X509, X509_free))
+  if (!files.client_ca.empty() && !ReadPem(files.client_ca, PEM_read_bio_X509, X509_free))
     throw ConfigError("gateway.tls_client_ca is not PEM");
 }
 
 }  // namespace
 
-std::shared_ptr<grpc::ServerCredentials> Credentials(const pipeline::GatewaySpec& spec,
-                                                     const std::string& host_name) {
+std::optional<TlsFiles> TlsFor(const pipeline::GatewaySpec& spec, const std::string& host_name,
+                               const std::string& port) {
   const std::vector<std::string> hosts = LookUp(host_name);
   if (spec.tls_cert.empty() != spec.tls_key.empty() ||
       (spec.tls_cert.empty() && !spec.tls_client_ca.empty())) {
@@ -45,23 +43,18 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const pipeline::GatewaySpec
     const auto is_loopback = [](const std::string& host) {
       return host == "::1" || host.starts_with("127.");
     };
-    if (spec.insecure || std::ranges::all_of(hosts, is_loopback))
-      return grpc::InsecureServerCredentials();
+    if (spec.insecure || std::ranges::all_of(hosts, is_loopback)) return std::nullopt;
     throw ConfigError(
-        fmt::format("gRPC at {} would be open to other machines without TLS. Set gateway.tls_cert "
+        fmt::format("{} would be open to other machines without TLS. Set gateway.tls_cert "
                     "and gateway.tls_key, "
                     "or gateway.insecure: true if the network is trusted",
-                    base::Quote(spec.grpc_listen)));
+                    port));
   }
-  grpc::SslServerCredentialsOptions options;
-  options.pem_key_cert_pairs.push_back(
-      {ReadSecret("tls_key", spec.tls_key), ReadSecret("tls_cert", spec.tls_cert)});
-  if (!spec.tls_client_ca.empty()) {
-    options.pem_root_certs = ReadSecret("tls_client_ca", spec.tls_client_ca);
-    options.client_certificate_request = GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
-  }
-  CheckPem(options);
-  return grpc::SslServerCredentials(options);
+  TlsFiles files{ReadSecret("tls_key", spec.tls_key), ReadSecret("tls_cert", spec.tls_cert)};
+  if (!spec.tls_client_ca.empty())
+    files.client_ca = ReadSecret("tls_client_ca", spec.tls_client_ca);
+  CheckPem(files);
+  return files;
 }
 
 }  // namespace tensorferry::gateway

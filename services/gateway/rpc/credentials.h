@@ -1,16 +1,22 @@
 #pragma once
 
-#include <grpcpp/security/server_credentials.h>
-
-#include <memory>
+#include <optional>
 #include <string>
 
 #include "pipeline/spec/spec.h"
 
 namespace tensorferry::gateway {
 
-// For a gateway that listens at that host. Throws ConfigError.
-std::shared_ptr<grpc::ServerCredentials> Credentials(const pipeline::GatewaySpec& spec,
-                                                     const std::string& host_name);
+// Each is PEM.
+struct TlsFiles {
+  std::string key;
+  std::string certificate;
+  std::string client_ca;  // Empty if clients need no certificate.
+};
+
+// Nothing if the gateway has no TLS, and may do without at that host. `port` is for errors, as in
+// "gRPC at '0.0.0.0:8001'". Throws ConfigError.
+std::optional<TlsFiles> TlsFor(const pipeline::GatewaySpec& spec, const std::string& host_name,
+                               const std::string& port);
 
 }  // namespace tensorferry::gateway

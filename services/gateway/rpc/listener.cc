@@ -36,7 +36,8 @@ bool IsAmongTheLast(int descriptor) {
 
 }  // namespace
 
-Listener::Listener(const std::string& host, std::uint16_t port, Duration silence)
+Listener::Listener(std::string_view protocol, const std::string& host, std::uint16_t port,
+                   Duration silence)
     : port_(port), silence_(silence) {
   int error = 0;
   for (const std::string& address : LookUp(host)) {
@@ -48,7 +49,7 @@ Listener::Listener(const std::string& host, std::uint16_t port, Duration silence
   }
   if (!sockets_.empty() && error != EADDRINUSE) return;
   throw ConfigError(
-      fmt::format("cannot serve gRPC at port {} of {}: {}", port, base::Quote(host),
+      fmt::format("cannot serve {} at port {} of {}: {}", protocol, port, base::Quote(host),
                   error == EADDRINUSE ? "the port is taken" : base::FormatErrno(error)));
 }
 
@@ -94,7 +95,7 @@ void Listener::Run(const std::function<void(int)>& take) {
     ::poll(watched.data(), watched.size(), -1);
   } while (std::ranges::all_of(watched, goes_on) && !is_stopping_);
   if (is_stopping_) return;
-  base::Log(LogLevel::kError, "the gRPC port no longer listens, so /healthz fails");
+  base::Log(LogLevel::kError, "port {} no longer listens, so /healthz fails", port_);
   has_failed_ = true;
 }
 

@@ -17,7 +17,8 @@ class Listener {
  public:
   // Listens on each address of `host`. Port 0 takes a free one. A connection whose client takes no
   // bytes for `silence` is closed. Throws ConfigError.
-  Listener(const std::string& host, std::uint16_t port, Duration silence);
+  Listener(std::string_view protocol, const std::string& host, std::uint16_t port,
+           Duration silence);
   ~Listener() { Stop(); }
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;

@@ -106,6 +106,12 @@ std::uint64_t EstimateParsed(CodedInputStream& input, const google::protobuf::De
 
 }  // namespace
 
+grpc::Slice SliceOf(std::string bytes) {
+  auto* const held = new std::string(std::move(bytes));
+  return {held->data(), held->size(), [](void* text) { delete static_cast<std::string*>(text); },
+          held};
+}
+
 RawRequest::RawRequest(grpc::ByteBuffer& buffer, int bulk_field) {
   buffer_->Swap(&buffer);
   const std::size_t length = buffer_->Length();

@@ -22,6 +22,9 @@ struct ByteRanges {
   std::uint64_t size = 0;
 };
 
+// It takes the bytes over, with no copy.
+grpc::Slice SliceOf(std::string bytes);
+
 class RawRequest {
  public:
   // Takes over the contents of `buffer`. Throws InvalidArgument.
@@ -53,6 +56,7 @@ class RawResponse {
  public:
   RawResponse() = default;
   explicit RawResponse(const google::protobuf::MessageLite& fields);
+  explicit RawResponse(std::string bytes) { Add(SliceOf(std::move(bytes))); }
 
   // Adds some of a tensor's bytes without copying them. The tensor is held until they are written.
   void Append(const Tensor& tensor, std::span<const std::byte> bytes);

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "gateway/models.h"
+#include "gateway/rpc/grpc_call.h"
 #include "inference/inference.grpc.pb.h"
 #include "tensorferry/gateway/v1/gateway.grpc.pb.h"
 
@@ -9,11 +11,13 @@ namespace tensorferry::gateway {
 
 namespace {
 
-using Serve = void (*)(GatewayState&, const std::shared_ptr<Call>&);
+using Serve = std::function<void(GatewayState&, const std::shared_ptr<Call>&)>;
 
-Call* StartCall(GatewayState& gateway, grpc::CallbackServerContext& context, Serve serve) {
-  const std::shared_ptr<Call> call =
-      Call::Open(context, gateway.calls, gateway.spec.gateway.stall_timeout);
+GrpcCall* StartCall(GatewayState& gateway, grpc::CallbackServerContext& context,
+                    const Serve& serve) {
+  const auto call =
+      std::make_shared<GrpcCall>(context, gateway.calls, gateway.spec.gateway.stall_timeout);
+  gateway.calls.Add(call);
   call->Post([&gateway, call, serve] { serve(gateway, call); });
   return call.get();
 }
@@ -55,7 +59,10 @@ grpc::ServerGenericBidiReactor* Services::CreateReactor(
     return StartCall(gateway_, *context, ServeModelInfer);
   if (context->method() == prefix + "ModelStreamInfer")
     return StartCall(gateway_, *context, ServeModelStreamInfer);
-  return CallbackGenericService::CreateReactor(context);
+  return StartCall(gateway_, *context,
+                   [method = context->method()](GatewayState&, const std::shared_ptr<Call>& call) {
+                     call->Abort(NotOffered(method));
+                   });
 }
 
 }  // namespace tensorferry::gateway

@@ -78,6 +78,10 @@ def hold(message, request):
     return message
 
 
+def thrice(message):
+    yield from [message] * 3
+
+
 def whoami(message):
     return {"pid": np.array(os.getpid()), "path": message.path, **message}
 

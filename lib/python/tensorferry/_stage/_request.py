@@ -48,7 +48,7 @@ class Request:
 
     @property
     def traceparent(self) -> str:
-        """The client's W3C traceparent. It may be empty."""
+        """The W3C traceparent for the handler's own spans. It may be empty."""
         return self._job.traceparent()
 
     @property
