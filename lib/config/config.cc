@@ -37,6 +37,12 @@ void Config::Validate() const {
   }
   if (cuda_arena == 0 && std::ranges::count(paths, Path::kGpu) > 0)
     throw ConfigError("paths names gpu, and cuda.arena is 0. A size there is what turns it on");
+  if (cuda_arena != 0 && cuda_arena < 2 * kMiB)
+    throw ConfigError("cuda.arena is 0, or at least 2MiB, which is a page of GPU memory");
+  if (cuda_arena == 0 && std::ranges::count(channels, "gpu") > 0)
+    throw ConfigError("channels names gpu, and cuda.arena is 0. A size there is what turns it on");
+  if (!Allows(Path::kRdma) && std::ranges::count(channels, "rdma") > 0)
+    throw ConfigError("channels names rdma, and paths does not. Naming it there turns it on");
   if (!advertise.empty() && listen.empty()) {
     throw ConfigError("advertise is set without listen, so nobody would answer there. Set listen");
   }

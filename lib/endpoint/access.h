@@ -39,6 +39,7 @@ struct Access {
   // Where a copy to `out` reads the tensor: in its sender's device arena if it can, else on the
   // host.
   static const std::byte* SourceFor(const Tensor& tensor, const TensorOut& out);
+  static bool IsOnGpu(const Tensor& tensor) { return tensor.on_gpu_; }
   static Buffer MakeBuffer(std::shared_ptr<BufferState> state);
   static const std::shared_ptr<const MessageBody>& BodyOf(const Tensor& tensor) {
     return tensor.body_;

@@ -202,6 +202,10 @@ void Encode(const TicketRequest& request, pb::TicketRequest& out) {
     std::ranges::for_each(selection.inner, add);
     if (!only_rows) out.add_inner_axes(selection.inner.size());
   }
+  for (const auto& [name, form] : request.targets) {
+    AddName(name, *out.mutable_targets());
+    AddName(form, *out.mutable_targets());
+  }
 }
 
 TicketRequest Decode(const pb::TicketRequest& request) {
@@ -236,6 +240,15 @@ TicketRequest Decode(const pb::TicketRequest& request) {
       selection.inner.push_back({next_bound(), next_bound()});
   }
   Require(used == request.bounds_size(), "its selection is malformed");
+  const pb::Names& targets = request.targets();
+  Require(
+      targets.sizes_size() % 2 == 0 && std::cmp_less_equal(targets.sizes_size(), 2 * kMaxTensors),
+      "its targets are malformed");
+  std::span<const char> texts(targets.text());
+  for (int i = 0; i < targets.sizes_size(); i += 2) {
+    const std::string name(CutName(texts, targets.sizes(i)));
+    out.targets.emplace_back(name, CutName(texts, targets.sizes(i + 1)));
+  }
   return out;
 }
 

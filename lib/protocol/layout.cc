@@ -1,6 +1,6 @@
 #include "protocol/layout.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>
@@ -24,6 +24,10 @@ constexpr std::size_t kMaxUnindexed = 8;
 }
 
 }  // namespace
+
+std::string FormOf(DType dtype, std::span<const std::int64_t> shape) {
+  return fmt::format("{}[{}]", ToString(dtype), fmt::join(shape, ", "));
+}
 
 void CheckName(std::string_view what, std::string_view text) {
   if (text.size() <= kMaxNameBytes) return;

@@ -19,6 +19,9 @@ namespace tensorferry::protocol {
 // like.
 void CheckName(std::string_view what, std::string_view text);
 
+// "float32[2, 3]"
+std::string FormOf(DType dtype, std::span<const std::int64_t> shape);
+
 // Where each tensor of a message lies in its payload. It is valid by construction: names are
 // unique, everything is within the limits, and tensors are in order and do not overlap.
 // Copies share one table, so Add is only for a layout that has not been copied.

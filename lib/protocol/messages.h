@@ -127,6 +127,9 @@ struct TicketRequest {
   std::optional<Duration> ttl;
   std::vector<Selection> select;
   bool at_once = false;
+  // A name and its FormOf, for each tensor that the caller has a target for. The owner refuses a
+  // get that they do not fit, so that it takes no reader's place.
+  std::vector<std::pair<std::string, std::string>> targets;
   bool wants_arrivals = false;  // Only the caller's side knows this.
 };
 

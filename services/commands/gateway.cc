@@ -20,6 +20,7 @@ int RunGatewayCommand(const Invocation& invocation) {
   Config config = ServiceConfig(invocation, true);
   config.cuda_arena = 0;  // All that it receives goes on from host memory.
   std::erase(config.paths, Path::kGpu);
+  std::erase(config.channels, "gpu");
   gateway::RunGateway(std::move(spec),
                       invocation.Has("--name") ? invocation.Get("--name") : "gateway", config,
                       {PrintLine, AwaitStop});

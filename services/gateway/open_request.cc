@@ -44,13 +44,15 @@ std::string ToJson(const Parameters& parameters) {
 }
 
 // Every parameter of a tensor is an extension. Ignoring one would silently give other bytes than
-// the client meant.
+// the client meant. Those of HTTP's binary tensors are harmless, and KServe sends them by gRPC too.
 void RefuseExtensions(const std::string& name, const Parameters& parameters) {
-  if (parameters.empty()) return;
-  const std::string key = parameters.contains("shared_memory_region") ? "shared_memory_region"
-                                                                      : parameters.begin()->first;
-  throw InvalidArgument(fmt::format("tensor {}: the gateway has no {} extension", base::Quote(name),
-                                    base::Printable(key)));
+  for (const auto& [key, value] : parameters) {
+    if (key == "binary_data" || key == "binary_data_size") continue;
+    const bool is_shared = parameters.contains("shared_memory_region");
+    throw InvalidArgument(fmt::format("tensor {}: the gateway has no {} extension",
+                                      base::Quote(name),
+                                      is_shared ? "shared_memory_region" : base::Printable(key)));
+  }
 }
 
 // Other names are the client's own, and only its handlers know what they mean.

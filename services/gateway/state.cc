@@ -99,8 +99,11 @@ const pipeline::PipelineSpec& GatewayState::Find(const std::string& name) const 
   std::vector<std::string_view> names;
   names.reserve(spec.pipelines.size());
   for (const pipeline::PipelineSpec& one : spec.pipelines) names.emplace_back(one.name);
-  throw Failure(Code::kNotFound, fmt::format("there is no pipeline {}. This gateway has {}",
-                                             base::Quote(name), fmt::join(names, ", ")));
+  // Triton's clients know the error by its first words.
+  throw Failure(
+      Code::kNotFound,
+      fmt::format("Request for unknown model: there is no pipeline {}. This gateway has {}",
+                  base::Quote(name), fmt::join(names, ", ")));
 }
 
 }  // namespace tensorferry::gateway

@@ -42,6 +42,10 @@ Finding UnlessFallbacks(const Config& config, const std::string& prefix,
                  "docs/metrics.md explains each reason of path_fallbacks_total");
 }
 
+bool LeavesOut(const Config& config, const std::string& channel) {
+  return !config.channels.empty() && std::ranges::count(config.channels, channel) == 0;
+}
+
 std::string DescribeRdmaDevices() {
   std::map<std::string, std::vector<std::string>> by_provider;
   for (const rdma::DeviceInfo& device : rdma::ListDevices(""))
@@ -101,6 +105,8 @@ Finding CheckGpuChannel(const Config& config) {
   }
   if (config.cuda_arena > 0 && gpus.empty())
     return Warning("cuda.arena is set, and there is no GPU", "leave it at 0 here");
+  if (config.cuda_arena > 0 && LeavesOut(config, "gpu"))
+    return Warning("cuda.arena is set, and `channels` leaves out gpu", "add it there");
   if (config.cuda_arena > 0 && config.checksum)
     return Warning(detail + ". It is not used, since checksums are computed on the host",
                    "turn off checksum or cuda.arena");
@@ -113,6 +119,8 @@ Finding CheckGpuChannel(const Config& config) {
 
 Finding CheckRdma(const Config& config) {
   const bool is_on = config.Allows(Path::kRdma);
+  if (is_on && LeavesOut(config, "rdma"))
+    return Warning("`paths` names rdma, and `channels` leaves it out", "add it there");
   std::string detail = is_on ? "" : "off, since `paths` does not name rdma; ";
   try {
     detail += DescribeRdmaDevices();
@@ -126,7 +134,7 @@ Finding CheckRdma(const Config& config) {
     const std::uint64_t needed =
         (chosen.size() + 1) *
         std::min(config.arena_max.value_or(memory::kLargestAutoArena), memory::PinBudget(config));
-    if (chosen.front().provider != "tcp" && LockLimit() < needed) {
+    if (config.rdma_provider != "tcp" && LockLimit() < needed) {
       return Warning(fmt::format("{}, but {} may be locked, and a full arena needs {}", detail,
                                  base::FormatBytes(LockLimit()), base::FormatBytes(needed)),
                      kHowToRaiseLockLimit);
@@ -136,7 +144,8 @@ Finding CheckRdma(const Config& config) {
     detail += (detail.empty() || detail.ends_with(' ') ? "" : "; ") + std::string(error.what());
     if (!is_on) return {.detail = detail};
     return Warning(detail + ". TCP serves instead",
-                   "install libfabric and the card's user-space driver, and give a container the "
+                   "check rdma.provider and rdma.devices, install libfabric and the card's "
+                   "user-space driver, and give a container the "
                    "devices in /dev/infiniband");
   }
 }

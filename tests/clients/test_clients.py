@@ -94,7 +94,8 @@ def test_kserve_over_grpc(ports):
         ("grpc", "-m tokens --async --streaming"),
         ("http", "-m p --shape x:2,4"),
         ("http", "-m p --shape x:2,4 --async"),
-        ("http", "-m p --shape x:2,4 --input-tensor-format json --output-tensor-format json"),
+        # As JSON, it sends only the first row of a tensor.
+        ("http", "-m p --shape x:1,4 --input-tensor-format json --output-tensor-format json"),
     ],
 )
 def test_perf_analyzer(ports, tmp_path, protocol, flags):

@@ -127,6 +127,8 @@ TEST_P(Conformance, ATargetThatDoesNotFitCostsNeitherTheTicketNorAnotherTarget) 
   EXPECT_TRUE(Raises<InvalidArgument>([&] { get(Source(1, 0, "c")); }, {"'c'"}));
   EXPECT_TRUE(Raises<InvalidArgument>([&] { get(a); }, {"'a'", "two targets"}));
   EXPECT_TRUE(HoldsPattern(a, 0));
+  EXPECT_EQ(sender().stats().at("tickets"), 1);
+  EXPECT_EQ(receiver().stats().at("received_bytes_total"), 0);
   get(Source(kKiB, 0, "b"));
   EXPECT_TRUE(HoldsPattern(a, 1));
 }

@@ -111,6 +111,23 @@ TEST_F(KvCaches, AMarkOrdersACopyAfterEarlierWorkAlone) {
   EXPECT_EQ(std::ranges::count(tensor.bytes(), std::byte{7}), kMiB);
 }
 
+TEST_F(KvCaches, AMarkedCopyDoesNotQueueBehindACopyThatWaitsForLaterWork) {
+  Endpoint sender("sender", config);
+  Endpoint receiver("receiver", config);
+  WarmUp(sender, receiver);
+  TensorRef early = stream.Pattern(kMiB, 1);
+  const TensorRef late = stream.Pattern(kMiB, 2);
+  early.device = MarkStream(stream.device());
+  Gate later(stream);
+  const Delivery waiting = sender.Send("receiver", {late}, {.blocking = false});
+  std::this_thread::sleep_for(100ms);  // For its copy to be queued.
+  const std::string ticket = sender.Put({early}, {.timeout = 10s});
+  EXPECT_TRUE(HasPattern(receiver.Get(ticket)["x"].bytes(), kMiB, 1));
+  later.Open();
+  waiting.Wait(kPatient);
+  receiver.Recv();
+}
+
 TEST_F(KvCaches, ATargetIsNeverWrittenLaterThanAGetThatTimedOut) {
   Endpoint sender("sender", config);
   Endpoint receiver("receiver", config);

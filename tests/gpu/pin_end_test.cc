@@ -2,6 +2,7 @@
 
 #include <future>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "gpu/gpu.h"
@@ -41,6 +42,38 @@ TEST_F(PinEnd, WaitsWhenItsRegistrationWasRefused) {
   ASSERT_FALSE(pin->registered());
   QueueCopy();
   ExpectToWaitForTheCopy(pin);
+}
+
+TEST_F(PinEnd, APinThatAppearsWhileACopyIsQueuedIsNotTakenForAnothers) {
+  REQUIRE_STAND_IN();
+  const auto copy = [&] {
+    CopyTensor({.data = host.data(), .dtype = kUInt8, .shape = {kBytes / 2}},
+               {.data = const_cast<void*>(source.data),
+                .dtype = kUInt8,
+                .shape = {kBytes / 2},
+                .device = source.device})
+        .Wait(kPatient);
+  };
+  const auto hold = [](const char* what, bool held) {
+    HoldDriver(what, held);
+    std::this_thread::sleep_for(200ms);
+  };
+  copy();
+  hold("cuStreamWaitEvent", true);
+  auto copied = std::async(std::launch::async, copy);
+  ASSERT_TRUE(Eventually([] { return DriverCount("held") > 0; }));
+  hold("side streams", true);
+  hold("cuPointerGetAttributes", true);
+  hold("cuStreamWaitEvent", false);
+  // The copy has found no pin of ours, and is asking the driver.
+  const Pin first(std::span(host).first(kBytes * 3 / 4), 0);
+  hold("cuPointerGetAttributes", false);
+  auto second = std::async(std::launch::async,
+                           [&] { return Pin(std::span(host).last(kBytes / 2), 0).registered(); });
+  EXPECT_EQ(second.wait_for(200ms), std::future_status::timeout);
+  HoldDriver("side streams", false);
+  copied.get();
+  EXPECT_TRUE(second.get());
 }
 
 TEST_F(PinEnd, WaitsForACopyThatWasQueuedBeforeItBegan) {

@@ -132,6 +132,35 @@ TEST_F(Rdma, ACancelFreesTheTargetOfAReadThatHangsAndNothingWritesItLater) {
   ExpectTheSlotUntouched(reader);
 }
 
+TEST_F(Rdma, GetsThatTimeOutInTheMiddleOfAPieceHarmNeitherSide) {
+  sending.listen = kAnyPort;
+  Worker reader("reader", receiving);
+  Worker owner("owner", sending);
+  WarmUp(owner, reader, reader.address());
+  owner.Run([](Self& self) {
+    self->Put({PatternTensor(kLarge, 1)}, {.key = "k", .readers = std::nullopt});
+  });
+  reader.Start([from = owner.address()](Self& self) {
+    while (!self.finishing) {
+      try {
+        const Message message = self->Get(from.str(), "k", {.timeout = 200ms});
+        ASSERT_TRUE(HasPattern(message["x"].bytes(), kLarge, 1));
+        ++self.progress;
+      } catch (const Timeout&) {
+        ++self.progress;
+      }
+    }
+  });
+  for (int round = 0; round < 8; ++round) {
+    std::this_thread::sleep_for(50ms + round * 3ms);
+    owner.Stop();
+    std::this_thread::sleep_for(450ms);
+    owner.Continue();
+  }
+  EXPECT_GE(reader.Finish(), 2);
+  EXPECT_TRUE(Drains(reader));
+}
+
 TEST_F(Rdma, AnOwnerThatCancelsAndReusesItsSlotsNeverGivesWrongBytes) {
   Worker reader("reader", receiving);
   Worker owner("owner", sending);

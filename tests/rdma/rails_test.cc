@@ -86,6 +86,25 @@ TEST_F(Rails, TcpFinishesAReadThatFailsAndServesUntilRdmaWorksAgain) {
   EXPECT_TRUE(Eventually([&] { return carry() == Path::kRdma; }));
 }
 
+TEST_F(Rails, GetsThatGiveUpEarlyStillFindThatRdmaIsDown) {
+  sending.listen = kAnyPort;
+  Worker reader("reader", receiving);
+  Worker owner("owner", sending);
+  owner.Run([](Self& self) {
+    self->Put({PatternTensor(kMiB, 1)}, {.key = "k", .readers = std::nullopt});
+  });
+  Cut("10.8.0.0/16");
+  reader.Run([from = owner.address()](Self& self) {
+    EXPECT_TRUE(Eventually([&] {
+      try {
+        return self->Get(from.str(), "k", {.timeout = 300ms}).path() == Path::kInline;
+      } catch (const Timeout&) {
+        return false;
+      }
+    }));
+  });
+}
+
 std::string NearestTo(const channel::rdma::Location& user) {
   const std::filesystem::path root = "/sys/devices";
   std::string names;

@@ -98,11 +98,13 @@ std::vector<DeviceInfo> Nearest(std::vector<DeviceInfo> devices, const Location&
 std::vector<DeviceInfo> ChooseDevices(const Config& config, const std::string& host) {
   std::vector<DeviceInfo> devices;
   const bool is_auto = config.rdma_provider.empty();
-  const std::vector<std::string> providers =
-      is_auto ? std::vector<std::string>{"efa", "verbs"} : std::vector{config.rdma_provider};
+  std::vector<std::string> providers = {config.rdma_provider};
+  if (is_auto) providers = {"efa", "verbs"};
+  // Before 1.18, today's `tcp` was named `net`. The older one crashes if a port closes in mid-read.
+  if (config.rdma_provider == "tcp") providers = {"net", "tcp"};
   for (const std::string& provider : providers) {
     // The devices of `tcp` are all the network interfaces, and it checks no peer.
-    const bool follows_listen = provider == "tcp" && config.rdma_devices.empty();
+    const bool follows_listen = config.rdma_provider == "tcp" && config.rdma_devices.empty();
     if (devices.empty())
       devices = ListDevices(provider, !follows_listen ? "" : host.empty() ? "127.0.0.1" : host);
   }

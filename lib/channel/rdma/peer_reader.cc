@@ -25,8 +25,12 @@ constexpr Duration kLongestRest = std::chrono::seconds(30);
 // One port, and the reads that are under way on it.
 class PeerReader::Rail {
  public:
-  Rail(PeerReader& reader, const std::shared_ptr<const Domain>& domain, std::size_t index)
+  // `stalled` is how long reads have waited since one last ended. It outlives the port, so that
+  // fetches that are given up sooner still show a rail that is down.
+  Rail(PeerReader& reader, const std::shared_ptr<const Domain>& domain, std::size_t index,
+       Duration& stalled)
       : reader_(reader),
+        stalled_(stalled),
         index_(index),
         remote_index_(index % reader.remote_.size()),
         probe_region_(domain, probed_),
@@ -44,7 +48,7 @@ class PeerReader::Rail {
   Rail& operator=(const Rail&) = delete;
 
   void Probe() {
-    last_progress_ = base::Clock::now();
+    stalled_ = {};
     reads_left_.push_back(1);
     unposted_.push_back(
         {probed_, &probe_region_, reader_.remote_[remote_index_].probe, first_token_});
@@ -57,11 +61,9 @@ class PeerReader::Rail {
   // closed.
   void Pull() {
     for (std::vector<Piece> fresh; !reader_.stopping_; fresh.clear()) {
-      const bool was_idle = asked_.empty();
       if (!reader_.queue_.TakePieces(asked_, fresh,
                                      base::After(base::Clock::now(), reader_.times_.idle)))
         return;
-      if (was_idle) last_progress_ = base::Clock::now();
       while (reads_left_.size() < asked_.size()) Split(asked_[reads_left_.size()]);
       Advance();
       for (; !asked_.empty() && reads_left_.front() == 0; ++first_token_) {
@@ -70,7 +72,7 @@ class PeerReader::Rail {
         asked_.pop_front();
         reads_left_.pop_front();
       }
-      if (base::Clock::now() > last_progress_ + kTimeToDrain && reader_.queue_.HasGivenUp()) return;
+      if (stalled_ > kTimeToDrain && reader_.queue_.HasGivenUp()) return;
     }
   }
 
@@ -100,6 +102,7 @@ class PeerReader::Rail {
   }
 
   void Advance() {
+    const base::Time start = base::Clock::now();
     for (; !unposted_.empty(); unposted_.pop_front()) {
       const Read& read = unposted_.front();
       if (!port_->TryRead(read.to, *read.region, read.from, read.token)) break;
@@ -107,13 +110,13 @@ class PeerReader::Rail {
     std::array<std::uintptr_t, 64> room{};
     const auto ended = port_->Await(room, unposted_.empty() ? kLookInterval : kRetryInterval);
     for (const std::uintptr_t token : ended) --reads_left_.at(token - first_token_);
-    const base::Time now = base::Clock::now();
-    if (!ended.empty()) last_progress_ = now;
-    if (now - last_progress_ > reader_.times_.patience)
+    stalled_ = ended.empty() ? stalled_ + (base::Clock::now() - start) : Duration::zero();
+    if (stalled_ > reader_.times_.patience)
       throw PeerLost("no read has ended for " + base::FormatDuration(reader_.times_.patience));
   }
 
   PeerReader& reader_;
+  Duration& stalled_;
   const std::size_t index_;
   const std::size_t remote_index_;
   std::array<std::byte, 1> probed_{};
@@ -124,7 +127,6 @@ class PeerReader::Rail {
   std::deque<std::size_t> reads_left_;  // For each of those.
   std::uintptr_t first_token_ = 1;
   std::deque<Read> unposted_;
-  base::Time last_progress_;
 };
 
 PeerReader::PeerReader(const Domains& domains, std::vector<RemoteDevice> remote,
@@ -190,9 +192,10 @@ std::shared_ptr<const ReadPlan> PeerReader::PlanOf(const OfferId& offer) const {
 
 void PeerReader::RunRail(const std::shared_ptr<const Domain>& domain, std::size_t index) {
   std::optional<Duration> rest;  // Set while it is down.
+  Duration stalled{0};
   while (rest ? Sleep(*rest) : queue_.AwaitPiece()) {
     try {
-      Rail rail(*this, domain, index);
+      Rail rail(*this, domain, index, stalled);
       if (rest) rail.Probe();
       if (std::exchange(rest, std::nullopt)) OnRailUp();
       rail.Pull();

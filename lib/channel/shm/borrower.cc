@@ -178,7 +178,7 @@ OpenedOffer Borrower::Open(const Loan& loan, std::uint64_t size) {
   };
   if (const auto gpu = gpu_segments_->find(loan.runs.front().segment);
       gpu != gpu_segments_->end()) {
-    if (!gpu->second) return {.payload = {lease}, .fallback_reason = "segment_refused"};
+    if (!gpu->second) return {.payload = {lease}, .fallback_reason = "gpu_refused"};
     const std::uint64_t offset = loan.runs.front().offset;
     require_within({0, offset, size}, gpu->second->description().size);
     lease->Hold(gpu->second);

@@ -84,7 +84,7 @@ class CudaSegment final : public DeviceSegment {
       const WaitLimit no_limit;
       const Context::Scope scope(context_);
       auto* const idle = static_cast<CUstream>(IdleStream(context_.ordinal()).stream);
-      RangeCopier(SideStream::Acquire(context_, idle, Direction::kToHost, no_limit),
+      RangeCopier(SideStream::Acquire(context_, idle, nullptr, Direction::kToHost, no_limit),
                   Direction::kToHost, completion, no_limit)
           .Queue(to.data(), reinterpret_cast<CUdeviceptr>(from), to.size());
     } catch (...) {

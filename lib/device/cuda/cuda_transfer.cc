@@ -73,8 +73,10 @@ class CudaTransfer final : public Transfer {
         StartRegistration(context.ordinal());
       if (bytes_ >= kWorthPinningBytes) FinishPinning(group, block);
       const Context::Scope scope(context);
-      RangeCopier copier(SideStream::Acquire(context, group.caller, direction_, waiting),
-                         direction_, completion, waiting);
+      RangeCopier copier(
+          SideStream::Acquire(context, group.caller, group.mark != nullptr ? group.ready : nullptr,
+                              direction_, waiting),
+          direction_, completion, waiting);
       if (reports_progress_ && groups_.size() == 1) copier.ReportProgressFrom(block);
       CUstream side = copier.side().stream();
       TF_CUDA_CHECK(context, cuStreamWaitEvent, side, std::exchange(group.ready, {}).get(), 0);

@@ -75,7 +75,11 @@ void RangeCopier::FindSpan(std::byte* host) {
   if (span_.use) ReleaseWhenCopied(false);
   span_ = memory::Pinner::Get().SpanAt(host);
   if (span_.is_ours) return;
-  if (const auto pinned = PinnedElsewhere(side_->context(), host)) span_ = *pinned;
+  const auto pinned = PinnedElsewhere(side_->context(), host);
+  if (!pinned) return;
+  // If our pins have changed meanwhile, the registration may be one of them, which could end.
+  const memory::HostSpan again = memory::Pinner::Get().SpanAt(host);
+  span_ = again.version == span_.version ? *pinned : again;
 }
 
 void RangeCopier::Queue(std::byte* host, CUdeviceptr device, std::uint64_t size) {

@@ -27,16 +27,21 @@ struct SideStream::Pool {
     SideStream side;
     bool taken = false;
     CUstream last_caller = nullptr;
+    std::weak_ptr<void> last_mark;
     Direction last_direction = Direction::kToHost;
   };
 
   // Null if the device has all its streams, and each is taken.
-  Entry* Pick(const Context& context, CUstream caller, Direction direction) TF_REQUIRES(mutex) {
+  Entry* Pick(const Context& context, CUstream caller, const std::shared_ptr<void>& mark,
+              Direction direction) TF_REQUIRES(mutex) {
     std::list<Entry>& entries = by_ordinal[context.ordinal()];
     Entry* least_busy = nullptr;
     for (Entry& entry : entries) {
       if (entry.taken) continue;
-      if (entry.last_caller == caller && entry.last_direction == direction) return &entry;
+      // The caller's last copy may wait for later work than this one's mark does.
+      if (entry.last_caller == caller && entry.last_direction == direction &&
+          (!mark || entry.last_mark.lock() == mark))
+        return &entry;
       if (least_busy == nullptr || entry.side.unfinished_ < least_busy->side.unfinished_)
         least_busy = &entry;
     }
@@ -51,19 +56,21 @@ struct SideStream::Pool {
 };
 
 std::shared_ptr<SideStream> SideStream::Acquire(const Context& context, CUstream caller,
+                                                const std::shared_ptr<void>& mark,
                                                 Direction direction, const WaitLimit& waiting) {
   Pool& pool = base::PerProcess<Pool>();
   Pool::Entry* entry = nullptr;
   waiting.Until(0, [&](base::Time until) {
     base::MutexLock lock(pool.mutex);
     if (!pool.returned.wait_until(lock, until, [&]() TF_REQUIRES(pool.mutex) {
-          entry = pool.Pick(context, caller, direction);
+          entry = pool.Pick(context, caller, mark, direction);
           return entry != nullptr;
         })) {
       return false;
     }
     entry->taken = true;
     entry->last_caller = caller;
+    entry->last_mark = mark;
     entry->last_direction = direction;
     return true;
   });

@@ -26,7 +26,8 @@ class SideStream {
   // Gives this thread sole use of a stream until the pointer is dropped. It prefers one whose work
   // waits only for `caller`. This and all the calls below need a Context::Scope.
   static std::shared_ptr<SideStream> Acquire(const Context& context, CUstream caller,
-                                             Direction direction, const WaitLimit& waiting);
+                                             const std::shared_ptr<void>& mark, Direction direction,
+                                             const WaitLimit& waiting);
 
   explicit SideStream(const Context& context);
 

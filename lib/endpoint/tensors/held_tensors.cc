@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "device/device_segment.h"
 #include "endpoint/access.h"
 #include "endpoint/engine.h"
 
@@ -34,6 +35,7 @@ HeldTensors::HeldTensors(const Endpoint& endpoint, TensorList tensors, Duration 
   const base::Time deadline = context.state.Deadline(timeout);
   protocol::Region copy;
   std::shared_ptr<BufferState> buffer;
+  std::optional<Device> gpu;
   if (!is_in_place && layout.end() <= kHeldOnHeapBytes) {
     copy = protocol::Region::OnHeap(layout.end());
     if (copy.size != 0) packer.Pack(tensors, copy, {deadline, std::move(on_wait)});
@@ -41,10 +43,15 @@ HeldTensors::HeldTensors(const Endpoint& endpoint, TensorList tensors, Duration 
     copy = engine.Counted([&] {
       return context.stager.Stage(
           tensors, packer, *header,
-          {.tiers = context.stager.own_tiers(), .deadline = deadline, .on_wait = on_wait});
+          {.tiers = context.stager.own_tiers(), .deadline = deadline, .on_wait = on_wait},
+          !context.state.config.checksum);
     });
-    buffer =
-        UnsentBuffer(engine.self().instance, {copy.keep, const_cast<memory::Slot*>(copy.slot)});
+    if (copy.kind == protocol::MemoryKind::kDevice) {
+      gpu = device::IdleStream(packer.gpu().value());
+    } else {
+      buffer =
+          UnsentBuffer(engine.self().instance, {copy.keep, const_cast<memory::Slot*>(copy.slot)});
+    }
   }
   tensors_.reserve(layout.size());
   for (std::size_t i = 0; i < layout.size(); ++i) {
@@ -57,6 +64,7 @@ HeldTensors::HeldTensors(const Endpoint& endpoint, TensorList tensors, Duration 
     held.data = is_in_place ? tensors[i].data : copy.data + item.offset;
     held.buffer = is_in_place ? tensors[i].buffer : buffer;
     held.owner = copy.keep;
+    held.device = gpu;
   }
   nbytes_ = layout.nbytes();
   claim.Keep();

@@ -9,7 +9,8 @@
 namespace tensorferry::internal {
 
 // A message's tensors, staged before it is known who gets them. They can be sent with no further
-// copy, and sent again for as long as no receiver has written to them.
+// copy, and sent again for as long as no receiver has written to them. With a device arena, those
+// on a GPU wait there, and each send copies them from it.
 class HeldTensors {
  public:
   HeldTensors() = default;

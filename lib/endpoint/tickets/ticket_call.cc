@@ -48,6 +48,13 @@ TicketCall::~TicketCall() {
 }
 
 void TicketCall::SetTargets(std::vector<TensorOut> targets, ParallelCopier& copier) {
+  if (targets.size() > protocol::kMaxTensors)
+    throw InvalidArgument("there are more targets than a message has tensors");
+  for (const TensorOut& out : targets) {
+    protocol::CheckName("tensor name", out.name);
+    request_.targets.emplace_back(out.name,
+                                  protocol::FormOf(out.dtype, device::View::Of(out).PackedShape()));
+  }
   if (!targets.empty()) landing_.emplace(std::move(targets), copier);
 }
 

@@ -41,6 +41,22 @@ std::optional<int> GpuOf(const protocol::Region& payload) {
   return device::DeviceSegment::Containing(payload.data)->ordinal();
 }
 
+// With `on_full: wait`, the arena may be full of tickets that only such gets would free, so after a
+// moment the heap serves. Empty if neither has room, or if the arena may spill anyway.
+protocol::Region RoomPastAFullArena(Stager& stager, const protocol::MessageHeader& header,
+                                    memory::Request request) {
+  constexpr Duration kWaitForArena = std::chrono::milliseconds(50);
+  if (!stager.gives_room_in_order() || !request.tiers.heap) return {};
+  request.deadline = std::min(request.deadline, base::Clock::now() + kWaitForArena);
+  try {
+    return stager.Reserve(header, request);
+  } catch (const Exhausted&) {
+    return stager.TryReserveOnHeap(header.layout.end());
+  } catch (const Timeout&) {
+    return {};  // A segment is on its way.
+  }
+}
+
 // Copies the grant's tensors, with no gaps, to where its reader can reach them.
 void Restage(Stager& stager, protocol::Grant& grant, const memory::Request& request, bool on_gpu) {
   const protocol::MessageHeader& whole = *grant.header;
@@ -67,7 +83,10 @@ void Restage(Stager& stager, protocol::Grant& grant, const memory::Request& requ
   const auto header = Describe(parts, whole.request_id, whole.key, whole.meta);
   header->checksum = whole.checksum;
   Packer packer = stager.NewPacker(parts, *header);
-  grant.payload = stager.Stage(parts, packer, *header, request, on_gpu);
+  const protocol::Region room =
+      on_gpu ? protocol::Region() : RoomPastAFullArena(stager, *header, request);
+  if (room.size != 0) packer.Pack(parts, room, {request.deadline, request.on_wait});
+  grant.payload = room.size != 0 ? room : stager.Stage(parts, packer, *header, request, on_gpu);
   grant.header = header;
 }
 

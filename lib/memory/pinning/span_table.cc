@@ -9,11 +9,13 @@ namespace tensorferry::memory {
 
 void SpanTable::Set(const std::byte* begin, Entry entry) {
   const base::MutexLock lock(mutex_);
+  ++version_;
   entries_[begin] = std::move(entry);
 }
 
 void SpanTable::Erase(std::span<const std::byte> bytes) {
   const base::MutexLock lock(mutex_);
+  ++version_;
   entries_.erase(entries_.lower_bound(bytes.data()),
                  entries_.lower_bound(bytes.data() + bytes.size()));
 }
@@ -21,7 +23,7 @@ void SpanTable::Erase(std::span<const std::byte> bytes) {
 HostSpan SpanTable::At(const std::byte* address) const {
   const base::MutexLock lock(mutex_);
   const auto after = entries_.upper_bound(address);
-  HostSpan span{address, kUnlimited};
+  HostSpan span{.begin = address, .size = kUnlimited, .version = version_};
   if (after != entries_.end()) span.size = after->first - address;
   if (after == entries_.begin()) return span;
   const auto& [begin, entry] = *std::prev(after);
@@ -33,7 +35,8 @@ HostSpan SpanTable::At(const std::byte* address) const {
           .registered = use ? entry.registered + offset : nullptr,
           .read_only = entry.read_only,
           .is_ours = true,
-          .use = use};
+          .use = use,
+          .version = version_};
 }
 
 }  // namespace tensorferry::memory

@@ -25,6 +25,7 @@ struct HostSpan {
   bool read_only = false;
   bool is_ours = false;       // The Pinner has it, though its registration may be changing.
   std::shared_ptr<void> use;  // Keeps a registration of ours from ending.
+  std::uint64_t version = 0;  // Of the table. It grows with each change.
 };
 
 // What copies need to know of the Pinner's work. It has a lock of its own, under which nothing
@@ -46,6 +47,7 @@ class SpanTable {
  private:
   mutable base::Mutex mutex_;
   std::map<const std::byte*, Entry> entries_ TF_GUARDED_BY(mutex_);
+  std::uint64_t version_ TF_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace tensorferry::memory

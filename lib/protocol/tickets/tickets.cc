@@ -13,6 +13,22 @@ constexpr std::size_t kMaxTickets = 262144;
 constexpr std::size_t kMaxEndedKeys = 65536;
 constexpr std::size_t kMaxWaitingGets = 4096;
 
+void RequireTargetsFit(const Grant& grant, const TicketRequest& request) {
+  const Layout& layout = grant.header->layout;
+  std::map<std::size_t, std::span<const std::int64_t>> cut_shapes;
+  for (const TensorCut& cut : grant.cuts) cut_shapes[cut.index] = cut.shape;
+  for (const auto& [name, wanted] : request.targets) {
+    const auto index = layout.Find(name);
+    if (!index)
+      throw InvalidArgument(
+          fmt::format("tensor {} has a target, but is not among those fetched", base::Quote(name)));
+    const auto shape = cut_shapes.try_emplace(*index, layout[*index].shape).first->second;
+    if (const std::string form = FormOf(layout[*index].dtype, shape); form != wanted)
+      throw InvalidArgument(fmt::format("tensor {} is {}, and its target is {}", base::Quote(name),
+                                        form, base::Printable(wanted)));
+  }
+}
+
 }  // namespace
 
 Tickets::Tickets(std::string owner, Duration memory)
@@ -166,6 +182,7 @@ bool Tickets::TryGet(const Caller& caller) try {
         whole.request_id, whole.key, whole.meta, whole.layout.Select(request.select)});
     grant.cuts = CutsOf(grant.header->layout, request.select);
   }
+  if (!request.targets.empty()) RequireTargetsFit(grant, request);
   if (takes_a_place) ticket.sending.insert(caller.peer);
   grants_.push_back(std::move(grant));
   return true;

@@ -199,10 +199,17 @@ class PolledWait final : private internal::Waiter {
   nb::object Land(nb::handle message) {
     if (!get_) throw InvalidArgument("this wait has ended");
     const Message whole = Unwrap(message);
+    is_landing_ = true;
+    const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> landing(
+        &is_landing_, [](std::atomic<bool>* flag) {
+          *flag = false;
+          flag->notify_all();
+        });
     return Drive(engine_, *wait_, [&] { return get_->call->Land(whole, deadline_); });
   }
 
   void PutBack() {
+    AwaitLanding();
     if (wait_ != nullptr) wait_->PutBack();
   }
 
@@ -213,6 +220,7 @@ class PolledWait final : private internal::Waiter {
   }
 
   void End() {
+    AwaitLanding();
     if (wait_ != nullptr && !fork_stamp_.inherited()) wait_->SetWaiter(nullptr);
     wait_ = nullptr;
     recv_.reset();
@@ -221,6 +229,11 @@ class PolledWait final : private internal::Waiter {
 
  private:
   void OnWake() noexcept override { queue_->Push(token_); }
+
+  // Land runs on another thread. It begins under the GIL, so none can begin while we hold that.
+  void AwaitLanding() {
+    while (is_landing_ && !fork_stamp_.inherited()) WithoutGil([this] { is_landing_.wait(true); });
+  }
 
   nb::object endpoint_;
   Engine& engine_;
@@ -232,6 +245,7 @@ class PolledWait final : private internal::Waiter {
   nb::object queue_owner_;
   WakeQueue* queue_ = nullptr;
   std::uint64_t token_ = 0;
+  std::atomic<bool> is_landing_{false};
   base::ForkStamp fork_stamp_;
 };
 

@@ -161,7 +161,8 @@ bool TensorArguments::ReadDirectly(nb::handle object, TensorRef& out, bool for_w
   if (nb::isinstance<Tensor>(object)) {
     const auto& tensor = nb::cast<const Tensor&>(object);
     std::string name = std::move(out.name);
-    out = tensor.Ref();
+    out =
+        internal::Access::IsOnGpu(tensor) ? WithoutGil([&] { return tensor.Ref(); }) : tensor.Ref();
     out.name = std::move(name);
     writable = tensor.writable();
   } else if (nb::isinstance<Buffer>(object)) {

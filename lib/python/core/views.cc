@@ -13,6 +13,7 @@
 #include "core/gil.h"
 #include "core/ndarrays.h"
 #include "core/tensor_arguments.h"
+#include "endpoint/access.h"
 #include "endpoint/tensors/strings.h"
 #include "endpoint/tensors/views.h"
 #include "tensorferry/copy.h"
@@ -68,8 +69,23 @@ nb::object Export(const View& view, const void* data, Holder holder, std::uint64
   return capsule;
 }
 
+// A tensor in a device arena is copied to the host at its first use there, which takes long.
+template <typename View>
+void BringToHost(const View& view) {
+  if constexpr (std::is_same_v<View, Tensor>) {
+    if (internal::Access::IsOnGpu(view)) WithoutGil([&] { view.data(); });
+  }
+}
+
+template <typename View>
+std::uint64_t SizeOf(const View& view) {
+  if constexpr (std::is_same_v<View, Tensor>) return view.nbytes();
+  return view.bytes().size();
+}
+
 template <typename Managed, typename View>
 nb::object ExportView(const View& view) {
+  BringToHost(view);
   internal::HostView host = internal::ViewOf(view);
   return Export<Managed>(view, host.data, std::move(host.keep),
                          host.writable ? 0 : dlpack::kReadOnly);
@@ -78,6 +94,7 @@ nb::object ExportView(const View& view) {
 template <typename Managed, typename View>
 nb::object ExportCopy(const View& view) {
   constexpr std::align_val_t kAlignment{256};
+  BringToHost(view);
   const std::span<const std::byte> bytes = view.bytes();
   const std::shared_ptr<void> copy(::operator new(bytes.size(), kAlignment),
                                    [](void* block) { ::operator delete(block, kAlignment); });
@@ -105,6 +122,7 @@ nb::object ToDlpack(const View& view, nb::handle, std::optional<IntPair> max_ver
 template <typename View>
 nb::object ArrayOf(nb::pointer_and_handle<View> self, DType dtype,
                    std::span<const std::int64_t> shape) {
+  BringToHost(*self.p);
   if constexpr (std::is_same_v<View, Tensor>) {
     if (self.p->writable()) return MakeNdarray(self.p->data(), dtype, shape, true, self.h);
   }
@@ -140,7 +158,7 @@ nb::object ToTorch(nb::pointer_and_handle<View> self, nb::handle device, std::op
 
 template <typename View>
 nb::object ToRaw(nb::pointer_and_handle<View> self) {
-  const std::array shape = {std::ssize(self.p->bytes())};
+  const std::array shape = {static_cast<std::int64_t>(SizeOf(*self.p))};
   return ArrayOf(self, kUInt8, shape);
 }
 
@@ -168,7 +186,7 @@ nb::class_<View> BindView(nb::module_& module, const char* name, const char* doc
       .def_prop_ro(
           "dtype", [](const View& view) { return Str(ToString(view.dtype())); },
           "Its name, such as 'float32', 'bfloat16' or 'float8_e4m3fn'.")
-      .def_prop_ro("nbytes", [](const View& view) { return view.bytes().size(); })
+      .def_prop_ro("nbytes", SizeOf<View>)
       .def_prop_ro(
           "writable", [](const View& view) { return IsWritable(view); },
           "Whether nobody else can read this memory. A Buffer is writable until it is sent.")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from tensorferry import _core
 
@@ -37,16 +38,22 @@ class _Tasks:
 
 async def _land(call: _core.PolledWait, message: _core.Message) -> _core.Message:
     """Copies a get's tensors to their targets on a thread. A cancel waits until that has ended."""
-    landing = asyncio.get_running_loop().run_in_executor(None, call.land, message)
+    thread = ThreadPoolExecutor(1, "tensorferry-land")  # The loop's own may be busy for long.
     try:
-        return await asyncio.shield(landing)
-    except asyncio.CancelledError:
-        while not landing.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([landing])
-        if landing.exception() is None:
-            call.put_back()
+        landing = asyncio.get_running_loop().run_in_executor(thread, call.land, message)
+        try:
+            return await asyncio.shield(landing)
+        except asyncio.CancelledError:
+            while not landing.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([landing])
+            landing.exception()  # Or asyncio would log that nobody has seen it.
+            raise
+    except BaseException:
+        call.put_back()
         raise
+    finally:
+        thread.shutdown(wait=False)
 
 
 class AsyncWaiter:

@@ -87,3 +87,42 @@ def test_pages_keep_the_indices_that_they_were_given(carry):
     pages = tensorferry.Pages(VALUES, indices)
     indices[:] = 0
     np.testing.assert_array_equal(carry(pages), VALUES[[3, 1]])
+
+
+def test_an_interrupt_while_a_get_lands_waits_for_it_and_loses_nothing(sender, receiver):
+    values, target = np.ones(64 * MIB, np.uint8), np.zeros(64 * MIB, np.uint8)
+    ticket = sender.put({"x": values})
+
+    async def interrupt_once_it_lands():
+        loop = asyncio.get_running_loop()
+        run = loop.run_in_executor
+
+        def start_and_interrupt(*arguments):
+            run(*arguments)
+            while not target[0]:
+                pass
+            raise KeyboardInterrupt
+
+        loop.run_in_executor = start_and_interrupt
+        with pytest.raises(KeyboardInterrupt):
+            await receiver.get_async(ticket, into={"x": target})
+        assert target.all()
+
+    asyncio.run(interrupt_once_it_lands())
+    assert receiver.get(ticket)["x"].numpy().all()
+
+
+def test_a_target_that_does_not_fit_takes_no_readers_place(sender, receiver):
+    ticket = sender.put({"x": VALUES}, key="k")
+    with pytest.raises(tensorferry.InvalidArgument, match="its target is"):
+        receiver.get("sender", key="k", into={"x": np.zeros(1)})
+    sender.drop(ticket)
+    sender.put({"x": VALUES + 1}, key="k")
+    np.testing.assert_array_equal(receiver.get("sender", key="k")["x"].numpy(), VALUES + 1)
+
+
+def test_an_arena_that_is_full_of_tickets_still_serves_their_slices(receiver):
+    values = np.arange(MIB, dtype=np.int32).reshape(-1, 8, 128)
+    with tensorferry.Endpoint(config={"on_full": "wait", "arena.max": "4MiB"}) as owner:
+        message = receiver.get(owner.put({"x": values}), {"x": np.s_[:, 2:4]})
+        np.testing.assert_array_equal(message["x"].numpy(), values[:, 2:4])

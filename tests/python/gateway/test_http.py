@@ -167,7 +167,7 @@ def test_a_bad_request_names_its_fault(site):
             address, INFER, text + "..", {"Inference-Header-Content-Length": length}
         )
     assert refusal(address, INFER, ONE, {"Content-Encoding": "gzip"}).startswith("415")
-    assert refusal(address, "/v2/models/q/infer", ONE).startswith("404 there is no pipeline 'q'")
+    assert refusal(address, "/v2/models/q/infer", ONE).startswith("404 Request for unknown model")
     assert refusal(address, "/v2/models/p/versions/2/infer", ONE).startswith("404")
     assert refusal(address, "/v2/models/p/generate", ONE).startswith("501")
     assert refusal(address, "/").startswith("404")

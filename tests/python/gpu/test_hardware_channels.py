@@ -9,7 +9,7 @@ import yaml
 
 import tensorferry
 from helpers import PATIENT, ROOT, need_program, run
-from services import PROGRAM
+from services import PROGRAM, stage
 from stand_in import STAND_IN, DeviceArray, Driver
 
 VALUES = np.arange(1 << 18, dtype=np.int32).reshape(64, 8, 512)
@@ -37,6 +37,25 @@ def test_a_tensor_goes_from_gpu_to_gpu(node):
         heads = DeviceArray(driver, np.zeros_like(VALUES[:, 2:4]))
         b.get(ticket, {"x": np.s_[:, 2:4]}, into={"x": heads})
         assert np.array_equal(heads.read(), VALUES[:, 2:4])
+
+
+@needs_stand_in
+def test_a_stages_output_stays_on_the_gpu(site, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(STAND_IN.parent))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/python/support"), prepend=":")
+    client = site.serve(
+        stage("a", "handlers:to_gpu"),
+        stage("b", "handlers:whoami"),
+        settings={"cuda.arena": "16MiB"},
+    )
+    for shift in range(3):
+        reply = client.infer("p", {"x": VALUES + shift})
+        assert [reply[name].strings().item() for name in ("path", "note")] == [
+            b"gpu",
+            b"from a GPU",
+        ]
+        assert np.array_equal(reply["x"].numpy(), VALUES + shift)
+    site.await_rest()
 
 
 def test_heads_land_in_pages_by_rdma(node):
@@ -67,7 +86,7 @@ def finding(check, *flags, **variables):
 def test_doctor_says_why_rdma_would_not_be_used(node):
     on = ["--paths=shm,inline,rdma", "--rdma-provider=tcp"]
     assert finding("rdma").startswith("ok: off, since `paths` does not name rdma")
-    assert finding("rdma", *on).endswith("it would use tcp lo; the lock limit is enough")
+    assert finding("rdma", *on).endswith(" lo; the lock limit is enough")
     assert "no device 'mlx9' (rdma.devices)" in finding("rdma", *on, "--rdma-devices=mlx9")
     assert "no segment is registered" in finding("rdma", *on, "--pin-max=0")
 

@@ -111,7 +111,7 @@ def test_what_is_not_honoured_is_refused(site):
         "'timeout' must be": {"parameters": {"timeout": {"string_param": "5"}}},
         "'sequence_id' must be": {"parameters": {"sequence_id": {"bool_param": True}}},
         "need a sequence_id": {"parameters": {"sequence_end": {"bool_param": True}}},
-        "no binary_data extension": {"outputs": [{"parameters": {"binary_data": {}}}]},
+        "no classification extension": {"outputs": [{"parameters": {"classification": {}}}]},
     }.items():
         with fails("INVALID_ARGUMENT", why):
             client._client_stub.ModelInfer(service_pb2.ModelInferRequest(model_name="p", **keys))

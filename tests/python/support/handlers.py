@@ -82,6 +82,12 @@ def thrice(message):
     yield from [message] * 3
 
 
+def to_gpu(message):
+    from stand_in import DeviceArray, Driver
+
+    return {"x": DeviceArray(Driver(), message["x"].numpy()), "note": "from a GPU"}
+
+
 def whoami(message):
     return {"pid": np.array(os.getpid()), "path": message.path, **message}
 
