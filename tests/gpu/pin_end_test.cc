@@ -66,7 +66,7 @@ TEST_F(PinEnd, APinThatAppearsWhileACopyIsQueuedIsNotTakenForAnothers) {
   hold("cuPointerGetAttributes", true);
   hold("cuStreamWaitEvent", false);
   // The copy has found no pin of ours, and is asking the driver.
-  const Pin first(std::span(host).first(kBytes * 3 / 4), 0);
+  const Pin first({host.data(), kBytes * 3 / 4}, 0);
   hold("cuPointerGetAttributes", false);
   auto second = std::async(std::launch::async,
                            [&] { return Pin(std::span(host).last(kBytes / 2), 0).registered(); });

@@ -73,7 +73,7 @@ def shell(request, site, locales, monkeypatch):
     become = f"unshare --user --map-user={NOBODY} --map-group={NOBODY}"
 
     def start(lines):
-        typed = "\n".join([*(HABITS[name] for name in habits), "set -e", lines])
+        typed = "\n".join([*(HABITS[name] for name in habits), "set -e", "PATH=$PWD/build/release/bin:$PATH", lines])
         script = " && ".join([*machine, f"exec {become} bash -c {shlex.quote(typed)}"])
         namespaces = ["unshare", "--mount", "--net", "--pid", "--fork", "--kill-child"]
         return site.spawn(*namespaces, "--mount-proc", "sh", "-c", script, cwd=checkout)
@@ -88,16 +88,16 @@ def finish(process):
 
 
 def test_the_demo(shell):
-    log = finish(shell("build/release/bin/tensorferry demo"))
+    log = finish(shell("tensorferry demo"))
     assert all(path in log for path in ("shm", "file", "inline"))
 
 
 def test_the_service(shell):
-    need_program("grpcurl")
-    up, call = readme_lines("build/release/bin/tensorferry up").split("\n", 1)
+    need_program("curl")
+    up, call = readme_lines("tensorferry up").split("\n", 1)
     wait = "until grep -q 'every pipeline is ready' \"$LOG\"; do sleep 0.05; kill -0 $!; done"
     log = finish(shell(f"LOG=$(readlink /proc/$$/fd/1)\n{up}\n{wait}\n{call}kill $!\nwait $!"))
-    assert "AQAAAAIAAAA=" in log  # 1 and 2, as int32.
+    assert '"data":[1,2]' in log
 
 
 def test_python(shell):
@@ -114,5 +114,5 @@ def test_send_and_recv(shell):
 
     model = shell.checkout / "model.safetensors"
     save_file({"ağırlık": np.linspace(0, 1.5, 1 << 20)}, model)  # noqa: RUF001
-    finish(shell(readme_lines("build/release/bin/tensorferry recv") + "wait $!"))
+    finish(shell(readme_lines("tensorferry recv") + "wait $!"))
     assert (shell.checkout / "received/000001.safetensors").read_bytes() == model.read_bytes()
