@@ -21,6 +21,8 @@ constexpr int kDeepestParameters = 100;
 constexpr std::uint64_t kQuickWorkBytes = 16 * kKiB;
 // Less than this does not count as progress of an upload.
 constexpr std::uint64_t kUploadStepBytes = 64 * kKiB;
+// A message that is known to be no larger is charged its size, and reserves no max_message.
+constexpr std::uint64_t kSmallUploadBytes = kMiB;
 // After parsing this much, the heap is given back to the system.
 constexpr std::uint64_t kTrimAfterBytes = 16 * kMiB;
 
@@ -109,13 +111,14 @@ void Inference::Work(std::uint64_t bytes, Step work, Step then) {
     return then();
   }
   is_working_ = true;
-  gateway_.loaders.Post(
-      [this, self = shared_from_this(), work = std::move(work), then = std::move(then)]() mutable {
+  (has_slow_work() ? gateway_.converters : gateway_.loaders)
+      .Post([this, self = shared_from_this(), work = std::move(work),
+             then = std::move(then)]() mutable {
         std::optional<Failure> failure;
         try {
           const base::Interrupt interrupt(
               [this] { return is_aborted_ || base::Clock::now() >= deadline_; });
-          std::exchange(work, nullptr)();
+          if (const Step taken = std::exchange(work, nullptr); !is_aborted_) taken();
         } catch (const std::exception& error) {
           failure = Failure::Of(error);
         }
@@ -149,13 +152,17 @@ void Inference::Admit() {
 }
 
 void Inference::ReadFirst(std::function<void(grpc::ByteBuffer&)> then) {
-  Await(read_room_, Admission::kMessage, 0, [this, then = std::move(then)] {
+  const Step read = [this, then = std::move(then)] {
     upload_progress_ = base::Clock::now();
     Read([then](grpc::ByteBuffer* buffer) {
       if (buffer == nullptr) throw InvalidArgument("the call has no request");
       then(*buffer);
     });
-  });
+  };
+  const std::uint64_t size = call_->announced_bytes().value_or(UINT64_MAX);
+  if (size > kSmallUploadBytes) return Await(read_room_, Admission::kMessage, 0, read);
+  ChargeForParse(size);
+  read();
 }
 
 void Inference::Read(std::function<void(grpc::ByteBuffer*)> then) {
@@ -173,13 +180,19 @@ void Inference::Read(std::function<void(grpc::ByteBuffer*)> then) {
   });
 }
 
-// A first message may be large, and shows no progress until it is whole.
+// Over gRPC, a first message may be large, and shows no progress until it is whole.
 void Inference::CheckUpload(base::Time now) {
+  const std::optional<std::uint64_t> arrived = call_->arrived_bytes();
+  if (arrived && *arrived >= arrived_at_progress_ + kUploadStepBytes) {
+    arrived_at_progress_ = *arrived;
+    upload_progress_ = now;
+  }
   const Duration idle = now - upload_progress_;
-  const bool keeps_others_out = (read_room_ || inputs_) &&
+  const bool keeps_others_out = (read_room_ || inputs_ || arrived) &&
                                 idle > gateway_.service.config().peer_timeout &&
                                 gateway_.admission->IsWantedSince(upload_progress_);
-  if (!keeps_others_out && (!inputs_ || idle <= gateway_.spec.gateway.stall_timeout)) return;
+  if (!keeps_others_out && ((!inputs_ && !arrived) || idle <= gateway_.spec.gateway.stall_timeout))
+    return;
   End(Failure(
       Code::kDeadlineExceeded,
       keeps_others_out
@@ -243,7 +256,7 @@ void Inference::EndParse() {
 void Inference::Describe(Description description) {
   if (!description.id.empty()) route_.set_client_id(description.id);
   if (route_.client_id().empty()) route_.set_client_id(fmt::format("{:016x}", base::RandomId()));
-  pipeline_ = &gateway_.Find(description.pipeline);
+  FindPipeline(description.pipeline);
   if (std::max(route_.client_id().size(), description.session.size()) > kLongestId)
     throw InvalidArgument(
         fmt::format("a request's id or session has at most {} bytes", kLongestId));

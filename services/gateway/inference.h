@@ -41,6 +41,8 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
   virtual void OnLastOutput() { End(std::nullopt); }
   // False if other requests share the call.
   virtual bool owns_call() const { return true; }
+  // Whether the work that comes next converts much JSON.
+  virtual bool has_slow_work() const { return false; }
   // Once the outputs have been written. It lets go of the request, and by default ends the call.
   virtual void Report(const std::optional<Failure>& failure);
 
@@ -61,6 +63,7 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
   // The same for other memory that is held until then.
   void ChargeForParse(std::uint64_t bytes);
   void EndParse();
+  void FindPipeline(const std::string& name) { pipeline_ = &gateway_.Find(name); }
   void Describe(Description description);
   void JoinSequence(Sequences::Marks marks);
   void Expect(protocol::Layout layout);
@@ -133,6 +136,7 @@ class Inference : public Call::Member, public std::enable_shared_from_this<Infer
   bool is_reading_ = false;
   base::Time upload_progress_;
   std::uint64_t bytes_since_progress_ = 0;
+  std::uint64_t arrived_at_progress_ = 0;
 
   // Meanwhile only its outputs are written, and an end waits.
   bool is_working_ = false;

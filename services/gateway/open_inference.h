@@ -29,10 +29,11 @@ class OpenInference : public Inference {
   // Takes over the message, and parses all but the bytes into `request`. This one is for gRPC.
   virtual Contents Decode(grpc::ByteBuffer& message, inference::ModelInferRequest& request,
                           bool is_admitted);
+  // From then on, a failure names the request, and ends its sequence.
+  void Identify(const inference::ModelInferRequest& request);
   OpenRequest& request() { return request_; }
 
  private:
-  void Identify(const inference::ModelInferRequest& request);
   void ParseRequest(Part part, bool is_admitted);
 
   OpenRequest request_;

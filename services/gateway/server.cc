@@ -123,20 +123,24 @@ bool PublishHealth(GatewayState& gateway, grpc::Server& server,
   return all;
 }
 
-void Drain(GatewayState& gateway, grpc::Server& server) {
+void Drain(GatewayState& gateway, grpc::Server& server, const std::function<void()>& tick) {
   const Duration timeout = gateway.spec.gateway.drain_timeout;
   base::Log(LogLevel::kInfo, "draining, for up to {}", base::FormatDuration(timeout));
   gateway.service.SetReady(false);
   server.GetHealthCheckService()->Shutdown();
   gateway.admission->Close();
   auto stopped = std::async(std::launch::async, [&] { server.Shutdown(); });
-  const base::Time deadline = base::After(base::Clock::now(), timeout);
-  while (base::Clock::now() < deadline && !gateway.calls.empty()) {
-    std::this_thread::sleep_for(kQuickSweep);
-    gateway.Tick();
-  }
+  const auto await_calls = [&](Duration time) {
+    for (const base::Time deadline = base::After(base::Clock::now(), time);
+         base::Clock::now() < deadline && !gateway.calls.empty(); tick())
+      std::this_thread::sleep_for(kQuickSweep);
+  };
+  await_calls(timeout);
   if (const std::uint32_t left = gateway.admission->requests())
     base::Log(LogLevel::kWarning, "stopping with {} requests in flight", left);
+  gateway.calls.AbortAll(
+      {Code::kUnavailable, "the gateway is stopping, and its drain_timeout has passed"});
+  await_calls(kFinalStatusTimeout);
   // Clients that watch our health never end their calls.
   if (stopped.wait_for(kFinalStatusTimeout) == std::future_status::timeout)
     grpc_server_cancel_all_calls(server.c_server());
@@ -193,8 +197,12 @@ void RunGateway(pipeline::Spec spec, const std::string& name, const Config& conf
   gateway.service.SetReady(true);
   console.print_line(fmt::format("{}{}", kListening, grpc_port.Show(listener)));
 
-  for (bool announced = false; !console.await_stop(announced ? kSweepInterval : kQuickSweep);) {
+  const auto tick = [&] {
     gateway.Tick();
+    if (http_server) http_server->Sweep();
+  };
+  for (bool announced = false; !console.await_stop(announced ? kSweepInterval : kQuickSweep);) {
+    tick();
     gateway.service.SetHealthy(!listener.has_failed() &&
                                !(http_listener && http_listener->has_failed()));
     if (PublishHealth(gateway, *server, published) && !std::exchange(announced, true))
@@ -202,7 +210,7 @@ void RunGateway(pipeline::Spec spec, const std::string& name, const Config& conf
   }
   listener.Stop();
   http_listener.reset();
-  Drain(gateway, *server);
+  Drain(gateway, *server, tick);
 }
 
 }  // namespace tensorferry::gateway

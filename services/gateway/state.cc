@@ -61,6 +61,7 @@ GatewayState::GatewayState(pipeline::Spec file, const std::string& name, const C
 }
 
 GatewayState::~GatewayState() {
+  converters.Finish();
   loaders.Finish();
   wakers.Finish();
   dispatcher.Close();

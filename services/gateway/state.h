@@ -41,7 +41,8 @@ struct GatewayState {
   std::atomic<std::uint32_t> open_streams{0};  // Of ModelStreamInfer.
   ThreadPool wakers{"tf-wake", 1};
   CallList calls{wakers};
-  ThreadPool loaders{"tf-load", 8};  // They parse large messages, find them room and copy them.
+  ThreadPool converters{"tf-json", 2};  // Large JSON takes seconds, so it has threads of its own.
+  ThreadPool loaders{"tf-load", 8};     // They parse large messages, find them room and copy them.
 };
 
 // Reads the file at `path`, which the gateway's key `key` named. Throws ConfigError.

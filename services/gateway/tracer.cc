@@ -50,7 +50,8 @@ Tracer::Tracer(const pipeline::GatewaySpec& spec)
   const int error = Start();
   if (char ready = 0; error == 0 && ::recv(socket_.get(), &ready, 1, 0) == 1) return;
   throw ConfigError(
-      fmt::format("gateway.tracing: the exporter {}. It needs a Python with `pip install "
+      fmt::format("gateway.tracing: the exporter {}. Check the OTEL_ variables, and that its "
+                  "Python has had `pip install "
                   "'tensorferry-transport[tracing]'`",
                   error == 0 ? "has ended, for the reason above"
                              : "cannot be run: " + base::FormatErrno(error)));

@@ -18,6 +18,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 import tensorferry
 
 _LARGEST_PACKET = 1 << 18
+_SECONDS_TO_FLUSH = 5
 _SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
 
 
@@ -81,4 +82,5 @@ def main() -> None:
         _record(tracer, ids, own, int(report["parent"] or "0", 16))
         for child in children:
             _record(tracer, ids, child, own["id"])
+    signal.alarm(_SECONDS_TO_FLUSH)  # The collector may be down, and the gateway is gone.
     provider.shutdown()

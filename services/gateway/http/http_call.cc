@@ -51,6 +51,7 @@ unsigned HttpStatusOf(grpc::StatusCode code) {
       return MHD_HTTP_NOT_IMPLEMENTED;
     case grpc::UNAVAILABLE:
       return MHD_HTTP_SERVICE_UNAVAILABLE;
+    case grpc::CANCELLED:
     case grpc::DEADLINE_EXCEEDED:
       return MHD_HTTP_GATEWAY_TIMEOUT;
     default:
@@ -97,6 +98,11 @@ void HttpCall::SetStatus(unsigned status) {
 void HttpCall::SetJsonLength(std::uint64_t bytes) {
   const base::MutexLock lock(mutex_);
   json_length_ = bytes;
+}
+
+std::optional<std::uint64_t> HttpCall::arrived_bytes() const {
+  const base::MutexLock lock(mutex_);
+  return uploaded_;
 }
 
 void HttpCall::BeginRead(grpc::ByteBuffer& into) {

@@ -33,6 +33,9 @@ class HttpCall final : public Call {
   void SetStatus(unsigned status);
   void SetJsonLength(std::uint64_t bytes);
 
+  std::optional<std::uint64_t> announced_bytes() const override { return content_length_; }
+  std::optional<std::uint64_t> arrived_bytes() const override;
+
   // These are for the server. It passes on each call of its access handler.
   MHD_Result OnAccess(std::string_view upload, bool closes_connection);
   void OnCompleted(bool ok);

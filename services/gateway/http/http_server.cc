@@ -2,6 +2,8 @@
 
 #include <gnutls/gnutls.h>
 #include <gnutls/x509.h>
+#include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -16,7 +18,7 @@ constexpr std::intptr_t kHttpThreads = 4;
 // The listener keeps them within the limit of descriptors.
 constexpr std::intptr_t kMostHttpConnections = 1 << 20;
 // For the headers, and then for each piece of the body.
-constexpr std::intptr_t kBytesForEachConnection = 64 * kKiB;
+constexpr std::intptr_t kBytesForEachConnection = 32 * kKiB;
 
 }  // namespace
 
@@ -66,11 +68,32 @@ void HttpServer::Add(int socket) {
   MHD_add_connection(daemon_, socket, reinterpret_cast<sockaddr*>(&client), size);
 }
 
-// By itself, libmicrohttpd asks for a client's certificate, and checks nothing.
+void HttpServer::Sweep() {
+  const base::MutexLock lock(mutex_);
+  std::vector<pollfd> watched;
+  watched.reserve(sockets_.size());
+  for (const int socket : sockets_) watched.push_back({socket, POLLRDHUP, 0});
+  ::poll(watched.data(), watched.size(), 0);
+  for (const pollfd& one : watched) {
+    if (int unread = 0; one.revents != 0 && ::ioctl(one.fd, FIONREAD, &unread) == 0 && unread == 0)
+      ::shutdown(one.fd, SHUT_RDWR);
+  }
+}
+
 void HttpServer::OnConnection(void* server, MHD_Connection* connection, void** /*context*/,
                               MHD_ConnectionNotificationCode event) {
-  const std::optional<TlsFiles>& tls = static_cast<HttpServer*>(server)->tls_;
-  if (event != MHD_CONNECTION_NOTIFY_STARTED || !tls || tls->client_ca.empty()) return;
+  auto& self = *static_cast<HttpServer*>(server);
+  const int socket =
+      MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+  const base::MutexLock lock(self.mutex_);
+  if (event != MHD_CONNECTION_NOTIFY_STARTED) return static_cast<void>(self.sockets_.erase(socket));
+  self.sockets_.insert(socket);
+  self.RequireCertificate(connection);
+}
+
+// By itself, libmicrohttpd asks for a client's certificate, and checks nothing.
+void HttpServer::RequireCertificate(MHD_Connection* connection) const {
+  if (!tls_ || tls_->client_ca.empty()) return;
   auto* const session = static_cast<gnutls_session_t>(
       MHD_get_connection_info(connection, MHD_CONNECTION_INFO_GNUTLS_SESSION)->tls_session);
   static gnutls_typed_vdata_st purpose{

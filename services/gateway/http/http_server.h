@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "gateway/http/http_call.h"
 #include "gateway/rpc/credentials.h"
@@ -23,6 +24,9 @@ class HttpServer {
 
   // Takes the descriptor over.
   void Add(int socket);
+  // Closes the connections whose clients have closed them. libmicrohttpd misses a close that comes
+  // together with bytes.
+  void Sweep();
 
  private:
   static MHD_Result OnAccess(void* server, MHD_Connection* connection, const char* path,
@@ -32,6 +36,7 @@ class HttpServer {
                           MHD_RequestTerminationCode why);
   static void OnConnection(void* server, MHD_Connection* connection, void** context,
                            MHD_ConnectionNotificationCode event);
+  void RequireCertificate(MHD_Connection* connection) const;
   // Null once it is stopping.
   HttpCall* Start(MHD_Connection* connection, const char* method, const char* path);
 
@@ -39,6 +44,7 @@ class HttpServer {
   const std::optional<TlsFiles> tls_;
   base::Mutex mutex_;
   std::map<void*, std::shared_ptr<HttpCall>> calls_ TF_GUARDED_BY(mutex_);
+  std::set<int> sockets_ TF_GUARDED_BY(mutex_);
   bool is_stopping_ TF_GUARDED_BY(mutex_) = false;
   MHD_Daemon* daemon_ = nullptr;
 };

@@ -205,12 +205,14 @@ bool JsonRequest::Flag(const char* key) const {
   return flag != nullptr && flag->get<bool>();
 }
 
-OutputForms JsonRequest::Parse(inference::ModelInferRequest& request) {
+OutputForms JsonRequest::Parse(inference::ModelInferRequest& request,
+                               const std::function<void()>& on_named) {
   using Type = Json::value_t;
   const Json whole = ParseObject(json_);
   if (const Json* const id = Optional(whole, "id", Type::string))
     request.set_id(id->get<std::string>());
   ReadParameters(whole, *request.mutable_parameters());
+  on_named();
   OutputForms forms{TakeFlag(*request.mutable_parameters(), "binary_data_output").value_or(false)};
 
   for (const Json& entry : Tensors(Required(whole, "inputs", Type::array))) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -28,8 +29,9 @@ class JsonRequest {
 
   // An upper limit for the memory that Parse takes.
   std::uint64_t ParsedSize() const;
-  // Fills in all but the model and the inputs' bytes.
-  OutputForms Parse(inference::ModelInferRequest& request);
+  // Fills in all but the model and the inputs' bytes. `on_named` runs once the id and the
+  // parameters are there.
+  OutputForms Parse(inference::ModelInferRequest& request, const std::function<void()>& on_named);
   // After that, each input's bytes, as gRPC would bring them.
   const std::vector<ByteRanges>& contents() const { return contents_; }
 

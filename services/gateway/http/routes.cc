@@ -15,6 +15,7 @@ namespace tensorferry::gateway {
 namespace {
 
 constexpr std::uint64_t kLargestOtherBody = 16 * kKiB;
+constexpr std::uint64_t kMostQuickJson = kMiB;
 constexpr std::size_t kLongestPath = kKiB;
 
 class HttpInference final : public UnaryInference {
@@ -29,17 +30,25 @@ class HttpInference final : public UnaryInference {
  private:
   void Begin() override {
     Admit();
+    FindPipeline(model_);
     http_.CheckBodySize();
     ReadRequest();
+  }
+
+  bool has_slow_work() const override {
+    const std::string& header = http_.request().json_length;
+    const std::uint64_t sent = header.empty() ? http_.arrived_bytes().value_or(0)
+                                              : std::strtoull(header.c_str(), nullptr, 10);
+    return response_json_bytes_.value_or(sent) > kMostQuickJson;
   }
 
   Contents Decode(grpc::ByteBuffer& message, inference::ModelInferRequest& request,
                   bool /*is_admitted*/) override {
     const auto body = std::make_shared<JsonRequest>(message, http_.request().json_length);
     ChargeForParse(body->ParsedSize());
-    forms_ = body->Parse(request);
     request.set_model_name(model_);
     request.set_model_version(version_);
+    forms_ = body->Parse(request, [&] { Identify(request); });
     return {body, &body->contents()};
   }
 
@@ -47,7 +56,15 @@ class HttpInference final : public UnaryInference {
     const auto response =
         std::make_shared<JsonResponse>(request().Gather(std::move(outputs)), forms_);
     const std::uint64_t bytes = response->MostJsonBytes();
-    ChargeForParse(bytes);
+    response_json_bytes_ = bytes;
+    try {
+      ChargeForParse(bytes);
+    } catch (const Failure& failure) {
+      throw Failure(
+          failure.code(),
+          fmt::format("the outputs are too large as JSON, so ask for them with binary_data: {}",
+                      failure.what()));
+    }
     Work(
         bytes, [response] { response->Encode(); },
         [this, response] {
@@ -61,6 +78,7 @@ class HttpInference final : public UnaryInference {
   const std::string model_;
   const std::string version_;
   OutputForms forms_;
+  std::optional<std::uint64_t> response_json_bytes_;
 };
 
 void Answer(Call& call, const nlohmann::json& body) {
@@ -103,6 +121,9 @@ bool ServeModel(GatewayState& gateway, const std::shared_ptr<HttpCall>& call,
     Answer(*call, ToJson(ModelConfigOf(gateway, name, version)));
   } else if (action == "GET /stats") {
     Answer(*call, ToJson(ModelStatisticsOf(gateway, name, version)));
+  } else if (action.ends_with(" /infer")) {
+    call->SetStatus(MHD_HTTP_METHOD_NOT_ALLOWED);
+    throw InvalidArgument("an inference is a POST");
   } else {
     return false;
   }
@@ -116,7 +137,8 @@ void ServeHttp(GatewayState& gateway, const std::shared_ptr<HttpCall>& call) {
   const HttpCall::Request& request = call->request();
   std::string path = request.path.substr(0, kLongestPath);
   if (path.size() > 1 && path.ends_with('/')) path.pop_back();
-  const std::string line = request.method + ' ' + path;
+  const std::string method = request.method == "HEAD" ? "GET" : request.method;
+  const std::string line = method + ' ' + path;
   if (line == "GET /v2/health/live") return Answer(*call, {{"live", true}});
   if (line == "GET /v2/health/ready")
     return AnswerReady(*call, {{"ready", IsServerReady(gateway)}});
@@ -128,7 +150,7 @@ void ServeHttp(GatewayState& gateway, const std::shared_ptr<HttpCall>& call) {
   const bool is_for_all = line == "GET /v2/models/stats";
   if (std::smatch parts;
       !is_for_all && std::regex_match(path, parts, kModelPath) &&
-      ServeModel(gateway, call, parts[1], parts[2], request.method + ' ' + parts[3].str())) {
+      ServeModel(gateway, call, parts[1], parts[2], method + ' ' + parts[3].str())) {
     return;
   }
   gateway.Authenticate(call->headers().authorization);

@@ -52,6 +52,13 @@ bool CallList::empty() const {
   return calls_.empty();
 }
 
+void CallList::AbortAll(const Failure& failure) {
+  base::MutexLock lock(mutex_);
+  const std::vector<std::shared_ptr<Call>> calls(calls_.begin(), calls_.end());
+  lock.unlock();
+  for (const auto& call : calls) call->Post([&one = *call, failure] { one.Abort(failure); });
+}
+
 void CallList::Add(std::shared_ptr<Call> call) {
   const base::MutexLock lock(mutex_);
   calls_.insert(std::move(call));

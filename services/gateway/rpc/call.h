@@ -34,6 +34,7 @@ class CallList {
   // Has each call check its time limits. Returns how many have a client that has stopped reading.
   std::size_t Tick();
   bool empty() const;
+  void AbortAll(const pipeline::Failure& failure);
   // The call stays until its server is done with it.
   void Add(std::shared_ptr<Call> call);
 
@@ -74,6 +75,9 @@ class Call : public std::enable_shared_from_this<Call> {
   void Join(std::shared_ptr<Member> member);
   void Leave(Member& member) { members_.erase(&member); }
 
+  // Where the server can tell: the size of the message to be read, and how much of it has come.
+  virtual std::optional<std::uint64_t> announced_bytes() const { return std::nullopt; }
+  virtual std::optional<std::uint64_t> arrived_bytes() const { return std::nullopt; }
   // One at a time. `then` gets null once the client has closed its side.
   void Read(std::function<void(grpc::ByteBuffer*)> then);
   // Queues a message. Writers keep the queue short by stopping while there is no room.

@@ -5,7 +5,9 @@ import json
 import signal
 import socket
 import ssl
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,6 +173,7 @@ def test_a_bad_request_names_its_fault(site):
     assert refusal(address, "/v2/models/p/versions/2/infer", ONE).startswith("404")
     assert refusal(address, "/v2/models/p/generate", ONE).startswith("501")
     assert refusal(address, "/").startswith("404")
+    assert refusal(address, INFER).startswith("405")
     site.await_rest()
 
 
@@ -227,6 +230,50 @@ def test_a_client_that_goes_or_stalls_frees_its_request(site):
         site.await_rest()
 
 
+def test_clients_that_close_in_mid_upload_keep_nothing(site):
+    address = serve(site, gateway={"max_requests": 8})
+    files = Path(f"/proc/{site.gateway.popen.pid}/fd")
+    assert ask(address, INFER, ONE)[0] == 200
+    before = len(list(files.iterdir()))
+    for _ in range(32):
+        begin(address, "{", length=100).close()
+    eventually(lambda: len(list(files.iterdir())) <= before + 2)
+    site.await_rest()
+
+
+def test_slow_uploads_neither_block_others_nor_fail(site):
+    limits = {"max_requests": 2, "max_bytes": "16MiB", "max_message": "8MiB"}
+    address = serve(site, gateway=limits, settings={"peer_timeout": "2s"})
+    with begin(address, "{", length=100):
+        assert ask(address, INFER, ONE)[0] == 200
+    site.await_rest()
+    text = json.dumps(ONE)
+    with (
+        begin(address, text, len(text) + 40 * 65536) as steady,
+        begin(address, "{", length=100) as stalled,
+    ):
+        for _ in range(40):
+            steady.sendall(b" " * 65536)
+            ask(address, INFER, ONE)  # While it is refused, the room is wanted.
+            time.sleep(0.1)
+        assert steady.recv(12) == b"HTTP/1.1 200"
+        stalled.sendall(b" " * 99)
+        assert stalled.recv(12) == b"HTTP/1.1 504"
+
+
+def test_a_bad_request_ends_its_sequence(site):
+    address = serve(site)
+    bad = {"inputs": [ONE["inputs"][0] | {"data": [1.5]}]}
+    for body, start, status in [
+        (ONE, True, 200),
+        (ONE, False, 200),
+        (bad, False, 400),
+        (ONE, False, 400),
+    ]:
+        marks = {"sequence_id": 5, "sequence_start": start}
+        assert ask(address, INFER, body | {"parameters": marks})[0] == status
+
+
 def test_many_clients_each_get_their_own(site):
     address = serve(site)
 
@@ -254,7 +301,7 @@ def test_a_drain_waits_for_its_requests(site, finishes):
         site.gateway.expect("draining")
         if finishes:
             (site.directory / "go").touch()
-        assert connection.recv(100).startswith(b"HTTP/1.1 200") == finishes
+        assert connection.recv(100).startswith(b"HTTP/1.1 200" if finishes else b"HTTP/1.1 503")
     assert site.gateway.popen.wait(PATIENT) == 0
 
 

@@ -73,7 +73,14 @@ def shell(request, site, locales, monkeypatch):
     become = f"unshare --user --map-user={NOBODY} --map-group={NOBODY}"
 
     def start(lines):
-        typed = "\n".join([*(HABITS[name] for name in habits), "set -e", "PATH=$PWD/build/release/bin:$PATH", lines])
+        typed = "\n".join(
+            [
+                *(HABITS[name] for name in habits),
+                "set -e",
+                "PATH=$PWD/build/release/bin:$PATH",
+                lines,
+            ]
+        )
         script = " && ".join([*machine, f"exec {become} bash -c {shlex.quote(typed)}"])
         namespaces = ["unshare", "--mount", "--net", "--pid", "--fork", "--kill-child"]
         return site.spawn(*namespaces, "--mount-proc", "sh", "-c", script, cwd=checkout)

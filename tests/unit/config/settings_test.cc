@@ -143,18 +143,19 @@ TEST(Settings, ABadValueSaysWhatWasExpectedAndChangesNothing) {
   struct Case {
     std::string key, value, expected;
   };
-  for (const Case& bad : std::vector<Case>{{"arena.max", "lots", "a size such as"},
-                                           {"arena.segment", "256", "a size of at least 64KiB"},
-                                           {"ttl", "0", "a duration of at least 1ms"},
-                                           {"checksum", "maybe", "true or false"},
-                                           {"on_full", "drop", "spill or wait"},
-                                           {"paths", "shm,tcp", "shm, file or inline, not 'tcp'"},
-                                           {"paths", "[]", "at least one"},
-                                           {"cuda.device", "-1", "a device's index"},
-                                           {"cuda.device", "99999999999", "a device's index"},
-                                           {"group", "a/b", "a name"},
-                                           {"shm_dir", "", "a directory"},
-                                           {"listen", "a\nb", "one line"}}) {
+  for (const Case& bad :
+       std::vector<Case>{{"arena.max", "lots", "a size such as"},
+                         {"arena.segment", "256", "a size of at least 64KiB"},
+                         {"ttl", "0", "a duration of at least 1ms"},
+                         {"checksum", "maybe", "true or false"},
+                         {"on_full", "drop", "spill or wait"},
+                         {"paths", "shm,tcp", "shm, file, inline, rdma or gpu, not 'tcp'"},
+                         {"paths", "[]", "at least one"},
+                         {"cuda.device", "-1", "a device's index"},
+                         {"cuda.device", "99999999999", "a device's index"},
+                         {"group", "a/b", "a name"},
+                         {"shm_dir", "", "a directory"},
+                         {"listen", "a\nb", "one line"}}) {
     Config config;
     EXPECT_THAT(Refusal([&] { config.Set(bad.key, bad.value); }),
                 HasSubstr(bad.key + ": expected " + bad.expected));

@@ -91,7 +91,7 @@ TEST_F(Serving, RefusesACallWithoutWaitingForItsMessage) {
 }
 
 TEST_F(Serving, AMethodThatNoServiceHasIsUnimplemented) {
-  for (const char* method : {"/inference.GRPCInferenceService/ModelConfig", "/other/ModelInfer"})
+  for (const char* method : {"/inference.GRPCInferenceService/LogSettings", "/other/ModelInfer"})
     EXPECT_EQ(CallMethod(method, "").status.error_code(), grpc::UNIMPLEMENTED) << method;
 }
 
