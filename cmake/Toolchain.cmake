@@ -21,7 +21,8 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
-# Options structs are filled by designated initializers, which leave fields out on purpose.
+# Structs are filled by designated initializers, which leave fields out on purpose. Only the public
+# ones give every field a default, which keeps that warning from their users.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict) # GCC 12 reports std::string concatenation falsely.

@@ -9,3 +9,9 @@ add_test(NAME Install.AnotherProjectUsesThePackage
 set_tests_properties(Install.AnotherProjectUsesThePackage PROPERTIES
                      LABELS install TIMEOUT 180
                      ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CMAKE_GENERATOR=${CMAKE_GENERATOR}")
+
+foreach(compiler g++ clang++)
+  add_test(NAME Install.NoWarningFrom.${compiler}
+           COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/warnings_test.sh ${compiler})
+  set_tests_properties(Install.NoWarningFrom.${compiler} PROPERTIES LABELS install TIMEOUT 300)
+endforeach()

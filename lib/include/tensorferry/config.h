@@ -49,10 +49,10 @@ enum class Lane : std::uint8_t { kZeromq, kRing };
 struct TENSORFERRY_API Config {
   std::string shm_dir = "/dev/shm";
   std::string spill_dir = "/var/tmp";
-  std::string run_dir;  // Empty: <shm_dir>/tensorferry-<uid>.
+  std::string run_dir = {};  // Empty: <shm_dir>/tensorferry-<uid>.
   std::string group = "default";
 
-  std::optional<std::uint64_t> arena_max;  // Unset: auto.
+  std::optional<std::uint64_t> arena_max = {};  // Unset: auto.
   std::uint64_t arena_segment = 256 * kMiB;
   bool arena_overcommit = false;
   Duration arena_idle = std::chrono::seconds(30);  // How long an empty segment is kept.
@@ -63,7 +63,7 @@ struct TENSORFERRY_API Config {
   OnFull on_full = OnFull::kSpill;
 
   std::uint64_t pin_max = kPinAll;
-  std::optional<int> cuda_device;
+  std::optional<int> cuda_device = {};
 
   std::vector<Path> paths = {Path::kShm, Path::kFile, Path::kInline};
   std::uint64_t inbox_max = 4 * kGiB;
@@ -72,27 +72,27 @@ struct TENSORFERRY_API Config {
   Duration peer_timeout = std::chrono::seconds(10);
   bool checksum = false;
 
-  std::string listen;     // tcp://HOST:PORT. Empty: this node only.
-  std::string advertise;  // tcp://HOST[:PORT]. Empty: from `listen`.
+  std::string listen = {};     // tcp://HOST:PORT. Empty: this node only.
+  std::string advertise = {};  // tcp://HOST[:PORT]. Empty: from `listen`.
   bool insecure = false;
-  std::string curve_key;    // The file with this endpoint's secret key.
-  std::string curve_allow;  // The file that lists the public keys of its peers.
+  std::string curve_key = {};    // The file with this endpoint's secret key.
+  std::string curve_allow = {};  // The file that lists the public keys of its peers.
 
-  std::string metrics_listen;  // HOST:PORT. Empty: off.
+  std::string metrics_listen = {};  // HOST:PORT. Empty: off.
 
   // When set, starting an endpoint applies these to the library's logger.
-  std::optional<LogLevel> log_level;
-  std::optional<LogFormat> log_format;
+  std::optional<LogLevel> log_level = {};
+  std::optional<LogFormat> log_format = {};
 
   Lane lane = Lane::kZeromq;
   Duration spin{0};
   int copy_threads = 2;
-  std::vector<std::string> channels;  // Empty: all.
-  std::string tcp_listen;             // tcp://HOST:PORT. Empty: a free port beside `listen`.
-  std::optional<int> tcp_streams;     // Unset: by the number of cores.
+  std::vector<std::string> channels = {};  // Empty: all.
+  std::string tcp_listen = {};             // tcp://HOST:PORT. Empty: a free port beside `listen`.
+  std::optional<int> tcp_streams = {};     // Unset: by the number of cores.
   std::uint64_t cuda_arena = 0;
-  std::string rdma_provider;              // Empty: auto.
-  std::vector<std::string> rdma_devices;  // Empty: the nearest.
+  std::string rdma_provider = {};              // Empty: auto.
+  std::vector<std::string> rdma_devices = {};  // Empty: the nearest.
 
   // The defaults, then the file that TENSORFERRY_CONFIG names, then TENSORFERRY_* variables.
   static Config FromEnvironment();

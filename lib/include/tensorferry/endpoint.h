@@ -51,30 +51,30 @@ class TensorList : public std::span<const TensorRef> {
 };
 
 struct SendOptions {
-  std::string request_id;
-  std::string key;
-  std::string meta;             // Any bytes, up to 16 MiB.
-  std::optional<Duration> ttl;  // How long it may wait in the inbox. Unset: the `ttl` setting.
-  std::optional<Duration> timeout;
+  std::string request_id = {};
+  std::string key = {};
+  std::string meta = {};             // Any bytes, up to 16 MiB.
+  std::optional<Duration> ttl = {};  // How long it may wait in the inbox. Unset: the `ttl` setting.
+  std::optional<Duration> timeout = {};
   // False: return at once. The sources are read until Delivery::staged(), and their owners held.
   bool blocking = true;
 };
 
 // Filters that are unset match everything.
 struct RecvOptions {
-  std::optional<std::string> request_id;
-  std::optional<std::string> key;
-  std::optional<Target> sender;
-  std::optional<Duration> timeout;
+  std::optional<std::string> request_id = {};
+  std::optional<std::string> key = {};
+  std::optional<Target> sender = {};
+  std::optional<Duration> timeout = {};
 };
 
 struct PutOptions {
-  std::string request_id;
-  std::optional<std::string> key;  // Lets a reader ask by key, without the ticket.
-  std::string meta;
+  std::string request_id = {};
+  std::optional<std::string> key = {};  // Lets a reader ask by key, without the ticket.
+  std::string meta = {};
   std::optional<std::uint32_t> readers = 1;  // Distinct endpoints. std::nullopt: any number.
-  std::optional<Duration> ttl;
-  std::optional<Duration> timeout;
+  std::optional<Duration> ttl = {};
+  std::optional<Duration> timeout = {};
 };
 
 // Places [begin, end) along one axis. An unset bound is that end of the axis.
@@ -87,17 +87,17 @@ struct Slice {
 
 // Rows [begin, end) of one tensor's first dimension. With no bound, the whole tensor.
 struct Selection {
-  std::string name;
-  std::optional<std::int64_t> begin;
-  std::optional<std::int64_t> end;
+  std::string name = {};
+  std::optional<std::int64_t> begin = {};
+  std::optional<std::int64_t> end = {};
   std::vector<Slice> inner = {};  // Of the second axis, the third, and so on.
 
   friend bool operator==(const Selection&, const Selection&) = default;
 };
 
 struct GetOptions {
-  std::vector<Selection> select;  // Empty: every tensor.
-  std::optional<Duration> timeout;
+  std::vector<Selection> select = {};  // Empty: every tensor.
+  std::optional<Duration> timeout = {};
   // The tensors of these names are written here, and left out of the message. On a GPU the copies
   // follow the work that the stream holds at the call, and have ended when it returns, so the
   // stream never waits. After an error a target may be partly written, and is never written later.

@@ -16,9 +16,9 @@ namespace tensorferry {
 
 // One run of one endpoint. A restarted peer has the same name and another `instance`.
 struct Peer {
-  std::string name;
-  std::string group;
-  std::string address;
+  std::string name = {};
+  std::string group = {};
+  std::string address = {};
   std::uint64_t instance = 0;
 
   friend bool operator==(const Peer&, const Peer&) = default;

@@ -17,8 +17,8 @@ namespace tensorferry {
 inline constexpr DType kStrings{128, 8};
 
 struct Strings {
-  std::vector<std::int64_t> shape;
-  std::vector<std::string_view> values;  // Row-major.
+  std::vector<std::int64_t> shape = {};
+  std::vector<std::string_view> values = {};  // Row-major.
 };
 
 // A tensor that owns a copy. Both throw InvalidArgument unless the strings fill the shape.

@@ -58,33 +58,33 @@ TENSORFERRY_API Device MarkStream(const Device& device);
 
 // Some places along one axis of a tensor, such as the blocks of a paged KV cache, in any order.
 struct PageList {
-  std::vector<std::int64_t> indices;
+  std::vector<std::int64_t> indices = {};
   int axis = 0;
 };
 
 // A tensor to send, in the caller's memory.
 struct TensorRef {
-  std::string name;
+  std::string name = {};
   const void* data = nullptr;
-  DType dtype;
-  std::vector<std::int64_t> shape;    // Empty: a 0-d tensor.
-  std::vector<std::int64_t> strides;  // In elements, of any sign. Empty: dense, row-major.
-  std::shared_ptr<const void> owner;  // Held for as long as `data` is being read.
-  std::shared_ptr<internal::BufferState> buffer;  // Set by Buffer::Ref.
-  std::optional<Device> device;                   // Unset: host memory.
-  std::optional<PageList> pages;  // If set, the message holds only these, gathered in this order.
+  DType dtype = {};
+  std::vector<std::int64_t> shape = {};    // Empty: a 0-d tensor.
+  std::vector<std::int64_t> strides = {};  // In elements, of any sign. Empty: dense, row-major.
+  std::shared_ptr<const void> owner = {};  // Held for as long as `data` is being read.
+  std::shared_ptr<internal::BufferState> buffer = {};  // Set by Buffer::Ref.
+  std::optional<Device> device = {};                   // Unset: host memory.
+  std::optional<PageList> pages = {};  // If set, the message holds only these, in this order.
 };
 
 // A tensor to copy into, in the caller's memory. The fields are as in TensorRef.
 struct TensorOut {
-  std::string name;
+  std::string name = {};
   void* data = nullptr;
-  DType dtype;
-  std::vector<std::int64_t> shape;
-  std::vector<std::int64_t> strides;
-  std::shared_ptr<const void> owner;  // Held for as long as `data` is being written.
-  std::optional<Device> device;
-  std::optional<PageList> pages;  // If set, only these are written.
+  DType dtype = {};
+  std::vector<std::int64_t> shape = {};
+  std::vector<std::int64_t> strides = {};
+  std::shared_ptr<const void> owner = {};  // Held for as long as `data` is being written.
+  std::optional<Device> device = {};
+  std::optional<PageList> pages = {};  // If set, only these are written.
 };
 
 // A received tensor: dense, row-major and read in place. It keeps its message's bytes alive, even
