@@ -17,7 +17,7 @@ class ScratchFrame {
  private:
   alignas(8) std::array<char, 2048> block_;
   google::protobuf::Arena arena_{block_.data(), block_.size()};
-  pb::Frame* frame_ = google::protobuf::Arena::CreateMessage<pb::Frame>(&arena_);
+  pb::Frame* frame_ = pb::Frame::default_instance().New(&arena_);
 };
 
 }  // namespace tensorferry::protocol
