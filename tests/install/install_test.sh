@@ -10,6 +10,12 @@ fail() {
   exit 1
 }
 
+try_quickstart() {
+  local output
+  output=$(TENSORFERRY_RUN_DIR=$work/run "$1")
+  [[ $output == "2097152 bytes from prefill by shm, starting with 0.5" ]] || fail "$1 printed: $output"
+}
+
 # Moving the prefix shows that the package holds no absolute path.
 cmake --install "$1" --prefix "$work/first"
 mv "$work/first" "$work/prefix"
@@ -24,9 +30,14 @@ fi
 
 cmake -S "$(dirname "$0")/consumer" -B "$work/build" -DCMAKE_PREFIX_PATH="$work/prefix"
 cmake --build "$work/build"
-output=$(TENSORFERRY_RUN_DIR=$work/run "$work/build/quickstart")
-[[ $output == "2097152 bytes from prefill by shm, starting with 0.5" ]] ||
-  fail "the example printed: $output"
+try_quickstart "$work/build/quickstart"
+
+PKG_CONFIG_LIBDIR=$(dirname "$(find "$work/prefix" -name tensorferry.pc)")
+export PKG_CONFIG_LIBDIR
+read -ra flags < <(pkg-config --cflags --libs 'tensorferry >= 0.1')
+"$CXX" -std=c++20 -O2 -Wall -Wextra -Werror "$(dirname "$0")/../../docs/examples/quickstart.cc" \
+  "${flags[@]}" -Wl,-rpath,"$(pkg-config --variable=libdir tensorferry)" -o "$work/quickstart"
+try_quickstart "$work/quickstart"
 
 echo "pipelines: {upper: {stages: [{name: upper, handler: build/upper}]}}" >"$work/upper.yaml"
 coproc "$work/prefix/bin/tensorferry" up "$work/upper.yaml" --run-dir "$work/run" \
