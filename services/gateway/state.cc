@@ -69,6 +69,7 @@ GatewayState::~GatewayState() {
 void GatewayState::Tick() {
   service.recorder().Set(metrics::kGatewayStalled, {}, static_cast<double>(calls.Tick()));
   sequences.Tick(base::Clock::now());
+  tracer.Tick();
 }
 
 std::function<void()> GatewayState::Waker(const std::shared_ptr<Call>& call,
@@ -98,8 +99,11 @@ const pipeline::PipelineSpec& GatewayState::Find(const std::string& name) const 
   std::vector<std::string_view> names;
   names.reserve(spec.pipelines.size());
   for (const pipeline::PipelineSpec& one : spec.pipelines) names.emplace_back(one.name);
-  throw Failure(Code::kNotFound, fmt::format("there is no pipeline {}. This gateway has {}",
-                                             base::Quote(name), fmt::join(names, ", ")));
+  // Triton's clients know the error by its first words.
+  throw Failure(
+      Code::kNotFound,
+      fmt::format("Request for unknown model: there is no pipeline {}. This gateway has {}",
+                  base::Quote(name), fmt::join(names, ", ")));
 }
 
 }  // namespace tensorferry::gateway
