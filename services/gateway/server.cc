@@ -182,8 +182,9 @@ void RunGateway(pipeline::Spec spec, const std::string& name, const Config& conf
     console.print_line("HTTP is at " + http_port->Show(*http_listener));
   }
   listener.Start([&](int descriptor) {
+    // Newer releases of gRPC refuse a connection with no listener_fd, which they only pass along.
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
-        .fd = descriptor};
+        .listener_fd = descriptor, .fd = descriptor};
     connections->HandleNewConnection(&connection);
   });
   for (const std::string& service : Services::Names())
