@@ -84,8 +84,7 @@ def test_a_wheel_runs_on_an_older_glibc_with_no_compiler(old_debian, tmp_path, v
 
 def test_an_install_from_git_runs_here():
     run(sys.executable, "-m", "venv", "env")
-    source = f"tensorferry-transport[client] @ git+{ROOT.as_uri()}"
-    run("env/bin/pip", "install", source, timeout=3000)
+    run("env/bin/pip", "install", f"git+{ROOT.as_uri()}", "grpcio", "protobuf", timeout=3000)
     try_as_a_newcomer(run)
 
 
