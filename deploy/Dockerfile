@@ -15,7 +15,7 @@ COPY . .
 # One build gives both the package and the program, which is inside it. /packages lists the
 # Debian packages whose libraries they load.
 RUN python3 -m venv /opt/tensorferry \
-    && /opt/tensorferry/bin/pip install --no-cache-dir '.[client]' \
+    && /opt/tensorferry/bin/pip install --no-cache-dir '.[client,tracing]' \
     && cd /opt/tensorferry/lib/python3*/site-packages/tensorferry \
     && install -s bin/tensorferry /tensorferry \
     && ldd /tensorferry _core*.so | grep -oP '=> \K/\S+' | xargs realpath | sed 's|^/usr|*|' \
@@ -29,7 +29,10 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* /tmp/packages \
     && useradd --uid 10001 --home-dir /var/tmp --no-create-home tensorferry
 COPY docs/examples/echo.yaml /usr/share/tensorferry/
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# NVIDIA's runtime reads the first. GKE instead mounts the driver at /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
+    PATH=$PATH:/usr/local/nvidia/bin
 ENTRYPOINT ["tensorferry"]
 CMD ["up", "/usr/share/tensorferry/echo.yaml"]
 

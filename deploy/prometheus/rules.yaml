@@ -98,3 +98,12 @@ groups:
         annotations:
           summary: "Over 5% of the requests to {{ $labels.group }} fail"
           runbook: docs/troubleshooting.md#the-gateway-returns-errors
+
+  # For autoscalers. Each is a total, to be divided by what one replica should carry.
+  - name: tensorferry-load
+    rules:
+      - record: stage:tensorferry_load:sum
+        expr: sum by (namespace, group, stage) (tensorferry_stage_running_calls + tensorferry_stage_queued_requests)
+
+      - record: gateway:tensorferry_load:sum
+        expr: sum by (namespace, group) (tensorferry_gateway_requests_in_flight)

@@ -8,104 +8,9 @@ import pytest
 import yaml
 from containers import IMAGE, PODMAN, finished
 
-from helpers import ROOT, eventually, run
+from chart import CHART, EVERYTHING, changed, named, pods, render
+from helpers import eventually, run
 from services import PROGRAM, Site, certificate
-
-CHART = ROOT / "deploy/helm/tensorferry"
-EVERYTHING = {
-    "pools": [
-        {"name": "front", "stages": [{"name": "encode", "gpus": 0}, {"name": "prefill"}]},
-        {
-            "name": "back",
-            "stages": [{"name": "decode", "handler": "delay", "options": {"time": "1ms"}}],
-        },
-    ],
-    "stageDefaults": {"arena": "64Mi", "spill": "256Mi", "processMemory": "128Mi"},
-    "pipelines": [
-        {"name": "echo", "stages": ["encode", "prefill", "decode"], "inputs": {"x": "uint8"}},
-        {"name": "text", "stages": ["prefill", "decode"]},
-    ],
-    "gateway": {"mutualTls": True, "tokenSecretName": "token"},
-}
-
-
-def helm(values):
-    command = ["helm", "template", "ferry", CHART, "--namespace=serving", "--values=-"]
-    return subprocess.run(
-        command, input=json.dumps(values), capture_output=True, text=True, check=False
-    )
-
-
-def render(values):
-    done = helm(values)
-    assert done.returncode == 0, done.stderr
-    return [one for one in yaml.safe_load_all(done.stdout) if one]
-
-
-def pods(objects):
-    return {
-        one["metadata"]["name"]: one["spec"]["template"]
-        for one in objects
-        if one["kind"] in ("DaemonSet", "Deployment")
-    }
-
-
-def named(objects, kind, name):
-    return next(o for o in objects if (o["kind"], o["metadata"]["name"]) == (kind, f"ferry-{name}"))
-
-
-def test_lint():
-    run("helm", "lint", "--strict", CHART)
-
-
-def test_sizes_derive_from_one_another():
-    spec = pods(render(EVERYTHING))["ferry-front"]["spec"]
-    volumes = {one["name"]: one.get("emptyDir") for one in spec["volumes"]}
-    assert volumes["shm"] == {"medium": "Memory", "sizeLimit": "128Mi"}
-    assert volumes["spill"] == {"sizeLimit": "1536Mi"}
-    limits = [one["resources"]["limits"] for one in spec["containers"]]
-    assert limits == [{"memory": "598Mi"}, {"memory": "598Mi", "nvidia.com/gpu": 1}]
-
-
-@pytest.mark.parametrize(
-    ("values", "why"),
-    [
-        (
-            {"poolDefaults": {"shmSize": "100Mi"}},
-            "encode's arena 64Mi + prefill's arena 64Mi = 128Mi",
-        ),
-        ({"poolDefaults": {"spillSize": "1Mi"}}, "spillSize is 1Mi, but must be at least"),
-        ({"poolDefaults": {"nodeMemory": "1Gi"}}, "prefill's memoryLimit 598Mi = 1196Mi"),
-        (
-            {"stageDefaults": {"memoryLimit": "8Gi"}},
-            "arena 4096Mi + heap 256Mi + processMemory 8192Mi + reserve 1024Mi = 13568Mi",
-        ),
-        ({"gateway": {"maxBytes": "11Gi"}}, "arena 2048Mi + spill 8192Mi = 10240Mi"),
-        ({"gateway": {"memoryLimit": "4Gi"}}, "(maxBytes + 2 x maxMessage) 4352Mi"),
-        ({"pipelines": [{"name": "p", "stages": ["encode"]}]}, "prefill is in no pipeline"),
-        ({"pools": EVERYTHING["pools"][:1]}, "decode, which is in no pool"),
-        ({"stageDefaults": {"arena": "4GB"}}, "arena"),
-        ({"stageDefaults": {"gpu": 1}}, "gpu"),
-        ({"settings": {"arena.max": "1GiB"}}, "arena.max"),
-    ],
-)
-def test_values_that_cannot_work_fail_at_template_time(values, why):
-    done = helm(EVERYTHING | values)
-    assert done.returncode != 0
-    assert why in done.stderr
-
-
-def test_monitoring_objects_carry_the_rules_and_dashboards():
-    objects = render(EVERYTHING | {k: {"enabled": True} for k in ("podMonitor", "prometheusRule")})
-    rules = yaml.safe_load((ROOT / "deploy/prometheus/rules.yaml").read_text())
-    assert named(objects, "PrometheusRule", "alerts")["spec"] == rules
-    boards = {path.name: path.read_text() for path in (ROOT / "dashboards").glob("*.json")}
-    assert named(objects, "ConfigMap", "dashboards")["data"] == boards
-    scraped = {
-        e["port"] for e in named(objects, "PodMonitor", "metrics")["spec"]["podMetricsEndpoints"]
-    }
-    containers = [c for pod in pods(objects).values() for c in pod["spec"]["containers"]]
-    assert scraped == {c["ports"][1]["name"] for c in containers}
 
 
 @pytest.fixture(scope="module")
@@ -154,10 +59,23 @@ def create_pod(cluster, name, template):
 
 
 HARDWARE = {"poolDefaults": {"sharedGpus": 2}, "stageDefaults": {"rdma": 1}}
+SCALED = changed(
+    EVERYTHING,
+    {
+        "pools.0.maxUnavailable": 0,
+        "pools.1.replicas": 8,
+        "gateway.httpPort": 80,
+        "gateway.serviceType": "LoadBalancer",
+        "gateway.externalTrafficPolicy": "Local",
+        "networkPolicy.clients": [{"ipBlock": {"cidr": "192.0.2.0/24"}}],
+    },
+)
 
 
 @pytest.mark.parametrize(
-    "values", [{}, EVERYTHING, HARDWARE], ids=["default", "everything", "hardware"]
+    "values",
+    [{}, EVERYTHING, HARDWARE, SCALED],
+    ids=["default", "everything", "hardware", "scaled"],
 )
 def test_an_api_server_admits_it_under_restricted(cluster, values):
     objects = render(values)
@@ -168,6 +86,17 @@ def test_an_api_server_admits_it_under_restricted(cluster, values):
     for name, template in pods(objects).items():
         done = create_pod(cluster, name, template)
         assert done.returncode == 0, done.stderr
+
+
+def test_an_upgrade_leaves_an_autoscalers_count_alone(cluster):
+    values = {"poolDefaults": {"replicas": "auto"}, "gateway": {"replicas": "auto"}}
+    upgrade = [*cluster, "helm", "upgrade", "--install", "auto", CHART, "-f-"]
+    ours = ["deployments", "--selector=app.kubernetes.io/instance=auto"]
+    run(*upgrade, input=json.dumps(values))
+    run(*cluster, "kubectl", "scale", *ours, "--replicas=5")
+    run(*upgrade, input=json.dumps(values | {"image": "next:1"}))
+    counts = run(*cluster, "kubectl", "get", *ours, "--output=jsonpath={.items[*].spec.replicas}")
+    assert counts.stdout == "5 5 5"
 
 
 def test_host_path_is_what_restricted_refuses(cluster):

@@ -49,6 +49,17 @@ def test_cuda_is_compiled_in_and_the_driver_is_not(host):
     assert "there is no CUDA driver" in finished(host.container("doctor"))
 
 
+@pytest.mark.parametrize("image", [IMAGE, PYTHON_IMAGE])
+def test_it_finds_a_driver_where_gke_mounts_it(host, image):
+    """An empty library is taken for a very old driver."""
+    libraries = host.volume("lib64")
+    run("g++", "-shared", "-xc++", "/dev/null", "-o", libraries / "libcuda.so.1")
+    flags = ["-v", f"{libraries}:/usr/local/nvidia/lib64:ro"]
+    assert "the CUDA driver is older" in finished(
+        host.container("doctor", flags=flags, image=image)
+    )
+
+
 @pytest.mark.parametrize("path", ["shm", "inline"])
 def test_containers_use_shm_only_if_they_share_a_tmpfs(host, path):
     nodes = host.nodes(2)

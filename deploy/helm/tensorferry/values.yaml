@@ -14,7 +14,7 @@ keys:
 settings:
   log.format: json
 
-# Each pool is a DaemonSet, and each of its stages a container of that pod.
+# Each pool is a set of pods, and each of its stages a container of those.
 pools:
   - name: prefill
     nodeSelector: {tensorferry/pool: prefill}
@@ -27,6 +27,12 @@ pools:
 
 # What a pool has unless it says otherwise.
 poolDefaults:
+  # A number: a Deployment of that many pods. `auto`: one whose size is left to an autoscaler.
+  # Empty: a DaemonSet, with one pod on each node.
+  replicas: ""
+  # How many pods an upgrade may stop before their successors are ready. With 0 it needs room for one
+  # more pod. Empty: 0 where `replicas` is 1 or `auto`, and otherwise 1.
+  maxUnavailable: ""
   nodeSelector: {}
   affinity: {}
   tolerations:
@@ -75,11 +81,19 @@ pipelines:
     stages: [prefill, decode]
 
 drainSeconds: 25
+# The longest that the cluster's DNS may give an old answer. A pool's new pod counts as ready only
+# once gateways can have found it.
+dnsCacheSeconds: 30
 
 gateway:
-  replicas: 2
+  replicas: 2    # Or `auto`.
+  image: ""      # Empty: the one above.
+  env: []
   port: 8001
-  serviceType: ClusterIP
+  httpPort: 0    # Above 0: the Service's port for the Open Inference Protocol over HTTP.
+  serviceType: ClusterIP            # Any other needs its callers in networkPolicy.clients.
+  externalTrafficPolicy: ""         # Local: the NetworkPolicy sees outside callers' own addresses.
+  lingerSeconds: 5                  # How long a pod serves on while the Service learns that it is going.
   tlsSecretName: tensorferry-tls    # With tls.crt and tls.key.
   mutualTls: false                  # True: clients need a certificate signed by its ca.crt.
   tokenSecretName: ""               # With the key `token`.

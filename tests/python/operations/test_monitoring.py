@@ -1,22 +1,16 @@
 """The dashboards against a real Prometheus, and the alerts under promtool."""
 
+import functools
 import json
-import math
 import re
 import socket
-import urllib.parse
 
 import numpy as np
 import pytest
-import yaml
 
 from helpers import MIB, ROOT, eventually, need_program, run
-from services import fetch, stage
-
-RULES = ROOT / "deploy/prometheus/rules.yaml"
-ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]}
-BOARDS = [json.loads(path.read_text()) for path in sorted((ROOT / "dashboards").glob("*.json"))]
-PANELS = [panel for board in BOARDS for panel in board["panels"] if panel["type"] != "row"]
+from monitoring import ALERTS, BOARDS, PANELS, RULES, ask, check_dashboards
+from services import stage
 
 
 def start_prometheus(site):
@@ -33,19 +27,7 @@ def start_prometheus(site):
         f"--web.listen-address={address}",
     ]
     site.spawn(need_program("prometheus"), *flags, cwd=site.directory).expect("ready to receive")
-
-    def query(expression):
-        status, body = fetch(
-            f"http://{address}/api/v1/query?query={urllib.parse.quote(expression)}"
-        )
-        assert status == 200, expression
-        return [
-            one
-            for one in json.loads(body)["data"]["result"]
-            if math.isfinite(float(one["value"][1]))
-        ]
-
-    return query
+    return functools.partial(ask, address)
 
 
 def test_every_dashboard_query_has_data(site):
@@ -66,21 +48,23 @@ def test_every_dashboard_query_has_data(site):
         eventually(lambda alert=alert: after_traffic(f'ALERTS{{alertname="Tensorferry{alert}"}}'))
     assert {one["metric"]["endpoint"] for one in query("ALERTS")} == {"a"}
 
-    values = {"group": "default", "node": "n", "endpoint": ".*", "__rate_interval": "1m"}
+    check_dashboards(query, group="default", node="n")
 
-    def fill(text):
-        return re.sub(r"\$(\w+)", lambda name: values[name[1]], text)
 
-    for board in BOARDS:
-        for variable in board["templating"]["list"][1:]:
-            series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
-            assert all(label in one["metric"] for one in query(fill(series)) or [{"metric": ""}])
-    for target in (target for panel in PANELS for target in panel["targets"]):
-        results = query(fill(target["expr"]))
-        assert results, target["expr"]
-        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(results[0]["metric"])
-    for rule in ALERTS.values():
-        assert all(query(name) for name in re.findall(r"tensorferry_\w+", rule["expr"]))
+def test_the_load_for_an_autoscaler_counts_each_request_once(site, pool):
+    client = site.serve(stage("a", "handlers:work", replicas=2, concurrency=2), stage("b"))
+    query = start_prometheus(site)
+
+    def load():
+        series = query('{__name__=~".*:tensorferry_load:sum", group="default"}')
+        return {one["metric"].get("stage", "gateway"): float(one["value"][1]) for one in series}
+
+    calls = [pool.submit(client.infer, "p", {}, parameters={"until": "go"}) for _ in range(11)]
+    eventually(lambda: load() == {"gateway": 11, "a": 11, "b": 0})
+    (site.directory / "go").touch()
+    for call in calls:
+        call.result()
+    eventually(lambda: load() == {"gateway": 0, "a": 0, "b": 0})
 
 
 def test_panels_have_units_and_descriptions():

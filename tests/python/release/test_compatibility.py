@@ -84,9 +84,8 @@ def test_recv_still_writes_and_prints_the_same(site):
         assert (site.directory / old.relative_to(OLD)).read_bytes() == old.read_bytes()
 
 
-def render(values, *flags):
+def render(values, *flags, chart=ROOT / "deploy/helm/tensorferry"):
     """The chart's objects, by kind and name."""
-    chart = ROOT / "deploy/helm/tensorferry"
     flags = ["--namespace=serving", "--values", OLD / values, *flags]
     text = run(need_program("helm"), "template", "ferry", chart, *flags).stdout
     objects = filter(None, yaml.safe_load_all(text))
@@ -204,3 +203,15 @@ def test_a_copy_of_the_charts_own_values():
     assert_has(pipeline_file(objects), {"pipelines": {"echo": {"stages": stages}}, **insecure})
     (container,) = objects["DaemonSet", "decode"]["spec"]["template"]["spec"]["containers"]
     assert container["resources"]["limits"] == {"memory": "13568Mi", "nvidia.com/gpu": 1}
+
+
+def test_an_upgrade_that_reuses_the_old_values(tmp_path):
+    """`--reuse-values` puts the old chart's defaults in place of the new ones."""
+    chart = shutil.copytree(ROOT / "deploy/helm/tensorferry", tmp_path / "chart")
+    shutil.copy(OLD / "default-values.yaml", chart / "values.yaml")
+    reused, fresh = render("values.yaml", chart=chart), render("values.yaml")
+    assert reused.keys() == fresh.keys()
+    for key in [("DaemonSet", "front"), ("DaemonSet", "back"), ("Service", "gateway")]:
+        assert reused[key] == fresh[key]
+    gateways = [one["Deployment", "gateway"]["spec"]["template"]["spec"] for one in (reused, fresh)]
+    assert gateways[0] == gateways[1]

@@ -25,6 +25,9 @@ settings: {{ toJson $settings }}
 {{- with $model.gateway }}
 gateway:
   grpc_listen: 0.0.0.0:8001
+  {{- if .httpPort }}
+  http_listen: 0.0.0.0:8000
+  {{- end }}
   max_requests: {{ int .maxRequests }}
   max_bytes: {{ .maxBytes }}B
   max_message: {{ .maxMessage }}B

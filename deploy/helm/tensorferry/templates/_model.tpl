@@ -57,6 +57,15 @@
 {{- ternary (list .) (. | default list) (kindIs "string" .) | toJson -}}
 {{- end -}}
 
+{{/* Adds `kind` to a pool, and settles its `maxUnavailable`. */}}
+{{- define "tensorferry.rollout" -}}
+{{- $replicas := toString .replicas -}}
+{{- $_ := set . "kind" (ternary "DaemonSet" "Deployment" (eq $replicas "")) -}}
+{{- if eq (toString .maxUnavailable) "" -}}
+{{- $_ = set . "maxUnavailable" (ternary 0 1 (has $replicas (list "1" "auto"))) -}}
+{{- end -}}
+{{- end -}}
+
 {{/* The pools and the gateway, with defaults, ports and sizes, as JSON. It fails unless they fit. */}}
 {{- define "tensorferry.model" -}}
 {{- $pools := deepCopy .Values.pools }}{{ $stages := dict }}{{ $names := list "gateway" }}{{ $used := list -}}
@@ -78,6 +87,9 @@
 {{- if has .name $names }}{{ fail (printf "the name %s cannot be given to another pool" .name) }}{{ end -}}
 {{- $names = append $names .name -}}
 {{- include "tensorferry.fill" (dict "into" $pool "from" $.Values.poolDefaults) -}}
+{{- /* `helm upgrade --reuse-values` has only the defaults of the chart that was installed. */ -}}
+{{- include "tensorferry.fill" (dict "into" $pool "from" (dict "replicas" "" "maxUnavailable" "")) -}}
+{{- include "tensorferry.rollout" $pool -}}
 {{- range $index, $stage := .stages -}}
 {{- if hasKey $stages .name }}{{ fail (printf "stage %s is defined twice" .name) }}{{ end -}}
 {{- if not (has .name $used) }}{{ fail (printf "stage %s is in no pipeline" .name) }}{{ end -}}
@@ -90,6 +102,8 @@
 {{- $paths := .settings.paths | default $.Values.settings.paths | default "shm,file,inline" | toStrings | join "," -}}
 {{- $_ = set $stage "settings" (merge (dict "paths" (append (regexFindAll "[^, ]+" $paths -1) "rdma" | uniq)) .settings) -}}
 {{- end -}}
+{{- /* Upgrades and disruption budgets go by readiness, so it waits until gateways can know the pod. */ -}}
+{{- $_ = set $stage "readyAfter" (add 10 (ternary $.Values.dnsCacheSeconds 30 (hasKey $.Values "dnsCacheSeconds"))) -}}
 {{- $_ = set $stage "port" (add 7000 $index) -}}
 {{- $_ = set $stage "payloadPort" (add 7100 $index) -}}
 {{- $_ = set $stage "metricsPort" (add 9464 $index) -}}
@@ -102,6 +116,9 @@
 
 {{- $gateway := deepCopy .Values.gateway -}}
 {{- $_ := set $gateway "name" "gateway" -}}
+{{- include "tensorferry.fill" (dict "into" $gateway "from" (dict "lingerSeconds" 5)) -}}
+{{- if eq (int $gateway.httpPort) (int $gateway.port) }}{{ fail "gateway: httpPort and port must differ" }}{{ end -}}
+{{- if and $gateway.externalTrafficPolicy (eq $gateway.serviceType "ClusterIP") }}{{ fail "gateway: externalTrafficPolicy needs the serviceType NodePort or LoadBalancer" }}{{ end -}}
 {{- $bytes := include "tensorferry.mebibytes" $gateway.maxBytes | int -}}
 {{- $message := include "tensorferry.mebibytes" $gateway.maxMessage | int -}}
 {{- if or (lt $bytes 16) (lt $message 2) (gt $message 2000) }}{{ fail "gateway: maxBytes is from 16Mi, and maxMessage from 2Mi to 2000Mi" }}{{ end -}}

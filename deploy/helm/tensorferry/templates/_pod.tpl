@@ -20,19 +20,32 @@ labels:
   {{- include "tensorferry.selector" . | nindent 2 }}
 {{- end -}}
 
-{{/* A pod's template, up to its last volume. Takes `root` and `pod`. */}}
+{{/* Lets a node's drain take one pod of a Deployment at a time. Takes the same list. */}}
+{{- define "tensorferry.budget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "tensorferry.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- include "tensorferry.selector" . | nindent 6 }}
+{{- end -}}
+
+{{/* A pod's template, up to its last volume. Takes `root`, `pod` and `checksum`. */}}
 {{- define "tensorferry.pod" -}}
 {{- $values := .root.Values -}}
 metadata:
   labels:
     {{- include "tensorferry.selector" (list .root .pod.name) | nindent 4 }}
   annotations:
-    checksum/pipelines: {{ include "tensorferry.file" .root | sha256sum | quote }}
+    checksum/pipelines: {{ quote .checksum }}
     {{- with .pod.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   automountServiceAccountToken: false
   enableServiceLinks: false
-  terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
+  terminationGracePeriodSeconds: {{ add $values.drainSeconds 10 (max 5 .pod.lingerSeconds) }}
   imagePullSecrets: {{ toJson $values.imagePullSecrets }}
   nodeSelector: {{ toJson .pod.nodeSelector }}
   affinity: {{ toJson .pod.affinity }}
@@ -107,6 +120,9 @@ livenessProbe:
   failureThreshold: 6
 readinessProbe:
   httpGet: {path: /readyz, port: {{ int .metricsPort }}}
+  {{- with .readyAfter }}
+  initialDelaySeconds: {{ int . }}
+  {{- end }}
   periodSeconds: 3
   timeoutSeconds: 3
 securityContext:

@@ -12,20 +12,25 @@ kind: Deployment
 metadata:
   {{- include "tensorferry.metadata" (list . "gateway") | nindent 2 }}
 spec:
+  {{- if ne (toString $gateway.replicas) "auto" }}
   replicas: {{ int $gateway.replicas }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "tensorferry.selector" (list . "gateway") | nindent 6 }}
   template:
-    {{- include "tensorferry.pod" (dict "root" . "pod" $gateway) | nindent 4 }}
+    {{- include "tensorferry.pod" (dict "root" . "pod" $gateway "checksum" (include "tensorferry.gatewayChecksum" .)) | nindent 4 }}
       containers:
         - args: [gateway, /etc/tensorferry/pipelines.yaml, "--name=$(POD_NAME)"]
           ports:
             - {name: grpc, containerPort: 8001}
             - {name: metrics-0, containerPort: {{ int $gateway.metricsPort }}}
+            {{- if $gateway.httpPort }}
+            - {name: http, containerPort: 8000}
+            {{- end }}
           {{- /* Until the Service has stopped sending it connections. */}}
           lifecycle:
-            preStop: {exec: {command: [sleep, "5"]}}
+            preStop: {exec: {command: [sleep, "{{ int $gateway.lingerSeconds }}"]}}
           {{- include "tensorferry.container" (dict "root" . "process" $gateway) | nindent 10 }}
 ---
 apiVersion: v1
@@ -34,7 +39,15 @@ metadata:
   {{- include "tensorferry.metadata" (list . "gateway") | nindent 2 }}
 spec:
   type: {{ $gateway.serviceType }}
+  {{- with $gateway.externalTrafficPolicy }}
+  externalTrafficPolicy: {{ . }}
+  {{- end }}
   selector:
     {{- include "tensorferry.selector" (list . "gateway") | nindent 4 }}
   ports:
     - {name: grpc, port: {{ int $gateway.port }}, targetPort: grpc}
+    {{- with $gateway.httpPort }}
+    - {name: http, port: {{ int . }}, targetPort: http}
+    {{- end }}
+---
+{{ include "tensorferry.budget" (list . "gateway") }}

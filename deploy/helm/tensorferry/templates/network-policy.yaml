@@ -1,4 +1,12 @@
 {{- if .Values.networkPolicy.enabled }}
+{{- /* Selectors match only pods. A node port that names its callers may well be meant for those. */}}
+{{- $type := .Values.gateway.serviceType }}
+{{- $clients := .Values.networkPolicy.clients | default list }}
+{{- $outside := false }}
+{{- range $clients }}{{ $outside = or $outside (hasKey . "ipBlock") }}{{ end }}
+{{- if or (and (eq $type "LoadBalancer") (not $outside)) (and (eq $type "NodePort") (eq (toJson $clients) `[{"podSelector":{}}]`)) }}
+{{- fail (printf "gateway: serviceType is %s, but the NetworkPolicy admits nobody from outside the cluster. Add the callers to networkPolicy.clients, as in {ipBlock: {cidr: 10.0.0.0/8}}, or 0.0.0.0/0 for everyone" $type) }}
+{{- end }}
 {{- $most := 1 }}
 {{- range .Values.pools }}{{ $most = max $most (len .stages) }}{{ end }}
 apiVersion: networking.k8s.io/v1
@@ -25,6 +33,9 @@ spec:
     - from: {{ toJson . }}
       ports:
         - port: 8001
+        {{- if $.Values.gateway.httpPort }}
+        - port: 8000
+        {{- end }}
     {{- end }}
     {{- with .Values.networkPolicy.scrapers }}
     - from: {{ toJson . }}

@@ -14,26 +14,45 @@ spec:
 {{- end }}
 ---
 apiVersion: apps/v1
-kind: DaemonSet
+kind: {{ .kind }}
 metadata:
   {{- include "tensorferry.metadata" (list $ .name) | nindent 2 }}
 spec:
   selector:
     matchLabels:
       {{- include "tensorferry.selector" (list $ .name) | nindent 6 }}
-  {{- /* Gateways need a moment to find a new pod before the next one goes. */}}
-  minReadySeconds: 10
+  {{- $unavailable := int .maxUnavailable }}
+  {{- $host := "POD_NAME" }}
+  {{- if eq .kind "Deployment" }}
+  {{- if ne (toString .replicas) "auto" }}
+  replicas: {{ int .replicas }}
+  {{- end }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: {{ $unavailable }}}
+  {{- else }}
+  {{- /* A node's name is unique only while the node never has two of the pool's pods. */}}
+  {{- if $unavailable }}{{ $host = "NODE_NAME" }}{{ end }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: {{ ternary 1 0 (eq $unavailable 0) }}, maxUnavailable: {{ $unavailable }}}
+  {{- end }}
+  {{- $checksum := include "tensorferry.poolChecksum" (dict "root" $ "pool" $pool) }}
   template:
-    {{- include "tensorferry.pod" (dict "root" $ "pod" $pool) | nindent 4 }}
+    {{- include "tensorferry.pod" (dict "root" $ "pod" $pool "checksum" $checksum) | nindent 4 }}
       containers:
         {{- range $index, $stage := .stages }}
-        - args: [worker, /etc/tensorferry/pipelines.yaml, "--stage={{ .name }}", "--name={{ .name }}@$(NODE_NAME)", "--tcp-listen=tcp://0.0.0.0:{{ int .payloadPort }}"]
+        - args: [worker, /etc/tensorferry/pipelines.yaml, "--stage={{ .name }}", "--name={{ .name }}@$({{ $host }})", "--tcp-listen=tcp://0.0.0.0:{{ int .payloadPort }}"]
           ports:
             - {name: transport-{{ $index }}, containerPort: {{ int .port }}}
             - {name: metrics-{{ $index }}, containerPort: {{ int .metricsPort }}}
             - {name: payload-{{ $index }}, containerPort: {{ int .payloadPort }}}
           {{- include "tensorferry.container" (dict "root" $ "process" $stage) | nindent 10 }}
         {{- end }}
+{{- if eq .kind "Deployment" }}
+---
+{{ include "tensorferry.budget" (list $ .name) }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
