@@ -8,6 +8,11 @@ export GOGC=400 # Memory is plentiful here, and time is not.
 cd /run/share
 
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
+# Starting a pod takes all of the one core, and would otherwise stop those that serve.
+echo +cpu >/sys/fs/cgroup/cgroup.subtree_control
+mkdir /sys/fs/cgroup/system
+echo 25 >/sys/fs/cgroup/system/cpu.weight
+echo $$ >/sys/fs/cgroup/system/cgroup.procs
 mount --make-rshared /
 mkdir -p /var/log /var/lib
 modprobe --all nf_conntrack nf_tables overlay veth

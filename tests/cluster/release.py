@@ -25,7 +25,7 @@ VALUES = {
     "gateway": SMALL | {"replicas": 1, "maxBytes": "64Mi", "maxMessage": "4Mi"},
 }
 # Under emulation, kube-proxy is slow to drop a pod, and a pod that starts holds the others up.
-PATIENT = {"gateway.lingerSeconds": 20, "settings.peer_timeout": "30s", "drainSeconds": 60}
+PATIENT = {"gateway.lingerSeconds": 20, "settings.peer_timeout": "60s", "drainSeconds": 60}
 
 
 class Release:

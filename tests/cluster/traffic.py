@@ -90,5 +90,5 @@ def unbroken_traffic(connect):
             stop.set()
     served = [one.result() for one in clients]
     print(f"\n{sum(served)} requests were served, and {len(failures)} failed")
-    assert failures == []
+    assert not failures, failures
     assert all(served)
