@@ -107,7 +107,8 @@ def doctor(*flags, prefix=(), **options):
 def test_doctor_on_a_small_shm(node):
     small = with_tmpfs(node, "64m")
     found = doctor(prefix=small)
-    checks = "shm_dir cgroup memlock compaction spill_dir gpu payload_port handlers pin_budgets"
+    checks = "shm_dir cgroup memlock compaction spill_dir gpu gpu_channel rdma payload_port"
+    checks += " handlers pin_budgets"
     assert list(found) == [*checks.split(), "start"]
     assert found["shm_dir"].startswith("warning")
     assert found["start"].startswith("ok")

@@ -58,7 +58,7 @@ TEST(Settings, EachKeySetsItsOwnField) {
                            .copy_threads = 3,
                            .channels = {"chunked", "shm"},
                            .tcp_listen = "tcp://[::1]:2",
-                           .tcp_streams = 4};
+                           .tcp_streams = 4, .cuda_arena = 2 * kGiB, .rdma_provider = "efa", .rdma_devices = {"a", "b"}};
   EXPECT_EQ(Describe(expected), R"(shm_dir=/a
 spill_dir=/b
 run_dir=/c
@@ -73,6 +73,7 @@ heap.max=4
 on_full=wait
 pin.max=5
 cuda.device=6
+cuda.arena=2GiB
 paths=inline,shm
 channels=chunked,shm
 inbox.max=7
@@ -87,6 +88,8 @@ listen=tcp://[::1]:0
 advertise=tcp://decode
 tcp.listen=tcp://[::1]:2
 tcp.streams=4
+rdma.provider=efa
+rdma.devices=a,b
 insecure=false
 curve.key=k
 curve.allow=l
