@@ -29,6 +29,8 @@ struct View {
 
   // Whether what is moved is one run, in row-major order.
   bool IsDense() const;
+  // Whether both move the same bytes in the same order. Both must have been checked.
+  bool IsSameMemory(const View& other) const;
 
   std::string_view name;
   const void* data = nullptr;

@@ -79,6 +79,14 @@ std::vector<std::int64_t> View::PackedShape() const {
   return packed;
 }
 
+bool View::IsSameMemory(const View& other) const {
+  if (data != other.data || pages != nullptr || other.pages != nullptr) return false;
+  if (IsDense() && other.IsDense())
+    return ByteSize(dtype, shape) == ByteSize(other.dtype, other.shape);
+  return dtype == other.dtype && std::ranges::equal(shape, other.shape) &&
+         std::ranges::equal(strides, other.strides);
+}
+
 bool View::IsDense() const {
   std::int64_t expected = 1;
   for (std::size_t i = strides.size(); i-- > 0;) {

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "device/geometry.h"
+#include "endpoint/access.h"
 #include "endpoint/service_access.h"
 #include "pipeline/span.h"
 #include "pipeline/spec/spec.h"
@@ -25,8 +26,10 @@ pb::Step StepOf(std::size_t position, std::uint32_t attempt, std::size_t edge) {
   return step;
 }
 
+// Tied tensors each count, as they do at the sender.
 std::uint64_t CostOf(const Message& message) {
-  return kMessageCost + message.meta().size() + message.nbytes();
+  return kMessageCost + message.meta().size() +
+         internal::Access::BodyOf(message).header->layout.tensor_bytes();
 }
 
 std::string NameAt(const pb::Route& route, std::uint32_t position) {

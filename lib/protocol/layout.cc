@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <tuple>
 #include <utility>
 
 #include "base/check.h"
@@ -61,7 +62,6 @@ void Layout::Add(std::string_view name, DType dtype, std::span<const std::int64_
   }
   const std::uint64_t begin =
       offset.value_or((end_ + kTensorAlignment - 1) / kTensorAlignment * kTensorAlignment);
-  if (begin < end_) Refuse(name, "it overlaps the tensor before it");
   if (begin > kMaxPayloadBytes || nbytes > kMaxPayloadBytes - begin) {
     Refuse(name, fmt::format("its {} take the message past the limit of {}",
                              base::FormatBytes(nbytes), base::FormatBytes(kMaxPayloadBytes)));
@@ -76,12 +76,15 @@ void Layout::Add(std::string_view name, DType dtype, std::span<const std::int64_
                           .shape_begin = static_cast<std::uint32_t>(table_->extents.size()),
                           .dtype = dtype,
                           .name_size = static_cast<std::uint16_t>(name.size()),
-                          .rank = static_cast<std::uint8_t>(shape.size())});
+                          .rank = static_cast<std::uint8_t>(shape.size()),
+                          .is_tied = begin < end_ && nbytes != 0});
   if (bucket != nullptr) *bucket = static_cast<std::uint32_t>(table_->rows.size());
   table_->names += name;
   table_->extents.insert(table_->extents.end(), shape.begin(), shape.end());
-  end_ = begin + nbytes;
-  nbytes_ += nbytes;
+  const std::uint64_t end = std::max(end_, begin + nbytes);
+  nbytes_ += std::min(nbytes, end - end_);
+  tensor_bytes_ += nbytes;
+  end_ = end;
   footprint_ += sizeof(Row) + name.size() + shape.size_bytes();
 }
 
@@ -122,23 +125,22 @@ std::optional<std::size_t> Layout::Find(std::string_view name) const {
 
 Layout Layout::Select(std::span<const Selection> select) const {
   Layout selected(select.size());
-  std::vector<std::pair<std::size_t, const Selection*>> in_order;
+  std::vector<std::tuple<std::uint64_t, std::size_t, std::vector<std::int64_t>>> in_order;
   for (const Selection& selection : select) {
     const auto index = Find(selection.name);
     if (!index) Refuse(selection.name, "the ticket has no such tensor");
-    in_order.emplace_back(*index, &selection);
+    const Item item = (*this)[*index];
+    const std::int64_t count = item.shape.empty() ? 0 : item.shape[0];
+    RowRange rows = selection.begin || selection.end
+                        ? Rows(item, selection.begin.value_or(0), selection.end.value_or(count))
+                        : RowRange{.shape = {item.shape.begin(), item.shape.end()}};
+    in_order.emplace_back(item.offset + rows.offset, *index, std::move(rows.shape));
   }
-  std::sort(in_order.begin(), in_order.end());
-  for (const auto& [index, selection] : in_order) {
+  std::ranges::sort(in_order);
+  for (const auto& [offset, index, shape] : in_order) {
     const Item item = (*this)[index];
     if (selected.Find(item.name)) Refuse(item.name, "it is selected twice");
-    if (!selection->begin && !selection->end) {
-      selected.Add(item.name, item.dtype, item.shape, item.offset);
-      continue;
-    }
-    const std::int64_t count = item.shape.empty() ? 0 : item.shape[0];
-    const RowRange rows = Rows(item, selection->begin.value_or(0), selection->end.value_or(count));
-    selected.Add(item.name, item.dtype, rows.shape, item.offset + rows.offset);
+    selected.Add(item.name, item.dtype, shape, offset);
   }
   return selected;
 }

@@ -23,7 +23,7 @@ void CheckName(std::string_view what, std::string_view text);
 std::string FormOf(DType dtype, std::span<const std::int64_t> shape);
 
 // Where each tensor of a message lies in its payload. It is valid by construction: names are
-// unique, everything is within the limits, and tensors are in order and do not overlap.
+// unique, and everything is within the limits. Tensors are in order, but for those that are tied.
 // Copies share one table, so Add is only for a layout that has not been copied.
 class Layout {
  public:
@@ -33,6 +33,7 @@ class Layout {
     std::span<const std::int64_t> shape;
     std::uint64_t offset = 0;
     std::uint64_t nbytes = 0;
+    bool is_tied = false;  // It shares bytes with an earlier one.
   };
 
   Layout() = default;
@@ -50,19 +51,22 @@ class Layout {
             .dtype = row.dtype,
             .shape = {table_->extents.data() + row.shape_begin, row.rank},
             .offset = row.offset,
-            .nbytes = row.nbytes};
+            .nbytes = row.nbytes,
+            .is_tied = row.is_tied};
   }
   std::optional<std::size_t> Find(std::string_view name) const;
 
-  std::uint64_t end() const { return end_; }              // Of the last tensor.
-  std::uint64_t nbytes() const { return nbytes_; }        // Without the padding.
-  std::uint64_t footprint() const { return footprint_; }  // Of the table itself.
+  std::uint64_t end() const { return end_; }        // Of the last tensor.
+  std::uint64_t nbytes() const { return nbytes_; }  // Without the padding. Tied bytes count once.
+  std::uint64_t tensor_bytes() const { return tensor_bytes_; }  // The sum of the tensors' sizes.
+  std::uint64_t footprint() const { return footprint_; }        // Of the table itself.
 
   bool operator==(const Layout& other) const {
     return table_ == other.table_ || (end_ == other.end_ && HasRowsOf(other));
   }
 
-  // The selected rows, where they lie in the same payload. Throws InvalidArgument.
+  // The selected rows, where they lie in the same payload, and in that order. Throws
+  // InvalidArgument.
   Layout Select(std::span<const Selection> select) const;
 
  private:
@@ -74,6 +78,7 @@ class Layout {
     DType dtype;
     std::uint16_t name_size;
     std::uint8_t rank;
+    bool is_tied;
   };
 
   struct Table {
@@ -91,6 +96,7 @@ class Layout {
   std::uint64_t footprint_ = 0;
   std::uint64_t end_ = 0;
   std::uint64_t nbytes_ = 0;
+  std::uint64_t tensor_bytes_ = 0;
 };
 
 // A place in a layout's tensors, taken as following one another with no padding.

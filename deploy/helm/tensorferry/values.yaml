@@ -91,6 +91,8 @@ gateway:
   env: []
   port: 8001
   httpPort: 0    # Above 0: the Service's port for the Open Inference Protocol over HTTP.
+  tracing: false    # It needs the Python image here, and OTEL_* variables in env.
+  traceOneIn: 1
   serviceType: ClusterIP            # Any other needs its callers in networkPolicy.clients.
   externalTrafficPolicy: ""         # Local: the NetworkPolicy sees outside callers' own addresses.
   lingerSeconds: 5                  # How long a pod serves on while the Service learns that it is going.

@@ -56,6 +56,9 @@ bool SmallSender::MayTake(TensorList tensors, const SendOptions& options) {
     double size = tensor.dtype.bits * tensor.dtype.lanes;
     for (const std::int64_t extent : tensor.shape) size *= static_cast<double>(extent);
     bits += size;
+    // It may be tied, which the layouts that are kept here would not show.
+    const std::span earlier(tensors.data(), &tensor);
+    if (size != 0 && std::ranges::count(earlier, tensor.data, &TensorRef::data) > 0) return false;
   }
   return bits <= 8 * protocol::kSmallMessageBytes;
 }

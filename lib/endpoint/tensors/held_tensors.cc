@@ -66,7 +66,7 @@ HeldTensors::HeldTensors(const Endpoint& endpoint, TensorList tensors, Duration 
     held.owner = copy.keep;
     held.device = gpu;
   }
-  nbytes_ = layout.nbytes();
+  nbytes_ = layout.tensor_bytes();
   claim.Keep();
 }
 

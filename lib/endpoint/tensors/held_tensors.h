@@ -24,7 +24,7 @@ class HeldTensors {
   bool contains(std::string_view name) const;
   // For one send.
   std::vector<TensorRef> Refs() const;
-  std::uint64_t nbytes() const { return nbytes_; }
+  std::uint64_t nbytes() const { return nbytes_; }  // Tied tensors each count.
 
  private:
   std::vector<TensorRef> tensors_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_map>
 #include <utility>
 
 #include "base/text.h"
@@ -56,6 +57,14 @@ void Landing::Begin(const protocol::MessageHeader& header, base::Time deadline) 
     RequireFit(item.name, item.dtype, item.shape, target.out);
     target.offset = item.offset;
   }
+  // Of targets that are the same memory, such as tied weights, only the last is written.
+  std::unordered_map<const void*, Target*> by_address;
+  for (Target& target : targets_) {
+    Target* const earlier = std::exchange(by_address[target.out.data], &target);
+    if (earlier != nullptr &&
+        device::View::Of(earlier->out).IsSameMemory(device::View::Of(target.out)))
+      earlier->done = earlier->geometry.nbytes();
+  }
   std::ranges::sort(targets_, {}, &Target::offset);
   // A copy that is queued cannot be taken back, so none is queued behind work that may be stuck.
   for (const Device& marked : marks_) device::AwaitMark(marked, {deadline});
@@ -76,7 +85,7 @@ void Landing::CopyUpTo(std::uint64_t end, std::shared_ptr<const void> memory) {
     if (end <= target.offset) break;
     const device::PackedRange range{target.done,
                                     std::min(target.geometry.nbytes(), end - target.offset)};
-    if (range.size() == 0) continue;
+    if (range.end <= range.begin) continue;
     target.done = range.end;
     const TensorOut& out = target.out;
     const std::byte* const packed = target.packed;

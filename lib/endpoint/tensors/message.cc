@@ -51,18 +51,18 @@ class OpenedBody : public MessageBody {
   // For a payload on a GPU: `address`, which lies in that tensor, in the tensor's copy on the host.
   // Null if there is none yet, unless `make` is set. From then on the copy is the tensor.
   std::byte* OnHost(std::string_view tensor, const std::byte* address, bool make) const {
-    const std::size_t index = header->layout.Find(tensor).value();
-    const protocol::Layout::Item item = header->layout[index];
+    const protocol::Layout::Item item = header->layout[header->layout.Find(tensor).value()];
+    const std::pair place(item.offset, item.nbytes);
     const std::byte* const start = payload.At(item.offset);
-    if (const base::ForkGuard guard; host_copies_.contains(index))
-      return host_copies_.at(index).data + (address - start);
+    if (const base::ForkGuard guard; host_copies_.contains(place))
+      return host_copies_.at(place).data + (address - start);
     if (!make) return nullptr;
     const auto segment = device::DeviceSegment::Containing(start);
     if (!segment) throw Closed("this tensor is in GPU memory that belongs to the parent process");
     protocol::Region copy = protocol::Region::OnHeap(item.nbytes);
     segment->Download(start, {copy.data, copy.size});
     const base::ForkGuard guard;
-    return host_copies_.try_emplace(index, std::move(copy)).first->second.data + (address - start);
+    return host_copies_.try_emplace(place, std::move(copy)).first->second.data + (address - start);
   }
 
  private:
@@ -73,9 +73,9 @@ class OpenedBody : public MessageBody {
     std::uint64_t end = 0;
     for (std::size_t i = 0; i < layout.size(); ++i) {
       const protocol::Layout::Item item = layout[i];
-      if (item.nbytes == 0) continue;
+      if (item.nbytes == 0 || item.offset + item.nbytes <= end) continue;
       std::byte* const data = payload.At(item.offset);
-      if (ranges.empty() || item.offset - end >= memory::PageSize() || payload.joined != nullptr)
+      if (ranges.empty() || item.offset >= end + memory::PageSize() || payload.joined != nullptr)
         ranges.emplace_back(data, 0);
       end = item.offset + item.nbytes;
       ranges.back() = {ranges.back().data(), data + item.nbytes};
@@ -85,7 +85,7 @@ class OpenedBody : public MessageBody {
 
   // Guarded by base::ForkGuard, which a forked child never finds locked.
   mutable std::vector<std::shared_ptr<const memory::PrivateView>> private_views_;
-  mutable std::map<std::size_t, protocol::Region> host_copies_;
+  mutable std::map<std::pair<std::uint64_t, std::uint64_t>, protocol::Region> host_copies_;
   std::optional<memory::Inheritable> inheritable_;
 };
 

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <tuple>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -30,6 +32,23 @@ static_assert(device::DeviceArena::kLeastBytes > channel::kMaxEmbeddedBytes);
 // In the device arena, a host tensor crosses PCIe twice.
 constexpr std::uint64_t kGpuBytesForEachOnHost = 8;
 
+namespace {
+
+// Whether the two are the same memory, which the same work has written. `earlier` has been checked.
+bool IsTied(const TensorRef& tensor, const TensorRef& earlier) try {
+  const auto work = [](const TensorRef& one) {
+    return one.device ? std::tuple(one.device->ordinal, one.device->stream, one.device->mark.get())
+                      : std::tuple<int, void*, void*>(-1, nullptr, nullptr);
+  };
+  View::Of(tensor).CheckAsSource();
+  return work(tensor) == work(earlier) && ByteSize(tensor.dtype, tensor.shape) != 0 &&
+         View::Of(tensor).IsSameMemory(View::Of(earlier));
+} catch (const InvalidArgument&) {
+  return false;  // Describe refuses it, by name.
+}
+
+}  // namespace
+
 TF_RARE_PATH std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensors,
                                                                const std::string& request_id,
                                                                const std::string& key,
@@ -42,12 +61,22 @@ TF_RARE_PATH std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensor
                     protocol::kMaxMetaBytes));
   }
   protocol::Layout layout(tensors.size());
+  std::unordered_map<const void*, std::size_t> by_address;
   for (const TensorRef& tensor : tensors) {
     const View view = View::Of(tensor);
+    std::optional<std::uint64_t> offset;
+    if (tensors.size() > 1) {
+      const auto [earlier, is_new] = by_address.try_emplace(tensor.data, layout.size());
+      if (!is_new && IsTied(tensor, tensors[earlier->second]))
+        offset = layout[earlier->second].offset;
+      // Of several lengths from one address, such as a flat buffer's and its first part's, the
+      // latest.
+      if (!offset) earlier->second = layout.size();
+    }
     if (tensor.pages) {
       layout.Add(tensor.name, tensor.dtype, view.PackedShape());
     } else {
-      layout.Add(tensor.name, tensor.dtype, tensor.shape);
+      layout.Add(tensor.name, tensor.dtype, tensor.shape, offset);
     }
     view.CheckAsSource();
   }
@@ -60,7 +89,7 @@ Packer::Packer(TensorList tensors, const protocol::MessageHeader& header, Parall
   std::vector<device::Move> moves;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const TensorRef& tensor = tensors[i];
-    if (!tensor.device || header.layout[i].nbytes == 0) continue;
+    if (!tensor.device || header.layout[i].nbytes == 0 || header.layout[i].is_tied) continue;
     moves.push_back({tensor.name, *tensor.device, tensor.data, Geometry(View::Of(tensor)),
                      static_cast<std::ptrdiff_t>(header.layout[i].offset)});
   }
@@ -87,6 +116,7 @@ void Packer::PackHostTensors(TensorList tensors, std::byte* payload,
   std::uint64_t end = 0;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const protocol::Layout::Item item = header_.layout[i];
+    if (item.is_tied) continue;
     if (item.offset > end) std::memset(payload + end, 0, item.offset - end);
     end = item.offset + item.nbytes;
     if (item.nbytes == 0 || tensors[i].device) continue;
@@ -112,7 +142,7 @@ void Packer::UploadHostTensors(TensorList tensors, const protocol::Region& paylo
                                const device::WaitLimit& waiting) const {
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const protocol::Layout::Item item = header_.layout[i];
-    if (item.nbytes == 0 || tensors[i].device) continue;
+    if (item.nbytes == 0 || item.is_tied || tensors[i].device) continue;
     const Copy copy = CopyTensor(tensors[i], {.data = payload.data + item.offset,
                                               .dtype = item.dtype,
                                               .shape = {item.shape.begin(), item.shape.end()},

@@ -66,7 +66,7 @@ protocol::Region Stager::FindInPlace(TensorList tensors, const protocol::Layout&
   std::uint64_t run_offset = 0;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const protocol::Layout::Item item = layout[i];
-    if (item.nbytes == 0) continue;
+    if (item.nbytes == 0 || item.is_tied) continue;
     const BufferState* const buffer = tensors[i].buffer.get();
     if (buffer == nullptr || buffer->owner != state_.self.instance || !buffer->slot ||
         !buffer->CanLend() || !device::View::Of(tensors[i]).IsDense()) {

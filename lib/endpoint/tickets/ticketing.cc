@@ -119,8 +119,14 @@ void AddChecksum(protocol::Grant& grant) {
 std::string Put(TicketContext& context, TensorList tensors, const PutOptions& options) {
   const EndpointState& state = context.state;
   if (options.readers == 0U) throw InvalidArgument("a ticket needs at least one reader");
-  const protocol::Tickets::Terms terms{options.key.has_value(), options.readers,
-                                       state.Ttl(options.ttl)};
+  if (options.replace && !options.key) throw InvalidArgument("a put that replaces needs a key");
+  const std::vector<std::string>& names = options.reader_names;
+  for (const std::string& name : names) protocol::CheckName("reader's name", name);
+  const protocol::Tickets::Terms terms{options.key.has_value(),
+                                       names.empty() ? options.readers : std::nullopt,
+                                       state.Ttl(options.ttl),
+                                       {names.begin(), names.end()},
+                                       options.replace};
   const auto header = Describe(tensors, options.request_id, options.key.value_or(""), options.meta);
   Packer packer = context.stager.NewPacker(tensors, *header);
   BufferClaim buffers(tensors);

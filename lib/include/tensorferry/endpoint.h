@@ -75,6 +75,11 @@ struct PutOptions {
   std::optional<std::uint32_t> readers = 1;  // Distinct endpoints. std::nullopt: any number.
   std::optional<Duration> ttl = {};
   std::optional<Duration> timeout = {};
+  // If any are given, they take the place of `readers`: only endpoints of these names may get it,
+  // and it ends when each has. One that has restarted may get it again until then.
+  std::vector<std::string> reader_names = {};
+  // Ends the ticket that has this key, in the same instant. A get by key has one of the two whole.
+  bool replace = false;
 };
 
 // Places [begin, end) along one axis. An unset bound is that end of the axis.

@@ -44,7 +44,7 @@ class TENSORFERRY_API Message {
   std::vector<Tensor> tensors() const;
 
   // The sum of the tensors' sizes.
-  std::uint64_t nbytes() const;
+  std::uint64_t nbytes() const;  // Tensors that are the same memory count once.
 
   // Tensor::CopyTo for each target, from the tensor of its name, with one completion for all.
   Copy CopyTo(const std::vector<TensorOut>& targets, std::optional<Duration> timeout = {}) const;

@@ -9,7 +9,8 @@ namespace tensorferry::protocol {
 
 void TicketReplies::OnRequest(const Session& reader, const pb::TicketRequest& request) {
   try {
-    tickets_.Handle({reader.id(), reader.epoch(), Decode(request)}, context_.now);
+    tickets_.Handle({reader.id(), reader.epoch(), Decode(request), reader.peer().name},
+                    context_.now);
   } catch (const Corrupt& error) {
     context_.host.OnMalformed(reader.id(), error.what());
     SendReply(reader.id(), reader.epoch(), request.call(), error);

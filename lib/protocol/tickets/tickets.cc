@@ -36,13 +36,17 @@ Tickets::Tickets(std::string owner, Duration memory)
 
 std::uint64_t Tickets::Put(StagedMessage staged, const Terms& terms, Time now) {
   const MessageHeader& header = *staged.header;
+  if (const auto old = terms.replaces ? by_key_.find(header.key) : by_key_.end();
+      old != by_key_.end())
+    End(old->second, now);
   if (tickets_.size() >= kMaxTickets) {
     throw Exhausted(
         fmt::format("{} holds {} tickets, which is the limit", base::Quote(owner_), kMaxTickets));
   }
   if (terms.keyed && !by_key_.emplace(header.key, last_id_ + 1).second) {
-    throw InvalidArgument(fmt::format("{} already holds a ticket with the key {}",
-                                      base::Quote(owner_), base::Quote(header.key)));
+    throw InvalidArgument(
+        fmt::format("{} already holds a ticket with the key {}. To replace it, say so",
+                    base::Quote(owner_), base::Quote(header.key)));
   }
   const std::uint64_t id = ++last_id_;
   const Time expires = base::After(now, terms.ttl);
@@ -162,10 +166,17 @@ bool Tickets::TryGet(const Caller& caller) try {
   const auto found = tickets_.find(id);
   if (found == tickets_.end()) throw HasEnded(fmt::format("ticket {}", id));
   Ticket& ticket = found->second;
+  const std::set<std::string>& names = ticket.terms.reader_names;
+  if (!names.empty() && !names.contains(caller.name)) {
+    throw InvalidArgument(fmt::format("{} is not among the readers that {} has named for ticket {}",
+                                      base::Quote(caller.name), base::Quote(owner_), id));
+  }
   const auto& limit = ticket.terms.readers;
-  const bool takes_a_place = limit && !ticket.readers.contains(caller.peer);
-  if (limit && ticket.sending.contains(caller.peer)) return false;
-  if (takes_a_place && ticket.readers.size() + ticket.sending.size() >= *limit) return false;
+  const bool is_counted = limit || !names.empty();
+  const bool takes_a_place = is_counted && !ticket.readers.contains(caller.peer);
+  if (is_counted && ticket.sending.contains(caller.peer)) return false;
+  if (limit && takes_a_place && ticket.readers.size() + ticket.sending.size() >= *limit)
+    return false;
 
   Grant grant{.reader = caller.peer,
               .epoch = caller.epoch,
@@ -175,7 +186,7 @@ bool Tickets::TryGet(const Caller& caller) try {
               .payload = ticket.staged.payload,
               .partial = !request.select.empty(),
               .exclusive = limit == 1U,
-              .counted = limit.has_value()};
+              .counted = is_counted};
   if (grant.partial) {
     const MessageHeader& whole = *ticket.staged.header;
     grant.header = std::make_shared<MessageHeader>(MessageHeader{
@@ -183,7 +194,7 @@ bool Tickets::TryGet(const Caller& caller) try {
     grant.cuts = CutsOf(grant.header->layout, request.select);
   }
   if (!request.targets.empty()) RequireTargetsFit(grant, request);
-  if (takes_a_place) ticket.sending.insert(caller.peer);
+  if (takes_a_place) ticket.sending.emplace(caller.peer, caller.name);
   grants_.push_back(std::move(grant));
   return true;
 } catch (const Error& error) {
@@ -197,10 +208,16 @@ void Tickets::RetryWaiting() {
 
 void Tickets::EndGrant(std::uint64_t id, PeerId reader, bool has_it, Time now) {
   const auto found = tickets_.find(id);
-  if (found == tickets_.end() || found->second.sending.erase(reader) == 0) return;
+  if (found == tickets_.end()) return;
   Ticket& ticket = found->second;
-  if (has_it) ticket.readers.insert(reader);
-  if (ticket.readers.size() == ticket.terms.readers) End(id, now);
+  const auto sent = ticket.sending.extract(reader);
+  if (sent.empty()) return;
+  const std::set<std::string>& names = ticket.terms.reader_names;
+  if (has_it && names.empty()) ticket.readers.insert(reader);
+  if (has_it && !names.empty()) ticket.served_names.insert(sent.mapped());
+  if (names.empty() ? ticket.readers.size() == ticket.terms.readers
+                    : ticket.served_names.size() == names.size())
+    End(id, now);
   RetryWaiting();
 }
 

@@ -25,12 +25,15 @@ class Tickets {
     bool keyed = false;                    // Readers may ask by the message's key.
     std::optional<std::uint32_t> readers;  // Unset: any number.
     Duration ttl{0};
+    std::set<std::string> reader_names;  // If there are any, `readers` is unset.
+    bool replaces = false;
   };
 
   struct Caller {
     PeerId peer = 0;
     std::uint64_t epoch = 0;
     TicketRequest request;
+    std::string name;
   };
 
   // An answer that carries no tensors.
@@ -42,8 +45,8 @@ class Tickets {
   // `owner` is this endpoint's name. Ended keys are remembered for `memory`.
   Tickets(std::string owner, Duration memory);
 
-  // Returns the ticket's id. Throws InvalidArgument if its key is in use, and Exhausted when the
-  // table is full.
+  // Returns the ticket's id. Throws InvalidArgument if its key is in use and it does not replace,
+  // and Exhausted when the table is full.
   std::uint64_t Put(StagedMessage staged, const Terms& terms, Time now);
   // Throws Expired.
   void Renew(std::uint64_t id, std::optional<Duration> ttl, Time now);
@@ -72,8 +75,9 @@ class Tickets {
     StagedMessage staged;
     Terms terms;
     Time expires;
-    std::set<PeerId> readers;  // That have it. Kept only when their number is limited.
-    std::set<PeerId> sending;  // That a reply is on its way to.
+    std::set<PeerId> readers;               // That have it. Kept only when their number is limited.
+    std::map<PeerId, std::string> sending;  // That a reply is on its way to, with their names.
+    std::set<std::string> served_names;
   };
 
   bool TryGet(const Caller& caller);

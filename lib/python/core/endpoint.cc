@@ -50,13 +50,17 @@ Buffer Empty(OwnedEndpoint& self, const std::vector<std::int64_t>& shape, Any dt
 }
 
 nb::bytes Put(OwnedEndpoint& self, Any tensors, Any request_id, Any key, Any meta,
-              std::optional<std::uint32_t> readers, Any ttl, Any stream, Any timeout) {
-  const PutOptions options{Text(request_id, "request_id"),
-                           OptionalText(key, "key"),
-                           Bytes(meta, "meta"),
-                           readers,
-                           Seconds(ttl, "ttl"),
-                           Seconds(timeout)};
+              std::optional<std::uint32_t> readers, Any ttl, Any stream, Any timeout,
+              const nb::list& reader_names, bool replace) {
+  PutOptions options{Text(request_id, "request_id"),
+                     OptionalText(key, "key"),
+                     Bytes(meta, "meta"),
+                     readers,
+                     Seconds(ttl, "ttl"),
+                     Seconds(timeout)};
+  for (const nb::handle name : reader_names)
+    options.reader_names.push_back(Text(name, "a reader's name"));
+  options.replace = replace;
   TensorArguments arguments(stream);
   const std::vector<TensorRef> sources = arguments.Sources(tensors);
   return ToBytes(WithoutGil([&] { return self->Put(sources, options); }));
@@ -144,7 +148,7 @@ void BindEndpoint(nb::module_& module) {
       .def("address", [](OwnedEndpoint& self) { return Str(self->address()); })
       .def("send", Send, any, any, any, any, any, any, any, any, any)
       .def("empty", Empty, any, any, any)
-      .def("put", Put, any, any, any, any, any, any, any, any)
+      .def("put", Put, any, any, any, any, any, any, any, any, any, any)
       .def("renew", Renew, any, any, any)
       .def("drop", Drop, any, any)
       .def(

@@ -158,6 +158,8 @@ class Endpoint:
         ttl: float | None,
         stream: object,
         timeout: float | None,
+        reader_names: list[str],
+        replace: bool,
         /,
     ) -> bytes: ...
     def get(

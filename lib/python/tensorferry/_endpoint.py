@@ -160,20 +160,27 @@ class Endpoint:
         request_id: str = "",
         key: str | None = None,
         meta: bytes = b"",
-        readers: int | None = 1,
+        readers: int | Iterable[str] | None = 1,
         ttl: float | None = None,
         stream: object = None,
         timeout: float | None = None,
+        *,
+        replace: bool = False,
     ) -> bytes:
         """Stages tensors for others to `get`, and returns their ticket.
 
-        The ticket lives until `readers` distinct endpoints have it (None: any number), or until
-        `drop`, `cancel` or its TTL. With a `key`, readers can ask by that instead.
+        The ticket lives until its readers have it, or until `drop`, `cancel` or its TTL.
+
+        Args:
+            key: Lets readers ask by that instead.
+            readers: A number of distinct endpoints, their names, or None for any number.
+            replace: Ends the ticket that has this key, in the same instant. A get by key has the
+                old tensors whole, or the new ones.
         """
-        readers = _optional_index(readers)
-        if readers is not None and not 1 <= readers <= _MAX_READERS:
-            raise InvalidArgument(f"readers must be None or 1 to {_MAX_READERS}, not {readers}")
-        return self._core.put(tensors, request_id, key, meta, readers, ttl, stream, timeout)
+        count, names = _readers(readers)
+        return self._core.put(
+            tensors, request_id, key, meta, count, ttl, stream, timeout, names, bool(replace)
+        )
 
     def get(
         self,
@@ -278,6 +285,19 @@ class Endpoint:
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.name!r} at {self.address!r}>"
+
+
+def _readers(readers: Any) -> tuple[int | None, list[str]]:
+    if isinstance(readers, str | bytes):
+        raise InvalidArgument(f"readers is a number or a list of names, such as [{readers!r}]")
+    if isinstance(readers, Iterable) and getattr(readers, "ndim", 1):
+        if names := list(readers):
+            return None, names
+        raise InvalidArgument("readers names nobody")
+    count = _optional_index(readers)
+    if count is not None and not 1 <= count <= _MAX_READERS:
+        raise InvalidArgument(f"readers must be None or 1 to {_MAX_READERS}, not {count}")
+    return count, []
 
 
 def _optional_index(number: SupportsIndex | None) -> int | None:

@@ -6,23 +6,28 @@ whose first item says what it is.
 
 from __future__ import annotations
 
+import base64
 import enum
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tensorferry import _records
+from tensorferry import _pools, _records
 from tensorferry._core import Buffer, Message, Tensor
-from tensorferry._interop import Pages, Strings
+from tensorferry._interop import Pages, Strings, import_torch
 from tensorferry.errors import Corrupt, InvalidArgument
 
 _FORMAT = "tensorferry.pack/1"
 _MAX_META_BYTES = 16 << 20  # The most that a message carries.
+_MAX_TENSORS = 65536
 _MAX_PATH = 200
+_TENSORS_BEFORE_POOLING = 64
+_LONGEST_PLAIN_JSON = 64 << 10
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON reads one as one character.
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
@@ -30,16 +35,17 @@ _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, se
 def pack(
     nested: object, default: Callable[[Any], object] | None = None
 ) -> tuple[dict[str, Any], bytes]:
-    """Splits a nested value into the `tensors` and `meta` of a send or a put. Nothing is copied.
+    """Splits a nested value into the `tensors` and `meta` of a send or a put.
 
     It takes tensors, None, booleans, numbers, strings, bytes and enums, in dicts, lists, tuples,
     sets, named tuples and dataclasses. `default` is given any other leaf, and returns something
-    that can be packed, or NotImplemented.
+    that can be packed, or NotImplemented. Nothing is copied, except where there are many small
+    tensors, which are stacked.
     """
     packer = _Packer(default)
     try:
         tree = packer.pack(nested, "")
-        return packer.tensors, _to_json([_FORMAT, tree])
+        return packer.finish(), _to_meta(tree, bool(packer.pools))
     except RecursionError:
         raise InvalidArgument(
             "cannot pack a value that holds itself, or is nested so deep"
@@ -71,7 +77,7 @@ def unpack(
     if version != _FORMAT:
         raise InvalidArgument(f"the meta of {message!r} was not made by tensorferry.pack")
     try:
-        return _Unpacker(message, hook, types, device).unpack(tree)
+        return _Unpacker(message, hook, types, device).unpack(_inflated(message, tree))
     except RecursionError:
         raise InvalidArgument(f"{message!r} is nested too deep to unpack") from None
 
@@ -83,18 +89,64 @@ def _to_json(tree: object) -> bytes:
         raise InvalidArgument(f"cannot pack the value: {error}") from None
 
 
+def _to_meta(tree: object, has_pools: bool) -> bytes:
+    """The steps of a trajectory say the same over and over, which would outweigh their values."""
+    meta = _to_json([_FORMAT, tree])
+    if not has_pools or len(meta) <= _LONGEST_PLAIN_JSON:
+        return meta
+    if len(meta) > _MAX_META_BYTES:
+        raise _too_large()
+    return _to_json([_FORMAT, ["deflated", base64.b64encode(zlib.compress(meta)).decode()]])
+
+
+def _inflated(message: Message, tree: object) -> object:
+    match tree:
+        case ["deflated", str(text)]:
+            try:
+                meta = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_META_BYTES)
+                _, tree = json.loads(meta)
+            except (TypeError, ValueError, zlib.error) as error:
+                raise Corrupt(f"{message!r} has a malformed meta: {error}") from None
+    return tree
+
+
+def _too_large() -> InvalidArgument:
+    return InvalidArgument(
+        f"cannot pack a value whose meta is over {_MAX_META_BYTES >> 20} MiB. "
+        "Large arrays and bytes travel as tensors, and do not count"
+    )
+
+
 def _refusal(value: object, path: str, why: str) -> InvalidArgument:
-    return InvalidArgument(f"cannot pack the {type(value).__name__} at {path or 'the top'}. {why}")
+    kind = type(value)
+    name = (
+        kind.__qualname__
+        if kind.__module__ == "builtins"
+        else f"{kind.__module__}.{kind.__qualname__}"
+    )
+    if isinstance(value, np.ndarray):
+        name += f" of {value.dtype}"
+    return InvalidArgument(f"cannot pack the {name} at {path or 'the top'}. {why}")
 
 
 class _Packer:
     def __init__(self, default: Callable[[Any], object] | None) -> None:
         self.tensors: dict[str, Any] = {}
+        # By form: its number, its family and its leaves.
+        self.pools: dict[Hashable, tuple[int, str, list[object]]] = {}
+        self._by_memory: dict[Hashable, list[Any]] = {}
         self._default = default
         self._least_bytes = 0  # The JSON so far takes at least this many.
         # Each value, which keeps its id in use, its node, and the bytes that the node adds. A value
         # that is met again is written again, so a small one can stand for a vast JSON.
         self._packed: dict[int, tuple[object, object, int]] = {}
+
+    def finish(self) -> dict[str, Any]:
+        stacks = {
+            _pool_name(number): _pools.stack(family, leaves)
+            for number, family, leaves in self.pools.values()
+        }
+        return self.tensors | stacks
 
     def pack(self, value: Any, path: str) -> object:
         kind = type(value)
@@ -121,6 +173,12 @@ class _Packer:
             node = [kind.__name__, items]
         elif kind is complex:
             node = ["complex", value.real, value.imag]
+        elif kind.__module__ == "torch" and kind.__name__ in ("Size", "dtype"):
+            node = (
+                ["size", list(value)]
+                if kind.__name__ == "Size"
+                else ["dtype", str(value).removeprefix("torch.")]
+            )
         elif isinstance(value, enum.Enum):
             node = ["enum", kind.__module__, kind.__qualname__, self.pack(value.value, path)]
         elif (record := _records.take_apart(value)) is not None:
@@ -142,10 +200,7 @@ class _Packer:
     def _count(self, size: int) -> None:
         self._least_bytes += size
         if self._least_bytes > _MAX_META_BYTES:
-            raise InvalidArgument(
-                f"cannot pack a value whose meta is over {_MAX_META_BYTES >> 20} MiB. "
-                "Arrays and bytes travel as tensors, and do not count"
-            )
+            raise _too_large()
 
     def _beyond_fields(self, record: _records.Record, path: str) -> list[object]:
         attributes = {k: self.pack(v, f"{path}.{k}") for k, v in record.attributes.items()}
@@ -163,14 +218,33 @@ class _Packer:
 
     def _leaf(self, value: Any, path: str) -> list[Any]:
         if family := _family(value):
-            name = f"{len(self.tensors)}:{path}"
-            self.tensors[name] = value
-            self._count(len(name))
-            return ["tensor", family, name]
+            memory = _pools.memory_of(value) if family == "torch" else None
+            node = self._by_memory.get(memory) or self._tensor(value, family, path)
+            if memory:
+                self._by_memory[memory] = node
+            return node
         replacement = NotImplemented if self._default is None else self._default(value)
         if replacement is NotImplemented:
             raise _refusal(value, path, "Give `default`, to turn it into something that can be")
         return ["hooked", self.pack(replacement, path)]
+
+    def _tensor(self, value: Any, family: str, path: str) -> list[Any]:
+        is_crowded = len(self.tensors) >= _TENSORS_BEFORE_POOLING
+        form = _pools.form_of(value, family) if is_crowded else None
+        if form not in self.pools and len(self.tensors) + len(self.pools) == _MAX_TENSORS:
+            raise _refusal(value, path, f"A message holds {_MAX_TENSORS} tensors, so stack them")
+        if form is not None:
+            number, _, leaves = self.pools.setdefault(form, (len(self.pools), family, []))
+            leaves.append(value)
+            return ["pooled", family, number, len(leaves) - 1]
+        name = f"{len(self.tensors)}:{path}"
+        self.tensors[name] = value
+        self._count(len(name))
+        return ["tensor", family, name]
+
+
+def _pool_name(number: int) -> str:
+    return f"pool {number}"
 
 
 def _family(value: Any) -> str | None:
@@ -204,7 +278,7 @@ class _Unpacker:
         self._hook = hook
         self._types = list(types)
         self._device = device
-        self._leaves: dict[str, object] = {}
+        self._leaves: dict[Hashable, Any] = {}
 
     def unpack(self, node: Any) -> Any:
         match node:
@@ -218,10 +292,22 @@ class _Unpacker:
                 return self._whole({self._key(k): self.unpack(v) for k, v in pairs}, pairs)
             case ["complex", float(real), float(imaginary)]:
                 return complex(real, imaginary)
-            case ["tensor", str(family), str(name)] if name in self._message:
-                if name not in self._leaves:
-                    self._leaves[name] = self._leaf(family, self._message[name])
-                return self._leaves[name]
+            case ["tensor", str(family), str(name)]:
+                return self._tensor(family, name)
+            case [
+                "pooled",
+                "numpy" | "scalar" | "torch" | "bytes" | "bytearray" as family,
+                int(number),
+                int(index),
+            ]:
+                return self._pooled(family, _pool_name(number), index)
+            case ["size", list(extents)] if all(type(extent) is int for extent in extents):
+                return import_torch().Size(extents)
+            case ["dtype", str(name)]:
+                torch = import_torch()
+                if isinstance(dtype := vars(torch).get(name), torch.dtype):
+                    return dtype
+                raise InvalidArgument(f"this torch has no dtype {name!r}")
             case ["record", str(module), str(name), dict(fields)]:
                 return self._record(self._find(module, name), fields, {}, None)
             case ["record", str(module), str(name), dict(fields), dict(attributes), items]:
@@ -251,6 +337,26 @@ class _Unpacker:
         except TypeError:
             raise self._malformed(node) from None
         return key
+
+    def _tensor(self, family: str, name: str) -> Any:
+        if name not in self._message:
+            raise InvalidArgument(
+                f"cannot unpack {self._message!r} without its tensor {name!r}. A get with `select` "
+                "or `into` leaves tensors out, so get them all, or read the message by name"
+            )
+        if name not in self._leaves:
+            self._leaves[name] = self._leaf(family, self._message[name])
+        return self._leaves[name]
+
+    def _pooled(self, family: str, name: str, index: int) -> object:
+        if (name, index) not in self._leaves:
+            stacked = self._tensor("torch" if family == "torch" else "numpy", name)
+            if not stacked.ndim or not 0 <= index < len(stacked):
+                raise InvalidArgument(
+                    f"cannot unpack {self._message!r}, which has only part of {name!r}"
+                )
+            self._leaves[name, index] = _pools.leaf_of(family, stacked, index)
+        return self._leaves[name, index]
 
     def _leaf(self, family: str, tensor: Tensor) -> object:
         match family:

@@ -1,9 +1,11 @@
 """The examples with real models give what those models give in one process."""
 
+import json
 import os
 import queue
 import runpy
 import sys
+import time
 import types
 import wave
 
@@ -12,7 +14,7 @@ import torch
 import transformers
 import yaml
 
-from helpers import ROOT, run
+from helpers import PATIENT, ROOT, run
 from tensorferry.client import Client
 
 EXAMPLES = ROOT / "docs/examples"
@@ -100,3 +102,24 @@ def test_the_graph_gives_the_same_text_while_its_input_streams(site):
         run(sys.executable, script, site.directory / "speech.wav", env=environment).stdout
         == unprompted.strip() + "\n"
     )
+
+
+def test_each_response_is_that_of_one_published_version(site, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    up = start(site, "weights")
+    rollout = site.spawn(sys.executable, EXAMPLES / "weights/rollout.py")
+    trainer = site.spawn(sys.executable, EXAMPLES / "weights/trainer.py", "--steps=5")
+    answers = set()
+    with connect(up) as client:
+        while trainer.popen.poll() is None:
+            reply = client.infer("score", {"ask": np.ones(1)})
+            answers.add((reply["version"].numpy().item(), reply["score"].numpy().item()))
+            time.sleep(0.05)
+        client.infer("score", {"ask": np.ones(1)})
+    assert (trainer.popen.wait(), rollout.popen.wait(PATIENT)) == (0, 0)
+    lines = [json.loads(line) for line in trainer.log.splitlines() if line.startswith("{")]
+    published = {(line["version"], line["score"]) for line in lines}
+    assert len({score for _, score in published}) == 6
+    assert len(answers) >= 3
+    assert answers <= published

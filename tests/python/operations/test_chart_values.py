@@ -109,6 +109,12 @@ def test_http_is_open_all_the_way_or_not_at_all(gateway, routes):
     assert listening == [f"0.0.0.0:{port}" for port in routes.values()]
 
 
+def test_tracing_reaches_the_gateways_file():
+    assert "tracing" not in pipeline_file(render({}))["gateway"]
+    keys = pipeline_file(render({"gateway": {"tracing": True, "traceOneIn": 1_000_000}}))["gateway"]
+    assert (keys["tracing"], keys["trace_one_in"]) == (True, 1_000_000)
+
+
 def test_the_gateway_has_an_image_and_variables_of_its_own():
     variable = {"name": "OTEL_SERVICE_NAME", "value": "$(POD_NAME)"}
     objects = render({"image": "plain:1", "gateway": {"image": "python:1", "env": [variable]}})

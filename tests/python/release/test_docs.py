@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, run, run_script, snippets
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/weights.md"])
 def test_snippets_run(tmp_path, page):
     blocks = snippets(page)
     assert blocks

@@ -88,6 +88,10 @@ def to_gpu(message):
     return {"x": DeviceArray(Driver(), message["x"].numpy()), "note": "from a GPU"}
 
 
+def twins(message):
+    yield from [{"x": message["x"], "y": message["x"]}] * 40
+
+
 def whoami(message):
     return {"pid": np.array(os.getpid()), "path": message.path, **message}
 

@@ -114,7 +114,9 @@ def test_a_local_class_is_given_in_types(through):
         (["record", "subprocess", "Popen", {"args": "true"}], InvalidArgument),
         (["enum", "subprocess", "Popen", "true"], InvalidArgument),
         (["record", __name__, "Span", {"begin": 1}], InvalidArgument),
-        (["tensor", "numpy", "absent"], Corrupt),
+        (["tensor", "numpy", "absent"], InvalidArgument),
+        (["deflated", "AAAA"], Corrupt),
+        (["dtype", "load"], InvalidArgument),
         (["dict", [[["list", []], 1]]], Corrupt),
         (["dict", [1]], Corrupt),
         ({}, Corrupt),
@@ -130,3 +132,68 @@ def test_meta_imports_and_calls_nothing(through, tree, error):
 def test_other_meta_is_refused(through, meta):
     with pytest.raises(InvalidArgument, match="not made by"):
         through(({}, meta))
+
+
+def test_a_trajectory_costs_about_its_bytes(sender, receiver):
+    rng = np.random.default_rng(0)
+    steps = [
+        {"obs": rng.random(8, np.float32), "action": np.int64(i), "reward": torch.tensor(i / 7)}
+        for i in range(25_000)
+    ]
+    tensors, meta = pack(steps)
+    message = receiver.get(sender.put(tensors, meta=meta))
+    assert message.nbytes + len(meta) < 1.3 * 25_000 * (32 + 8 + 4)
+    for got, step in zip(unpack(message), steps, strict=True):
+        assert got["obs"].tobytes() == step["obs"].tobytes()
+        assert (type(got["action"]), got["action"]) == (np.int64, step["action"])
+        assert (got["reward"].shape, got["reward"].item()) == ((), step["reward"].item())
+
+
+def test_small_leaves_among_many_come_back_as_they_would_alone(through):
+    row, weight = np.arange(6.0), torch.ones(2, 3, requires_grad=True)
+    leaves = [
+        b"",
+        b"ab",
+        bytearray(b"c"),
+        np.array(True),
+        np.zeros((0, 2)),
+        row[::2],
+        row.astype(">f4"),
+        np.float16(1.5),
+    ]
+    leaves += [
+        weight,
+        weight.T,
+        torch.ones(2).bfloat16(),
+        torch.tensor([1j]).conj(),
+        torch.zeros(0),
+        row,
+        row,
+    ]
+    alone = through(pack(leaves))
+    among = through(pack([np.int8(i) for i in range(100)] + leaves))[100:]
+    assert repr(among) == repr(alone)
+    assert among[-1] is among[-2]
+
+
+def test_torchs_sizes_and_dtypes(through):
+    value = {"shape": torch.Size([2, 3]), "dtype": torch.bfloat16}
+    assert repr(through(pack(value))) == repr(value)
+
+
+def test_a_refusal_names_the_place_and_the_type():
+    with pytest.raises(InvalidArgument, match=r"torch.device at \[1\]\['on'\]"):
+        pack([{}, {"on": torch.device("cpu")}])
+    with pytest.raises(InvalidArgument, match=r"numpy.ndarray of object at \[0\]"):
+        pack([np.array([None])])
+    with pytest.raises(InvalidArgument, match=r"at \[65536\]. A message holds 65536 tensors"):
+        pack([memoryview(b"x") for _ in range(70_000)])
+
+
+def test_a_selection_unpacks_or_says_why_not(sender, receiver):
+    tensors, meta = pack({"a": np.arange(4), "b": np.arange(6)})
+    ticket = sender.put(tensors, meta=meta, readers=None)
+    rows = unpack(receiver.get(ticket, dict.fromkeys(tensors, slice(1, 3))))
+    assert [value.tolist() for value in rows.values()] == [[1, 2], [1, 2]]
+    with pytest.raises(InvalidArgument, match=r"without its tensor .*\['b'\].*`select`"):
+        unpack(receiver.get(ticket, list(tensors)[:1]))

@@ -58,7 +58,10 @@ TEST(Settings, EachKeySetsItsOwnField) {
                            .copy_threads = 3,
                            .channels = {"chunked", "shm"},
                            .tcp_listen = "tcp://[::1]:2",
-                           .tcp_streams = 4, .cuda_arena = 2 * kGiB, .rdma_provider = "efa", .rdma_devices = {"a", "b"}};
+                           .tcp_streams = 4,
+                           .cuda_arena = 2 * kGiB,
+                           .rdma_provider = "efa",
+                           .rdma_devices = {"a", "b"}};
   EXPECT_EQ(Describe(expected), R"(shm_dir=/a
 spill_dir=/b
 run_dir=/c

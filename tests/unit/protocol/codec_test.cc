@@ -49,7 +49,6 @@ TEST(Codec, RefusesAMalformedTable) {
   EXPECT_TRUE(refuses("extent -1", [](auto& t) { t.set_extents(0, -1); }));
   EXPECT_TRUE(refuses("overflows", [](auto& t) { t.set_extents(0, 1LL << 62); }));
   EXPECT_TRUE(refuses("no bits", [](auto& t) { t.set_dtypes(0, 0); }));
-  EXPECT_TRUE(refuses("overlaps", [](auto& t) { t.set_offsets(1, 3); }));
   EXPECT_TRUE(refuses("64 GiB", [](auto& t) { t.set_offsets(1, kMost); }));
   EXPECT_TRUE(refuses("65537", [](auto& t) { t.mutable_dtypes()->Resize(kMaxTensors + 1, 1); }));
 }

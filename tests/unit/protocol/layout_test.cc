@@ -56,7 +56,6 @@ TEST(Layout, RefusesWhatCannotBeAndStaysAsItWas) {
   Layout layout(2);
   layout.Add("a", kUInt8, Shape{16});
   EXPECT_TRUE(Refuses(layout, "two tensors", "a", {1}));
-  EXPECT_TRUE(Refuses(layout, "overlaps", "b", {1}, 15));
   EXPECT_TRUE(Refuses(layout, "64 GiB", "b", {2}, std::numeric_limits<std::uint64_t>::max()));
   EXPECT_TRUE(Refuses(layout, "extent -1", "b", {-1}));
   EXPECT_TRUE(Refuses(layout, "overflows", "b", {1LL << 32, 1LL << 32}));

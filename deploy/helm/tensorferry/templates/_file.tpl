@@ -28,6 +28,10 @@ gateway:
   {{- if .httpPort }}
   http_listen: 0.0.0.0:8000
   {{- end }}
+  {{- if .tracing }}
+  tracing: true
+  trace_one_in: {{ int .traceOneIn }}
+  {{- end }}
   max_requests: {{ int .maxRequests }}
   max_bytes: {{ .maxBytes }}B
   max_message: {{ .maxMessage }}B
