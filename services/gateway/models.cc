@@ -135,8 +135,8 @@ inference::RepositoryIndexResponse RepositoryIndexOf(const GatewayState& gateway
     model.set_version(kModelVersion);
     model.set_state(is_ready ? "READY" : "UNAVAILABLE");
     if (!is_ready)
-      model.set_reason(gateway.admission->closed() ? "the gateway is stopping"
-                                                   : "a stage has no ready replica");
+      model.set_reason(gateway.is_draining ? "the gateway is stopping"
+                                           : "a stage has no ready replica");
   }
   return response;
 }

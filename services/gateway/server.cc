@@ -10,11 +10,13 @@
 
 #include <climits>
 #include <future>
+#include <thread>
 
 #include "base/log.h"
 #include "base/text.h"
 #include "gateway/http/http_server.h"
 #include "gateway/rpc/credentials.h"
+#include "gateway/rpc/goaway.h"
 #include "gateway/rpc/listener.h"
 #include "gateway/rpc/services.h"
 #include "grpc/health/v1/health.pb.h"
@@ -26,6 +28,7 @@ namespace {
 constexpr Duration kSweepInterval = std::chrono::milliseconds(200);
 constexpr Duration kQuickSweep = std::chrono::milliseconds(20);
 constexpr Duration kFinalStatusTimeout = std::chrono::seconds(1);
+constexpr Duration kTimeForLastCalls = std::chrono::seconds(1);
 // Only reflection uses them.
 constexpr int kMostBlockingThreads = 8;
 constexpr int kWindowBytes = 512 * 1024;
@@ -126,8 +129,13 @@ bool PublishHealth(GatewayState& gateway, grpc::Server& server,
 void Drain(GatewayState& gateway, grpc::Server& server, const std::function<void()>& tick) {
   const Duration timeout = gateway.spec.gateway.drain_timeout;
   base::Log(LogLevel::kInfo, "draining, for up to {}", base::FormatDuration(timeout));
+  gateway.is_draining = true;
   gateway.service.SetReady(false);
   server.GetHealthCheckService()->Shutdown();
+  SendGoaways(server);
+  for (const base::Time end = base::Clock::now() + std::min(timeout, kTimeForLastCalls);
+       base::Clock::now() < end; tick())
+    std::this_thread::sleep_for(kQuickSweep);
   gateway.admission->Close();
   auto stopped = std::async(std::launch::async, [&] { server.Shutdown(); });
   const auto await_calls = [&](Duration time) {
@@ -135,7 +143,7 @@ void Drain(GatewayState& gateway, grpc::Server& server, const std::function<void
          base::Clock::now() < deadline && !gateway.calls.empty(); tick())
       std::this_thread::sleep_for(kQuickSweep);
   };
-  await_calls(timeout);
+  await_calls(timeout - std::min(timeout, kTimeForLastCalls));
   if (const std::uint32_t left = gateway.admission->requests())
     base::Log(LogLevel::kWarning, "stopping with {} requests in flight", left);
   gateway.calls.AbortAll(

@@ -19,7 +19,7 @@ struct GatewayState {
   GatewayState& operator=(const GatewayState&) = delete;
 
   bool IsReady(const pipeline::PipelineSpec& one) const {
-    return !admission->closed() && dispatcher.IsReady(one);
+    return !is_draining && dispatcher.IsReady(one);
   }
   // Each throws Failure.
   void Authenticate(const std::string& authorization) const;
@@ -38,6 +38,7 @@ struct GatewayState {
   Tracer tracer{spec.gateway};
   Dispatcher dispatcher{spec, service, [this](const pb::Spans& spans) { tracer.Export(spans); }};
   Sequences sequences{dispatcher, spec.gateway};
+  std::atomic<bool> is_draining{false};
   std::atomic<std::uint32_t> open_streams{0};  // Of ModelStreamInfer.
   ThreadPool wakers{"tf-wake", 1};
   CallList calls{wakers};

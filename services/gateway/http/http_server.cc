@@ -123,7 +123,7 @@ MHD_Result HttpServer::OnAccess(void* server, MHD_Connection* connection, const 
   if (*call == nullptr) *call = self.Start(connection, method, path);
   if (*call == nullptr) return MHD_NO;
   return static_cast<HttpCall*>(*call)->OnAccess({upload, std::exchange(*upload_size, 0)},
-                                                 self.gateway_.admission->closed());
+                                                 self.gateway_.is_draining);
 } catch (const std::exception&) {
   return MHD_NO;  // Out of memory. This closes the connection.
 }
