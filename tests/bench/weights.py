@@ -1,6 +1,6 @@
 """Publishes a real model's weights to four local readers, beside Ray's object store and gloo.
 
-Each is timed from the trainer's call until every reader has them in its own model, and then checked.
+Each is timed from the trainer's call until every reader's model has them, and is then checked.
 """
 
 import argparse
@@ -126,7 +126,9 @@ def main():
     ]
     staged = trainer.stats()["arena_used_bytes"]
     print(
-        f"Parameters {sizes[0] / 1e6:.1f} MB, state_dict {sizes[1] / 1e6:.1f} MB, staged {staged / 1e6:.1f} MB"
+        "MB of parameters {:.1f}, of state_dict {:.1f}, staged {:.1f}".format(
+            *(n / 1e6 for n in (*sizes, staged))
+        )
     )
     medians = {name: statistics.median(all_[3:]) for name, all_ in times.items()}
     for name, median in medians.items():

@@ -186,7 +186,10 @@ sys.path[:] = {sys.path}
 if {is_omni}:
     from vllm_omni.distributed.omni_connectors.factory import OmniConnectorFactory as factory
 importlib.metadata.entry_points(group="vllm.general_plugins")["tensorferry"].load()()
-assert "TensorferryConnector" in factory.list_registered_connectors() if {is_omni} else "vllm_omni" not in sys.modules
+if {is_omni}:
+    assert "TensorferryConnector" in factory.list_registered_connectors()
+else:
+    assert "vllm_omni" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

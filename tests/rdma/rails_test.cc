@@ -13,8 +13,8 @@ namespace tensorferry::testing {
 namespace {
 
 bool Shell(const std::string& script) {
-  return std::system(("PATH=$PATH:/usr/sbin; set -e; " + script).c_str()) ==
-         0;  // NOLINT(concurrency-mt-unsafe)
+  // NOLINTNEXTLINE(concurrency-mt-unsafe,bugprone-command-processor)
+  return std::system(("PATH=$PATH:/usr/sbin; set -e; " + script).c_str()) == 0;
 }
 
 // Two rails in a network namespace of its own, and a counter of the bytes that leave by each.

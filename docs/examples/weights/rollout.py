@@ -1,4 +1,6 @@
-"""Samples from the latest weights, and sends each trajectory to the trainer, until that has gone."""
+"""Samples from the latest weights, and sends the trainer each trajectory, until it has gone."""
+
+import contextlib
 
 import numpy as np
 import policy
@@ -10,7 +12,7 @@ import tensorferry
 def main() -> None:
     model, prompt = policy.load()
     torch.seed()
-    with tensorferry.Endpoint() as endpoint:
+    with contextlib.suppress(tensorferry.PeerLost), tensorferry.Endpoint() as endpoint:
         follower = policy.Follower(endpoint, model)
         trainer = endpoint.get("trainer", key="version", timeout=600).sender
         while True:
@@ -28,11 +30,8 @@ def main() -> None:
                 for token in sampled[0, prompt.shape[1] :]
             ]
             tensors, meta = tensorferry.pack({"version": follower.version, "steps": steps})
-            try:
-                endpoint.send(trainer, tensors, meta=meta).wait()
-                endpoint.recv(sender=trainer)  # Its leave to go on.
-            except tensorferry.PeerLost:
-                return
+            endpoint.send(trainer, tensors, meta=meta).wait()
+            endpoint.recv(sender=trainer)  # Its leave to go on.
 
 
 if __name__ == "__main__":

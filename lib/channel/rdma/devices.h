@@ -9,7 +9,7 @@
 
 #include "tensorferry/config.h"
 
-struct fi_info;
+struct fi_info;  // NOLINT(readability-identifier-naming): libfabric's.
 
 namespace tensorferry::channel::rdma {
 

@@ -232,7 +232,10 @@ class PolledWait final : private internal::Waiter {
 
   // Land runs on another thread. It begins under the GIL, so none can begin while we hold that.
   void AwaitLanding() {
-    while (is_landing_ && !fork_stamp_.inherited()) WithoutGil([this] { is_landing_.wait(true); });
+    while (is_landing_ && !fork_stamp_.inherited()) {
+      const GilRelease unlocked(Py_None);
+      is_landing_.wait(true);
+    }
   }
 
   nb::object endpoint_;

@@ -290,7 +290,7 @@ class Endpoint:
 def _readers(readers: Any) -> tuple[int | None, list[str]]:
     if isinstance(readers, str | bytes):
         raise InvalidArgument(f"readers is a number or a list of names, such as [{readers!r}]")
-    if isinstance(readers, Iterable) and getattr(readers, "ndim", 1):
+    if isinstance(readers, Iterable) and getattr(readers, "ndim", None) != 0:
         if names := list(readers):
             return None, names
         raise InvalidArgument("readers names nobody")

@@ -1,4 +1,4 @@
-"""The gateway's exporter. It reads finished spans from its standard input, and sends them by OTLP."""
+"""The gateway's exporter. It reads spans from its standard input, and sends them by OTLP."""
 
 from __future__ import annotations
 

@@ -162,8 +162,8 @@ void ReadShape(const Json& shape, JsonInput& input) {
   }
 }
 
-const Json& Tensors(const Json& list) {
-  if (list.size() <= protocol::kMaxTensors) return list;
+void RequireFewTensors(const Json& list) {
+  if (list.size() <= protocol::kMaxTensors) return;
   throw InvalidArgument(fmt::format("a request holds at most {} tensors", protocol::kMaxTensors));
 }
 
@@ -215,7 +215,9 @@ OutputForms JsonRequest::Parse(inference::ModelInferRequest& request,
   on_named();
   OutputForms forms{TakeFlag(*request.mutable_parameters(), "binary_data_output").value_or(false)};
 
-  for (const Json& entry : Tensors(Required(whole, "inputs", Type::array))) {
+  const Json& inputs = Required(whole, "inputs", Type::array);
+  RequireFewTensors(inputs);
+  for (const Json& entry : inputs) {
     JsonInput& input = *request.add_inputs();
     input.set_name(Required(entry, "name", Type::string).get<std::string>());
     try {
@@ -245,7 +247,8 @@ OutputForms JsonRequest::Parse(inference::ModelInferRequest& request,
 
   const Json* const outputs = Optional(whole, "outputs", Type::array);
   if (outputs == nullptr) return forms;
-  for (const Json& entry : Tensors(*outputs)) {
+  RequireFewTensors(*outputs);
+  for (const Json& entry : *outputs) {
     auto& output = *request.add_outputs();
     output.set_name(Required(entry, "name", Type::string).get<std::string>());
     ReadParameters(entry, *output.mutable_parameters());

@@ -59,9 +59,8 @@ def main():
                 endpoint.send(f"receiver-{path}", {"x": source}, timeout=60)
                 times[path].append(float(endpoint.recv(timeout=60).meta) - start)
         host, gpu = (statistics.median(times[path][2:]) * 1e3 for path in ARENAS)
-        print(
-            f"  {size // MIB:4} MiB: host arena {host:.3f} ms, device arena {gpu:.3f} ms, {host / gpu:.1f} x"
-        )
+        arenas = f"host arena {host:.3f} ms, device arena {gpu:.3f} ms"
+        print(f"  {size // MIB:4} MiB: {arenas}, {host / gpu:.1f} x")
     receiver.join()
 
 

@@ -85,7 +85,7 @@ class TensorferryConnector(KVConnectorBase_V1):
 
     def get_handshake_metadata(self) -> Cards:
         tickets: list[Any] = [(self._worker.rank, self._worker.card)]
-        # Of the ranks that differ only in their prefill context, vLLM may pass on only one's answer.
+        # Of the ranks that differ only in their prefill context, vLLM may pass on one's answer.
         if (size := self._vllm_config.parallel_config.prefill_context_parallel_size) > 1:
             own, tickets = tickets[0], [None] * size
             torch.distributed.all_gather_object(tickets, own, get_pcp_group().cpu_group)
