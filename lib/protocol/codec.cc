@@ -148,6 +148,7 @@ void Encode(const OutboundMessage& message, pb::MessageDescriptor& out) {
   out.set_ttl_ns(message.ttl.count());
   out.set_call(message.call);
   out.set_counted(message.counted);
+  out.set_replaceable(message.replaceable);
   out.set_commits(message.commits);
   out.mutable_channel()->assign(message.offer->channel());
   out.mutable_offer()->assign(message.offer->descriptor());

@@ -27,6 +27,7 @@ struct Grant {
   bool partial = false;
   bool exclusive = false;
   bool counted = false;  // The ticket has a limited number of readers.
+  bool replaceable = false;
 };
 
 enum class PeerState : std::uint8_t {

@@ -72,6 +72,7 @@ struct OutboundMessage {
   OnOutcome on_outcome;       // Called exactly once.
   bool counted = false;       // It uses up one of a ticket's limited number of readers.
   std::uint64_t commits = 0;  // The seq under which `offer` went ahead of it, if it did.
+  bool replaceable = false;   // Its ticket's put replaces.
 };
 
 // A send that was accepted, and failed before it had a descriptor. Its receiver is owed a gap.
@@ -105,8 +106,9 @@ struct InboundMessage {
   std::uint64_t call = 0;
   std::optional<std::uint64_t> credit;  // Still to be returned.
   Duration ttl{0};
-  bool counted = false;  // As in OutboundMessage.
-  bool many = false;     // The gap stands for any number of messages, of unknown requests.
+  bool counted = false;      // As in OutboundMessage.
+  bool many = false;         // The gap stands for any number of messages, of unknown requests.
+  bool replaceable = false;  // As in OutboundMessage.
 
   // When it entered the inbox, and how many had done so by then.
   Time arrived;

@@ -34,7 +34,15 @@ class Follower:
         self._model = model
         self._lock = threading.Lock()
         self._fetched: tensorferry.Message | None = None
-        threading.Thread(target=self._follow, args=[endpoint], daemon=True).start()
+        self._endpoint = endpoint
+        self._thread = threading.Thread(target=self._follow, args=[endpoint], daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        try:
+            self._endpoint.close()
+        finally:
+            self._thread.join()
 
     def swap(self) -> None:
         """Call it while nothing runs the model. The message is whole, so this cannot half fail."""
@@ -57,6 +65,6 @@ class Follower:
                     del message
             except tensorferry.Closed:
                 return
-            except (tensorferry.PeerLost, tensorferry.Timeout):
-                pass  # The trainer is away, and the last version goes on serving.
+            except (tensorferry.Expired, tensorferry.PeerLost, tensorferry.Timeout):
+                pass  # There is no version to be had now, and the last one goes on serving.
             time.sleep(0.05)

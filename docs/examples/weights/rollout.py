@@ -12,8 +12,9 @@ import tensorferry
 def main() -> None:
     model, prompt = policy.load()
     torch.seed()
-    with contextlib.suppress(tensorferry.PeerLost), tensorferry.Endpoint() as endpoint:
-        follower = policy.Follower(endpoint, model)
+    endpoint = tensorferry.Endpoint()
+    follower = policy.Follower(endpoint, model)
+    with contextlib.suppress(tensorferry.PeerLost), contextlib.closing(follower):
         trainer = endpoint.get("trainer", key="version", timeout=600).sender
         while True:
             follower.swap()

@@ -14,6 +14,9 @@ class Score:
         self.model.requires_grad_(False)
         self.follower = policy.Follower(tensorferry.Endpoint(), self.model)
 
+    def close(self) -> None:
+        self.follower.close()
+
     def __call__(self, message: tensorferry.Message) -> dict[str, object]:
         self.follower.swap()
         tokens = message["tokens"].torch() if "tokens" in message else self.prompt

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import signal
 from typing import Any
 
 import policy
@@ -39,6 +40,7 @@ def main() -> None:
             optimizer.zero_grad()
             (-advantage * policy.log_likelihood(model, tokens[None])).backward()
             optimizer.step()
+        signal.pause()  # The last version lives as long as this process.
 
 
 if __name__ == "__main__":

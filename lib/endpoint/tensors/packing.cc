@@ -34,6 +34,9 @@ constexpr std::uint64_t kGpuBytesForEachOnHost = 8;
 
 namespace {
 
+// Further ones are not looked for again, so that a message takes linear time.
+constexpr std::ptrdiff_t kMostViewsAtAnAddress = 8;
+
 // Whether the two are the same memory, which the same work has written. `earlier` has been checked.
 bool IsTied(const TensorRef& tensor, const TensorRef& earlier) try {
   const auto work = [](const TensorRef& one) {
@@ -61,17 +64,20 @@ TF_RARE_PATH std::shared_ptr<protocol::MessageHeader> Describe(TensorList tensor
                     protocol::kMaxMetaBytes));
   }
   protocol::Layout layout(tensors.size());
-  std::unordered_map<const void*, std::size_t> by_address;
+  std::unordered_multimap<const void*, std::size_t> by_address;
   for (const TensorRef& tensor : tensors) {
     const View view = View::Of(tensor);
     std::optional<std::uint64_t> offset;
-    if (tensors.size() > 1) {
-      const auto [earlier, is_new] = by_address.try_emplace(tensor.data, layout.size());
-      if (!is_new && IsTied(tensor, tensors[earlier->second]))
-        offset = layout[earlier->second].offset;
-      // Of several lengths from one address, such as a flat buffer's and its first part's, the
-      // latest.
-      if (!offset) earlier->second = layout.size();
+    if (tensors.size() > 1 && !tensor.pages) {
+      const auto [first, last] = by_address.equal_range(tensor.data);
+      const auto tied = std::find_if(first, last, [&](const auto& earlier) {
+        return IsTied(tensor, tensors[earlier.second]);
+      });
+      if (tied != last) {
+        offset = layout[tied->second].offset;
+      } else if (std::distance(first, last) < kMostViewsAtAnAddress) {
+        by_address.emplace(tensor.data, layout.size());
+      }
     }
     if (tensor.pages) {
       layout.Add(tensor.name, tensor.dtype, view.PackedShape());

@@ -43,8 +43,8 @@ class TENSORFERRY_API Message {
   Tensor at(std::size_t index) const;
   std::vector<Tensor> tensors() const;
 
-  // The sum of the tensors' sizes.
-  std::uint64_t nbytes() const;  // Tensors that are the same memory count once.
+  // The tensors' bytes. Those that are the same memory count once.
+  std::uint64_t nbytes() const;
 
   // Tensor::CopyTo for each target, from the tensor of its name, with one completion for all.
   Copy CopyTo(const std::vector<TensorOut>& targets, std::optional<Duration> timeout = {}) const;

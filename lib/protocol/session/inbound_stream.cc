@@ -128,6 +128,7 @@ void InboundStream::ReceiveMessage(const Announcement& announced, const MakeHead
   InboundMessage message = Admit(seq, announced.call, announced.cost);
   message.ttl = announced.ttl;
   message.counted = announced.counted;
+  message.replaceable = announced.replaceable;
 
   // If the provisional transfer has been given up, this offer is opened like any other.
   auto transfer = transfers_.find(announced.commits);
@@ -204,7 +205,8 @@ void InboundStream::ReceiveDescriptor(std::uint64_t seq, pb::MessageDescriptor& 
                   .ttl = DecodeDuration(descriptor.ttl_ns()),
                   .call = descriptor.call(),
                   .commits = descriptor.commits(),
-                  .counted = descriptor.counted()},
+                  .counted = descriptor.counted(),
+                  .replaceable = descriptor.replaceable()},
                  [&] { return DecodeHeader(descriptor, layout); });
 }
 

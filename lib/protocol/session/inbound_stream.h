@@ -72,6 +72,7 @@ class InboundStream {
     std::uint64_t call = 0;
     std::uint64_t commits = 0;
     bool counted = false;
+    bool replaceable = false;
   };
 
   InboundMessage Admit(std::uint64_t seq, std::uint64_t call, std::uint64_t cost);

@@ -18,6 +18,11 @@ bool IsSameGet(const TicketRequest& a, const TicketRequest& b) {
   return a.verb == b.verb && a.ticket == b.ticket && a.key == b.key && a.select == b.select;
 }
 
+// Then the owner is asked first, and the kept answer serves only if the key has ended.
+bool MayBeOutdated(const TicketRequest& request, const InboundMessage& answer) {
+  return request.ticket == 0 && answer.replaceable;
+}
+
 void SendRequest(Session& session, const TicketRequest& request) {
   pb::Entry entry;
   Encode(request, *entry.mutable_ticket_request());
@@ -31,7 +36,8 @@ std::uint64_t TicketCalls::Start(Session& owner, TicketRequest request) {
   Call& call = calls_[last_call_] = {owner.id(), std::move(request)};
   kept_.remove_if([&](KeptAnswer& kept) {
     if (call.answer || kept.answer.sender->instance != owner.id()) return false;
-    if (IsSameGet(kept.request, call.request)) call.answer = std::move(kept.answer);
+    if (IsSameGet(kept.request, call.request) && !MayBeOutdated(kept.request, kept.answer))
+      call.answer = std::move(kept.answer);
     return call.answer || (call.request.verb == TicketRequest::Verb::kDrop &&
                            call.request.ticket == kept.request.ticket);
   });
@@ -73,6 +79,17 @@ bool TicketCalls::IsWaiting(std::uint64_t call, PeerId owner) const {
 
 TF_RARE_PATH void TicketCalls::OnAnswer(std::uint64_t call, PeerId owner, InboundMessage answer) {
   if (!IsWaiting(call, owner)) return;
+  const TicketRequest& request = calls_.at(call).request;
+  kept_.remove_if([&](KeptAnswer& kept) {
+    if (!MayBeOutdated(kept.request, kept.answer) || kept.answer.sender->instance != owner ||
+        request.ticket != 0 || kept.request.key != request.key)
+      return false;
+    if (!answer.gap) return answer.header != nullptr;
+    if (answer.gap->code() != ErrorCode::kExpired || !IsSameGet(kept.request, request))
+      return false;
+    answer = std::move(kept.answer);
+    return true;
+  });
   calls_.at(call).answer = std::move(answer);
   context_.host.Wake({.kind = Topic::Kind::kTicketCall, .number = call});
 }

@@ -36,6 +36,7 @@ void TicketReplies::SendReply(PeerId to, std::uint64_t epoch, std::uint64_t call
 void TicketReplies::Reply(Session& reader, const Grant& grant, OutboundMessage message) {
   message.call = grant.call;
   message.counted = grant.counted;
+  message.replaceable = grant.replaceable;
   message.on_outcome = [this, ticket = grant.ticket, peer = grant.reader,
                         exclusive = grant.exclusive,
                         then = std::move(message.on_outcome)](const std::optional<Error>& failure) {

@@ -186,7 +186,8 @@ bool Tickets::TryGet(const Caller& caller) try {
               .payload = ticket.staged.payload,
               .partial = !request.select.empty(),
               .exclusive = limit == 1U,
-              .counted = is_counted};
+              .counted = is_counted,
+              .replaceable = ticket.terms.replaces};
   if (grant.partial) {
     const MessageHeader& whole = *ticket.staged.header;
     grant.header = std::make_shared<MessageHeader>(MessageHeader{

@@ -7,6 +7,7 @@ whose first item says what it is.
 from __future__ import annotations
 
 import base64
+import collections
 import enum
 import json
 import re
@@ -26,7 +27,8 @@ _FORMAT = "tensorferry.pack/1"
 _MAX_META_BYTES = 16 << 20  # The most that a message carries.
 _MAX_TENSORS = 65536
 _MAX_PATH = 200
-_TENSORS_BEFORE_POOLING = 64
+# More than a model has, so that a packed state_dict is still the model's own memory.
+_MOST_UNPOOLED = 1024
 _LONGEST_PLAIN_JSON = 64 << 10
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON reads one as one character.
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
@@ -45,7 +47,7 @@ def pack(
     packer = _Packer(default)
     try:
         tree = packer.pack(nested, "")
-        return packer.finish(), _to_meta(tree, bool(packer.pools))
+        return packer.finish(), _to_meta(tree, packer.has_pools)
     except RecursionError:
         raise InvalidArgument(
             "cannot pack a value that holds itself, or is nested so deep"
@@ -132,8 +134,10 @@ def _refusal(value: object, path: str, why: str) -> InvalidArgument:
 class _Packer:
     def __init__(self, default: Callable[[Any], object] | None) -> None:
         self.tensors: dict[str, Any] = {}
-        # By form: its number, its family and its leaves.
-        self.pools: dict[Hashable, tuple[int, str, list[object]]] = {}
+        self.has_pools = False
+        self._small: dict[Hashable, list[list[Any]]] = collections.defaultdict(
+            list
+        )  # Nodes, by form.
         self._by_memory: dict[Hashable, list[Any]] = {}
         self._default = default
         self._least_bytes = 0  # The JSON so far takes at least this many.
@@ -142,11 +146,19 @@ class _Packer:
         self._packed: dict[int, tuple[object, object, int]] = {}
 
     def finish(self) -> dict[str, Any]:
-        stacks = {
-            _pool_name(number): _pools.stack(family, leaves)
-            for number, family, leaves in self.pools.values()
-        }
-        return self.tensors | stacks
+        """Stacks the small tensors if there are many, and points their nodes at the stacks."""
+        self.has_pools = sum(map(len, self._small.values())) > _MOST_UNPOOLED
+        for number, nodes in enumerate(self._small.values() if self.has_pools else ()):
+            family = nodes[0][1]
+            leaves = [self.tensors.pop(name) for _, _, name in nodes]
+            self.tensors[_pool_name(number)] = _pools.stack(family, leaves)
+            for index, node in enumerate(nodes):
+                node[:] = "pooled", family, number, index
+        if len(self.tensors) > _MAX_TENSORS:
+            name = list(self.tensors)[_MAX_TENSORS]
+            why = f"A message holds {_MAX_TENSORS} tensors, so stack them"
+            raise _refusal(self.tensors[name], name.split(":", 1)[-1], why)
+        return self.tensors
 
     def pack(self, value: Any, path: str) -> object:
         kind = type(value)
@@ -229,18 +241,14 @@ class _Packer:
         return ["hooked", self.pack(replacement, path)]
 
     def _tensor(self, value: Any, family: str, path: str) -> list[Any]:
-        is_crowded = len(self.tensors) >= _TENSORS_BEFORE_POOLING
-        form = _pools.form_of(value, family) if is_crowded else None
-        if form not in self.pools and len(self.tensors) + len(self.pools) == _MAX_TENSORS:
-            raise _refusal(value, path, f"A message holds {_MAX_TENSORS} tensors, so stack them")
-        if form is not None:
-            number, _, leaves = self.pools.setdefault(form, (len(self.pools), family, []))
-            leaves.append(value)
-            return ["pooled", family, number, len(leaves) - 1]
         name = f"{len(self.tensors)}:{path}"
         self.tensors[name] = value
-        self._count(len(name))
-        return ["tensor", family, name]
+        node = ["tensor", family, name]
+        if (form := _pools.form_of(value, family)) is None:
+            self._count(len(name))
+        else:
+            self._small[form].append(node)
+        return node
 
 
 def _pool_name(number: int) -> str:

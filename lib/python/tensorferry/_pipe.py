@@ -227,7 +227,8 @@ class Connection:
         endpoint = self._endpoint()
         buffer = endpoint.empty(total, "uint8")
         parts.fill(buffer.raw())
-        puts = [({"block": buffer}, "", None, b"", 1, _FOR_EVER, None, None)]
+        no_names: list[str] = []
+        puts = [({"block": buffer}, "", None, b"", 1, _FOR_EVER, None, None, no_names, False)]
         tickets: list[bytes] = []
         try:
             # This stores the ticket before a signal handler can run, so it is always dropped.

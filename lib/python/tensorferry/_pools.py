@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Hashable
 from typing import Any
@@ -11,27 +12,27 @@ import numpy as np
 from tensorferry import _dtypes
 
 _LARGEST_LEAF = 16 << 10
-# Reading a dtype's name is slow.
-_PLAIN_DTYPES = {np.dtype(code) for code in "?bhiqBHIQefdFD"}
+_HIGHEST_RANK = 16
 
 
 def form_of(value: Any, family: str) -> Hashable | None:
     """Equal for leaves that can be stacked. None for one that must stay a tensor of its own."""
     if family in ("bytes", "bytearray"):
         return (family, len(value)) if len(value) <= _LARGEST_LEAF else None
-    if family in ("numpy", "scalar"):
-        is_known = value.dtype in _PLAIN_DTYPES or (
-            value.dtype.kind == "V" and value.dtype.name in _dtypes.BY_NAME
-        )
-        is_plain = is_known and (family == "scalar" or type(value) is np.ndarray)
-        return (
-            (family, value.dtype, value.shape)
-            if is_plain and value.nbytes <= _LARGEST_LEAF
-            else None
-        )
-    if family == "torch" and memory_of(value) and value.is_cpu and value.nbytes <= _LARGEST_LEAF:
+    if family == "torch":
+        is_plain = memory_of(value) and value.is_cpu and _is_known(value.dtype)
+    else:
+        is_plain = (family == "scalar" or type(value) is np.ndarray) and _is_known(value.dtype)
+    if is_plain and value.nbytes <= _LARGEST_LEAF and value.ndim <= _HIGHEST_RANK:
         return family, value.dtype, value.shape
     return None
+
+
+@functools.cache
+def _is_known(dtype: object) -> bool:
+    """Another byte order has another name."""
+    name = str(dtype).removeprefix("torch.")
+    return name in _dtypes.BY_NAME and not name.startswith("float4")
 
 
 def memory_of(tensor: Any) -> Hashable | None:
@@ -62,14 +63,19 @@ def memory_of(tensor: Any) -> Hashable | None:
 def stack(family: str, leaves: list[Any]) -> object:
     if family == "torch":
         torch = sys.modules["torch"]
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return torch.stack(leaves)
     if family in ("bytes", "bytearray"):
         return np.frombuffer(b"".join(leaves), np.uint8).reshape(len(leaves), len(leaves[0]))
-    return np.array(leaves, leaves[0].dtype)
+    stacked = np.array(leaves, leaves[0].dtype)
+    stacked.flags.writeable = False  # As a target, it would reach none of the leaves.
+    return stacked
 
 
 def leaf_of(family: str, stacked: Any, index: int) -> object:
     if family in ("bytes", "bytearray"):
         return (bytes if family == "bytes" else bytearray)(stacked[index].data)
+    if family == "torch":
+        # Views would share autograd's version counter, and each would pickle the whole stack.
+        return stacked[index].clone()
     return stacked[index, ...] if family == "numpy" else stacked[index]

@@ -1,5 +1,6 @@
 """A trainer that publishes versions of its weights, and readers that come and go."""
 
+import asyncio
 import contextlib
 import itertools
 import math
@@ -108,6 +109,7 @@ def test_views_that_only_start_together_are_not_tied(sender, receiver):
         "again": square.T,
         "row": square[0],
         "none": square[:0],
+        "whole again": square,
     }
     sender.send("receiver", views)
     message = receiver.recv(timeout=PATIENT)
@@ -130,3 +132,24 @@ def test_tied_outputs_return_all_of_their_credit(site):
 def test_readers_must_be_a_list_of_some_names(sender, readers):
     with pytest.raises(tensorferry.InvalidArgument, match="readers"):
         sender.put({}, readers=readers)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_get_that_was_cancelled_never_hides_a_newer_version(sender, receiver, is_replaced):
+    def publish(version):
+        sender.put({"x": np.full(1 << 16, version)}, key="k", readers=["receiver"], replace=True)
+
+    async def cancel_once_answered():
+        get = asyncio.create_task(receiver.get_async("sender", key="k"))
+        await asyncio.sleep(0)
+        publish(1)
+        eventually(lambda: sender.stats()["tickets"] == 0)
+        get.cancel()
+        await asyncio.wait([get])
+
+    receiver.get(sender.put({}))
+    asyncio.run(cancel_once_answered())
+    if is_replaced:
+        publish(2)
+    assert receiver.get("sender", key="k")["x"].numpy()[0] == 1 + is_replaced
+    eventually(lambda: sender.stats()["arena_live_slots"] == 0)

@@ -252,6 +252,7 @@ def test_slow_uploads_neither_block_others_nor_fail(site):
         begin(address, text, len(text) + 40 * 65536) as steady,
         begin(address, "{", length=100) as stalled,
     ):
+        eventually(lambda: site.gateway.metric("gateway_requests_in_flight") == 2)
         for _ in range(40):
             steady.sendall(b" " * 65536)
             ask(address, INFER, ONE)  # While it is refused, the room is wanted.

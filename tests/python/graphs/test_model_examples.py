@@ -112,12 +112,14 @@ def test_each_response_is_that_of_one_published_version(site, monkeypatch):
     trainer = site.spawn(sys.executable, EXAMPLES / "weights/trainer.py", "--steps=5")
     answers = set()
     with connect(up) as client:
-        while trainer.popen.poll() is None:
+        while not any(version == 5 for version, _ in answers):
+            assert (trainer.popen.poll(), rollout.popen.poll()) == (None, None)
             reply = client.infer("score", {"ask": np.ones(1)})
             answers.add((reply["version"].numpy().item(), reply["score"].numpy().item()))
-            time.sleep(0.05)
-        client.infer("score", {"ask": np.ones(1)})
-    assert (trainer.popen.wait(), rollout.popen.wait(PATIENT)) == (0, 0)
+            time.sleep(0.2)
+        trainer.stop()
+        assert client.infer("score", {"ask": np.ones(1)})["version"].numpy().item() == 5
+    assert (rollout.popen.wait(PATIENT), up.stop()) == (0, 0)
     lines = [json.loads(line) for line in trainer.log.splitlines() if line.startswith("{")]
     published = {(line["version"], line["score"]) for line in lines}
     assert len({score for _, score in published}) == 6

@@ -171,9 +171,25 @@ def test_small_leaves_among_many_come_back_as_they_would_alone(through):
         row,
     ]
     alone = through(pack(leaves))
-    among = through(pack([np.int8(i) for i in range(100)] + leaves))[100:]
+    among = through(pack([np.int16(i) for i in range(2000)] + leaves))[2000:]
     assert repr(among) == repr(alone)
     assert among[-1] is among[-2]
+
+
+def test_a_packed_model_is_its_own_memory():
+    weights = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(200))).state_dict()
+    assert [one.data_ptr() for one in pack(weights)[0].values()] == [
+        one.data_ptr() for one in weights.values()
+    ]
+
+
+def test_stacked_torch_leaves_come_back_apart(through):
+    with torch.autocast("cpu", torch.bfloat16):
+        packed = pack([torch.ones(2, dtype=torch.float16) for _ in range(2000)])
+    first, second = through(packed)[:2]
+    first.mul_(torch.ones(2, requires_grad=True))
+    assert not second.requires_grad
+    assert second.untyped_storage().nbytes() == 4
 
 
 def test_torchs_sizes_and_dtypes(through):
