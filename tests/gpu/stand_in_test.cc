@@ -46,7 +46,8 @@ TEST(StandIn, EndsTheProcessForWhatWouldCorruptMemory) {
   const auto unmap_too_soon = [] {
     std::byte* const host = MapHalves();
     const Pin pin({host, kHalf}, 0);
-    ::munmap(host, kHalf);
+    // Not munmap: a sanitizer maps its own memory into the hole, which then looks the same.
+    ::mmap(host, kHalf, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
   };
   EXPECT_DEATH(unmap_too_soon(), "unmapped while registered");
 }
