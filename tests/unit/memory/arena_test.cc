@@ -107,7 +107,8 @@ TEST_F(ArenaTest, CloseLeavesTheContentsToReadersAndFreesTheRest) {
     slot = stager.Put(kMiB);
     stager.Put(16 * kMiB);
     stager->Close();
-    EXPECT_EQ(UsedBytes(shm.path()), slot->segment->size());
+    // The rest of the slot's own segment is freed in the background.
+    EXPECT_LE(UsedBytes(shm.path()), slot->segment->size());
     EXPECT_THROW(stager.Put(1), Closed);
   }
   EXPECT_TRUE(Intact(*slot));

@@ -108,7 +108,7 @@ TEST_F(PinningTest, OwnAndPeersSegmentsShareOneBudgetAndGiveItBack) {
     ASSERT_TRUE(Eventually([&] { return stager->stats().mlocked_bytes == 4 * kMiB; }));
     const std::map<std::string, std::uint64_t> owners = {
         {"own", 2 * kMiB}, {"peer", 2 * kMiB}, {"user", 0}};
-    EXPECT_EQ(stager->stats().pinned_bytes_by_owner, owners);
+    EXPECT_TRUE(Eventually([&] { return stager->stats().pinned_bytes_by_owner == owners; }));
 
     const Slots unpinned = {stager.Within(std::chrono::seconds(60), 2 * kMiB),
                             stager.Put(2 * kMiB)};
