@@ -47,7 +47,7 @@ TEST(StandIn, EndsTheProcessForWhatWouldCorruptMemory) {
     std::byte* const host = MapHalves();
     const Pin pin({host, kHalf}, 0);
     // Not munmap: a sanitizer maps its own memory into the hole, which then looks the same.
-    ::mmap(host, kHalf, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    ASSERT_EQ(::mmap(host, kHalf, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0), host);
   };
   EXPECT_DEATH(unmap_too_soon(), "unmapped while registered");
 }
