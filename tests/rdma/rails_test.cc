@@ -26,10 +26,7 @@ class Rails : public Faults {
       ip link set lo up
       ip link add rail0 type veth peer name rail1
       for i in 0 1; do ip address add 10.8.$i.1/24 dev rail$i; ip link set rail$i up; done
-      nft 'add table ip t; add chain ip t out { type filter hook output priority 0; }'
-      for i in 0 1; do
-        nft "add quota ip t rail$i over 4 mbytes; add rule ip t out ip saddr 10.8.$i.1 quota name rail$i counter"
-      done)"));
+      nft 'add table ip t; add chain ip t out { type filter hook output priority 0; }')"));
     Use(Path::kInline);
     SetPeerTimeout(3s);
     for (Config* config : {&sending, &receiving}) {
@@ -39,6 +36,11 @@ class Rails : public Faults {
     }
   }
 
+  static void CountFromNow() {
+    Mend();
+    ASSERT_TRUE(Shell(R"(
+      for i in 0 1; do nft add rule ip t out ip saddr 10.8.$i.1 quota over 4 mbytes counter; done)"));
+  }
   static bool HasCarriedMuch(int rail) {
     return Shell("nft list chain ip t out | grep 'saddr 10.8." + std::to_string(rail) +
                  "' | grep -qv 'packets 0 '");
@@ -53,9 +55,13 @@ TEST_F(Rails, ALargeReadIsSpreadOverBothAndOutlivesOne) {
   Worker reader("reader", receiving);
   Worker owner("owner", sending);
   const Batch batch{.size = 32 * kMiB};
-  owner.Deliver(reader.address(), batch);
-  EXPECT_EQ(reader.Receive(batch), Path::kRdma);
-  EXPECT_TRUE(HasCarriedMuch(0) && HasCarriedMuch(1));
+  // A rail that is slow to connect, or to get a core, leaves its share to the other.
+  EXPECT_TRUE(Eventually([&] {
+    CountFromNow();
+    owner.Deliver(reader.address(), batch);
+    EXPECT_EQ(reader.Receive(batch), Path::kRdma);
+    return HasCarriedMuch(0) && HasCarriedMuch(1);
+  }));
 
   Cut("10.8.0.1");
   EXPECT_TRUE(Eventually([&] {

@@ -134,13 +134,16 @@ def test_a_graph_gives_one_trace(site, collector):
 
 
 def test_a_failure_marks_its_stage_and_the_request(site, collector):
-    client = site.serve(stage("a", "handlers:count"), stage("b"), gateway=ON)
+    client = site.serve(stage("a", "handlers:fail_when_told"), stage("b"), gateway=ON)
+    outputs = iter(client.stream("p", X))
+    next(outputs)  # A stage that the request has not reached yet would have no span.
+    (site.directory / "go").touch()
     with fails("INTERNAL"):
-        list(client.stream("p", X, parameters={"n": 100, "fail": True}))
+        next(outputs)
     [root], [first], [second] = map(collector.named, ["infer p", "stage a", "stage b"])
     stop(site)
     assert root.parent_span_id == b""
-    assert "after the last" in root.status.message
+    assert "as told" in root.status.message
     assert [span.status.code for span in (root, first, second)] == [2, 2, 0]
     assert [span.name for span in collector.children(first)] == ["transfer", "queue", "handler"]
 

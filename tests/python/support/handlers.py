@@ -39,6 +39,14 @@ def count(message, request):
         raise RuntimeError("after the last")
 
 
+def fail_when_told(message, request):
+    """Yields its message, and fails once a file says go."""
+    yield message
+    while not (HERE / "go").exists():
+        time.sleep(0.01)
+    raise RuntimeError("as told")
+
+
 def misbehave(message, request):
     match request.parameters["how"]:
         case "raise":
