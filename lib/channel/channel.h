@@ -119,6 +119,9 @@ class Channel {
     bool needs_confirmation = false;
     // Fetch needs no descriptor, so it can stand in for another channel that has failed.
     bool fetches_any_offer = false;
+    // Fetch takes a target of several regions, in any host memory. A get's tensors then go straight
+    // into its caller's memory. Other channels get one region, in a slot.
+    bool fills_any_memory = false;
     // It carries small payloads that were never staged, and so is always on. No other channel is
     // asked about Origin::kScratch.
     bool takes_scratch = false;

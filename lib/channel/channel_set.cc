@@ -203,12 +203,12 @@ OpenedOffer ChannelSet::Open(const ReceivedOffer& offer) {
   return opened;
 }
 
-void ChannelSet::Fetch(const ReceivedOffer& offer, OpenedOffer opened) {
+void ChannelSet::Fetch(const ReceivedOffer& offer, OpenedOffer opened, protocol::TargetPlan plan) {
   Channel& channel = *Find(offer.channel);
   const Route::Choice choice = opened.fallback_reason.empty()
                                    ? Route::Choice{&channel, opened.path}
                                    : fetcher_.FallbackFor(channel, offer, opened.backup).value();
-  fetcher_.Start(offer, choice, std::move(opened));
+  fetcher_.Start(offer, choice, std::move(opened), std::move(plan));
 }
 
 void ChannelSet::OnFrame(const OfferId& offer, const pb::ChannelFrame& frame, const Region& bytes) {

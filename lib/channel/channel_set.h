@@ -51,7 +51,7 @@ class ChannelSet final : public protocol::Channels {
   class SessionHost;
 
   OpenedOffer Open(const ReceivedOffer& offer) override;
-  void Fetch(const ReceivedOffer& offer, OpenedOffer opened) override;
+  void Fetch(const ReceivedOffer& offer, OpenedOffer opened, protocol::TargetPlan plan) override;
   void Abort(const OfferId& offer) override { fetcher_.Abort(offer); }
   bool LacksRoom(const OfferId& offer) const override { return fetcher_.LacksRoom(offer); }
   void OnFrame(const OfferId& offer, const pb::ChannelFrame& frame, const Region& bytes) override;

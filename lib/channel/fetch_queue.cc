@@ -13,11 +13,11 @@ constexpr std::uint64_t kBytesBetweenArrivals = 4 * kMiB;
 
 }  // namespace
 
-void FetchQueue::Add(const ReceivedOffer& offer, std::uint64_t number,
-                     std::span<std::byte> target) {
+void FetchQueue::Add(const ReceivedOffer& offer, std::uint64_t number, Payload target) {
   {
     const base::MutexLock lock(mutex_);
-    Fetch fetch{.target = target, .missing = {{number, 0, target.size()}}};
+    Fetch fetch{.target = Region::Join(target)};
+    fetch.missing = {{number, 0, fetch.target.size}};
     if (offer.answers_get) fetch.reported = 0;
     Reindex(fetches_.emplace(offer.id, std::move(fetch)).first);
   }
@@ -51,7 +51,7 @@ void FetchQueue::FinishIfDone(Fetches::iterator fetch) {
 void FetchQueue::NoteArrival(Fetches::iterator fetch) {
   Fetch& state = fetch->second;
   if (!state.reported || state.given_up) return;
-  std::uint64_t arrived = state.asked.empty() ? state.target.size() : *state.asked.begin();
+  std::uint64_t arrived = state.asked.empty() ? state.target.size : *state.asked.begin();
   for (const Piece& piece : state.missing) arrived = std::min(arrived, piece.offset);
   if (arrived < *state.reported + kBytesBetweenArrivals) return;
   state.reported = arrivals_[fetch->first] = arrived;
@@ -95,10 +95,10 @@ void FetchQueue::Reindex(Fetches::iterator fetch) {
   const auto& [id, state] = *fetch;
   if (state.missing.empty()) {
     by_age_.erase(id);
-    by_size_.erase({state.target.size(), id});
+    by_size_.erase({state.target.size, id});
   } else {
     by_age_.insert(id);
-    by_size_.insert({state.target.size(), id});
+    by_size_.insert({state.target.size, id});
   }
 }
 
@@ -111,7 +111,8 @@ FetchQueue::Asked FetchQueue::TakePiece() {
   const auto fetch = fetches_.find(takes_oldest ? oldest : smallest);
   std::deque<Piece>& missing = fetch->second.missing;
   Piece& rest = missing.front();
-  const Piece piece{rest.offer, rest.offset, std::min(rest.size, Piece::kMaxBytes)};
+  const Region place = fetch->second.target.RunFrom(rest.offset, std::min(rest.size, piece_bytes_));
+  const Piece piece{rest.offer, rest.offset, place.size};
   const auto size = static_cast<std::int64_t>(piece.size);
   lead_of_oldest_ = oldest == smallest ? 0 : lead_of_oldest_ + (takes_oldest ? size : -size);
   fetch->second.asked.insert(piece.offset);
@@ -119,7 +120,7 @@ FetchQueue::Asked FetchQueue::TakePiece() {
   rest.size -= piece.size;
   if (rest.size == 0) missing.pop_front();
   Reindex(fetch);
-  return {fetch, piece, fetch->second.target.subspan(piece.offset, piece.size)};
+  return {fetch, piece, {place.data, place.size}};
 }
 
 bool FetchQueue::AwaitPiece() {
@@ -131,7 +132,8 @@ bool FetchQueue::AwaitPiece() {
 bool FetchQueue::TakePieces(std::deque<Asked>& asked, std::vector<Piece>& fresh, base::Time until) {
   std::uint64_t bytes = 0;
   for (const Asked& one : asked) bytes += one.piece.size;
-  const auto has_room = [&] { return bytes < kMaxBytesAsked && asked.size() < kMaxPiecesAsked; };
+  const std::uint64_t most_bytes = std::max(kMaxBytesAsked, 2 * piece_bytes_);
+  const auto has_room = [&] { return bytes < most_bytes && asked.size() < kMaxPiecesAsked; };
   base::MutexLock lock(mutex_);
   while (!paused_) {
     while (!by_age_.empty() && has_room()) {

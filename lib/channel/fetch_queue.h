@@ -23,7 +23,7 @@ namespace tensorferry::channel {
 // on from the very byte. Thread-safe.
 class FetchQueue {
   struct Fetch {
-    std::span<std::byte> target;
+    Region target;
     std::deque<Piece> missing;              // Not asked for yet. These may be of any size.
     std::set<std::uint64_t> asked;          // The offsets of the pieces that threads have.
     std::optional<std::uint64_t> reported;  // Set if its arrivals are wanted.
@@ -42,9 +42,10 @@ class FetchQueue {
   using Finished = std::vector<std::pair<OfferId, std::optional<Error>>>;
 
   // `on_news` is called from any thread, when TakeFinished or TakeArrivals has something.
-  explicit FetchQueue(std::function<void()> on_news) : on_news_(std::move(on_news)) {}
+  explicit FetchQueue(std::function<void()> on_news, std::uint64_t piece_bytes = Piece::kMaxBytes)
+      : on_news_(std::move(on_news)), piece_bytes_(piece_bytes) {}
 
-  void Add(const ReceivedOffer& offer, std::uint64_t number, std::span<std::byte> target);
+  void Add(const ReceivedOffer& offer, std::uint64_t number, Payload target);
   // Each asks for no more. A fetch finishes once no thread has a piece of it.
   void Abort(const OfferId& id);
   void FailAll(const Error& error);
@@ -79,6 +80,7 @@ class FetchQueue {
   void FinishIfDone(Fetches::iterator fetch) TF_REQUIRES(mutex_);
 
   const std::function<void()> on_news_;
+  const std::uint64_t piece_bytes_;
   mutable base::Mutex mutex_;
   std::condition_variable has_work_;
   Fetches fetches_ TF_GUARDED_BY(mutex_);

@@ -40,9 +40,12 @@ std::optional<Route::Choice> Fetcher::FallbackFor(
   return std::nullopt;
 }
 
-void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffer opened) {
+void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffer opened,
+                    protocol::TargetPlan plan) {
   const base::Time now = environment_.now();
   const bool is_own = choice.channel->traits().name == offer.channel;
+  if (!choice.channel->traits().fills_any_memory) plan = {};
+  const std::uint64_t room = plan.RoomFor(offer.size);
   fetches_[offer.id] = {
       choice,
       std::string(is_own ? offer.descriptor : DescriptorIn(opened.backup, *choice.channel)),
@@ -51,9 +54,10 @@ void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffe
       offer.answers_get,
       std::move(opened.payload.keep),
       std::move(opened.backup),
-      now};
+      now,
+      std::move(plan)};
   room_queues_.try_emplace(offer.id.peer, environment_.GivesRoomInOrder())
-      .first->second.Add(offer.id, std::string(offer.request_id), offer.size, now);
+      .first->second.Add(offer.id, std::string(offer.request_id), room, now);
 }
 
 bool Fetcher::LacksRoom(const OfferId& id) const {
@@ -72,7 +76,7 @@ void Fetcher::GiveTurns() {
     while (const std::optional<RoomQueue::Turn> turn = queue.Next(environment_.now())) {
       const Fetch& fetch = fetches_.at(turn->id);
       environment_.FindRoom({.from = peer,
-                             .size = fetch.size,
+                             .size = fetch.plan.RoomFor(fetch.size),
                              .request_id = fetch.request_id,
                              .since = fetch.since,
                              .on_heap = turn->on_heap,
@@ -101,7 +105,7 @@ void Fetcher::OnRoom(const RoomQueue::Turn& turn, Region room, std::optional<Err
     finished_.emplace_back(id, Exhausted(failure->what()));
     return;
   }
-  found->second.target = std::move(room);
+  found->second.target = found->second.plan.Lay(std::move(room), found->second.size);
   found->second.state = State::kFetching;
   StartChannel(id, found->second);
 }
@@ -109,7 +113,7 @@ void Fetcher::OnRoom(const RoomQueue::Turn& turn, Region room, std::optional<Err
 void Fetcher::StartChannel(const OfferId& id, Fetch& fetch) {
   fetch.in_channel = true;
   try {
-    fetch.choice.channel->Fetch(fetch.Offer(id), {&fetch.target, 1});
+    fetch.choice.channel->Fetch(fetch.Offer(id), fetch.target.runs());
   } catch (const std::exception& error) {
     Finish(id, Exhausted(error.what()));
   }
@@ -135,7 +139,8 @@ void Fetcher::Finish(const OfferId& id, std::optional<Error> failure) {
 bool Fetcher::FallBack(const OfferId& id, Fetch& fetch) {
   const Channel& failed = *fetch.choice.channel;
   const auto next = FallbackFor(failed, fetch.Offer(id), fetch.backup);
-  if (!next) return false;
+  if (!next || (fetch.plan.uses_lent_targets() && !next->channel->traits().fills_any_memory))
+    return false;
   environment_.CountFallback(std::string(failed.traits().name) + "_failed", 1);
   fetch.choice = *next;
   fetch.descriptor = DescriptorIn(fetch.backup, *next->channel);

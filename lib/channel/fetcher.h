@@ -28,7 +28,8 @@ class Fetcher {
       const Channel& failed, const ReceivedOffer& offer,
       const std::shared_ptr<const protocol::BackupOffer>& backup) const;
 
-  void Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffer opened);
+  void Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffer opened,
+             protocol::TargetPlan plan);
   void Abort(const OfferId& id);
   bool LacksRoom(const OfferId& id) const;
   // Null unless it is being fetched.
@@ -58,6 +59,7 @@ class Fetcher {
     std::shared_ptr<void> hold;
     std::shared_ptr<const protocol::BackupOffer> backup;
     base::Time since;
+    protocol::TargetPlan plan;
     Region target;
     State state = State::kFindingRoom;
     bool in_channel = false;  // The channel has yet to call Finish.

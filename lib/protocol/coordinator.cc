@@ -66,6 +66,10 @@ TF_HOT_PATH void Coordinator::Deliver(InboundMessage&& message) {
   }
 }
 
+TF_RARE_PATH TargetPlan Coordinator::PlanTargets(const InboundMessage& message) {
+  return node_.ticket_calls.PlanTargets(message);
+}
+
 void Coordinator::OnArrival(const InboundMessage& message, Arrival arrival) {
   node_.ticket_calls.OnArrival(message.call, message.sender->instance, std::move(arrival));
 }

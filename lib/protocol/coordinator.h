@@ -40,6 +40,7 @@ class Coordinator : public Session::Listener {
  private:
   std::optional<Error> WhyUnwanted(const InboundMessage& message) override;
   void Deliver(InboundMessage&& message) override;
+  TargetPlan PlanTargets(const InboundMessage& message) override;
   void OnArrival(const InboundMessage& message, Arrival arrival) override;
   void OnControl(Session& session, const pb::Entry& entry) override;
   void OnState(Session& session) override;

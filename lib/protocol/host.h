@@ -105,7 +105,7 @@ class Channels {
   // Throws the error that the message's gap must have.
   virtual OpenedOffer Open(const ReceivedOffer& offer) = 0;
   // Brings a payload that is not here, and later calls Session::OnFetched.
-  virtual void Fetch(const ReceivedOffer& offer, OpenedOffer opened) = 0;
+  virtual void Fetch(const ReceivedOffer& offer, OpenedOffer opened, TargetPlan plan) = 0;
   // After this, OnFetched is not called for that offer.
   virtual void Abort(const EntryId& offer) = 0;
   // Whether its fetch has yet to be given a target.

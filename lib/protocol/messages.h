@@ -15,6 +15,7 @@
 #include "protocol/layout.h"
 #include "protocol/limits.h"
 #include "protocol/payload.h"
+#include "protocol/target_plan.h"
 #include "tensorferry/error.h"
 #include "tensorferry/message.h"
 
@@ -132,7 +133,9 @@ struct TicketRequest {
   // A name and its FormOf, for each tensor that the caller has a target for. The owner refuses a
   // get that they do not fit, so that it takes no reader's place.
   std::vector<std::pair<std::string, std::string>> targets;
-  bool wants_arrivals = false;  // Only the caller's side knows this.
+  // Only the caller's side knows these two.
+  bool wants_arrivals = false;
+  std::weak_ptr<const LentTargets> lent_targets;
 };
 
 // The answer to a get while it is being fetched.

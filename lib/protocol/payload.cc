@@ -36,7 +36,9 @@ Region Region::Join(Payload runs) {
   const auto all = std::make_shared<JoinedRuns>(JoinedRuns{{runs.begin(), runs.end()}});
   std::uint64_t size = 0;
   for (const Region& run : runs) all->starts.push_back(std::exchange(size, size + run.size));
-  const Region& first = runs.front();
+  const auto ours =
+      std::ranges::find_if(runs, [](const Region& run) { return run.origin != Origin::kCaller; });
+  const Region& first = ours != runs.end() ? *ours : runs.front();
   return {all, nullptr, size, first.kind, first.origin, first.slot, all.get()};
 }
 

@@ -34,7 +34,7 @@ struct Region {
   // Aligned and uninitialised.
   static Region OnHeap(std::uint64_t size);
 
-  // They must be single runs, of one kind and origin.
+  // They must be single runs, of one kind and origin, but for any that are the caller's.
   static Region Join(Payload runs);
 
   Payload runs() const;

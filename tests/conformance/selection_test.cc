@@ -1,6 +1,7 @@
 // Gets of part of a ticket, and into the caller's memory.
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <vector>
 
@@ -114,6 +115,54 @@ TEST_P(Conformance, GetsLargeTensorsIntoTargetsAndHoldsNothing) {
   EXPECT_EQ(message.meta(), "m");
   EXPECT_EQ(message.size(), 0);
   EXPECT_TRUE(AllSlotsReturn());
+}
+
+TEST_P(Conformance, TargetsOfATicketWithAnyNumberOfReadersNeedNoRoom) {
+  const std::uint64_t size = 3 * kMiB + 3;
+  const TensorRef a = Source(size, 1, "a");
+  TensorRef tied = a;
+  tied.name = "tied";
+  const std::string ticket =
+      sender().Put({a, Source(7, 2, "small"), Source(size, 3, "b"), Source(kKiB, 4, "rest"), tied},
+                   {.readers = std::nullopt});
+  const TensorRef to_a = Source(size, 0, "a");
+  const TensorRef to_small = Source(7, 0, "small");
+  const TensorRef to_b = Source(size, 0, "b");
+  TensorOut to_tied = Into(to_a);
+  to_tied.name = "tied";
+  const Message message =
+      receiver().Get(ticket, {.into = {Into(to_b), Into(to_a), to_tied, Into(to_small)}});
+  EXPECT_TRUE(HoldsPattern(to_a, 1));
+  EXPECT_TRUE(HoldsPattern(to_small, 2));
+  EXPECT_TRUE(HoldsPattern(to_b, 3));
+  EXPECT_TRUE(Holds(message["rest"], kKiB, 4));
+  EXPECT_EQ(std::bit_cast<std::uintptr_t>(message["rest"].bytes().data()) % 64, 0);
+  if (path() != Path::kRdma && !to_a.device) {
+    EXPECT_LT(receiver().stats().at("arena_used_bytes"), kMiB);
+  }
+}
+
+TEST_P(Conformance, ATensorThatIsTiedToOneWithATargetIsNoViewOfThatTarget) {
+  const TensorRef a = Source(kMiB, 1, "a");
+  TensorRef tied = a;
+  tied.name = "tied";
+  const std::string ticket = sender().Put({a, tied}, {.readers = std::nullopt});
+  std::vector<std::byte> target(kMiB);
+  const Message message = receiver().Get(ticket, {.into = {{"a", target.data(), kUInt8, {kMiB}}}});
+  EXPECT_TRUE(HasPattern(target, kMiB, 1));
+  std::ranges::fill(target, std::byte{0});
+  EXPECT_TRUE(Holds(message["tied"], kMiB, 1));
+}
+
+TEST_P(Conformance, OfTwoTensorsWithOneTargetTheLastIsWritten) {
+  const std::uint64_t size = 5 * kMiB;
+  const std::string ticket =
+      sender().Put({Source(size, 1, "a"), Source(size, 2, "b")}, {.readers = std::nullopt});
+  const TensorRef to_b = Source(size, 0, "b");
+  TensorOut to_a = Into(to_b);
+  to_a.name = "a";
+  receiver().Get(ticket, {.into = {Into(to_b), to_a}});
+  EXPECT_TRUE(HoldsPattern(to_b, 1));
 }
 
 TEST_P(Conformance, ATargetThatDoesNotFitCostsNeitherTheTicketNorAnotherTarget) {

@@ -38,7 +38,7 @@ void CopyPastCaches(const Region& from, const Region& to) {
 }  // namespace
 
 ChunkedChannel::ChunkedChannel(Host& host, CopyChunk copy)
-    : Channel({.name = "chunked", .fetches_any_offer = true}),
+    : Channel({.name = "chunked", .fetches_any_offer = true, .fills_any_memory = true}),
       host_(host),
       copy_(std::move(copy)) {}
 
@@ -62,9 +62,9 @@ OpenedOffer ChunkedChannel::Open(const ReceivedOffer& /*offer*/) { return {.path
 
 void ChunkedChannel::Fetch(const ReceivedOffer& offer, Payload target) {
   // Only the Fetcher holds the target, so that it is free as soon as it is let go there.
-  Region place = target.front();
-  place.keep = nullptr;
-  pulls_[offer.id.peer].by_offer[offer.id] = {.target = std::move(place)};
+  std::vector<Region> runs(target.begin(), target.end());
+  for (Region& run : runs) run.keep = nullptr;
+  pulls_[offer.id.peer].by_offer[offer.id] = {.target = Region::Join(runs)};
   AskForMore(offer.id.peer);
 }
 
@@ -167,9 +167,14 @@ void ChunkedChannel::ReceiveChunk(const OfferId& offer, std::uint64_t offset, co
   }
   pull->arrived += bytes.size;
   pulls_.at(offer.peer).stalls_at = base::kNever;
-  host_.RunInBackground(
-      "copy", [this, bytes, place = pull->target.Part(offset, bytes.size)] { copy_(bytes, place); },
-      [this, offer, size = bytes.size] { OnCopied(offer, size); });
+  const auto copy = [this, bytes, offset, target = pull->target] {
+    for (std::uint64_t done = 0; done < bytes.size;) {
+      const Region place = target.RunFrom(offset + done, bytes.size - done);
+      copy_(bytes.Part(done, place.size), place);
+      done += place.size;
+    }
+  };
+  host_.RunInBackground("copy", copy, [this, offer, size = bytes.size] { OnCopied(offer, size); });
 }
 
 void ChunkedChannel::OnCopied(const OfferId& offer, std::uint64_t size) {

@@ -13,6 +13,8 @@
 namespace tensorferry::channel::rdma {
 namespace {
 
+// With 1 MiB, the software provider is a tenth slower. A small payload waits behind two of these.
+constexpr std::uint64_t kPieceBytes = 4 * kMiB;
 constexpr Duration kLookInterval = std::chrono::milliseconds(10);
 constexpr Duration kRetryInterval = std::chrono::milliseconds(1);
 // The reads of a fetch that was given up get this long to end by themselves.
@@ -135,6 +137,7 @@ PeerReader::PeerReader(const Domains& domains, std::vector<RemoteDevice> remote,
       peer_name_(std::move(peer_name)),
       times_(times),
       on_news_(on_news),
+      queue_(on_news, kPieceBytes),
       rails_up_(domains.size()) {
   try {
     for (std::size_t i = 0; i < domains.size(); ++i) {
@@ -166,7 +169,7 @@ void PeerReader::Stop() {
   queue_.SetPaused(true);
 }
 
-void PeerReader::Fetch(const OfferId& offer, ReadPlan plan, std::span<std::byte> target) {
+void PeerReader::Fetch(const OfferId& offer, ReadPlan plan, Payload target) {
   const base::MutexLock lock(mutex_);
   plans_[offer] = std::make_shared<const ReadPlan>(std::move(plan));
   queue_.Add({.id = offer}, offer.seq, target);

@@ -47,7 +47,7 @@ class PeerReader {
   PeerReader(const PeerReader&) = delete;
   PeerReader& operator=(const PeerReader&) = delete;
 
-  void Fetch(const OfferId& offer, ReadPlan plan, std::span<std::byte> target);
+  void Fetch(const OfferId& offer, ReadPlan plan, Payload target);
   void Abort(const OfferId& offer) { queue_.Abort(offer); }
   FetchQueue::Finished TakeFinished();
   // Empty unless every rail has failed.
@@ -72,7 +72,7 @@ class PeerReader {
   const std::string peer_name_;
   const Times times_;
   const std::function<void()> on_news_;
-  FetchQueue queue_{on_news_};
+  FetchQueue queue_;
 
   mutable base::Mutex mutex_;
   std::condition_variable stopped_;

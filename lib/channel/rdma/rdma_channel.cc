@@ -162,7 +162,7 @@ class RdmaChannel final : public Channel {
           domains_, peer.devices, peer.name,
           PeerReader::Times{host_.self().peer_timeout / 2, idle_}, [this, id] { waker_.Wake(id); });
     }
-    peer.reader->Fetch(offer.id, std::move(plan), {target.front().data, target.front().size});
+    peer.reader->Fetch(offer.id, std::move(plan), target);
   }
 
   void Abort(const OfferId& offer) override {

@@ -128,7 +128,7 @@ bool PeerLinks::CanFetch(const OfferId& offer) {
   return !blocked_until_;
 }
 
-void PeerLinks::Fetch(const ReceivedOffer& offer, std::span<std::byte> target) {
+void PeerLinks::Fetch(const ReceivedOffer& offer, Payload target) {
   const std::uint64_t number = OfferTable::NumberOf(offer);
   if (!CanFetch(offer.id)) return host_.FinishFetch(offer.id, PeerLost(incoming_trouble_));
   if (!incoming_) AskForLink();

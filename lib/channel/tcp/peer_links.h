@@ -30,7 +30,7 @@ class PeerLinks {
   // False while the peer's payloads must take another channel. It then tries again now and then.
   bool CanFetch(const OfferId& offer);
 
-  void Fetch(const ReceivedOffer& offer, std::span<std::byte> target);
+  void Fetch(const ReceivedOffer& offer, Payload target);
   void Abort(const OfferId& offer);
   void OnFrame(const OfferId& offer, const pb::TcpSetup& frame);
   Link* FindLink(const Secrets::Token& greeting);

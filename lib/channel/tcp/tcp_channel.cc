@@ -20,7 +20,7 @@ constexpr std::string_view kBlocked = "tcp_blocked";
 class TcpChannel final : public Channel {
  public:
   explicit TcpChannel(const Resources& resources)
-      : Channel({.name = kName}),
+      : Channel({.name = kName, .fills_any_memory = true}),
         host_(resources.host),
         poller_(resources.poller),
         connector_(resources, [this](const Secrets::Token& greeting) { return Find(greeting); }) {
@@ -81,7 +81,7 @@ class TcpChannel final : public Channel {
   }
 
   void Fetch(const ReceivedOffer& offer, Payload target) override {
-    peers_.at(offer.id.peer)->Fetch(offer, {target.front().data, target.front().size});
+    peers_.at(offer.id.peer)->Fetch(offer, target);
   }
 
   void Abort(const OfferId& offer) override {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -44,6 +45,37 @@ Landing::Landing(std::vector<TensorOut> targets, ParallelCopier& copier) : copie
     }
     targets_.push_back({std::move(out), std::move(geometry)});
   }
+}
+
+protocol::LentTargets Landing::LendableTargets() const {
+  // Each is fetched by requests of its own, which for a smaller one cost more than its copy.
+  constexpr std::uint64_t kLeastBytes = 64 * kKiB;
+  struct Extent {
+    std::byte* begin;
+    std::byte* end;
+    bool is_dense;
+
+    auto operator<=>(const Extent&) const = default;
+  };
+  std::map<Extent, std::vector<const Target*>> by_extent;
+  for (const Target& target : targets_) {
+    if (target.out.device || target.geometry.nbytes() == 0) continue;
+    auto* const data = static_cast<std::byte*>(target.out.data);
+    by_extent[{data + target.geometry.lowest(), data + target.geometry.highest() + 1,
+               !target.out.pages && device::View::Of(target.out).IsDense()}]
+        .push_back(&target);
+  }
+  protocol::LentTargets lendable;
+  std::byte* end = nullptr;
+  for (auto next = by_extent.begin(); next != by_extent.end();) {
+    const auto& [extent, targets] = *next++;
+    const bool is_alone =
+        end <= extent.begin && (next == by_extent.end() || extent.end <= next->first.begin);
+    end = std::max(end, extent.end);
+    if (!is_alone || !extent.is_dense || targets.front()->geometry.nbytes() < kLeastBytes) continue;
+    for (const Target* target : targets) lendable.emplace(target->out.name, extent.begin);
+  }
+  return lendable;
 }
 
 void Landing::Begin(const protocol::MessageHeader& header, base::Time deadline) {
@@ -92,7 +124,7 @@ void Landing::CopyUpTo(std::uint64_t end, std::shared_ptr<const void> memory) {
     if (out.device) {
       on_devices.push_back(
           {out.name, *out.device, out.data, target.geometry, packed - block, range});
-    } else {
+    } else if (packed != out.data) {
       on_host.push_back({out.data, packed, &target.geometry, range});
     }
   }

@@ -25,6 +25,9 @@ class Landing {
   Landing(const Landing&) = delete;
   Landing& operator=(const Landing&) = delete;
 
+  // Those that a channel may fill itself. What it has put there is not copied again.
+  protocol::LentTargets LendableTargets() const;
+
   // Starts to copy what has arrived since the last call. No target is written unless all fit.
   void Land(const protocol::Arrival& arrival, base::Time deadline);
   // Copies the rest, waits for it, and returns the message without the tensors that had targets.

@@ -74,6 +74,8 @@ class OpenedBody : public MessageBody {
     for (std::size_t i = 0; i < layout.size(); ++i) {
       const protocol::Layout::Item item = layout[i];
       if (item.nbytes == 0 || item.offset + item.nbytes <= end) continue;
+      if (payload.runs()[payload.RunIndex(item.offset)].origin == protocol::Origin::kCaller)
+        continue;
       std::byte* const data = payload.At(item.offset);
       if (ranges.empty() || item.offset >= end + memory::PageSize() || payload.joined != nullptr)
         ranges.emplace_back(data, 0);

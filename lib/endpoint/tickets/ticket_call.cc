@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <future>
+#include <memory>
 #include <utility>
 
 #include "base/text.h"
@@ -17,6 +19,39 @@ Target OwnerOf(const protocol::TicketId& ticket) {
 }
 
 }  // namespace
+
+// Its end abandons a call that has no answer yet, and waits until the fetch has let go of the
+// targets. No timeout or interrupt ends that wait.
+class TicketCall::Lending {
+ public:
+  explicit Lending(TicketCall& call) : call_(call) {
+    if (!call.landing_) return;
+    const auto loan = std::make_shared<Loan>(call.landing_->LendableTargets());
+    returned_ = loan->returned.get_future();
+    call.request_.lent_targets = targets_ = {loan, &loan->targets};
+  }
+  ~Lending() {
+    if (!targets_ || call_.fork_stamp_.inherited()) return;
+    call_.Abandon();
+    targets_.reset();
+    returned_.wait();
+  }
+  Lending(const Lending&) = delete;
+  Lending& operator=(const Lending&) = delete;
+
+ private:
+  struct Loan {
+    explicit Loan(protocol::LentTargets lent) : targets(std::move(lent)) {}
+    ~Loan() { returned.set_value(); }
+
+    protocol::LentTargets targets;
+    std::promise<void> returned;
+  };
+
+  TicketCall& call_;
+  std::shared_ptr<const protocol::LentTargets> targets_;
+  std::future<void> returned_;
+};
 
 TicketCall::TicketCall(ReceiveContext& context, const Target& owner,
                        protocol::TicketRequest request)
@@ -41,8 +76,10 @@ TicketCall::TicketCall(ReceiveContext& context, std::string_view ticket,
   request_.ticket = protocol::DecodeTicket(ticket).id;
 }
 
-TicketCall::~TicketCall() {
-  if (call_ == 0 || answered_ || fork_stamp_.inherited()) return;
+TicketCall::~TicketCall() { Abandon(); }
+
+void TicketCall::Abandon() {
+  if (call_ == 0 || std::exchange(has_ended_, true) || fork_stamp_.inherited()) return;
   const EventLoop::Lock lock(context_.loop);
   context_.ticket_calls.Abandon(call_);
 }
@@ -70,7 +107,7 @@ bool TicketCall::Start() {
 std::optional<protocol::InboundMessage> TicketCall::Take() {
   if (!Start()) return std::nullopt;
   auto answer = context_.ticket_calls.TakeAnswer(call_);
-  answered_ = answer.has_value();
+  has_ended_ = answer.has_value();
   // Closing fails every call as if its owner had been lost.
   if (!answer || answer->gap) context_.state.RequirePhase();
   return answer;
@@ -128,6 +165,7 @@ Message TicketCall::Land(const Message& message, base::Time deadline) {
 }
 
 Message TicketCall::AwaitTensors(base::Time deadline) {
+  const Lending lending(*this);
   LandArrivals(deadline);
   return Land(Await(deadline), deadline);
 }
@@ -149,6 +187,7 @@ std::optional<Message> TicketCall::AwaitIfPut(base::Time deadline) {
     if (!lock.WaitUntil(std::min(deadline, lock.now() + kTimeToConnect), reached))
       return std::nullopt;
   }
+  const Lending lending(*this);
   LandArrivals(deadline);
   AwaitAnswer(deadline);
   return has_tensors() ? std::optional(Land(Open(), deadline)) : std::nullopt;

@@ -40,6 +40,10 @@ class TicketCall final : public MessageWait {
   void Return(protocol::InboundMessage message) override TF_LOCKED;
   Error ExplainTimeout() override TF_LOCKED;
 
+  // While it lives, a channel may write to the targets.
+  class Lending;
+
+  void Abandon();
   // False while the owner has not been reached.
   bool Start() TF_LOCKED;
   // Returns once the answer is whole, or at the deadline.
@@ -49,7 +53,7 @@ class TicketCall final : public MessageWait {
   protocol::TicketRequest request_;
   std::optional<Landing> landing_;
   std::uint64_t call_ = 0;
-  bool answered_ = false;
+  bool has_ended_ = false;
   base::ForkStamp fork_stamp_;
 };
 

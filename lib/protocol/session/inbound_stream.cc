@@ -173,8 +173,9 @@ void InboundStream::ReceiveMessage(const Announcement& announced, const MakeHead
     message.writable = opened.writable;
     AddComplete(std::move(message));
   } else {
+    TargetPlan plan = listener_.PlanTargets(message);
     transfers_[seq] = {.size = offer.size, .message = &queue_.Add(std::move(message))};
-    context_.channels.Fetch(offer, std::move(opened));
+    context_.channels.Fetch(offer, std::move(opened), std::move(plan));
   }
 }
 
@@ -276,7 +277,7 @@ void InboundStream::ReceiveProvisional(std::uint64_t seq, const pb::ProvisionalO
   if (opened.here) return;  // Read in place, it would show bytes that are not staged yet.
   provisional_.Take(offer.size());
   transfers_[seq] = {.size = offer.size()};
-  context_.channels.Fetch(received, std::move(opened));
+  context_.channels.Fetch(received, std::move(opened), {});
 }
 
 void InboundStream::OnArrival(std::uint64_t seq, const Region& payload, std::uint64_t size) {

@@ -22,6 +22,7 @@ class InboundStream {
     virtual ~Listener() = default;
     virtual std::optional<Error> WhyUnwanted(const InboundMessage& message) = 0;
     virtual void Deliver(InboundMessage&& message) = 0;
+    virtual TargetPlan PlanTargets(const InboundMessage& message) = 0;
     virtual void OnArrival(const InboundMessage& message, Arrival arrival) = 0;
   };
 

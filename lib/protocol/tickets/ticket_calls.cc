@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/hot_path.h"
@@ -92,6 +93,22 @@ TF_RARE_PATH void TicketCalls::OnAnswer(std::uint64_t call, PeerId owner, Inboun
   });
   calls_.at(call).answer = std::move(answer);
   context_.host.Wake({.kind = Topic::Kind::kTicketCall, .number = call});
+}
+
+// Our own room is needed for an answer that may have to be kept for a retry, and for bytes that a
+// checksum has yet to pass.
+TargetPlan TicketCalls::PlanTargets(const InboundMessage& answer) const {
+  if (!IsWaiting(answer.call, answer.sender->instance) || answer.counted || answer.header->checksum)
+    return {};
+  const TicketRequest& request = calls_.at(answer.call).request;
+  const Layout& layout = answer.header->layout;
+  const auto fits = [&](const auto& target) {
+    const auto index = layout.Find(target.first);
+    return index && FormOf(layout[*index].dtype, layout[*index].shape) == target.second;
+  };
+  auto targets = request.lent_targets.lock();
+  if (!targets || !std::ranges::all_of(request.targets, fits)) return {};
+  return {layout, std::move(targets)};
 }
 
 void TicketCalls::OnArrival(std::uint64_t call, PeerId owner, Arrival arrival) {

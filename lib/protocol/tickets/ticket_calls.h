@@ -31,6 +31,8 @@ class TicketCalls {
 
   bool IsWaiting(std::uint64_t call, PeerId owner) const;
   void OnAnswer(std::uint64_t call, PeerId owner, InboundMessage answer);
+  // For a message that is about to be fetched, and may be an answer.
+  TargetPlan PlanTargets(const InboundMessage& answer) const;
   void OnArrival(std::uint64_t call, PeerId owner, Arrival arrival);
   // The session is lost or gone.
   void OnOwnerLost(Session& owner);

@@ -90,8 +90,11 @@ bool RunAnswers(std::string_view input) {
   // More pieces than the input has answers for, so the pull ends with the input.
   static std::vector<std::byte> second(kMostInputBytes / sizeof(Piece) * Piece::kMaxBytes);
   channel::FetchQueue queue([] {});
-  queue.Add({.id = {kPeer, 1, 1}}, 1, first);
-  queue.Add({.id = {kPeer, 1, 2}, .answers_get = true}, 2, second);
+  const auto over = [](std::vector<std::byte>& bytes) {
+    return channel::Region{.data = bytes.data(), .size = bytes.size()};
+  };
+  queue.Add({.id = {kPeer, 1, 1}}, 1, over(first).runs());
+  queue.Add({.id = {kPeer, 1, 2}, .answers_get = true}, 2, over(second).runs());
   Connection connection(input);
   const bool accepted = Accepts<Corrupt>(
       [&] { Accepts<PeerLost>([&] { channel::tcp::Pull(queue, *connection.stream); }); });
