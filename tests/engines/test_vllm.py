@@ -49,6 +49,17 @@ def churn(prefill, decode, count):
         list(pool.map(request, range(count)))
 
 
+def kill_and_restart_prefill(prefill, decode, decode_ranks=1):
+    prompt = "Again. " + PROMPT
+    lost, stale = (prefill.prefill(prompt) for _ in range(2))
+    prefill.signal(signal.SIGKILL)
+    assert "error" in decode.complete(prompt, 4, lost)
+    prefill.start_again()
+    assert "error" in decode.complete(prompt, 4, stale)
+    assert decode.text(prompt, 24, prefill.prefill(prompt)) == prefill.text(prompt, 24)
+    expect_nothing_left(decode, decode_ranks)
+
+
 @pytest.mark.parametrize("apart", [False, True], ids=["one node", "two nodes"], scope="class")
 class TestEqualSizes:
     @pytest.fixture(scope="class")
@@ -118,15 +129,7 @@ class TestEqualSizes:
         print({name: f"{statistics.median(all_) * 1e3:.0f} ms" for name, all_ in times.items()})
 
     def test_decode_outlives_a_prefill_that_is_killed_and_restarted(self, servers):
-        prefill, decode = servers
-        prompt = "Again. " + PROMPT
-        lost, stale = (prefill.prefill(prompt) for _ in range(2))
-        prefill.signal(signal.SIGKILL)
-        assert "error" in decode.complete(prompt, 4, lost)
-        prefill.start_again()
-        assert "error" in decode.complete(prompt, 4, stale)
-        assert decode.text(prompt, 24, prefill.prefill(prompt)) == prefill.text(prompt, 24)
-        expect_nothing_left(decode)
+        kill_and_restart_prefill(*servers)
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one node", "two nodes"])
@@ -141,6 +144,7 @@ def test_unequal_tensor_parallel_sizes_give_the_text_of_one(cluster, ranks, apar
         churn(prefill, decode, 27)
         for server, count in zip((prefill, decode), ranks, strict=True):
             expect_nothing_left(server, count)
+        kill_and_restart_prefill(prefill, decode, ranks[1])
 
 
 def test_a_sliding_window_crosses_nodes_and_a_failed_load_is_computed_again(cluster):
