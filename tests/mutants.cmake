@@ -90,6 +90,8 @@ tensorferry_mutant(rdma_skips_the_confirmation rdma *ItsOwnerHasReused* channel/
 tensorferry_mutant(abort_frees_its_target_at_once simulation *Promises channel/fetcher.cc
                    "if (!fetch.in_channel) return"
                    "fetch.choice.channel->Abort(id);\n  return")
+tensorferry_mutant(get_returns_while_its_targets_are_written faults *NotWrittenAfterItsGet*
+                   endpoint/tickets/ticket_call.cc "returned_.wait();" "")
 
 # A request's flow.
 tensorferry_mutant(started_stage_moves flow *Promises pipeline/flow/flow.cc

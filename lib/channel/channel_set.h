@@ -39,6 +39,7 @@ class ChannelSet final : public protocol::Channels {
   // Call it after every batch of events. Returns whether to call it again at once.
   bool Advance();
   // Whether Advance may have anything to do before `next_tick`.
+  bool holds_lent_targets() const { return fetcher_.holds_lent_targets(); }
   bool has_work() const { return fetcher_.has_work(); }
   base::Time next_tick() const;
 

@@ -8,6 +8,9 @@
 namespace tensorferry::channel {
 namespace {
 
+// So that the padding and small tensors between lent targets do not wait for a full arena.
+constexpr std::uint64_t kMostRoomOnHeap = 256 * kKiB;
+
 std::string_view DescriptorIn(const std::shared_ptr<const protocol::BackupOffer>& backup,
                               const Channel& channel) {
   return backup && backup->channel == channel.traits().name ? backup->descriptor
@@ -46,7 +49,7 @@ void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffe
   const bool is_own = choice.channel->traits().name == offer.channel;
   if (!choice.channel->traits().fills_any_memory) plan = {};
   const std::uint64_t room = plan.RoomFor(offer.size);
-  fetches_[offer.id] = {
+  Fetch& fetch = fetches_[offer.id] = {
       choice,
       std::string(is_own ? offer.descriptor : DescriptorIn(opened.backup, *choice.channel)),
       offer.size,
@@ -56,6 +59,8 @@ void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffe
       std::move(opened.backup),
       now,
       std::move(plan)};
+  if (fetch.plan.uses_lent_targets() && room <= kMostRoomOnHeap)
+    return StartWithRoom(offer.id, fetch, Region::OnHeap(room));
   room_queues_.try_emplace(offer.id.peer, environment_.GivesRoomInOrder())
       .first->second.Add(offer.id, std::string(offer.request_id), room, now);
 }
@@ -63,6 +68,11 @@ void Fetcher::Start(const ReceivedOffer& offer, Route::Choice choice, OpenedOffe
 bool Fetcher::LacksRoom(const OfferId& id) const {
   const auto found = fetches_.find(id);
   return found != fetches_.end() && found->second.state == State::kFindingRoom;
+}
+
+bool Fetcher::holds_lent_targets() const {
+  return std::ranges::any_of(
+      fetches_, [](const auto& entry) { return entry.second.plan.uses_lent_targets(); });
 }
 
 const Region* Fetcher::TargetOf(const OfferId& id) const {
@@ -105,9 +115,13 @@ void Fetcher::OnRoom(const RoomQueue::Turn& turn, Region room, std::optional<Err
     finished_.emplace_back(id, Exhausted(failure->what()));
     return;
   }
-  found->second.target = found->second.plan.Lay(std::move(room), found->second.size);
-  found->second.state = State::kFetching;
-  StartChannel(id, found->second);
+  StartWithRoom(id, found->second, std::move(room));
+}
+
+void Fetcher::StartWithRoom(const OfferId& id, Fetch& fetch, Region room) {
+  fetch.target = fetch.plan.Lay(std::move(room), fetch.size);
+  fetch.state = State::kFetching;
+  StartChannel(id, fetch);
 }
 
 void Fetcher::StartChannel(const OfferId& id, Fetch& fetch) {

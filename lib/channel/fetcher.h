@@ -39,6 +39,7 @@ class Fetcher {
   // Returns whether to call it again at once.
   bool Advance(const protocol::SessionTable& sessions);
   bool has_work() const { return !finished_.empty() || !room_queues_.empty(); }
+  bool holds_lent_targets() const;
   base::Time next_due() const { return next_due_; }
   // Only once no channel can write any more.
   void Clear();
@@ -69,6 +70,7 @@ class Fetcher {
   void GiveTurns();
   void OnRoom(const RoomQueue::Turn& turn, Region room, std::optional<Error> failure);
   void LeaveRoomQueue(const OfferId& id);
+  void StartWithRoom(const OfferId& id, Fetch& fetch, Region room);
   void StartChannel(const OfferId& id, Fetch& fetch);
   bool FallBack(const OfferId& id, Fetch& fetch);
 

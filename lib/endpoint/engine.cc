@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "base/hot_path.h"
@@ -253,6 +254,16 @@ bool Engine::IsAnyPeerOwedNews() {
   return false;
 }
 
+// A get waits for its aborted fetch to end, which takes the event loop. That get may be in a
+// callback, which Stop goes on to wait for.
+void Engine::AwaitLentTargets() {
+  const auto any_held = [this] {
+    const EventLoop::Lock lock(loop_);
+    return channels_.holds_lent_targets();
+  };
+  while (any_held()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
 std::optional<Error> Engine::Stop(base::Time deadline) {
   std::optional<Error> failure;
   {
@@ -287,6 +298,7 @@ std::optional<Error> Engine::Stop(base::Time deadline) {
     lock.WaitUntil(deadline, [&]() TF_LOCKED { return !IsAnyPeerOwedNews(); });
     node_.coordinator.Close();
   }
+  AwaitLentTargets();
   loop_.Stop();
   // Before the loans end with their channel: from here on, nothing that a peer may still be
   // reading can be handed out again.

@@ -61,6 +61,7 @@ class Engine : private protocol::Host, private EventLoop::Driver {
   transport::OnPeerMalformed MalformedHandler();
   const channel::Route& StartChannels() TF_NO_THREAD_SAFETY_ANALYSIS;
   std::optional<Error> Stop(base::Time deadline);
+  void AwaitLentTargets();
   bool IsAnyPeerOwedNews() TF_LOCKED;
   base::Time NextTick() TF_LOCKED;
   void UpdateInboxEvent() TF_LOCKED;

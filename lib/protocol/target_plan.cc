@@ -51,8 +51,7 @@ std::uint64_t TargetPlan::ForEachRun(std::uint64_t size, const Visit& visit) con
 }
 
 std::uint64_t TargetPlan::RoomFor(std::uint64_t size) const {
-  if (!uses_lent_targets()) return size;
-  return std::max<std::uint64_t>(ForEachRun(size, [](const Run&, std::uint64_t) {}), 1);
+  return ForEachRun(size, [](const Run&, std::uint64_t) {});
 }
 
 Region TargetPlan::Lay(Region room, std::uint64_t size) const {

@@ -99,18 +99,33 @@ TEST_P(TcpGet, AnOwnerThatIsKilledHalfWayFailsIt) {
   EXPECT_TRUE(Drains(*receiver));
 }
 
-TEST_P(TcpGet, ClosingTheEndpointEndsIt) {
+TEST_P(TcpGet, NeedsNoRoomInAFullArena) {
+  Start();
+  Publish();
+  receiver->Run([](Self& self) {
+    const Buffer all = self->Empty({8 * kMiB}, kUInt8);
+    GetWeights(self);
+  });
+}
+
+TEST_P(TcpGet, ClosingTheEndpointEndsItEvenInACallback) {
   SetPeerTimeout(kLongPeerTimeout);
   Start();
   Publish();
   payloads->StallAt(3 * kMiB);
-  receiver->Start([](Self& self) {
-    const std::jthread getter([&] { EXPECT_TRUE(Raises<Closed>([&] { Weights().Get(self); })); });
-    while (!self.finishing) std::this_thread::sleep_for(1ms);
-    self->Close();
+  sender->Stop();  // Or the delivery might be done, and its callback run on the spot.
+  receiver->Run([](Self& self) {
+    self->Send(self->peers().at(0).peer, {}).OnDone([&](const std::optional<Error>&) {
+      EXPECT_TRUE(Raises<Closed>([&] { Weights().Get(self); }));
+      ++self.progress;
+    });
   });
+  sender->Continue();
   ASSERT_TRUE(Eventually([&] { return payloads->faults() > 0; }));
-  receiver->Finish();
+  receiver->Run([](Self& self) {
+    self->Close();
+    EXPECT_EQ(self.progress, 1);
+  });
 }
 
 }  // namespace

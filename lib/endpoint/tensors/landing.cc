@@ -49,7 +49,7 @@ Landing::Landing(std::vector<TensorOut> targets, ParallelCopier& copier) : copie
 
 protocol::LentTargets Landing::LendableTargets() const {
   // Each is fetched by requests of its own, which for a smaller one cost more than its copy.
-  constexpr std::uint64_t kLeastBytes = 64 * kKiB;
+  constexpr std::uint64_t kLeastBytes = 256 * kKiB;
   struct Extent {
     std::byte* begin;
     std::byte* end;
