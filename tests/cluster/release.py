@@ -68,6 +68,9 @@ class Release:
 
     def _check_pods(self):
         for pod in self.cluster.get("pods")["items"]:
+            # The scheduler can learn of a new GPU before the kubelet. That pod has been replaced.
+            if pod["status"].get("reason") == "OutOfnvidia.com/gpu":
+                self.cluster.kubectl("delete pod --ignore-not-found", pod["metadata"]["name"])
             assert "deletionTimestamp" not in pod["metadata"]
             statuses = pod["status"].get("containerStatuses", [])
             assert statuses, pod["status"]
