@@ -104,10 +104,12 @@ class Link : public Faults {
 
   // Returns once the first message of `transfer` is through, and every packet is being dropped.
   void CutMidTransfer() {
+    sender->Deliver(receiver->address(), {.size = transfer.size});
     far->Run(
         "nft 'add table ip cut; add chain ip cut in { type filter hook input priority 0; };"
-        "add rule ip cut in quota over 6 mbytes counter drop'");
-    sender->Send(receiver->address(), transfer);
+        "add rule ip cut in quota over 2 mbytes counter drop'");
+    sender->Send(receiver->address(),
+                 {.size = transfer.size, .first = 1, .count = transfer.count - 1});
     far->Run("timeout 30 sh -c 'until nft list ruleset | grep -q \"packets [1-9]\"; do :; done'");
   }
 
