@@ -39,8 +39,8 @@ class ChannelSet final : public protocol::Channels {
   // Call it after every batch of events. Returns whether to call it again at once.
   bool Advance();
   // Whether Advance may have anything to do before `next_tick`.
-  bool holds_lent_targets() const { return fetcher_.holds_lent_targets(); }
   bool has_work() const { return fetcher_.has_work(); }
+  bool holds_lent_targets() const { return fetcher_.holds_lent_targets(); }
   base::Time next_tick() const;
 
   // These are as in Channel, for all of them.

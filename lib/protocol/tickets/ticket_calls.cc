@@ -107,7 +107,7 @@ TargetPlan TicketCalls::PlanTargets(const InboundMessage& answer) const {
     return index && FormOf(layout[*index].dtype, layout[*index].shape) == target.second;
   };
   auto targets = request.lent_targets.lock();
-  if (!targets || !std::ranges::all_of(request.targets, fits)) return {};
+  if (!targets || targets->empty() || !std::ranges::all_of(request.targets, fits)) return {};
   return {layout, std::move(targets)};
 }
 
