@@ -136,8 +136,8 @@ TEST_P(Conformance, DiscardsOnlyWhatIsWaitingHere) {
   Send(kKiB, 3, {.request_id = "r"}).Wait();
   EXPECT_EQ(receiver().Discard("r"), 2);
   Send(kMiB, 4, {.request_id = "r"});
-  EXPECT_TRUE(Receives(kMiB, 2));
-  EXPECT_TRUE(Receives(kMiB, 4));
+  EXPECT_TRUE(Receives(kMiB, 2, {.request_id = "kept"}));
+  EXPECT_TRUE(Receives(kMiB, 4, {.request_id = "r"}));
   EXPECT_TRUE(AllSlotsReturn());
 }
 
