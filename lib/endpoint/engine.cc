@@ -294,7 +294,7 @@ std::optional<Error> Engine::Stop(base::Time deadline) {
     const base::Time until = lock.now() + kGoodbyeWait;
     lock.WaitUntil(owes_gaps || unread != 0 ? until : std::min(deadline, until),
                    [&]() TF_LOCKED { return node_.sessions.all().empty(); });
-    // ZeroMQ drops what a slow or stopped peer has not read by the time that we disconnect.
+    // What has not reached a slow or stopped peer by the time that we disconnect is lost.
     lock.WaitUntil(deadline, [&]() TF_LOCKED { return !IsAnyPeerOwedNews(); });
     node_.coordinator.Close();
   }

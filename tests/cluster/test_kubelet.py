@@ -78,6 +78,5 @@ def test_evictions_take_one_pod_at_a_time(cluster, release, connect):
 
 def test_nothing_has_crashed_or_raised_an_alert(release, query):
     assert release.exit_codes() == {"0"}
-    # On so slow a node, a process can miss another's goodbye, and then counts it as lost.
-    alerts = 'ALERTS{alertstate="firing", alertname!="TensorferryPeerDown"}'
+    alerts = 'ALERTS{alertstate="firing"}'
     assert query(f"max_over_time({alerts}[1d])") == []

@@ -1,6 +1,7 @@
 // What each side is told when the other closes or dies.
 
 #include <memory>
+#include <thread>
 #include <tuple>
 
 #include "faults/fixture.h"
@@ -72,6 +73,23 @@ TEST_F(Faults, ASenderThatClosesEndsOnlyAReceiveThatCouldWaitForEver) {
   ASSERT_TRUE(
       Eventually([&] { return receiver.Run([](Self& self) { return self.progress != 0; }); }));
   receiver.Finish();
+}
+
+// The caller wakes to a connection that has ended, with the goodbye unread in it.
+TEST_P(Departure, APeerThatWasStoppedStillHearsTheGoodbye) {
+  for (const bool past_peer_timeout : {false, true}) {
+    SetPeerTimeout(past_peer_timeout ? kShortPeerTimeout : kLongPeerTimeout);
+    Worker caller("caller", sending);
+    Worker leaver("leaver", receiving);
+    ExpectToWork(caller, leaver);
+    caller.Stop();
+    leaver.Exit();
+    if (past_peer_timeout) std::this_thread::sleep_for(kShortPeerTimeout);
+    caller.Continue();
+    EXPECT_TRUE(Raises<PeerLost>(
+        [&] { caller.Run([](Self& self) { self->Recv({.sender = "leaver", .timeout = 20s}); }); },
+        {"has closed"}));
+  }
 }
 
 TEST_F(Faults, AGetThatIsWaitingWhenItsEndpointClosesSaysSo) {

@@ -46,6 +46,8 @@ class SessionTable {
 
   const Profile& self() const { return context_.self; }
   Time now() const { return context_.now; }
+  // Until that tick, the time for which this process was stopped counts as its peers' silence.
+  bool is_tick_due() const { return context_.now >= context_.next_tick; }
   std::uint64_t connections() const { return connections_; }  // Counts the calls of Connect.
 
  private:

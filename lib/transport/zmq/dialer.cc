@@ -126,7 +126,9 @@ void Dialer::Open(const std::vector<std::string>& hosts, base::Time now) {
     if (!address_.is_local()) RequireDescriptorsToDial();
     for (Socket& dialed : sockets_) {
       if (dialed.bulk && address_.is_local()) continue;
+      // The last frames on the control connection say why it ended.
       dialed.socket.emplace(context_, endpoint, keys[candidate / hosts.size() % keys.size()],
+                            /*keeps_unread=*/!dialed.bulk,
                             [this, &dialed] { on_ready_(*this, dialed); });
     }
   } catch (const Exhausted& error) {

@@ -7,7 +7,6 @@
 #include <cerrno>
 #include <cstring>
 #include <mutex>
-#include <set>
 #include <utility>
 #include <vector>
 
@@ -16,49 +15,19 @@
 #include "protocol/limits.h"
 #include "tensorferry/wire/v1/wire.pb.h"
 #include "transport/sockets.h"
+#include "transport/zmq/socket_monitor.h"
+#include "transport/zmq/zmq_calls.h"
 
 namespace tensorferry::transport {
 namespace {
 
-constexpr int kMaxSockets = 4096;
-constexpr int kLingerMs = 100;  // For a last goodbye to leave.
+constexpr int kMaxSockets = 8192;  // A dial takes up to four.
+constexpr int kLingerMs = 100;     // For a last goodbye to leave.
 constexpr int kNeverMs = 1'000'000'000;
 
 // With a descriptor given, only the scheme matters.
 constexpr const char* kGivenTcp = "tcp://127.0.0.1:1";
 constexpr const char* kGivenUnix = "ipc://given";
-
-// A signal's handler on a caller's thread can interrupt even a call that does not block.
-template <typename Call>
-auto Uninterrupted(Call&& call) {
-  while (true) {
-    try {
-      return call();
-    } catch (const zmq::error_t& error) {
-      if (error.num() != EINTR) throw;
-    }
-  }
-}
-
-bool SendPart(zmq::socket_t& socket, zmq::message_t&& part, bool more) {
-  const auto flags =
-      zmq::send_flags::dontwait | (more ? zmq::send_flags::sndmore : zmq::send_flags::none);
-  return Uninterrupted([&] { return socket.send(part, flags); }).has_value();
-}
-
-void ReceivePart(zmq::socket_t& socket, zmq::message_t& part) {
-  static_cast<void>(Uninterrupted([&] { return socket.recv(part, zmq::recv_flags::dontwait); }));
-}
-
-zmq::message_t ReceivePart(zmq::socket_t& socket) {
-  zmq::message_t part;
-  ReceivePart(socket, part);
-  return part;
-}
-
-int Events(zmq::socket_t& socket) {
-  return Uninterrupted([&] { return socket.get(zmq::sockopt::events); });
-}
 
 // ZeroMQ reads the bytes in place, and drops its hold on them from its own thread.
 zmq::message_t WithoutCopy(const protocol::Region& payload) {
@@ -136,69 +105,6 @@ void ZmqContext::Authenticate() {
   }
 }
 
-// Reports the clients that ZeroMQ turns away by itself, before the allow-list is asked. They are
-// the connections that end with no other outcome. ZeroMQ has an event for them, but raising that
-// one clobbers errno, which leaves a connection open and stuck after a packet fails to decrypt.
-class ZmqSocket::Monitor {
- public:
-  Monitor(ZmqContext& context, zmq::socket_t& watched)
-      : context_(context), watched_(watched), events_(*context.context_, zmq::socket_type::pair) {
-    constexpr const char* kAddress = "inproc://handshakes";
-    constexpr int kEvents = ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED |
-                            ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH |
-                            ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL;
-    events_.set(zmq::sockopt::rcvhwm, 0);  // A full queue would block ZeroMQ's thread.
-    watch_.emplace(context.poller_, events_.get(zmq::sockopt::fd), false, [this] { Read(); });
-    if (zmq_socket_monitor(watched.handle(), kAddress, kEvents) != 0) {
-      throw zmq::error_t();
-    }
-    Uninterrupted([&] { events_.connect(kAddress); });
-  }
-  // So would an event that has no reader.
-  ~Monitor() { zmq_socket_monitor(watched_.handle(), nullptr, 0); }
-
- private:
-  void Read() {
-    while ((Events(events_) & ZMQ_POLLIN) != 0) {
-      const zmq::message_t part = ReceivePart(events_);
-      ReceivePart(events_);  // Our own address.
-      std::uint16_t event = 0;
-      int fd = 0;
-      std::memcpy(&event, part.data(), sizeof event);
-      std::memcpy(&fd, part.data<char>() + sizeof event, sizeof fd);
-      Handle(event, fd);
-    }
-  }
-
-  // An outcome does not name its connection, so outcomes are only counted.
-  void Handle(std::uint16_t event, int fd) {
-    if (event == ZMQ_EVENT_ACCEPTED) {
-      unsure_.insert(fd);
-    } else if (event != ZMQ_EVENT_DISCONNECTED) {
-      ++outcomes_;
-    } else if (unsure_.erase(fd) == 0) {
-      return;
-    } else if (outcomes_ > 0) {
-      --outcomes_;
-    } else {
-      context_.on_refused_(
-          context_.keys_
-              ? "a client failed its handshake: it has no CURVE, or expects another key here"
-              : "a client failed its handshake: it may expect CURVE, which is off here");
-    }
-    if (outcomes_ < unsure_.size()) return;
-    unsure_.clear();
-    outcomes_ = 0;
-  }
-
-  ZmqContext& context_;
-  zmq::socket_t& watched_;
-  zmq::socket_t events_;
-  std::set<int> unsure_;  // Connections, of which `outcomes_` are accounted for.
-  std::size_t outcomes_ = 0;
-  std::optional<io::Poller::Watch> watch_;
-};
-
 ZmqSocket::ZmqSocket(ZmqContext& context, io::Fd listener, bool tcp, std::function<void()> on_ready)
     : is_router_(true), listener_(std::move(listener)) {
   if (tcp) fork_closer_.emplace(ForkCloser::Side::kLocal, BoundAddress(listener_));
@@ -209,7 +115,7 @@ ZmqSocket::ZmqSocket(ZmqContext& context, io::Fd listener, bool tcp, std::functi
       socket_->set(zmq::sockopt::curve_secretkey, zmq::buffer(keys->own.secret));
       socket_->set(zmq::sockopt::zap_domain, "tensorferry");
     }
-    if (tcp) monitor_ = std::make_unique<Monitor>(context, *socket_);
+    if (tcp) ReportFailedHandshakes(context);
     // We bind for ourselves: ZeroMQ would steal a path in use, and a forked child would keep the
     // port.
     socket_->set(zmq::sockopt::use_fd, listener_.get());
@@ -219,14 +125,16 @@ ZmqSocket::ZmqSocket(ZmqContext& context, io::Fd listener, bool tcp, std::functi
 }
 
 ZmqSocket::ZmqSocket(ZmqContext& context, const std::string& endpoint,
-                     const std::optional<Key>& server_key, std::function<void()> on_ready)
+                     const std::optional<Key>& server_key, bool keeps_unread,
+                     std::function<void()> on_ready)
     : is_router_(false) {
   const bool tcp = endpoint.starts_with("tcp:");
   if (tcp)
     fork_closer_.emplace(ForkCloser::Side::kRemote, NumericAddress(Address::ParseTcp(endpoint)));
   const auto connect = [&] {
-    // Queue nothing for a future connection. It also makes "writable" mean "connected".
-    socket_->set(zmq::sockopt::immediate, true);
+    // With ZMQ_IMMEDIATE, "writable" means "connected", but a break drops the unread frames.
+    socket_->set(zmq::sockopt::immediate, !keeps_unread);
+    if (keeps_unread) FollowConnection(context);
     // Each local connection needs a knock of its own: see ConnectGate.
     socket_->set(zmq::sockopt::reconnect_ivl, tcp ? 5 : kNeverMs);
     socket_->set(zmq::sockopt::reconnect_ivl_max, tcp ? 100 : 0);
@@ -265,6 +173,32 @@ void ZmqSocket::Open(ZmqContext& context, bool tcp, const std::function<void()>&
   Exhaust(error);
 }
 
+void ZmqSocket::ReportFailedHandshakes(ZmqContext& context) {
+  monitor_ = std::make_unique<SocketMonitor>(
+      *context.context_, context.poller_, *socket_, FailedHandshakes::kEvents,
+      [&context, failures = FailedHandshakes()](std::uint16_t event, int fd) mutable {
+        if (!failures.Note(event, fd)) return;
+        context.on_refused_(
+            context.keys_
+                ? "a client failed its handshake: it has no CURVE, or expects another key here"
+                : "a client failed its handshake: it may expect CURVE, which is off here");
+      });
+}
+
+void ZmqSocket::FollowConnection(ZmqContext& context) {
+  link_ = Link::kDown;
+  monitor_ = std::make_unique<SocketMonitor>(
+      *context.context_, context.poller_, *socket_,
+      ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED, [this](std::uint16_t event, int) {
+        if (event == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
+          link_ = link_ == Link::kDown ? Link::kUp : Link::kReplaced;
+        } else if (link_ != Link::kDown) {
+          link_ = Link::kBroken;
+        }
+        MarkReady();
+      });
+}
+
 ZmqSocket::~ZmqSocket() { listener_.Release(); }  // ZeroMQ closes it.
 
 void ZmqSocket::Rebind(io::Fd listener) try {
@@ -280,7 +214,17 @@ void ZmqSocket::Rebind(io::Fd listener) try {
 
 ZmqSocket::State ZmqSocket::Poll() {
   const int events = Events(*socket_);
-  return {.readable = (events & ZMQ_POLLIN) != 0, .connected = (events & ZMQ_POLLOUT) != 0};
+  const bool readable = (events & ZMQ_POLLIN) != 0;
+  if (link_ == Link::kNotFollowed) return {readable, (events & ZMQ_POLLOUT) != 0};
+  const State state{readable, link_ == Link::kUp};
+  if (readable) return state;
+  // All frames of the old connection have been read, and `state` reports its end.
+  if (link_ == Link::kBroken) link_ = Link::kDown;
+  if (link_ == Link::kReplaced) {
+    link_ = Link::kUp;
+    MarkReady();
+  }
+  return state;
 }
 
 ZmqSocket::Incoming ZmqSocket::Receive(pb::Frame& frame) {
@@ -325,6 +269,8 @@ bool ZmqSocket::Send(std::string_view route, const pb::Frame& frame, const proto
 }
 
 bool ZmqSocket::SendParts(std::string_view route, const pb::Frame& frame, zmq::message_t* second) {
+  // ZeroMQ would keep the frame for whoever answers next.
+  if (link_ != Link::kNotFollowed && link_ != Link::kUp) return false;
   zmq::message_t head(frame.ByteSizeLong());
   frame.SerializeWithCachedSizesToArray(head.data<std::uint8_t>());
   bool sent = false;

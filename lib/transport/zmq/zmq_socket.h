@@ -24,6 +24,8 @@ class socket_t;   // NOLINT(readability-identifier-naming)
 // All that we ask of ZeroMQ. A failure to make a socket is Exhausted.
 namespace tensorferry::transport {
 
+class SocketMonitor;
+
 // One endpoint's ZeroMQ threads, and the check of CURVE clients against the allow-list. Destroy it
 // after its sockets.
 class ZmqContext {
@@ -64,9 +66,11 @@ class ZmqSocket {
 
   // A ROUTER on a socket that is already listening.
   ZmqSocket(ZmqContext& context, io::Fd listener, bool tcp, std::function<void()> on_ready);
-  // A DEALER. `server_key` is for CURVE. It reconnects by itself only over TCP.
+  // A DEALER. `server_key` is for CURVE. It reconnects by itself only over TCP. With
+  // `keeps_unread`, frames that have arrived can still be read after their connection has ended.
+  // A frame sent just as it ends may then leave on the next one, ahead of any that is sent later.
   ZmqSocket(ZmqContext& context, const std::string& endpoint, const std::optional<Key>& server_key,
-            std::function<void()> on_ready);
+            bool keeps_unread, std::function<void()> on_ready);
   ~ZmqSocket();
 
   // Moves a local ROUTER to another listening socket. Its connections end, and peers dial again.
@@ -88,16 +92,26 @@ class ZmqSocket {
   bool SendParts(std::string_view route, const pb::Frame& frame, zmq::message_t* second);
   void Open(ZmqContext& context, bool tcp, const std::function<void()>& attach,
             std::function<void()> on_ready);
+  void ReportFailedHandshakes(ZmqContext& context);
+  void FollowConnection(ZmqContext& context);
 
-  class Monitor;
+  // The connection of a DEALER that keeps unread frames.
+  enum class Link : std::uint8_t {
+    kNotFollowed,
+    kDown,
+    kUp,
+    kBroken,    // Poll has yet to say so.
+    kReplaced,  // The same, and there is a new one already.
+  };
 
   const bool is_router_;
+  Link link_ = Link::kNotFollowed;
   io::Fd listener_;
   std::optional<ForkCloser> fork_closer_;
   std::unique_ptr<zmq::socket_t> socket_;
   std::optional<io::Poller::Watch> watch_;
   std::shared_ptr<zmq::message_t> second_part_;
-  std::unique_ptr<Monitor> monitor_;
+  std::unique_ptr<SocketMonitor> monitor_;
 };
 
 }  // namespace tensorferry::transport

@@ -269,7 +269,7 @@ base::Time ZmqTransport::Maintain(Dialer& dialer) {
     if (dialer.address().is_local()) return base::kNever;
     const base::Time suspect = std::max(session->last_heard(), dialer.answered_at()) +
                                kSuspiciousPings * session->ping_interval();
-    if (now < suspect) return suspect;
+    if (now < suspect || sessions_.is_tick_due()) return suspect;
     restart = true;
   }
   if (restart) {
