@@ -142,7 +142,11 @@ TEST_P(RandomKills, AReceiverNeverSeesHalfATensor) {
   EXPECT_GT(receiver.Finish(), 0U);
   receiver.Release();
   EXPECT_TRUE(Drains(receiver));
-  EXPECT_TRUE(Eventually([&] { return MappedSegments(receiver) == 0; }));
+  // A sender that was killed as it connected may be heard from only now.
+  EXPECT_TRUE(Eventually([&] {
+    receiver.Run([](Self& self) { self->Discard(""); });
+    return MappedSegments(receiver) == 0;
+  }));
 }
 
 TEST_P(RandomKills, ASenderRegainsEverySlot) {
