@@ -42,8 +42,8 @@ def test_tensors_of_every_kind_come_back(site):
     many = {str(index): np.array([index]) for index in range(5000)}
     assert [t.numpy()[0] for t in client.infer("p", many).values()] == list(range(5000))
     site.await_rest()
-    assert site.gateway.metric("gateway_requests_total", pipeline="p", status="OK") == 3
-    assert site.workers["b", 0].metric("stage_handler_seconds_count", stage="b") == 3
+    site.gateway.await_metric("gateway_requests_total", 3, pipeline="p", status="OK")
+    site.workers["b", 0].await_metric("stage_handler_seconds_count", 3, stage="b")
     for service in site.services:
         run(need_program("promtool"), "check", "metrics", input=service.get("/metrics")[1])
 
@@ -139,7 +139,7 @@ def test_admission(site):
         (site.directory / "go").touch()
         assert [len(one.result()) for one in held] == [1, 1]
     assert client.infer("p", ten).nbytes == 10 * MIB
-    assert site.gateway.metric("gateway_requests_total", status="RESOURCE_EXHAUSTED") == 3
+    site.gateway.await_metric("gateway_requests_total", 3, status="RESOURCE_EXHAUSTED")
 
 
 def test_a_silent_client_does_not_keep_others_out(site):
@@ -171,7 +171,7 @@ def test_request_timeout_ends_a_client_that_stalls(site):
     stream = client.stream("p", ONE, parameters={"n": 10_000, "size": MIB})
     next(stream)
     site.await_rest()
-    assert site.gateway.metric("gateway_requests_total", status="DEADLINE_EXCEEDED") == 1
+    site.gateway.await_metric("gateway_requests_total", 1, status="DEADLINE_EXCEEDED")
     with pytest.raises(grpc.RpcError):
         list(stream)
 

@@ -44,7 +44,7 @@ def test_two_encoders_feed_one_stage_and_either_may_be_skipped(site, way, size):
     assert list(client.stream("p", {"other": image}, request_id="none")) == []
     assert sorted(site.notes().splitlines()) == ["heard both", "seen both", "seen one"]
     site.await_rest()
-    assert site.workers["think", 0].metric("stage_requests_total") == 2
+    site.workers["think", 0].await_metric("stage_requests_total", 2)
 
 
 def test_a_request_that_skips_a_stage_needs_no_replica_of_it(site):

@@ -96,7 +96,7 @@ def test_an_input_that_breaks_off_is_never_taken_for_a_whole_one(site):
     with fails("INVALID_ARGUMENT", "float64"):
         client.infer("p", [one, {"x": np.ones(1)}])
     site.await_rest()
-    assert site.workers["a", 0].metric("stage_requests_total", status="OK") == 1
+    site.workers["a", 0].await_metric("stage_requests_total", 1, status="OK")
 
 
 def test_a_slow_stage_holds_an_endless_input_back_within_the_limits(site):

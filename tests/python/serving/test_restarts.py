@@ -67,4 +67,4 @@ def test_restarts_are_counted_and_a_worker_with_another_file_is_reported(site):
     site.start_worker("a", 1)
     site.gateway.expect("the file of 'a-1' gives stage 'a' another handler")
     eventually(lambda: site.gateway.metric("gateway_mismatched_replicas") == 1)
-    assert site.gateway.metric("gateway_replica_restarts_total") == 1
+    site.gateway.await_metric("gateway_replica_restarts_total", 1)

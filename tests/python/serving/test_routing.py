@@ -95,7 +95,7 @@ def test_a_new_replica_takes_queued_requests(site, pool):
     eventually(lambda: first.metric("stage_queued_requests") == 20)
     second = site.start_worker("a", 1)
     assert {pid_of(call.result(PATIENT)) for call in calls} == {second.popen.pid}
-    assert site.gateway.metric("gateway_moved_requests_total") == 20
+    site.gateway.await_metric("gateway_moved_requests_total", 20)
     (site.directory / "go").touch()
     assert pid_of(blocker.result()) == first.popen.pid
     site.await_rest()
@@ -125,10 +125,10 @@ def test_requests_that_pass_their_deadline_in_a_queue_count_as_that(site, pool):
     (site.directory / "go").touch()
     blocker.result()
     site.await_rest()
-    assert site.gateway.metric("gateway_requests_total", status="DEADLINE_EXCEEDED") == 51
-    assert site.workers["a", 0].metric("stage_requests_total", status="DEADLINE_EXCEEDED") == 51
-    assert site.gateway.metric("gateway_request_seconds_bucket", le="2500") == 1
-    assert site.workers["a", 0].metric("stage_queue_seconds_bucket", le="2500") == 1
+    site.gateway.await_metric("gateway_requests_total", 51, status="DEADLINE_EXCEEDED")
+    site.workers["a", 0].await_metric("stage_requests_total", 51, status="DEADLINE_EXCEEDED")
+    site.gateway.await_metric("gateway_request_seconds_bucket", 1, le="2500")
+    site.workers["a", 0].await_metric("stage_queue_seconds_bucket", 1, le="2500")
 
 
 def test_priority_orders_a_queue(site, pool):

@@ -29,9 +29,9 @@ def test_a_stalled_stream_gives_every_thread_back_and_can_go_on(site, after):
     assert numbers(client.stream("p", {}, parameters={"n": 3}, timeout=PATIENT)) == [0, 1, 2]
     assert numbers(stalled) == list(range(4000))
     site.await_rest()
-    assert site.workers["a", 0].metric("stage_handler_seconds_count") == 2
-    assert site.gateway.metric("gateway_first_output_seconds_count") == 2
-    assert site.gateway.metric("gateway_output_gap_seconds_count") == 4001
+    site.workers["a", 0].await_metric("stage_handler_seconds_count", 2)
+    site.gateway.await_metric("gateway_first_output_seconds_count", 2)
+    site.gateway.await_metric("gateway_output_gap_seconds_count", 4001)
 
 
 def test_a_stalled_stream_ends_at_stall_timeout_and_cleans_up_on_the_handlers_thread(site):
@@ -41,7 +41,7 @@ def test_a_stalled_stream_ends_at_stall_timeout_and_cleans_up_on_the_handlers_th
     )
     eventually(lambda: "closed r True" in site.notes())
     site.await_rest()
-    assert site.gateway.metric("gateway_requests_total", status="DEADLINE_EXCEEDED") == 1
+    site.gateway.await_metric("gateway_requests_total", 1, status="DEADLINE_EXCEEDED")
     with pytest.raises(grpc.RpcError):
         list(stalled)
 

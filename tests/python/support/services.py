@@ -83,6 +83,12 @@ class Process:
         assert lines or labels, name
         return sum(float(value) for have, value in lines if all(w in have for w in wanted))
 
+    def await_metric(self, name, value, **labels):
+        """A service may count a request just after its client has the answer."""
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: self.metric(name, **labels) == value)
+        assert self.metric(name, **labels) == value
+
     def status(self, field):
         """A number from /proc/PID/status. Sizes are in KiB."""
         text = Path(f"/proc/{self.popen.pid}/status").read_text()
@@ -193,7 +199,7 @@ class Site:
                 for name in ("arena_live_slots", "spill_bytes", "inbox_bytes"):
                     eventually(lambda s=service, n=name: s.metric(n) == 0)
                 eventually(lambda s=service, n=own or "stage_active_requests": s.metric(n) == 0)
-        assert self.gateway.metric("gateway_bytes_in_flight") == 0
+        self.gateway.await_metric("gateway_bytes_in_flight", 0)
 
     def nodes(self, count):
         """Command prefixes for nodes 10.9.0.1 and up: each a network namespace and a run_dir."""
