@@ -382,6 +382,26 @@ TEST_F(BadInput, AHelloOfAnotherVersionIsRefused) {
   ExpectGoodMessage();
 }
 
+// Whoever gave that answer may have gone, and its successor be reading the last hello.
+TEST_F(Faults, ADiallerTakesOnlyTheAnswerToItsLastHello) {
+  Worker sender("sender", sending);
+  FakePeer fake(other_node.config());
+  sender.Run([to = fake.Listen()](Self& self) {
+    self->Send(to.str(), {}, {.timeout = 10min, .blocking = false});
+  });
+  const auto answer = [&](std::uint64_t hellos_ago) {
+    const pb::Frame asked = fake.Await([](const pb::Frame& frame) { return frame.has_hello(); });
+    pb::Hello hello = FakePeer::GoodHello();
+    hello.set_serial(asked.hello().serial() - hellos_ago);
+    fake.SendHello(hello);
+  };
+  const auto next = [&] { return fake.Await([](const pb::Frame&) { return true; }); };
+  answer(1);
+  EXPECT_TRUE(next().has_hello());  // It has given that attempt up, and opened no session.
+  answer(0);
+  fake.Await([](const pb::Frame& frame) { return frame.epoch() != 0; });
+}
+
 TEST_F(Faults, ASendToAPeerOfAnotherVersionNamesBoth) {
   Worker sender("sender", sending);
   FakePeer fake(other_node.config());

@@ -15,6 +15,8 @@ namespace {
 
 // Its knock, its ZeroMQ connection and two handoff sockets.
 constexpr std::size_t kDescriptorsPerPeer = 4;
+// Only the side that dials has these.
+constexpr std::size_t kDescriptorsOfMonitor = 2;
 // For whatever else the process opens while a peer connects.
 constexpr std::size_t kSpareDescriptors = 12;
 
@@ -93,7 +95,7 @@ ConnectRequest::ConnectRequest(io::Fd socket, io::Poller& poller,
       }) {}
 
 void RequireDescriptorsToDial() {
-  io::RequireDescriptors(Promised() + kDescriptorsPerPeer, "connect");
+  io::RequireDescriptors(Promised() + kDescriptorsPerPeer + kDescriptorsOfMonitor, "connect");
 }
 
 }  // namespace tensorferry::transport

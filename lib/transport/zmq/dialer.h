@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -24,7 +25,8 @@ class Dialer {
   struct Socket {
     std::optional<ZmqSocket> socket;
     bool bulk = false;
-    bool greeted = false;  // We have said hello on the present connection.
+    bool greeted = false;      // We have said hello on the present connection.
+    std::uint64_t hellos = 0;  // The serial of the last.
   };
 
   Dialer(Address address, ZmqContext& context, const io::RunDir& run_dir, Duration peer_timeout,

@@ -150,7 +150,7 @@ void ZmqTransport::Pump(ZmqSocket& socket, Dialer* dialer, Dialer::Socket* diale
       return;
     } else if (state.connected) {
       dialed->greeted = true;
-      SayHello({&socket}, dialed->bulk);
+      SayHello({&socket}, dialed->bulk, ++dialed->hellos);
     } else {
       OnBroken(*dialer, *dialed);
     }
@@ -174,8 +174,7 @@ void ZmqTransport::ReceiveOne(ZmqSocket& socket, Dialer* dialer, Dialer::Socket*
   if (incoming.malformed != nullptr) {
     on_malformed_(peer, incoming.malformed);
   } else if (frame.has_hello()) {
-    OnHello(connection, frame.hello(), dialer,
-            dialer != nullptr ? dialed->bulk : frame.hello().bulk());
+    OnHello(connection, frame.hello(), dialer, dialed);
   } else if (frame.has_hello_required()) {
     // ZeroMQ has reconnected unseen, or the peer has forgotten us.
     if (dialer != nullptr && peer != 0) OnBroken(*dialer, *dialed);
@@ -189,13 +188,14 @@ void ZmqTransport::ReceiveOne(ZmqSocket& socket, Dialer* dialer, Dialer::Socket*
   }
 }
 
-void ZmqTransport::SayHello(const Connection& connection, bool bulk) {
+void ZmqTransport::SayHello(const Connection& connection, bool bulk, std::uint64_t serial) {
   if (!greeting_) return;
   // A peer that cannot find our handoff socket would take us to be on another node for good.
   run_dir_keeper_->Restore();
   pb::Frame frame;
   protocol::Encode(sessions_.self(), *frame.mutable_hello());
   frame.mutable_hello()->set_bulk(bulk);
+  frame.mutable_hello()->set_serial(serial);
   connection.socket->Send(connection.route, frame);
 }
 
@@ -209,10 +209,11 @@ void ZmqTransport::RequireHello(const Connection& connection) {
 }
 
 void ZmqTransport::OnHello(const Connection& connection, const pb::Hello& hello, Dialer* dialer,
-                           bool bulk) {
+                           const Dialer::Socket* dialed) {
   if (!greeting_) return;
-  if (dialer == nullptr)
-    SayHello(connection, bulk);  // Even to another version, so that it can say so.
+  const bool bulk = dialer != nullptr ? dialed->bulk : hello.bulk();
+  // Even to another version, so that it can say so.
+  if (dialer == nullptr) SayHello(connection, bulk, hello.serial());
   protocol::Profile profile;
   try {
     profile = protocol::Decode(hello);
@@ -224,6 +225,9 @@ void ZmqTransport::OnHello(const Connection& connection, const pb::Hello& hello,
     if (dialer != nullptr) dialer->set_trouble(error.what());
     return on_malformed_(0, error.what());
   }
+  // After an earlier hello's answer, this session's frames could follow the last hello to another
+  // peer.
+  if (dialer != nullptr && (!dialed->greeted || hello.serial() != dialed->hellos)) return;
   const PeerId peer = profile.peer.instance;
   asked_for_hello_.erase(connection);
   connections_.Bind(connection, peer, bulk);

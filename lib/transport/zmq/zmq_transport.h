@@ -52,9 +52,10 @@ class ZmqTransport final : public Transport {
  private:
   void Pump(ZmqSocket& socket, Dialer* dialer, Dialer::Socket* dialed);
   void ReceiveOne(ZmqSocket& socket, Dialer* dialer, Dialer::Socket* dialed);
-  void OnHello(const Connection& connection, const pb::Hello& hello, Dialer* dialer, bool bulk);
+  void OnHello(const Connection& connection, const pb::Hello& hello, Dialer* dialer,
+               const Dialer::Socket* dialed);
   void OnBroken(Dialer& dialer, Dialer::Socket& dialed);
-  void SayHello(const Connection& connection, bool bulk);
+  void SayHello(const Connection& connection, bool bulk, std::uint64_t serial);
   void RequireHello(const Connection& connection);
   void OnSendFailed(protocol::PeerId to, const Connection& connection);
   void Resume(protocol::PeerId peer);
