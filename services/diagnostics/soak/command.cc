@@ -22,7 +22,8 @@ using std::chrono::seconds;
 
 // What the first process may gain between its two pauses. Who has dialled whom varies, and so does
 // what malloc keeps.
-constexpr std::uint64_t kDescriptorSlackPerProcess = 4;
+// After a restart the other side may be the one that dials, which takes more of them.
+constexpr std::uint64_t kDescriptorSlackPerProcess = 6;
 constexpr std::uint64_t kResidentSlack = 16 * kMiB;
 constexpr Duration kIdle = seconds(3);
 
