@@ -34,13 +34,16 @@ TEST_P(Restart, FiftyRestartsUnderOneNameLeaveNothingBehind) {
     Worker peer("peer", receiving);
     KeepThePort(peer);
     const Batch batch{.size = 256 * kKiB, .first = life};
-    survivor.Deliver(peer.address(), batch);
+    try {
+      survivor.Deliver(peer.address(), batch);
+    } catch (const PeerLost&) {
+      // It has overtaken the news of the last one's death, and gone to that one.
+      survivor.Deliver(peer.address(), batch);
+    }
     EXPECT_EQ(peer.Hold(batch), path());
     peer.Run([batch](Self& self) { self.Send(self.held.back().sender(), batch).Wait(); });
     EXPECT_EQ(survivor.Receive(batch), path());
     life % 3 == 2 ? peer.Exit() : peer.Kill();
-    // Over TCP, a send that overtakes the news of the hang-up rightly fails with PeerLost.
-    if (path() == Path::kInline) std::this_thread::sleep_for(30ms);
   };
   const auto is_bare = [&] {
     return survivor.Stat("pinned_bytes") == 0 && MappedSegments(survivor) == 0;

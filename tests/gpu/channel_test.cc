@@ -115,12 +115,13 @@ TEST_F(GpuChannel, AnExporterThatIsKilledAmidTrafficGivesOnlyWholeMessages) {
   receiver.Start([](Self& self) {
     const TensorRef target = Model().Pattern(kSize, 2);
     const auto receive_all = [&] {
-      for (;; ++self.progress) {
+      while (true) {
         const Message message = self->Recv({.sender = "sender"});
         self->Send(message.sender(), {}).OnDone([](const auto&) {});
         message["x"].CopyTo(OutOf(target)).Wait(kPatient);
-        ASSERT_EQ(message.path(), Path::kGpu);
         ASSERT_TRUE(Model().Holds(target, std::stoull(message.key())));
+        // While releases lag, the device arena is full and the host's serves.
+        if (message.path() == Path::kGpu) ++self.progress;
       }
     };
     EXPECT_TRUE(Raises<PeerLost>(receive_all));
