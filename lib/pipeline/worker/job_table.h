@@ -38,7 +38,6 @@ class JobTable {
     std::uint32_t claims = 0;
     base::Time asked;                    // When it last asked the gateway, or its call began.
     bool holds_thread = false;           // For a claim that is not overdue.
-    bool is_cancel_seen = false;         // A sweep has found it cancelled in the endpoint.
     bool cancelled_in_endpoint = false;  // Nothing more can arrive for it.
     // Of its present call, which may have run in several parts.
     base::Time began;  // The latest part.

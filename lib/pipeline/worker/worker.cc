@@ -312,8 +312,6 @@ void Worker::Check(Entry& entry, const std::set<std::uint64_t>& live, base::Time
   if (now >= drain_deadline_) {
     job.Fail({Code::kUnavailable, "the worker is stopping, and its drain_timeout has passed"});
   } else if (!entry.cancelled_in_endpoint && service_->IsCancelled(job.id())) {
-    // The gateway's notice says why, and may still be in the inbox. It gets until the next sweep.
-    if (!std::exchange(entry.is_cancel_seen, true)) return;
     job.Cancel();
     entry.cancelled_in_endpoint = true;
   } else if (!live.contains(job.gateway().instance()) || now >= job.deadline()) {
