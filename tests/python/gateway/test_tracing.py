@@ -168,19 +168,21 @@ def test_what_is_not_sampled_passes_unchanged(site, collector):
 
 
 def test_an_exporter_that_hangs_or_dies_holds_up_no_request(site, collector):
-    client = site.serve(stage("a"), gateway=ON)
+    client = site.serve(stage("a", "handlers:count"), stage("b"), gateway=ON)
     pid = site.gateway.popen.pid
     exporter = int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
     os.kill(exporter, signal.SIGSTOP)
-    eventually(
-        lambda: (
-            all(client.infer("p", {"x": np.ones(1)}) for _ in range(100))
-            and "dropping spans" in site.gateway.log
-        )
-    )
+
+    def fills_the_socket():
+        # Streams make the most spans for the time that they take.
+        streams = [client.stream("p", X, parameters={"n": 32}) for _ in range(20)]
+        assert all(len(list(stream)) == 32 for stream in streams)
+        return "dropping spans" in site.gateway.log
+
+    eventually(fills_the_socket)
     os.kill(exporter, signal.SIGKILL)
     site.gateway.expect("is started again")
-    client.infer("p", X, traceparent=SAMPLED)
+    client.infer("p", X, parameters={"n": 1}, traceparent=SAMPLED)
     eventually(lambda: any(span.trace_id.hex() == TRACE for span in collector.spans))
 
 
