@@ -215,7 +215,8 @@ void ShmChannel::PumpBorrower(std::uint64_t number) {
 }
 
 void ShmChannel::OnHangUp(PeerId peer) {
-  hung_up_.emplace(peer, host_.now());
+  // The host's time is old if this process has been stopped in the middle of a turn.
+  hung_up_.emplace(peer, base::Clock::now());
   host_.TickBy(host_.now());
 }
 
