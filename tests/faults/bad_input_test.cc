@@ -389,17 +389,19 @@ TEST_F(Faults, ADiallerTakesOnlyTheAnswerToItsLastHello) {
   sender.Run([to = fake.Listen()](Self& self) {
     self->Send(to.str(), {}, {.timeout = 10min, .blocking = false});
   });
-  const auto answer = [&](std::uint64_t hellos_ago) {
-    const pb::Frame asked = fake.Await([](const pb::Frame& frame) { return frame.has_hello(); });
-    pb::Hello hello = FakePeer::GoodHello();
-    hello.set_serial(asked.hello().serial() - hellos_ago);
-    fake.SendHello(hello);
+  const auto next = [&] {
+    return fake.Await([](const pb::Frame& frame) { return !frame.hello().bulk(); });
   };
-  const auto next = [&] { return fake.Await([](const pb::Frame&) { return true; }); };
-  answer(1);
-  EXPECT_TRUE(next().has_hello());  // It has given that attempt up, and opened no session.
-  answer(0);
-  fake.Await([](const pb::Frame& frame) { return frame.epoch() != 0; });
+  const auto answer = [&](std::uint64_t serial) {
+    pb::Hello hello = FakePeer::GoodHello();
+    hello.set_serial(serial);
+    fake.SendHello(hello);
+    return next();
+  };
+  pb::Frame frame = answer(next().hello().serial() - 1);
+  ASSERT_TRUE(frame.has_hello());  // It has given that attempt up, and opened no session.
+  while (frame.has_hello()) frame = answer(frame.hello().serial());
+  EXPECT_NE(frame.epoch(), 0U);
 }
 
 TEST_F(Faults, ASendToAPeerOfAnotherVersionNamesBoth) {
@@ -408,6 +410,7 @@ TEST_F(Faults, ASendToAPeerOfAnotherVersionNamesBoth) {
   const Text address = fake.Listen();
   EXPECT_TRUE(Raises<Timeout>([&] { sender.Send(address, {.timeout = 0s}); }));
   EXPECT_TRUE(Eventually([&] {
+    fake.Await([](const pb::Frame& frame) { return frame.has_hello(); });
     fake.SendHello(HelloOfVersions(98, 99));
     return static_cast<bool>(Raises<Timeout>([&] { sender.Send(address, {.timeout = 20ms}); },
                                              {"version 99", "this release version 2"}));

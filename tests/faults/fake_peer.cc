@@ -25,17 +25,22 @@ std::string HandoffFile(std::uint64_t instance) {
 }  // namespace
 
 struct FakePeer::Zmq {
+  void SetTimeouts() {
+    socket.set(zmq::sockopt::linger, 0);
+    socket.set(zmq::sockopt::rcvtimeo, 100);
+    socket.set(zmq::sockopt::sndtimeo, 30'000);
+  }
+
   zmq::context_t context;
   zmq::socket_t socket{context, zmq::socket_type::dealer};
+  std::optional<std::string> route;  // Set if it listens.
 };
 
 FakePeer::FakePeer(const Config& config)
     : run_dir_(config),
       handoff_listener_(transport::ListenUnix(run_dir_, HandoffFile(kInstance), SOCK_SEQPACKET)),
       zmq_(std::make_unique<Zmq>()) {
-  zmq_->socket.set(zmq::sockopt::linger, 0);
-  zmq_->socket.set(zmq::sockopt::rcvtimeo, 100);
-  zmq_->socket.set(zmq::sockopt::sndtimeo, 30'000);
+  zmq_->SetTimeouts();
 }
 
 FakePeer::~FakePeer() = default;
@@ -43,11 +48,15 @@ FakePeer::~FakePeer() = default;
 void FakePeer::Dial(const Text& address) { zmq_->socket.connect(address.str()); }
 
 Text FakePeer::Listen() {
+  zmq_->socket = zmq::socket_t(zmq_->context, zmq::socket_type::router);
+  zmq_->SetTimeouts();
+  zmq_->route.emplace();
   zmq_->socket.bind("tcp://127.0.0.1:*");
   return zmq_->socket.get(zmq::sockopt::last_endpoint);
 }
 
 void FakePeer::SendParts(const std::vector<std::string>& parts) {
+  if (zmq_->route) zmq_->socket.send(zmq::buffer(*zmq_->route), zmq::send_flags::sndmore);
   for (const std::string& part : parts) {
     const auto flags = &part == &parts.back() ? zmq::send_flags::none : zmq::send_flags::sndmore;
     ASSERT_TRUE(zmq_->socket.send(zmq::buffer(part), flags).has_value());
@@ -65,9 +74,12 @@ pb::Frame FakePeer::Await(const std::function<bool(const pb::Frame&)>& wanted) {
   while (base::Clock::now() < deadline) {
     zmq::message_t part;
     pb::Frame frame;
-    if (zmq_->socket.recv(part) && frame.ParseFromString(part.to_string()) && wanted(frame)) {
-      return frame;
+    if (!zmq_->socket.recv(part)) continue;
+    if (zmq_->route) {
+      zmq_->route = part.to_string();
+      if (!zmq_->socket.recv(part)) continue;
     }
+    if (frame.ParseFromString(part.to_string()) && wanted(frame)) return frame;
   }
   throw std::runtime_error("the frame that the fake peer waits for has not come");
 }

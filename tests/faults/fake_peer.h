@@ -26,7 +26,7 @@ class FakePeer {
   ~FakePeer();
 
   void Dial(const Text& address);
-  // Listens instead, and returns the address.
+  // Listens instead, and returns the address. It then sends to whoever sent the last frame.
   Text Listen();
 
   // One ZeroMQ message, as given.

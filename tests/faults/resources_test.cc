@@ -77,8 +77,8 @@ class Pinning : public Faults {
     EXPECT_EQ(receiver.Hold(batch), Path::kShm);
     for (Worker* each : {&sender, &receiver}) {
       EXPECT_TRUE(Eventually([&] { return each->Stat("pin_failures_total", reason) > 1; }));
-      EXPECT_EQ(each->Logged(warning), 1);
-      EXPECT_EQ(each->Stat("pinned_bytes"), 0);
+      EXPECT_TRUE(Eventually([&] { return each->Logged(warning) == 1; }));
+      EXPECT_TRUE(each->Reaches("pinned_bytes", 0));
       EXPECT_TRUE(Eventually([&] { return StatusBytes(*each, "VmLck:") == 0; }));
     }
     receiver.Release();
