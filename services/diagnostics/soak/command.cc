@@ -22,10 +22,11 @@ using std::chrono::seconds;
 
 // What the first process may gain between its two pauses. Who has dialled whom varies, and so does
 // what malloc keeps.
-// After a restart the other side may be the one that dials, which takes more of them.
-constexpr std::uint64_t kDescriptorSlackPerProcess = 6;
+constexpr std::uint64_t kDescriptorSlackPerProcess = 4;
 constexpr std::uint64_t kResidentSlack = 16 * kMiB;
 constexpr Duration kIdle = seconds(3);
+// A lost peer's address is dialled for a minute, and a dial holds descriptors.
+constexpr Duration kDialsEnd = seconds(70);
 
 // A row for each process, each second.
 class TimeSeries {
@@ -156,7 +157,13 @@ int RunSoak(const cli::Invocation& invocation) {
   };
 
   const Controller::Footprint before = run_then_pause(duration / 10, false);
-  const Controller::Footprint after = run_then_pause(duration - duration / 10, true);
+  Controller::Footprint after = run_then_pause(duration - duration / 10, true);
+  const std::uint64_t most_descriptors =
+      before.descriptors + kDescriptorSlackPerProcess * process_count;
+  watch_until([&, dials_end = base::Clock::now() + kDialsEnd] {
+    after = controller.FirstProcessFootprint();
+    return after.descriptors <= most_descriptors || base::Clock::now() >= dials_end;
+  });
   controller.Finish();
   PrintTotals(controller);
   cli::Print(
@@ -166,8 +173,7 @@ int RunSoak(const cli::Invocation& invocation) {
       before.descriptors, after.descriptors);
   if (after.resident_bytes > before.resident_bytes + kResidentSlack)
     throw Violation("a leak: resident memory grew");
-  if (after.descriptors > before.descriptors + kDescriptorSlackPerProcess * process_count)
-    throw Violation("a leak: descriptors grew");
+  if (after.descriptors > most_descriptors) throw Violation("a leak: descriptors grew");
   cli::PrintLine("Passed: no wrong byte, no silent gap, no hang, and no slot held.");
   return EXIT_SUCCESS;
 }
